@@ -1,0 +1,3 @@
+"""Gradients beside NumPy."""
+
+__version__ = "0.1.0"
