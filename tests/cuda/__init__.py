@@ -1,0 +1,1 @@
+"""Checks of the CUDA backend that need no GPU."""
