@@ -13,3 +13,4 @@ if TYPE_CHECKING:
     from kernels import cuda as cuda  # noqa: TID251
     from kernels import interface as interface  # noqa: TID251
     from kernels import reference as reference  # noqa: TID251
+    from kernels import threads as threads  # noqa: TID251

@@ -1,0 +1,9 @@
+"""Chooses the backend, and brings any axes, strides and dtypes to the kernels' canonical form."""
+
+from fastgrad.kernels import interface, threads
+
+Array = interface.Array
+Hidden = interface.Hidden
+Statistic = interface.Statistic
+get_num_threads = threads.get_num_threads
+set_num_threads = threads.set_num_threads

@@ -1,0 +1,90 @@
+"""Which array library holds the tensors, and which kernels run on an array."""
+
+import functools
+import importlib
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.kernels import interface
+
+_NAMES = {
+    "cpu": "cpu",
+    "numba": "cpu",
+    "cuda": "cuda",
+    "cupy": "cuda",
+    "gpu": "cuda",
+    "numpy": "numpy",
+    "auto": "auto",
+}
+
+
+@functools.cache
+def get_backend() -> str:
+    """Return "cpu", "cuda" or "numpy", as chosen by `FASTGRAD_BACKEND` on first use."""
+    text = os.environ.get("FASTGRAD_BACKEND", "")
+    name = _NAMES.get(text.strip().lower() or "cpu")
+    if name is None:
+        raise ValueError(f"FASTGRAD_BACKEND is {text!r}; set it to one of {', '.join(_NAMES)}.")
+    if name == "auto":
+        return "cpu" if _cuda_obstacle() else "cuda"
+    if name == "cuda" and (obstacle := _cuda_obstacle()):
+        raise RuntimeError(
+            f"FASTGRAD_BACKEND is {text!r}, but {obstacle}, or set FASTGRAD_BACKEND to cpu or auto."
+        )
+    return name
+
+
+def _cuda_obstacle() -> str | None:
+    try:
+        import cupy
+    except ImportError as error:
+        return f"CuPy is missing ({error}). Install fastgrad with its cuda12 or cuda13 extra"
+    try:
+        if cupy.cuda.runtime.getDeviceCount() > 0:
+            return None
+        reason = "none is visible"
+    except RuntimeError as error:  # CuPy imports with no driver, and fails only here.
+        reason = str(error)
+    return f"no CUDA device answers ({reason}). Check the driver and CUDA_VISIBLE_DEVICES"
+
+
+@functools.cache
+def library() -> Any:
+    """Return the module, NumPy or CuPy, whose arrays hold this process's tensors."""
+    return importlib.import_module("cupy") if get_backend() == "cuda" else np
+
+
+def on_device(array: object) -> bool:
+    """Return whether `array` is a CuPy array, without importing CuPy."""
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(array, cupy.ndarray)
+
+
+def library_of(array: Array) -> Any:
+    """Return the module that `array` belongs to."""
+    return sys.modules["cupy"] if on_device(array) else np
+
+
+def kernels_for(array: Array) -> interface.Kernels:
+    """Return the kernels that run where `array` lives."""
+    return _kernels("cuda" if on_device(array) else "numpy" if get_backend() == "numpy" else "cpu")
+
+
+@functools.cache
+def _kernels(name: str) -> interface.Kernels:
+    # Imported late, because Numba and CuPy each take longer to load than all the rest.
+    if name == "cuda":
+        from fastgrad.kernels import cuda
+
+        return cuda
+    if name == "cpu":
+        from fastgrad.kernels import cpu
+
+        return cpu
+    from fastgrad.kernels import reference
+
+    return reference

@@ -1,0 +1,112 @@
+"""Where an array's elements lie, and arrays made to lie in a given way."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.backend.choice import library_of
+
+Shape: TypeAlias = tuple[int, ...]
+Strides: TypeAlias = tuple[int, ...]
+
+
+def address(array: Array) -> int:
+    """Return the address of the first element."""
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+class _Window:
+    """Describes some of an array's memory to NumPy, and keeps that array alive."""
+
+    def __init__(self, owner: Array, offset: int, shape: Shape, strides: Strides) -> None:
+        self.owner = owner
+        whole = owner.__array_interface__
+        data = (whole["data"][0] + offset, whole["data"][1])
+        self.__array_interface__ = {**whole, "data": data, "shape": shape, "strides": strides}
+
+
+def window(array: Array, offset: int, shape: Shape, strides: Strides) -> Array:
+    """Return the view that starts `offset` bytes from `array`'s first element. Checks nothing."""
+    if isinstance(array, np.ndarray):
+        return np.asarray(_Window(array, offset, shape, strides))
+    return library_of(array).ndarray(shape, array.dtype, array.data + offset, strides)
+
+
+def _reach(shape: Shape, strides: Strides) -> tuple[int, int]:
+    """Return the lowest and highest byte offsets at which an element starts."""
+    ends = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+
+
+def zeros_strided(library: Any, shape: Shape, strides: Strides, dtype: np.dtype[Any]) -> Array:
+    """Return zeros with exactly these strides, signs and gaps included."""
+    zeros = library.zeros(shape, dtype)
+    if zeros.strides == strides or zeros.size == 0:
+        return zeros
+    low, high = _reach(shape, strides)
+    return window(library.zeros((high - low) // dtype.itemsize + 1, dtype), -low, shape, strides)
+
+
+def overlaps_itself(array: Array) -> bool:
+    """Return whether two positions of `array` share memory, as in a broadcast."""
+    if array.flags.c_contiguous or array.size == 0:
+        return False
+    axes = sorted((abs(s), n) for n, s in zip(array.shape, array.strides, strict=True) if n > 1)
+    reach = array.itemsize
+    for stride, n in axes:
+        if stride < reach:
+            break
+        reach += (n - 1) * stride
+    else:
+        return False
+    if axes[0][0] == 0:
+        return True
+    # Axes that interleave may still miss each other.
+    offsets = np.sort(sum(np.ix_(*(np.arange(n) * stride for stride, n in axes))), axis=None)
+    return bool((np.diff(offsets) < array.itemsize).any())
+
+
+def may_overlap(a: Array, b: Array) -> bool:
+    """Return whether the stretches of memory of two arrays meet."""
+    return library_of(a) is library_of(b) and bool(np.may_share_memory(a, b))
+
+
+def apart_from(arrays: Sequence[Array], targets: Sequence[Array]) -> list[Array]:
+    """Return `arrays`, with copies in place of those that a write to `targets` might change."""
+    if len(targets) <= 2:
+        return [a.copy() if any(may_overlap(a, t) for t in targets) else a for a in arrays]
+    spans = sorted(map(_span, targets))
+    ends = list(itertools.accumulate((end for _, end in spans), max, initial=0))
+
+    def is_hit(start: int, end: int) -> bool:
+        return ends[bisect.bisect_left(spans, (end,))] > start
+
+    return [array.copy() if is_hit(*_span(array)) else array for array in arrays]
+
+
+def _span(array: Array) -> tuple[int, int]:
+    start = address(array)
+    low, high = _reach(array.shape, array.strides)
+    return start + low, start + high + array.itemsize
+
+
+def compact_copy(array: Array) -> Array:
+    """Copy `array` in its memory order, leaving broadcast axes broadcast."""
+    if 0 not in array.strides or array.size == 0:
+        return array.copy("K")
+    once = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    return np.broadcast_to(once.copy("K"), array.shape)
+
+
+def memory_order(strides: Strides, axes: Sequence[int]) -> list[int]:
+    """Return `axes` from the outermost in memory to the innermost."""
+    return sorted(axes, key=lambda axis: -abs(strides[axis]))
+
+
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """Return the transposition that sorts `order`."""
+    return sorted(range(len(order)), key=order.__getitem__)
