@@ -192,6 +192,46 @@ def test_an_in_place_operator_gives_no_turn():
         operator.iadd(cupy.zeros(1), Overrides())
 
 
+class OffersArray(Overrides):
+    def __cupy_get_ndarray__(self):
+        raise IndexError  # which `on_both` reports, before CuPy goes on to need a device
+
+
+class OverridesKernels(Overrides):
+    def __cupy_override_elementwise_kernel__(self, kernel, *args, **kwargs):
+        return len(args), kwargs
+
+
+@pytest.mark.parametrize(
+    ("code", "kind", "outcome"),
+    [
+        ("xp.asarray(other)", OffersArray, IndexError),
+        ("a[other]", OffersArray, IndexError),
+        ("operator.setitem(a, 0, other)", OffersArray, IndexError),
+        ("a @ other", OffersArray, TypeError),
+        ("operator.isub(a, other)", OverridesKernels, (3, {})),
+        ("xp.exp(other)", OverridesKernels, (1, {})),
+        ("xp.matmul(a, other)", OverridesKernels, TypeError),
+        ("a + other", OverridesKernels, (np.add, "__call__")),
+        ("a @ other", OverridesKernels, (np.matmul, "__call__")),
+    ],
+)
+def test_cupys_own_protocols_apply_alike(code, kind, outcome):
+    assert (
+        on_both(code, lambda result, a: result, other=kind(), operator=operator) == (outcome,) * 2
+    )
+
+
+def test_ufuncs_take_an_offered_array_and_give_its_owner_no_turn():
+    other, a = OffersArray(), cupy.ones(2)
+    other.__cupy_get_ndarray__ = lambda: cupy.full(2, 3.0)
+    a -= other
+    assert (a + other).tolist() == np.add(a, other).tolist() == [1, 1]
+    # Without a device, real CuPy gets as far as asking for one.
+    with real.active() as real_cupy, pytest.raises((IndexError, RuntimeError)):
+        unbacked(real_cupy) + OffersArray()
+
+
 def test_device_answers_agrees_with_cupy():
     with real.active() as real_cupy:
         try:

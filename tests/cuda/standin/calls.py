@@ -31,6 +31,15 @@ def unsupported(path: str, value: object) -> TypeError:
     return TypeError(f"Unsupported type {type(value)}: {path} needs a device array here")
 
 
+def offers_array(value) -> bool:
+    return hasattr(value, "__cupy_get_ndarray__")
+
+
+def offered_array(value):
+    """The device array that `value` offers, or else `value`. Only some of CuPy's calls ask."""
+    return value.__cupy_get_ndarray__() if offers_array(value) else value
+
+
 def unwrap(path: str, value, operands: list[ndarray]):
     """Swap device arrays for their NumPy arrays, noting each in `operands`; refuse host arrays."""
     if isinstance(value, ndarray):

@@ -5,7 +5,7 @@ import numpy as np
 from .. import real
 from . import allowed, departures
 from .array import ndarray
-from .calls import offer
+from .calls import offer, offers_array
 from .ufuncs import SPECIAL_UFUNCS, UFUNCS
 
 FUNCTIONS = {
@@ -46,7 +46,9 @@ def array_function(self, function, types, args, kwargs):
 def array_ufunc(self, ufunc, method, *inputs, **kwargs):
     outputs = kwargs.get("out", ())
     for operand in inputs + outputs:
-        if hasattr(operand, "__array_ufunc__") and not isinstance(operand, ndarray | np.ndarray):
+        # An operand that offers an array gets no turn, even in matmul, which then refuses it.
+        accepted = isinstance(operand, ndarray | np.ndarray) or offers_array(operand)
+        if hasattr(operand, "__array_ufunc__") and not accepted:
             return NotImplemented
     if len(outputs) > 1:
         raise ValueError("The 'out' parameter must have exactly one array value")

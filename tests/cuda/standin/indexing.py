@@ -4,7 +4,7 @@ import numpy as np
 
 from . import stream
 from .array import Hazard, adopt, check_apart, check_writable, ndarray, to_device
-from .calls import SCALARS, unsupported
+from .calls import SCALARS, offered_array, unsupported
 
 
 def _host_key(key) -> tuple[tuple, bool]:
@@ -19,6 +19,7 @@ def _host_key(key) -> tuple[tuple, bool]:
 
 
 def _host_part(part):
+    part = offered_array(part)
     if isinstance(part, ndarray):
         return part._host
     if isinstance(part, list | tuple | bool | np.bool_):
@@ -48,6 +49,7 @@ def get_item(array: ndarray, key) -> ndarray:
 
 def host_value(value):
     """The scalar or device array on the right of an assignment."""
+    value = offered_array(value)
     if isinstance(value, ndarray):
         return value._host
     if not isinstance(value, SCALARS):

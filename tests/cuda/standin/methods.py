@@ -52,8 +52,8 @@ def _reflected(name: str):
 
 
 def _in_place(name: str):
-    # Unlike NumPy's, these never give the other operand a say.
-    return lambda self, other: UFUNCS[name](self, other, out=self)
+    # Unlike NumPy's, these never ask the other operand's `__array_ufunc__`.
+    return lambda self, other: UFUNCS[name](self, other, self)
 
 
 def _unary(name: str):

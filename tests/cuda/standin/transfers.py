@@ -4,7 +4,7 @@ import numpy as np
 
 from . import stream as device
 from .array import adopt, ndarray, poison, to_device
-from .calls import on_device_arrays, unwrap
+from .calls import offered_array, on_device_arrays, unwrap
 
 _DLPACK_CUDA = (2, 0)
 
@@ -34,6 +34,7 @@ def _holds_device_arrays(value) -> bool:
 
 @on_device_arrays
 def array(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, *, blocking=False):
+    obj = offered_array(obj)
     if isinstance(obj, np.ma.MaskedArray):
         raise ValueError("CuPy does not support masked arrays")
     with np.errstate(all="ignore"):

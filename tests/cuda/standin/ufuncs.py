@@ -7,7 +7,7 @@ from .. import real
 from . import allowed
 from .allowed import Rule
 from .array import check_writable, ndarray
-from .calls import SCALARS, check_signature, run, unsupported
+from .calls import SCALARS, check_signature, offered_array, run, unsupported
 from .indexing import scatter
 
 
@@ -19,6 +19,12 @@ class ufunc:
         self._function = function
 
     def __call__(self, *args, **kwargs):
+        if self.__name__ != "matmul":
+            for operand in args:
+                if hasattr(operand, "__cupy_override_elementwise_kernel__"):
+                    return operand.__cupy_override_elementwise_kernel__(self, *args, **kwargs)
+            args = tuple(map(offered_array, args))
+            kwargs = {name: offered_array(value) for name, value in kwargs.items()}
         # CuPy's elementwise ufuncs are all of one class, and only some document their keywords.
         check_signature("cupy.matmul" if self.__name__ == "matmul" else "cupy.add", (0, 0), kwargs)
         for operand in args:
