@@ -1,0 +1,82 @@
+// Moves neighbouring entries between memory and registers: with one instruction where they are all
+// there and aligned, otherwise one by one. Bit v of `present` says whether entry v is there.
+#pragma once
+
+#include <cuda_fp16.h>
+
+using Index = long long;
+
+template <typename T> constexpr int PACK_WIDTH = 16 / sizeof(T);
+
+template <typename T, int WIDTH>
+struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Pack {
+    static constexpr unsigned WHOLE = (1u << WIDTH) - 1;
+    T at[WIDTH];
+};
+
+__device__ inline Index thread_in_grid() { return Index(blockIdx.x) * BLOCK + threadIdx.x; }
+__device__ inline Index threads_in_grid() { return Index(gridDim.x) * BLOCK; }
+
+// How many entries before `address` the nearest aligned pack starts.
+template <int WIDTH, typename T> __device__ int lead_of(const T* address) {
+    return reinterpret_cast<unsigned long long>(address) / sizeof(T) % WIDTH;
+}
+
+// Which of the positions `first`, `first + 1` ... lie in [0, length); `first` is above -WIDTH.
+template <int WIDTH> __device__ unsigned present_from(Index first, Index length) {
+    Index left = length - first;
+    int begin = first < 0 ? int(-first) : 0, end = left >= WIDTH ? WIDTH : left > 0 ? int(left) : 0;
+    return ((1u << end) - 1) >> begin << begin;
+}
+
+template <typename P> __device__ bool moves_whole(const void* address, unsigned present) {
+    return present == P::WHOLE && reinterpret_cast<unsigned long long>(address) % alignof(P) == 0;
+}
+
+// Entries lie `step` apart, and absent ones read as zero. One branch serves all the rows, so that
+// their loads are in flight together.
+template <typename T, int WIDTH, int ROWS>
+__device__ void load(Pack<T, WIDTH> (&packs)[ROWS], const T* base, const Index (&starts)[ROWS],
+                     const unsigned (&present)[ROWS], Index step = 1) {
+    using P = Pack<T, WIDTH>;
+    bool whole = step == 1;
+    #pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+        packs[row] = {};
+        whole &= !present[row] | moves_whole<P>(base + starts[row], present[row]);
+    }
+    if (whole) {
+        #pragma unroll
+        for (int row = 0; row < ROWS; ++row)
+            if (present[row]) packs[row] = *reinterpret_cast<const P*>(base + starts[row]);
+        return;
+    }
+    #pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+        #pragma unroll
+        for (int v = 0; v < WIDTH; ++v)
+            if (present[row] >> v & 1) packs[row].at[v] = base[starts[row] + v * step];
+    }
+}
+
+template <int WIDTH, typename T> __device__ Pack<T, WIDTH> load(const T* from, unsigned present) {
+    Pack<T, WIDTH> pack[1];
+    load(pack, from, {0}, {present});
+    return pack[0];
+}
+
+template <typename T, int WIDTH>
+__device__ void store(T* to, const Pack<T, WIDTH>& pack, unsigned present) {
+    using P = Pack<T, WIDTH>;
+    if (moves_whole<P>(to, present)) {
+        *reinterpret_cast<P*>(to) = pack;
+        return;
+    }
+    #pragma unroll
+    for (int v = 0; v < WIDTH; ++v)
+        if (present >> v & 1) to[v] = pack.at[v];
+}
+
+// A half converts to other types by way of float.
+template <typename T> __device__ T widen(T x) { return x; }
+__device__ inline float widen(__half x) { return __half2float(x); }
