@@ -29,46 +29,27 @@ template <int WIDTH> __device__ unsigned present_from(Index first, Index length)
     return ((1u << end) - 1) >> begin << begin;
 }
 
-template <typename P> __device__ bool moves_whole(const void* address, unsigned present) {
-    return present == P::WHOLE && reinterpret_cast<unsigned long long>(address) % alignof(P) == 0;
+template <typename P> __device__ bool is_aligned(const void* address) {
+    return reinterpret_cast<unsigned long long>(address) % alignof(P) == 0;
 }
 
-// Entries lie `step` apart, and absent ones read as zero. One branch serves all the rows, so that
-// their loads are in flight together.
-template <typename T, int WIDTH, int ROWS>
-__device__ void load(Pack<T, WIDTH> (&packs)[ROWS], const T* base, const Index (&starts)[ROWS],
-                     const unsigned (&present)[ROWS], Index step = 1) {
+// Entries lie `step` apart. Absent ones read as zero.
+template <int WIDTH, typename T>
+__device__ Pack<T, WIDTH> load(const T* from, unsigned present, Index step = 1) {
     using P = Pack<T, WIDTH>;
-    bool whole = step == 1;
+    if (present == P::WHOLE && step == 1 && is_aligned<P>(from))
+        return *reinterpret_cast<const P*>(from);
+    P pack = {};
     #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-        packs[row] = {};
-        whole &= !present[row] | moves_whole<P>(base + starts[row], present[row]);
-    }
-    if (whole) {
-        #pragma unroll
-        for (int row = 0; row < ROWS; ++row)
-            if (present[row]) packs[row] = *reinterpret_cast<const P*>(base + starts[row]);
-        return;
-    }
-    #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-        #pragma unroll
-        for (int v = 0; v < WIDTH; ++v)
-            if (present[row] >> v & 1) packs[row].at[v] = base[starts[row] + v * step];
-    }
-}
-
-template <int WIDTH, typename T> __device__ Pack<T, WIDTH> load(const T* from, unsigned present) {
-    Pack<T, WIDTH> pack[1];
-    load(pack, from, {0}, {present});
-    return pack[0];
+    for (int v = 0; v < WIDTH; ++v, from += step)
+        if (present >> v & 1) pack.at[v] = *from;
+    return pack;
 }
 
 template <typename T, int WIDTH>
 __device__ void store(T* to, const Pack<T, WIDTH>& pack, unsigned present) {
     using P = Pack<T, WIDTH>;
-    if (moves_whole<P>(to, present)) {
+    if (present == P::WHOLE && is_aligned<P>(to)) {
         *reinterpret_cast<P*>(to) = pack;
         return;
     }

@@ -2,6 +2,7 @@
 #include "combine.cuh"
 #include "packs.cuh"
 #include "reducers.cuh"
+#include "tiles.cuh"
 
 // These structs, and the room for a partial result, are mirrored in reduce.py.
 constexpr int STATE_BYTES = 64;
@@ -64,72 +65,53 @@ __device__ void write_result(const Reducer& state, Index slice, const Output& ou
     if (output.counts) output.counts[slice] = state.count;
 }
 
-// Which entries of a tile are present and not masked, and their values.
-template <typename T, int WIDTH, int ROWS> struct Tile {
-    Pack<T, WIDTH> values[ROWS];
-    Pack<unsigned char, WIDTH> mask[ROWS];
-    unsigned present[ROWS];
-
-    // Gives the reducer `COLUMNS` entries of each row, from `first` on.
-    template <int COLUMNS, typename Reducer>
-    __device__ void feed(Reducer& state, int first, bool masked, bool hides_nan) const {
-        Batch<typename Reducer::Value, ROWS * COLUMNS> batch;
-        int count = 0;
-        #pragma unroll
-        for (int i = 0; i < ROWS * COLUMNS; ++i) {
-            int row = i / COLUMNS, v = first + i % COLUMNS;
-            auto value = widen(values[row].at[v]);
-            bool shown = masked ? mask[row].at[v] != 0 : present[row] >> v & 1;
-            batch.values[i] = value;
-            batch.valid[i] = shown & (!hides_nan | (value == value));
-            count += batch.valid[i];
-        }
-        state.count += count;
-        if (count) state.add(batch);
-    }
-};
-
-// With several pieces (gridDim.y), leaves their states in `partials` for `finish`.
+// With several pieces (gridDim.y), leaves their states in `partials` for `finish`. The launch
+// bounds ask for as many resident blocks as fit without spilling registers.
 template <typename T, typename Reducer, bool ACROSS, int WIDTH, int ROWS>
-__global__ void __launch_bounds__(BLOCK)
+__global__ void __launch_bounds__(BLOCK, ACROSS || WIDTH > 8 ? 2 : 3)
     reduce(const T* __restrict__ values, const unsigned char* __restrict__ mask, bool hides_nan,
            const Layout layout, const Output output, Reducer* __restrict__ partials) {
     static_assert(sizeof(Reducer) <= STATE_BYTES, "the launcher leaves too little room");
-    constexpr int SLICES = ACROSS ? WIDTH : 1;
+    using Tile = TileOf<T, ACROSS, WIDTH, ROWS>;
+    constexpr int SLICES = Tile::SLICES, SPAN = Tile::SPAN;
     const Axis kept = layout.kept, reduced = layout.reduced, packed = ACROSS ? kept : reduced;
 
     // From the lowest up, the bits of a thread's index say: which side, which lane, which team.
     const int side = layout.side, lanes = layout.lanes;
     const int lane = threadIdx.x >> (__ffs(side) - 1) & (lanes - 1);
-    const Index group = (thread_in_grid() >> (__ffs(lanes) - 1) & -side) + (threadIdx.x & (side - 1));
+    const Index team = thread_in_grid() >> (__ffs(lanes) - 1) & -side;
+    const Index group = team + (threadIdx.x & (side - 1));
     const Place home = locate(group, layout.groups_per_run, layout, 0, layout.outer_kept);
-    const Index column = home.position * SLICES;
+    const Index column = home.position * SLICES, first_slice = home.run * kept.length + column;
     const unsigned slices = group < layout.groups ? present_from<SLICES>(column, kept.length) : 0;
-    values += home.start + column * kept.step;
-    const Index mask_home = home.mask_start + column * kept.mask_step;
+    const Index start = home.start + column * kept.step;
+    const Index mask_start = home.mask_start + column * kept.mask_step;
 
+    // A tile's rows lie far apart, so that neighbouring lanes read neighbouring packs.
+    const Index row_gap = layout.tiles_per_run * SPAN;
+    const Index stride = Index(gridDim.y) * lanes, advance = stride * SPAN;
     Reducer states[SLICES];
-    #pragma unroll 1
-    for (Index i = blockIdx.y * lanes + lane; slices && i < layout.tiles; i += gridDim.y * lanes) {
-        Place place = locate(i, layout.tiles_per_run, layout, layout.outer_kept, layout.outer_total);
-        int lead = !ACROSS && layout.aligns_runs ? lead_of<WIDTH>(values + place.start) : 0;
-        Tile<T, WIDTH, ROWS> tile;
-        Index starts[ROWS], mask_starts[ROWS];
-        #pragma unroll
-        for (int row = 0; row < ROWS; ++row) {
-            // A tile's rows lie far apart, so that neighbouring lanes read neighbouring packs.
-            Index pack = place.position + row * layout.tiles_per_run;
-            Index first = ACROSS ? pack : pack * WIDTH - lead;
-            if (ACROSS) tile.present[row] = first < reduced.length ? slices : 0;
-            else tile.present[row] = present_from<WIDTH>(first, reduced.length);
-            starts[row] = place.start + first * reduced.step;
-            mask_starts[row] = mask_home + place.mask_start + first * reduced.mask_step;
-        }
-        load(tile.values, values, starts, tile.present, packed.step);
-        if (mask) load(tile.mask, mask, mask_starts, tile.present, packed.mask_step);
-        #pragma unroll
-        for (int s = 0; s < SLICES; ++s)
-            tile.template feed<WIDTH / SLICES>(states[s], s, mask != nullptr, hides_nan);
+    for (Index i = blockIdx.y * lanes + lane; slices && i < layout.tiles;) {
+        Place run = locate(i, layout.tiles_per_run, layout, layout.outer_kept, layout.outer_total);
+        int lead = !ACROSS && layout.aligns_runs ? lead_of<WIDTH>(values + start + run.start) : 0;
+        Index first = run.position * SPAN - lead;
+        const T* from = values + start + run.start + first * reduced.step;
+        Index mask_at = mask_start + run.mask_start + first * reduced.mask_step;
+        // Within a run there are only additions: index arithmetic could cost more than the reading.
+        #pragma unroll 1
+        do {
+            Tile tile(first, row_gap, reduced.length, slices);
+            tile.read(from, packed.step, row_gap * reduced.step);
+            if (mask)
+                tile.hide_masked(mask + mask_at, packed.mask_step, row_gap * reduced.mask_step);
+            if (hides_nan) tile.hide_nan();
+            #pragma unroll
+            for (int s = 0; s < SLICES; ++s) tile.feed(states[s], s);
+            i += stride;
+            first += advance;
+            from += advance * reduced.step;
+            mask_at += advance * reduced.mask_step;
+        } while (first + lead < row_gap);
     }
 
     // Shifting the states keeps them in registers without a copy of this code for each.
@@ -137,7 +119,7 @@ __global__ void __launch_bounds__(BLOCK)
     for (int s = 0; s < SLICES; ++s) {
         combine(states[0], side, lanes);
         if (lane == 0 && slices >> s & 1) {
-            Index slice = home.run * kept.length + column + s;
+            Index slice = first_slice + s;
             if (gridDim.y == 1) write_result(states[0], slice, output);
             else partials[slice * gridDim.y + blockIdx.y] = states[0];
         }

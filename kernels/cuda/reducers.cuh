@@ -7,14 +7,18 @@
 //   finish(ddof, variant)    the result; `variant` lets two statistics share compiled code
 #pragma once
 
-template <typename Value, int SIZE> struct Batch {
+template <typename Value, int BATCH_SIZE, int BIT_GAP> struct BatchOf {
+    static constexpr int SIZE = BATCH_SIZE;
     Value values[SIZE];
-    bool valid[SIZE];
+    unsigned valid;  // a bit for each value, BIT_GAP apart
+
+    __device__ bool is_valid(int i) const { return valid >> i * BIT_GAP & 1; }
+    __device__ int count() const { return __popc(valid); }
 
     // The pairwise sum of `term(value)` over the valid entries.
     template <int FIRST = 0, int COUNT = SIZE, typename Term>
     __device__ auto sum(Term term) const {
-        if constexpr (COUNT == 1) return valid[FIRST] ? term(values[FIRST]) : 0;
+        if constexpr (COUNT == 1) return is_valid(FIRST) ? term(values[FIRST]) : 0;
         else return sum<FIRST, COUNT / 2>(term) + sum<FIRST + COUNT / 2, COUNT - COUNT / 2>(term);
     }
 };
@@ -41,7 +45,7 @@ struct IntegerSum {
     long long count = 0;
     Value total = 0;
 
-    template <int SIZE> __device__ void add(const Batch<Value, SIZE>& batch) {
+    template <typename Batch> __device__ void add(const Batch& batch) {
         total += batch.sum([](Value x) { return x; });
     }
     __device__ void merge(const IntegerSum& other) {
@@ -56,7 +60,7 @@ template <bool SQUARED> struct PowerSum {
     long long count = 0;
     Compensated total;
 
-    template <int SIZE> __device__ void add(const Batch<double, SIZE>& batch) {
+    template <typename Batch> __device__ void add(const Batch& batch) {
         total.add(batch.sum([](double x) { return SQUARED ? x * x : x; }));
     }
     __device__ void merge(const PowerSum& other) {
@@ -78,11 +82,11 @@ struct Moments {
     double centre = 0, drift = 0;
     Compensated squares;
 
-    template <int SIZE> __device__ void add(const Batch<double, SIZE>& batch) {
-        if (count == batch.sum([](double) { return 1; })) {  // the first batch
+    template <typename Batch> __device__ void add(const Batch& batch) {
+        if (count == batch.count()) {  // the first batch
             #pragma unroll
-            for (int i = 0; i < SIZE; ++i)
-                if (batch.valid[i]) centre = batch.values[i];
+            for (int i = 0; i < Batch::SIZE; ++i)
+                if (batch.is_valid(i)) centre = batch.values[i];
         }
         drift += batch.sum([&](double x) { return x - centre; });
         double fresh = batch.sum([&](double x) { return (x - centre) * (x - centre); });

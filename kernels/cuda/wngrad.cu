@@ -119,16 +119,17 @@ __global__ void __launch_bounds__(BLOCK)
         const unsigned columns = present_from<WIDTH>(column, width);
         auto entries = load<WIDTH>(param + row * width + column, columns);
         for (Index next = first;; next += AHEAD) {
-            Index starts[AHEAD];
+            const G* sources[AHEAD];
             unsigned present[AHEAD];
             #pragma unroll
             for (int k = 0; k < AHEAD; ++k) {
                 Index source = order[min(next + k, count - 1)];
-                starts[k] = source * width + column;
+                sources[k] = grad + source * width + column;
                 present[k] = (next + k < count) & (rows[source] == row) ? columns : 0;
             }
             Pack<G, WIDTH> slopes[AHEAD];
-            load(slopes, grad, starts, present);
+            #pragma unroll
+            for (int k = 0; k < AHEAD; ++k) slopes[k] = load<WIDTH>(sources[k], present[k]);
             #pragma unroll
             for (int k = 0; k < AHEAD; ++k) {
                 if (!present[k]) continue;
@@ -143,7 +144,8 @@ __global__ void __launch_bounds__(BLOCK)
 }
 
 // Runs as one block.
-__global__ void __launch_bounds__(BLOCK) finish(const double* partials, int count, const Step step) {
+__global__ void __launch_bounds__(BLOCK)
+    finish(const double* partials, int count, const Step step) {
     if (step.is_refused()) return;
     SumOfSquares squares;
     for (int i = threadIdx.x; i < count; i += BLOCK) squares.total += partials[i];
