@@ -1,0 +1,132 @@
+"""What is particular to reductions on CUDA: launch shapes, alignment and repeatability."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from fastgrad.backend import Hidden
+from fastgrad.backend.reduce import reduce
+from fastgrad.kernels import cuda
+from tests.kernels.test_reduce import expected
+from tests.support import assert_close, assert_equal, get, put
+
+from .launches import on_cuda, recorded_launches, reduce_launcher
+
+pytestmark = on_cuda
+
+
+def check(statistic, values, valid, axes, rtol=1e-7):
+    result, counts = reduce(statistic, values, valid, axes, fill=-1, count=True)
+    want, want_counts = expected(statistic, get(values), get(valid), axes)
+    assert_close(result, want, rtol=rtol)
+    assert_equal(counts, want_counts)
+
+
+def masked_normal(rng, shape, dtype=np.float32):
+    valid = rng.random(shape) < 0.5
+    return put(np.where(valid, rng.normal(3, size=shape), np.nan).astype(dtype)), put(valid)
+
+
+def who_reduces_a_slice(tile, split):
+    if split.pieces > 1:
+        team = "blocks"
+    elif split.lanes == 1:
+        team = "thread"
+    else:
+        team = "warp" if split.side * split.lanes <= 32 else "block"
+    return f"{'across' if tile.across else 'along'}: {team}"
+
+
+@pytest.mark.parametrize("statistic", ["sum", "var"])
+@pytest.mark.parametrize(
+    ("shape", "axes", "team"),
+    [
+        ((700, 8), (1,), "along: thread"),
+        ((70, 100), (1,), "along: warp"),
+        ((9, 4099), (1,), "along: block"),
+        ((3, 50_001), (1,), "along: blocks"),
+        ((1, 600_000), (1,), "along: blocks"),
+        ((900, 3, 41), (0, 2), "along: blocks"),
+        ((5, 1100), (0,), "across: thread"),
+        ((40, 100, 4), (1,), "across: warp"),
+        ((200, 260), (0,), "across: block"),
+        ((200, 259), (0,), "across: block"),
+        ((20_000, 8), (0,), "across: blocks"),
+        ((1000, 300), (0,), "across: blocks"),
+        ((50, 3, 70, 22), (0, 2), "across: blocks"),
+    ],
+    ids=str,
+)
+def test_every_launch_shape_is_taken_and_right(rng, monkeypatch, statistic, shape, axes, team):
+    plans, plan = [], reduce_launcher.plan
+    monkeypatch.setattr(reduce_launcher, "plan", lambda *key: plans.append(plan(*key)) or plans[-1])
+    with recorded_launches() as launches:
+        check(statistic, *masked_normal(rng, shape), axes)
+    [(tile, split, _)] = plans
+    assert who_reduces_a_slice(tile, split) == team
+    assert launches[0].grid == split.grid
+    assert len(launches) == 1 + team.endswith("blocks")
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("dtype", ["i1", "f2", "f4", "f8"])
+def test_values_and_mask_may_each_start_anywhere(rng, dtype, axis):
+    values = put(rng.integers(-9, 9, 6 * 144 + 16).astype(dtype))
+    valid = put(rng.random(values.size) < 0.5)
+    for start, mask_start in [(0, 0), (1, 1), (3, 0), (0, 2), (15, 7)]:
+        for width in (4, 12, 137, 144):
+            data = values[start : start + 6 * width].reshape(6, width)
+            mask = valid[mask_start : mask_start + 6 * width].reshape(6, width)
+            check("sum", data, mask, (axis,), rtol=0)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("dtype", cuda.loader.C_TYPES)
+def test_every_dtype_is_read_with_its_sign_and_width(rng, dtype, axis):
+    bits = rng.integers(0, 2 if dtype == "b1" else 256, (20, 48 * int(dtype[1])), np.uint8)
+    values = bits.view(dtype) if dtype[0] != "f" else rng.normal(size=(20, 48)).astype(dtype)
+    valid = rng.random(values.shape) < 0.5
+    result = reduce("sum_squares", put(values), put(valid), (axis,)).values
+    assert_close(result, (values.astype(float) ** 2).sum(axis, where=valid), rtol=1e-14)
+
+
+def test_any_byte_but_zero_is_true():
+    mask = put(np.arange(256, dtype=np.uint8)).view(bool)
+    assert_equal(reduce("sum", put(np.ones(256, np.float32)), mask, (0,)).values, 255)
+
+
+def test_many_axes_that_cannot_be_merged(rng):
+    values, valid = masked_normal(rng, (3, 2) * 4)
+    check("var", values[::-1], valid, (0, 2, 4, 6))
+    check("var", values, valid[:, ::-1], (1, 3, 5, 7))
+
+
+@pytest.mark.parametrize("place", [0, 7, 40_000])
+def test_an_outlier_costs_the_variance_no_digits(rng, place):
+    values = rng.normal(size=40_001)
+    values[place] = 1e6
+    mean = Fraction(math.fsum(values)) / len(values)
+    variance = math.fsum(float((Fraction(x) - mean) ** 2) for x in values) / len(values)
+    assert_close(reduce("var", put(values), Hidden.NOTHING, (0,)).values, variance, 4e-15, 0)
+
+
+@pytest.mark.parametrize("size", [2, 5000])
+def test_a_variance_that_overflows_is_infinite(size):
+    values = put(np.resize([1e200, -1e200], size))
+    assert_equal(reduce("var", values, Hidden.NOTHING, (0,)).values, np.inf)
+
+
+@pytest.mark.parametrize("statistic", ["sum", "var"])
+@pytest.mark.parametrize(("shape", "axis"), [((2, 60_000), 1), ((30_000, 4), 0)])
+def test_results_repeat_bit_for_bit(rng, statistic, shape, axis):
+    # The terms cancel, so even a compensated sum shows the order in which they were added.
+    half = rng.normal(size=shape) * 10.0 ** rng.integers(-20, 20, shape)
+    values = put(np.concatenate([half, -rng.permuted(half, axis=axis)], axis))
+    results = set()
+    for launches_between in range(4):
+        results.add(get(reduce(statistic, values, Hidden.NAN, (axis,)).values).tobytes())
+        for _ in range(launches_between):  # The emulator reverses its blocks at every launch.
+            reduce(statistic, values[:2, :2], Hidden.NAN, (axis,))
+    assert len(results) == 1
