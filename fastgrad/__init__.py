@@ -1,3 +1,29 @@
-"""Gradients beside NumPy."""
+"""Gradients beside NumPy: masked reductions, per-sample gradients and fused optimizer kernels.
+
+The public interface is the names here, and those in `masked`, `nn`, `optim` and `per_sample`.
+"""
+
+from fastgrad import masked as masked
+from fastgrad import nn as nn
+from fastgrad import optim as optim
+from fastgrad import per_sample as per_sample
+from fastgrad.autograd.mode import no_grad as no_grad
+from fastgrad.backend import get_num_threads as get_num_threads
+from fastgrad.backend import set_num_threads as set_num_threads
+from fastgrad.backend.choice import get_backend as get_backend
+from fastgrad.per_sample.grads import per_sample_grads as per_sample_grads
+from fastgrad.rng import *
+from fastgrad.tensor.core import Tensor as Tensor
+from fastgrad.tensor.creation import *
+from fastgrad.tensor.creation import tensor as tensor
+from fastgrad.tensor.elementwise import *
+from fastgrad.tensor.masked import *
+from fastgrad.tensor.products import *
+from fastgrad.tensor.reductions import *
+from fastgrad.tensor.shapes import *
+from fastgrad.tensor.transforms import *
+from fastgrad.tensor.ufuncs import *
 
 __version__ = "0.1.0"
+
+no_autodiff = no_grad

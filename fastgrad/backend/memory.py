@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -40,6 +41,11 @@ def _reach(shape: Shape, strides: Strides) -> tuple[int, int]:
     """Return the lowest and highest byte offsets at which an element starts."""
     ends = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
     return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+
+
+def dense_strides(shape: Shape, itemsize: int) -> Strides:
+    """Return the strides of a C-contiguous array."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def zeros_strided(library: Any, shape: Shape, strides: Strides, dtype: np.dtype[Any]) -> Array:
@@ -110,3 +116,16 @@ def memory_order(strides: Strides, axes: Sequence[int]) -> list[int]:
 def inverse_order(order: Sequence[int]) -> list[int]:
     """Return the transposition that sorts `order`."""
     return sorted(range(len(order)), key=order.__getitem__)
+
+
+def is_dense(shape: Shape, strides: Strides) -> bool:
+    """Return whether these axes, in some order, run forwards through memory with no gaps."""
+    axes = sorted((stride, n) for n, stride in zip(shape, strides, strict=True) if n > 1)
+    return all(stride > 0 for stride, _ in axes) and all(
+        outer == stride * n for (stride, n), (outer, _) in itertools.pairwise(axes)
+    )
+
+
+def zeros_like_strided(array: Array) -> Array:
+    """Return zeros laid out exactly like `array`."""
+    return zeros_strided(library_of(array), array.shape, array.strides, array.dtype)

@@ -51,7 +51,7 @@ def reduce(
     xp = library_of(values)
     dtype = result_dtype(statistic, values.dtype)
     masked = not isinstance(mask, Hidden)
-    plan = _plan(values.shape, values.strides, mask.strides if masked else None, axes, keepdims)
+    plan = _plan(values.shape, values.strides, getattr(mask, "strides", None), axes, keepdims)
 
     # Kernels write float16 results wide, to be rounded once, and all integer sums as int64.
     wide = np.dtype(np.float64) if dtype == np.float16 else dtype

@@ -1,0 +1,49 @@
+"""Whether operations are being recorded, thread by thread."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Mode(threading.local):
+    def __init__(self) -> None:
+        self.recording = True
+        self.differentiating = False  # Inside a function that `grad` was given.
+        self.outer: list[bool] = []  # What `recording` was before each open `no_grad`.
+
+
+mode = _Mode()
+
+
+class no_grad:
+    """Stop recording in this thread, as a context manager or a decorator.
+
+    Results are untracked, and tracked leaves may be written to.
+    """
+
+    def __enter__(self) -> None:
+        mode.outer.append(mode.recording)
+        mode.recording = False
+
+    def __exit__(self, *_: object) -> None:
+        mode.recording = mode.outer.pop()
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if any(is_lazy(function) for is_lazy in lazy):
+            raise TypeError(
+                "no_grad cannot decorate a generator or a coroutine, whose body runs after the "
+                "call has returned; use `with no_grad():` inside it."
+            )
+
+        @functools.wraps(function)
+        def unrecorded(*args: P.args, **kwargs: P.kwargs) -> R:
+            with self:
+                return function(*args, **kwargs)
+
+        return unrecorded

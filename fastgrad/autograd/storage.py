@@ -1,0 +1,58 @@
+"""One storage, one version counter; and the values that backward will need from it."""
+
+import weakref
+from typing import Any
+
+from fastgrad.backend import Array
+from fastgrad.backend.memory import compact_copy
+
+
+class Storage:
+    """What all the tensors on one piece of memory share."""
+
+    __slots__ = ("bases", "saved", "version")
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.saved: set[weakref.ref[Saved]] = set()  # Those made since the last write.
+        # The bases on this memory, by id, once there are several.
+        self.bases: weakref.WeakValueDictionary[int, Any] | None = None
+
+    def preserve(self) -> None:
+        """Give the saved values their own copies, ahead of a recorded write."""
+        copies: dict[int, tuple[Array, Array]] = {}
+        for reference in tuple(self.saved):
+            if (saved := reference()) is not None:
+                array = saved.array
+                if id(array) not in copies:  # Holding the original keeps its id unique.
+                    copies[id(array)] = array, compact_copy(array)
+                saved.array, saved.storage = copies[id(array)][1], None
+
+    def count_write(self) -> None:
+        """Note a write. Saved values that were not preserved are now stale."""
+        self.version += 1
+        self.saved.clear()
+
+
+class Saved:
+    """A value kept for backward. With no storage, nobody else can write to it."""
+
+    __slots__ = ("__weakref__", "array", "storage", "version")
+
+    def __init__(self, array: Array, storage: Storage | None = None) -> None:
+        self.array = array
+        self.storage = storage
+        if storage is not None:
+            self.version = storage.version
+            storage.saved.add(weakref.ref(self, storage.saved.discard))
+
+    def value(self, operation: str) -> Array:
+        """Return the value, unless it has been overwritten."""
+        if self.storage is not None and self.storage.version != self.version:
+            raise RuntimeError(
+                f"A tensor that the gradient of {operation} needs has been overwritten: received "
+                f"tensor_version:{self.storage.version} != wrapper_version_snapshot:{self.version}."
+                " It was written through detach(), under no_grad or by an optimizer. Write after "
+                "backward, or to a copy()."
+            )
+        return self.array

@@ -1,0 +1,60 @@
+"""The arrays behind what optimizers are given, whichever library that comes from."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from fastgrad.autograd.mode import no_grad
+from fastgrad.backend import Array
+from fastgrad.backend.arrays import as_array, is_torch, split_mask, to_backend, view_of
+from fastgrad.backend.choice import on_device
+from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.dispatch import bare, wrap
+
+
+def target(value: Any, name: str) -> Array:
+    """Return the very memory of something that is to be updated in place."""
+    if isinstance(value, Tensor) and value._read_only:
+        raise ValueError(f"{name} is read-only; pass a writable copy.")
+    array = value._data if isinstance(value, Tensor) else view_of(value)
+    if array is None:
+        raise TypeError(
+            f"{name} is updated in place, so it must be an array or a tensor, "
+            f"not {type(value).__name__}."
+        )
+    return array
+
+
+def count_write(value: Any) -> None:
+    """Raise the version counter, if there is one, so that a stale backward pass raises."""
+    if isinstance(value, Tensor):
+        value._shared_storage().count_write()
+    elif is_torch(value):
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+
+def gradient(value: Any) -> Array:
+    """Return a gradient's values, with zeros for any hidden ones."""
+    if isinstance(value, Tensor):
+        with no_grad():
+            return value._zero_filled()._data
+    value, valid = split_mask(value)
+    return as_array(value if valid is None else np.where(valid, value, 0))
+
+
+def learning_rate(value: Any) -> float | Array:
+    """Return a float, or a one-element array if reading it would mean waiting for a device."""
+    if isinstance(value, float):
+        return float(value)
+    array = bare(value, "An optimizer")
+    if array.size != 1:
+        raise ValueError(f"lr must be a number or have one element, but has shape {array.shape}.")
+    return array if on_device(array) else float(array.item())
+
+
+def like(model: Any, array: Array) -> Any:
+    """Return `array` as a tensor of the same library as `model`, if that is one."""
+    if isinstance(model, Tensor):
+        return wrap(to_backend(array))
+    return sys.modules["torch"].from_dlpack(array) if is_torch(model) else array

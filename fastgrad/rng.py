@@ -1,0 +1,29 @@
+"""The random stream behind initialisation. It runs on the host, so backends agree on it."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+__all__ = ["get_rng_state", "manual_seed", "set_rng_state"]
+
+
+@functools.cache
+def generator() -> "np.random.Generator":
+    """Return the one generator, seeded by the operating system until `manual_seed` is called."""
+    return np.random.default_rng()
+
+
+def manual_seed(seed: int) -> None:
+    """Make initialisation repeatable from here on."""
+    generator().bit_generator.state = np.random.default_rng(seed).bit_generator.state
+
+
+def get_rng_state() -> dict[str, Any]:
+    """Return a copy of the stream's state, for `set_rng_state`."""
+    return dict(generator().bit_generator.state)
+
+
+def set_rng_state(state: dict[str, Any]) -> None:
+    """Return the stream to a state from `get_rng_state`."""
+    generator().bit_generator.state = state

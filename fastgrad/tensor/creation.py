@@ -1,0 +1,194 @@
+"""Functions that make tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from fastgrad.backend import Array
+from fastgrad.backend.arrays import checked_dtype, is_writable, split_mask, to_backend
+from fastgrad.backend.choice import library
+from fastgrad.backend.memory import overlaps_itself
+from fastgrad.tensor import core
+from fastgrad.tensor.dispatch import holds_tensor, operand, wrap
+from fastgrad.tensor.shapes import astype, broadcast_to, copy
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+__all__ = [
+    "arange",
+    "array",
+    "asarray",
+    "empty",
+    "empty_like",
+    "eye",
+    "full",
+    "full_like",
+    "linspace",
+    "ones",
+    "ones_like",
+    "tensor",
+    "zeros",
+    "zeros_like",
+]
+
+ShapeLike = int | Sequence[int]
+
+
+def tensor(
+    data: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    requires_grad: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """Return a leaf with a copy of `data`.
+
+    A `numpy.ma` array gives a MaskedTensor. Missing values in a pandas table become NaN.
+    """
+    source: Tensor = operand(data) if holds_tensor(data) else asarray(data, dtype)
+    source._check_convertible()
+    values = source._data.astype(source.dtype if dtype is None else checked_dtype(dtype), "K")
+    leaf = source._sibling(values)
+    leaf._name = name
+    return leaf.requires_grad_(requires_grad)
+
+
+def asarray(data: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """Return `data` as a tensor, on the same memory if it is a NumPy, CuPy or DLPack array.
+
+    Writes through the original array are then neither recorded nor counted.
+    """
+    if holds_tensor(data):
+        result: Tensor = operand(data)
+        return result if dtype is None else astype(result, dtype, copy=False)
+    data, valid = split_mask(data)
+    result = wrap(to_backend(data, dtype).view())
+    result._read_only = not is_writable(result._data) or overlaps_itself(result._data)
+    return result if valid is None else result._masked_by(to_backend(valid))
+
+
+def array(nested: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """Return a new tensor built from nested lists of tensors and numbers, differentiably."""
+    if not holds_tensor(nested):
+        return tensor(nested, dtype)
+    return copy(nested) if dtype is None else astype(nested, dtype)
+
+
+def rebuild(
+    kind: type[Tensor],
+    values: NDArray[Any],
+    mask: NDArray[Any] | None,
+    requires_grad: bool,
+    name: str | None,
+) -> Tensor:
+    """Unpickle a tensor."""
+    result = object.__new__(kind)
+    result._data, result._name = to_backend(values).copy("K"), name
+    result._mask = None if mask is None else to_backend(mask).copy("K")
+    return result.requires_grad_(requires_grad)
+
+
+def _leaf(data: Array, requires_grad: bool) -> Tensor:
+    return wrap(to_backend(data)).requires_grad_(requires_grad)
+
+
+def zeros(shape: ShapeLike, dtype: DTypeLike = float, *, requires_grad: bool = False) -> Tensor:
+    """Return a tensor of zeros."""
+    return _leaf(library().zeros(shape, checked_dtype(dtype)), requires_grad)
+
+
+def ones(shape: ShapeLike, dtype: DTypeLike = float, *, requires_grad: bool = False) -> Tensor:
+    """Return a tensor of ones."""
+    return _leaf(library().ones(shape, checked_dtype(dtype)), requires_grad)
+
+
+def empty(shape: ShapeLike, dtype: DTypeLike = float, *, requires_grad: bool = False) -> Tensor:
+    """Return a tensor whose entries have not been set."""
+    return _leaf(library().empty(shape, checked_dtype(dtype)), requires_grad)
+
+
+def full(
+    shape: ShapeLike,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return a tensor filled with `fill_value`, which gets a gradient if it is tracked."""
+    result = copy(broadcast_to(asarray(fill_value, dtype), shape), "C")
+    return result.requires_grad_() if requires_grad else result
+
+
+def _like(x: Any, dtype: DTypeLike | None) -> Array:
+    x = operand(x)
+    data = x._data if isinstance(x, core.Tensor) else x
+    return np.zeros_like(data, None if dtype is None else checked_dtype(dtype))
+
+
+def zeros_like(x: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """Return plain zeros with the shape, memory order and by default the dtype of `x`."""
+    return _leaf(_like(x, dtype), requires_grad)
+
+
+def empty_like(x: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """Like `zeros_like`, with entries that must not be relied on."""
+    return zeros_like(x, dtype, requires_grad=requires_grad)
+
+
+def ones_like(x: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """Like `zeros_like`, with ones."""
+    return full_like(x, 1, dtype, requires_grad=requires_grad)
+
+
+def full_like(
+    x: Any, fill_value: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False
+) -> Tensor:
+    """Like `zeros_like`, filled with `fill_value`, which gets a gradient if it is tracked."""
+    result = zeros_like(x, dtype)
+    result.fill(fill_value)
+    result._storage = None  # Filling a new tensor is not a write to count.
+    return result.requires_grad_() if requires_grad else result
+
+
+def arange(
+    start: Any,
+    stop: Any = None,
+    step: Any = 1,
+    dtype: DTypeLike | None = None,
+    *,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return `numpy.arange([start,] stop[, step])` as a tensor."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (b.item() if isinstance(b, core.Tensor) else b for b in bounds)
+    return _leaf(np.arange(start, stop, step, dtype=dtype), requires_grad)
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: DTypeLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return `numpy.linspace` as a tensor."""
+    return _leaf(np.linspace(start, stop, num, endpoint, dtype=dtype), requires_grad)
+
+
+def eye(
+    N: int,
+    M: int | None = None,
+    k: int = 0,
+    dtype: DTypeLike = float,
+    *,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return a matrix with ones on its `k`-th diagonal."""
+    return _leaf(library().eye(N, M, k, checked_dtype(dtype)), requires_grad)

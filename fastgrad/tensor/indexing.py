@@ -1,0 +1,71 @@
+"""`tensor[key]` and `tensor[key] = value`."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastgrad.backend.arrays import as_array
+from fastgrad.ops.indexing import Selection
+from fastgrad.tensor import core
+from fastgrad.tensor.dispatch import apply, plain, view, write
+from fastgrad.tensor.shapes import copy
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+_BASIC = frozenset({int, slice, type(None), type(...)})
+
+
+def getitem(tensor: Any, key: Any) -> Tensor:
+    tensor = plain(tensor, "indexing")
+    key, basic = _parse(key)
+    if not basic:
+        return apply(Selection(key, tensor.shape), tensor)
+    result = _basic_view(tensor, key)
+    # Where NumPy gives a scalar, which shares no memory, give a copy.
+    return result if result._data.ndim or Ellipsis in key else copy(result)
+
+
+def setitem(tensor: Any, key: Any, value: Any) -> None:
+    tensor = plain(tensor, "assignment")
+    key, basic = _parse(key)
+    if basic:
+        write(_basic_view(tensor, key), value)
+    else:
+        write(tensor, value, Selection(key, tensor.shape, for_writing=True))
+
+
+def _basic_view(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
+    whole = key if Ellipsis in key else (*key, ...)
+    return view(tensor, operator.itemgetter(whole))
+
+
+def _parse(key: Any) -> tuple[tuple[Any, ...], bool]:
+    """Return `key` as a tuple, and whether it is basic. If not, its integers become 0-d arrays."""
+    parts = key if isinstance(key, tuple) else (key,)
+    if _BASIC.issuperset(map(type, parts)):
+        return parts, True
+    parts = tuple(map(_part, parts))
+    if _BASIC.issuperset(map(type, parts)):
+        return parts, True
+    return tuple(np.asarray(part) if type(part) is int else part for part in parts), False
+
+
+def _part(part: Any) -> Any:
+    if isinstance(part, core.Tensor):
+        if part._mask is not None:
+            raise TypeError(
+                "A masked tensor cannot be an index; use its filled(False) or the like."
+            )
+        return part._data
+    if type(part) in _BASIC:
+        return part
+    if isinstance(part, int | np.integer) and not isinstance(part, bool):
+        return int(part)
+    if isinstance(part, str | bytes):
+        raise IndexError("Only integers, slices, None, ... and arrays can index a tensor.")
+    array = as_array(part)
+    return array.astype(np.int64) if isinstance(part, list | tuple) and not array.size else array

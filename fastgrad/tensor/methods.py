@@ -1,0 +1,119 @@
+"""A tensor's operators and ndarray-like methods: other spellings of fastgrad's functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fastgrad.ops import elementwise as ops
+from fastgrad.ops.base import Op
+from fastgrad.tensor import elementwise, indexing, products, reductions, shapes
+from fastgrad.tensor.dispatch import apply, deliver, write
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+    Operator = Callable[[Any, Any], Tensor]
+
+
+def _unary(op: Op) -> Callable[[Any], Tensor]:
+    def method(self: Tensor) -> Tensor:
+        return apply(op, self)
+
+    method.__doc__ = f"Return `fastgrad.{op.name}` of this tensor."
+    return method
+
+
+def _binary(op: Op) -> Operator:
+    return lambda self, other: apply(op, self, other)
+
+
+def _arithmetic(forward: Operator) -> tuple[Operator, Operator, Operator]:
+    """Return an operator with its reflected and its in-place form."""
+    return (
+        forward,
+        lambda self, other: forward(other, self),
+        lambda self, other: deliver(forward(self, other), self),
+    )
+
+
+def _equality(op: Op) -> Callable[[Any, Any], Any]:
+    return lambda self, other: (
+        NotImplemented if other is None or isinstance(other, str) else apply(op, self, other)
+    )
+
+
+def _power(base: Any, exponent: Any) -> Tensor:
+    if type(exponent) in (int, float) and exponent == 2 and base.dtype.kind == "f":
+        return apply(ops.square, base)
+    return apply(ops.power, base, exponent)
+
+
+class Methods:
+    __add__, __radd__, __iadd__ = _arithmetic(_binary(ops.add))
+    __sub__, __rsub__, __isub__ = _arithmetic(_binary(ops.subtract))
+    __mul__, __rmul__, __imul__ = _arithmetic(_binary(ops.multiply))
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(_binary(ops.divide))
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(_binary(ops.floor_divide))
+    __mod__, __rmod__, __imod__ = _arithmetic(_binary(ops.remainder))
+    __pow__, __rpow__, __ipow__ = _arithmetic(_power)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(products.matmul)
+    __and__, __rand__, __iand__ = _arithmetic(_binary(ops.bitwise_and))
+    __or__, __ror__, __ior__ = _arithmetic(_binary(ops.bitwise_or))
+    __xor__, __rxor__, __ixor__ = _arithmetic(_binary(ops.bitwise_xor))
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(_binary(ops.left_shift))
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(_binary(ops.right_shift))
+    __lt__, __le__ = _binary(ops.less), _binary(ops.less_equal)
+    __gt__, __ge__ = _binary(ops.greater), _binary(ops.greater_equal)
+    __eq__, __ne__ = _equality(ops.equal), _equality(ops.not_equal)
+    __neg__, __pos__ = _unary(ops.negative), _unary(ops.positive)
+    __abs__, __invert__ = _unary(ops.absolute), _unary(ops.invert)
+    __getitem__, __setitem__ = indexing.getitem, indexing.setitem
+
+    abs, conj, square, sqrt = __abs__, _unary(ops.conjugate), _unary(ops.square), _unary(ops.sqrt)
+    exp, log, sin, cos = _unary(ops.exp), _unary(ops.log), _unary(ops.sin), _unary(ops.cos)
+    relu, sigmoid, tanh = _unary(ops.relu), _unary(ops.sigmoid), _unary(ops.tanh)
+    clip, round = elementwise.clip, elementwise.round
+
+    sum, prod, count = reductions.sum, reductions.prod, reductions.count
+    mean, var, std, norm = reductions.mean, reductions.var, reductions.std, reductions.norm
+    max, min, argmax, argmin = reductions.max, reductions.min, reductions.argmax, reductions.argmin
+    all, any = reductions.all, reductions.any
+    median, quantile = reductions.median, reductions.quantile
+    cumsum, cumprod, logsumexp = reductions.cumsum, reductions.cumprod, reductions.logsumexp
+    softmax, log_softmax = reductions.softmax, reductions.log_softmax
+
+    astype, ravel, diagonal = shapes.astype, shapes.ravel, shapes.diagonal
+    squeeze, swapaxes = shapes.squeeze, shapes.swapaxes
+
+    @property
+    def T(self) -> Tensor:
+        """The view with the axes reversed."""
+        return shapes.transpose(self)
+
+    @property
+    def mT(self) -> Tensor:
+        """The view with the last two axes swapped."""
+        return shapes.matrix_transpose(self)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """Return the view with its axes in this order, by default reversed."""
+        return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def reshape(self, *shape: Any, order: shapes.Order = "C") -> Tensor:
+        """Return the entries in another shape: a view where NumPy's is one, else a copy."""
+        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
+
+    def flatten(self, order: shapes.Order = "C") -> Tensor:
+        """Return a copy with one axis."""
+        return shapes.flatten(self, order)
+
+    def copy(self, order: str = "C") -> Tensor:
+        """Return a differentiable copy."""
+        return shapes.copy(self, order)
+
+    clone = copy
+
+    def fill(self: Any, value: Any) -> None:
+        """Assign `value` to every entry."""
+        write(self, value)

@@ -1,0 +1,67 @@
+"""Tensors as text, in NumPy's style."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastgrad.backend.arrays import to_host
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+_IMPLIED_DTYPES = (bool, np.int64, np.float64)
+
+
+def to_repr(tensor: Tensor) -> str:
+    prefix = f"{type(tensor).__name__}("
+    parts = [_entries(tensor, ", ", prefix)]
+    if tensor.size > np.get_printoptions()["threshold"] or (not tensor.size and tensor.ndim > 1):
+        parts.append(f"shape={tensor.shape}")
+    if tensor.dtype not in _IMPLIED_DTYPES or not tensor.size:
+        parts.append(f"dtype={tensor.dtype}")
+    if tensor.requires_grad:
+        parts.append("requires_grad=True")
+    return f"{prefix}{', '.join(parts)})"
+
+
+def to_str(tensor: Tensor) -> str:
+    return _entries(tensor, " ", "") if tensor.ndim else to_format(tensor, "")
+
+
+def to_format(tensor: Tensor, spec: str) -> str:
+    if tensor.ndim:
+        if spec:
+            raise TypeError(f"Only a 0-d tensor takes a format, but this has shape {tensor.shape}.")
+        return to_str(tensor)
+    if tensor._mask is not None and not to_host(tensor._mask):
+        return "--"
+    value = to_host(tensor._data)[()]
+    return format(value, spec) if spec else str(value)
+
+
+def _entries(tensor: Tensor, separator: str, prefix: str) -> str:
+    values = to_host(tensor._data)
+    if tensor._mask is None:
+        return np.array2string(values, separator=separator, prefix=prefix)
+
+    # NumPy lays out the positions. Only the valid entries among those shown set the format.
+    positions, mask = np.arange(values.size).reshape(values.shape), to_host(tensor._mask)
+    shown: list[int] = []
+
+    def note(position: Any) -> str:
+        shown.append(int(position))
+        return "?"
+
+    np.array2string(positions, formatter={"int": note})
+    valid = [i for i in shown if mask.flat[i]]
+    row = np.array2string(values.flat[valid], 1 << 30, separator="|", threshold=1 << 30)
+    texts = dict(zip(valid, row[1:-1].split("|"), strict=False))
+    width = max([2, *map(len, texts.values())])
+    return np.array2string(
+        positions,
+        separator=separator,
+        prefix=prefix,
+        formatter={"int": lambda i: texts.get(int(i), "--").rjust(width)},
+    )
