@@ -73,12 +73,12 @@ def test_every_launch_shape_is_taken_and_right(rng, monkeypatch, statistic, shap
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("dtype", ["i1", "f2", "f4", "f8"])
 def test_values_and_mask_may_each_start_anywhere(rng, dtype, axis):
-    values = put(rng.integers(-9, 9, 6 * 144 + 16).astype(dtype))
+    values = put(rng.integers(-9, 9, 8 * 144 + 16).astype(dtype))
     valid = put(rng.random(values.size) < 0.5)
     for start, mask_start in [(0, 0), (1, 1), (3, 0), (0, 2), (15, 7)]:
         for width in (4, 12, 137, 144):
-            data = values[start : start + 6 * width].reshape(6, width)
-            mask = valid[mask_start : mask_start + 6 * width].reshape(6, width)
+            data = values[start : start + 8 * width].reshape(8, width)
+            mask = valid[mask_start : mask_start + 8 * width].reshape(8, width)
             check("sum", data, mask, (axis,), rtol=0)
 
 

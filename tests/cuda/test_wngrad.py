@@ -80,11 +80,15 @@ def test_a_repeated_row_takes_its_steps_in_the_order_given(rng, repeats, width):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_steps_repeat_bit_for_bit(rng, name):
-    arrays, results = problem(rng, SEVERAL_BLOCKS, np.float64), set()
-    for launches_between in range(4):
+    def outcome(arrays):
         ours = uploaded(arrays)
         take_step(cuda, name, **ours)
-        results.add(get(ours["param"]).tobytes() + get(ours["b"]).tobytes())
-        for _ in range(launches_between):  # The emulator reverses its blocks at every launch.
-            take_step(cuda, "wngrad", **uploaded(problem(rng, ONE_BLOCK)))
-    assert len(results) == 1
+        return get(ours["param"]).tobytes(), get(ours["b"]).tobytes()
+
+    for _ in range(12):  # Only now and then does the order of a sum reach its last bit.
+        arrays = problem(rng, (600, 34), np.float64)
+        with recorded_launches() as launches:
+            first = outcome(arrays)
+            if len(launches) % 2 == 0:  # The emulator reverses its blocks at every launch.
+                take_step(cuda, "wngrad", **uploaded(problem(rng, ONE_BLOCK)))
+            assert outcome(arrays) == first
