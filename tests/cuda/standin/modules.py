@@ -16,6 +16,7 @@ _CONTENTS = {
         **{name: getattr(np, name) for name in allowed.SHARED_WITH_NUMPY},
         **dispatch.FUNCTIONS,
         **ufuncs.UFUNCS,
+        "__version__": real.find("cupy.__version__"),
         "ndarray": ndarray,
         "RawKernel": kernels.RawKernel,
         "RawModule": kernels.RawModule,
