@@ -57,6 +57,17 @@ def assert_equal(actual, expected):
     np.testing.assert_array_equal(actual, expected)
 
 
+def gradients_one_by_one(losses, params):
+    """Return each parameter's per-sample gradients, from one backward pass for each loss."""
+    rows = [np.zeros((len(losses), *param.shape)) for param in params]
+    for sample, seed in enumerate(np.eye(len(losses))):
+        losses.backward(seed, retain_graph=True)
+        for row, param in zip(rows, params, strict=True):
+            row[sample] = 0 if param.grad is None else param.gradient()
+            param.grad = None
+    return rows
+
+
 @contextlib.contextmanager
 def raises_by_next_download(error, match):
     """Like `pytest.raises`, for the errors that a device reports late."""

@@ -23,7 +23,7 @@ SCALARS = (float, int, np.generic)
 
 class Variable:
     # Most tensors are short-lived results, so all but the data defaults from the class.
-    _data: Array
+    _array: Array
     _node: Node | None = None
     _base: Self | None = None
     _storage: Storage | None = None
@@ -54,8 +54,8 @@ class Variable:
         if self._frozen or base._node is None:
             return None
         if node is None or node.live_edges()[0][1] is not base._node:
-            region = Region(self._data, base._data)
-            node = self._node = ViewNode(self, self._data, region, base._node)
+            region = Region(self._array, base._array)
+            node = self._node = ViewNode(self, self._array, region, base._node)
         return node
 
     def _required_history(self) -> Node:
@@ -87,14 +87,14 @@ class Variable:
                 for position in op.saves(index):
                     source = self if position < 0 else operands[position]
                     if isinstance(source, Variable):
-                        saved.append(Saved(source._data, source._shared_storage()))
+                        saved.append(Saved(source._array, source._shared_storage()))
                     elif isinstance(array := arrays[position], SCALARS):
                         saved.append(Saved(array))
                     else:  # Writes to a bare array cannot be counted.
                         saved.append(Saved(compact_copy(array)))
                 edges.append((index, parent, saved))
         if edges:
-            self._node = Node(self, self._data, op, edges)
+            self._node = Node(self, self._array, op, edges)
 
     def _become_view_of(self, parent: Self) -> None:
         self._base = parent._family_base()
@@ -112,17 +112,17 @@ class Variable:
         self._read_only = other._read_only
 
     def _start_tracking(self) -> None:
-        _require_float(self._data, "convert it with astype(float) first")
+        _require_float(self._array, "convert it with astype(float) first")
         if self._is_tracked():
             return
-        if overlaps_itself(self._data):
+        if overlaps_itself(self._array):
             raise RuntimeError(
                 "A tensor whose entries share memory, as a broadcast's do, cannot be a leaf; "
                 "track a copy() of it, or track what it was broadcast from."
             )
         if self._base is not None:
             self._become_base_beside(self)
-        self._node = Node(self, self._data, None, ())
+        self._node = Node(self, self._array, None, ())
         self._accumulates = True
 
     def _stop_tracking(self) -> None:
@@ -143,15 +143,15 @@ class Variable:
             self._check_recordable()
             parents = (1, None if source is None else source._enter()), (0, base._enter())
             storage.preserve()
-        assign(self._data, entries, values.copy() if may_overlap(values, self._data) else values)
+        assign(self._array, entries, values.copy() if may_overlap(values, self._array) else values)
         storage.count_write()
         if recorded:
             edges = [(index, parent, ()) for index, parent in parents if parent is not None]
-            op = Overwrite(Region(self._data, base._data), entries)
-            base._node = Node(base, base._data, op, edges)
+            op = Overwrite(Region(self._array, base._array), entries)
+            base._node = Node(base, base._array, op, edges)
 
     def _check_recordable(self) -> None:
-        _require_float(self._data, "write to a float tensor, or detach() the source")
+        _require_float(self._array, "write to a float tensor, or detach() the source")
         base, bases = self._family_base(), self._shared_storage().bases
         others = [other for other in bases.values() if other is not base] if bases else []
         if any(other._is_tracked() for other in ([*others, base] if self._frozen else others)):

@@ -11,7 +11,7 @@ from fastgrad.backend.choice import kernels_for, library_of
 from fastgrad.backend.memory import Shape, Strides, inverse_order, memory_order
 from fastgrad.kernels import interface
 
-# Up to this size the array library is done before a kernel has been launched.
+# Up to this size the array library is done before a kernel is launched, let alone compiled.
 _SMALL = 1024
 
 
@@ -83,17 +83,30 @@ def reduce_all(
     ddof: float = 0,
 ) -> Array:
     """Reduce with nothing hidden. Unlike NumPy's, this sum is accurate along every axis."""
-    if values.size <= _SMALL and values.size and statistic in ("sum", "mean"):
-        dtype = result_dtype(statistic, values.dtype)
-        wide = np.float64 if dtype.kind == "f" else dtype
-        total = values.sum(axes, wide, keepdims=keepdims)
-        if statistic == "mean":
-            total = total / (values.size // total.size)
-        return total.astype(dtype, copy=False)
+    if 0 < values.size <= _SMALL:
+        result = _without_kernel(statistic, values, axes, keepdims, ddof)
+        return result.astype(result_dtype(statistic, values.dtype), copy=False)
     fill = 0 if statistic in ("sum", "sum_squares") else np.nan
     return reduce(
         statistic, values, Hidden.NOTHING, axes, keepdims=keepdims, fill=fill, ddof=ddof
     ).values
+
+
+def _without_kernel(
+    statistic: Statistic, values: Array, axes: tuple[int, ...], keepdims: bool, ddof: float
+) -> Array:
+    if statistic == "sum":
+        return values.sum(axes, np.float64 if values.dtype.kind == "f" else None, keepdims=keepdims)
+    wide, count = values.astype(np.float64), math.prod(values.shape[axis] for axis in axes)
+    if statistic == "mean":
+        return wide.sum(axes, keepdims=keepdims) / count
+    if statistic == "sum_squares":
+        return (wide * wide).sum(axes, keepdims=keepdims)
+    for _ in range(2):  # The second round removes the first mean's rounding error.
+        wide -= wide.sum(axes, keepdims=True) / count
+    divisor = count - ddof if count > ddof else math.nan
+    variance = (wide * wide).sum(axes, keepdims=keepdims) / divisor
+    return np.sqrt(variance) if statistic == "std" else variance
 
 
 def sum_to(grad: Array, shape: Shape) -> Array:

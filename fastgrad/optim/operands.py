@@ -17,7 +17,7 @@ def target(value: Any, name: str) -> Array:
     """Return the very memory of something that is to be updated in place."""
     if isinstance(value, Tensor) and value._read_only:
         raise ValueError(f"{name} is read-only; pass a writable copy.")
-    array = value._data if isinstance(value, Tensor) else view_of(value)
+    array = value._array if isinstance(value, Tensor) else view_of(value)
     if array is None:
         raise TypeError(
             f"{name} is updated in place, so it must be an array or a tensor, "
@@ -38,7 +38,7 @@ def gradient(value: Any) -> Array:
     """Return a gradient's values, with zeros for any hidden ones."""
     if isinstance(value, Tensor):
         with no_grad():
-            return value._zero_filled()._data
+            return value._zero_filled()._array
     value, valid = split_mask(value)
     return as_array(value if valid is None else np.where(valid, value, 0))
 

@@ -48,7 +48,7 @@ class PerSampleGrads:
 
     def weighted_sum(self, weights: Any) -> list[Tensor]:
         """Return, for each parameter, the sum of sample i's gradient times `weights[i]`."""
-        values, batch = plain(weights, "weighted_sum")._data, self._shares[0].batch
+        values, batch = plain(weights, "weighted_sum")._array, self._shares[0].batch
         if values.shape != (batch,):
             raise ValueError(f"weights must have shape ({batch},), but has shape {values.shape}.")
         return self._sum(values.astype(np.float64), None)
@@ -102,7 +102,7 @@ def per_sample_grads(losses: Tensor, params: Iterable[Tensor] | Tensor) -> PerSa
     if not params or len(set(nodes)) < len(params):
         raise ValueError("params must be one or more distinct leaf tensors that require grad.")
 
-    seed = library().ones(losses.shape, losses.dtype) if losses._mask is None else losses._mask
+    seed = library().ones(losses.shape, losses.dtype) if losses._valid is None else losses._valid
     uses = uses_of(set(nodes), losses._required_history(), seed.astype(losses.dtype))
     shares = [
         uses[node][0]

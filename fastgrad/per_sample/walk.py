@@ -32,29 +32,30 @@ def uses_of(leaves: Collection[Node], losses: Node, seed: Array) -> dict[Node, l
 
     labelled = {losses: (0, seed)}
     shared: dict[Node, str] = {}  # Computed nodes that all samples read, and by which operation.
+    readers: dict[Node, str] = {}  # An error names the operation that read a view, not the view.
     nodes = _leading_to(leaves, losses)
     for node in nodes:
-        if node in shared:
-            if node in labelled:
-                raise mixes_samples(shared[node])
-            for _, parent, _ in node.live_edges():
-                if parent in nodes and not _is_parameter(parent):
-                    shared.setdefault(parent, node.op.name if node.op else "")
-        if node not in labelled:
+        op = node.op
+        if op is None or _is_parameter(node):
+            if node is losses:
+                _add_use(uses, node, OwnSlices(seed, 0))
+            continue
+        if node in shared and node in labelled:
+            raise mixes_samples(shared[node])
+        name = readers.get(node, op.name) if isinstance(op, Region) else op.name
+        edges = [edge for edge in node.live_edges() if edge[1] in nodes]
+        if node in shared:  # Walk on only to tell a mix from a missing rule.
+            for _, parent, _ in edges:
+                shared[parent] = readers[parent] = name
             continue
         axis, grad = labelled.pop(node)
-        if node.op is None or _is_parameter(node):
-            _add_use(uses, node, OwnSlices(grad, axis))
-            continue
-        op = node.op
-        for index, parent, saved in node.live_edges():
-            if parent not in nodes:
-                continue
+        for index, parent, saved in edges:
             own = op.sample_axis(index, axis, parent.shape, node.shape)
-            if own is None and not _is_parameter(parent):
-                shared.setdefault(parent, op.name)
-            elif own is None:
+            readers[parent] = name
+            if own is None and _is_parameter(parent):
                 _add_use(uses, parent, _share(op, index, axis, grad, parent.shape, saved))
+            elif own is None:
+                shared[parent] = name
             else:
                 part = _whole(parent, op.gradient(index, grad, parent.shape, *_values(op, saved)))
                 if _is_parameter(parent):
@@ -64,10 +65,9 @@ def uses_of(leaves: Collection[Node], losses: Node, seed: Array) -> dict[Node, l
                 elif labelled[parent][0] == own:
                     labelled[parent] = own, labelled[parent][1] + part
                 else:
-                    raise mixes_samples(op.name)
-    if shared:
-        first = next(iter(shared))
-        raise no_sample_rule(f"a result of {first.op and first.op.name} that all samples share")
+                    raise mixes_samples(name)
+    for reader in shared.values():
+        raise no_sample_rule(f"a computed tensor that all samples share in {reader}")
     return uses
 
 

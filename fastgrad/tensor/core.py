@@ -38,7 +38,7 @@ class Tensor(Variable, Methods):
 
     _base: Tensor | None
     _grad: Tensor | None
-    _mask: Array | None = None
+    _valid: Array | None = None  # Not `_mask`, which `numpy.ma` would read as its opposite.
     _name: str | None = None
 
     def __init__(
@@ -49,7 +49,7 @@ class Tensor(Variable, Methods):
         requires_grad: bool = False,
         name: str | None = None,
     ) -> None:
-        self._data = dispatch.plain(creation.tensor(data, dtype), type(self).__name__)._data
+        self._array = dispatch.plain(creation.tensor(data, dtype), type(self).__name__)._array
         self._name = name
         self.requires_grad = requires_grad
 
@@ -76,23 +76,23 @@ class Tensor(Variable, Methods):
     @property
     def shape(self) -> Shape:
         """The length of each axis."""
-        shape: Shape = self._data.shape
+        shape: Shape = self._array.shape
         return shape
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self._data.shape)
+        return len(self._array.shape)
 
     @property
     def size(self) -> int:
         """The number of entries."""
-        return int(self._data.size)
+        return int(self._array.size)
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy dtype of the entries."""
-        dtype: np.dtype[Any] = self._data.dtype
+        dtype: np.dtype[Any] = self._array.dtype
         return dtype
 
     @property
@@ -117,11 +117,11 @@ class Tensor(Variable, Methods):
 
         Assigning another array copies its values in, as a write under `no_grad` does.
         """
-        return self._data
+        return self._array
 
     @data.setter
     def data(self, values: Any) -> None:
-        if values is not self._data:  # `t.data -= step` hands the same array back.
+        if values is not self._array:  # `t.data -= step` hands the same array back.
             with no_grad():
                 dispatch.write(self, _of_shape(values, self.shape, "data"))
 
@@ -137,7 +137,7 @@ class Tensor(Variable, Methods):
 
     def is_contiguous(self) -> bool:
         """Return whether the entries lie in C order with no gaps."""
-        return bool(self._data.flags.c_contiguous)
+        return bool(self._array.flags.c_contiguous)
 
     def contiguous(self) -> Tensor:
         """Return this tensor if it is contiguous, else a differentiable copy that is."""
@@ -179,7 +179,7 @@ class Tensor(Variable, Methods):
 
     def detach(self) -> Tensor:
         """Return an untracked tensor with this one's memory, name and version counter."""
-        detached = self._sibling(self._data.view())
+        detached = self._sibling(self._array.view())
         detached._become_base_beside(self)
         detached._name = self.name
         return detached
@@ -195,9 +195,9 @@ class Tensor(Variable, Methods):
         its own gradient, and with `retain_grads` so does every other in the graph, until it next
         enters a recorded computation.
         """
-        seed = np.ones_like(self._data)
+        seed = np.ones_like(self._array)
         if grad is not None:
-            given = dispatch.plain(grad, "backward")._data
+            given = dispatch.plain(grad, "backward")._array
             if not dispatch.broadcasts(given.shape, self.shape):
                 raise ValueError(f"grad must have shape {self.shape}, but has {given.shape}.")
             seed[...] = given
@@ -210,7 +210,7 @@ class Tensor(Variable, Methods):
         if self._grad is None or not self._accumulates:
             self._grad = self._sibling(share)
         else:
-            self._grad._data += share
+            self._grad._array += share
             self._grad._shared_storage().count_write()
 
     def retain_grads(self) -> None:
@@ -223,8 +223,8 @@ class Tensor(Variable, Methods):
         holder = self._grad_holder()
         if holder is self or holder._grad is None:
             return holder._grad
-        grad = dispatch.view(holder._grad, Region(self._data, holder._data).forward)
-        grad._read_only = overlaps_itself(self._data)
+        grad = dispatch.view(holder._grad, Region(self._array, holder._array).forward)
+        grad._read_only = overlaps_itself(self._array)
         return grad
 
     @property
@@ -247,20 +247,20 @@ class Tensor(Variable, Methods):
             holder._grad = None
         elif values is not self._grad:  # `t.grad *= 2` hands the same tensor back.
             values = _of_shape(values, self.shape, "grad")._zero_filled()
-            if overlaps_itself(self._data) or overlaps_itself(holder._data):
+            if overlaps_itself(self._array) or overlaps_itself(holder._array):
                 raise ValueError("A broadcast's gradient is read-only; assign to its base's.")
             if holder is not self and (own := self._current_grad()) is not None:
                 own.data = values
                 return
-            whole = zeros_like_strided(holder._data)
-            Region(self._data, holder._data).forward(whole)[...] = values._data
+            whole = zeros_like_strided(holder._array)
+            Region(self._array, holder._array).forward(whole)[...] = values._array
             holder._grad = None
             holder._receive(whole)
 
     def gradient(self) -> NDArray[Any] | None:
         """Return a copy of the gradient as a host array, or None. This never warns."""
         grad = self._current_grad()
-        return None if grad is None else np.array(to_host(grad._data))
+        return None if grad is None else np.array(to_host(grad._array))
 
     # Plain conversion, which gives untracked values.
 
@@ -274,7 +274,7 @@ class Tensor(Variable, Methods):
 
     def _values(self) -> NDArray[Any]:
         self._check_convertible()
-        return to_host(self._data)
+        return to_host(self._array)
 
     def numpy(self) -> NDArray[Any]:
         """Return the values as a read-only host array, which on the CPU shares their memory."""
@@ -307,7 +307,7 @@ class Tensor(Variable, Methods):
             return bool(self._values())
 
     def __len__(self) -> int:
-        return len(self._data)
+        return len(self._array)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
@@ -323,13 +323,18 @@ class Tensor(Variable, Methods):
     def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
         if not self.is_leaf:
             raise RuntimeError("Copying or pickling would lose this tensor's history; detach() it.")
-        mask = None if self._mask is None else to_host(self._mask)
-        state = to_host(self._data), mask, self.requires_grad, self._name
+        mask = None if self._valid is None else to_host(self._valid)
+        state = to_host(self._array), mask, self.requires_grad, self._name
         return creation.rebuild, (type(self), *state)
 
-    # NumPy's protocols. The priorities make numpy.ma and pandas leave `a + tensor` to us.
+    # Other libraries' protocols.
 
-    __array_priority__ = __pandas_priority__ = 10_000
+    __array_priority__ = __pandas_priority__ = 10_000  # Leave `theirs + tensor` to us.
+
+    @property
+    def _data(self) -> NDArray[Any]:
+        """How `numpy.ma` reads an operand. It heeds no other protocol, so this must refuse."""
+        return read_only(to_host(dispatch.bare(self, "numpy.ma")))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         function = ufunc if method == "__call__" else getattr(ufunc, method)
@@ -340,12 +345,9 @@ class Tensor(Variable, Methods):
     ) -> Any:
         return protocols.call(function, args, kwargs)
 
-    @property
-    def __cupy_get_ndarray__(self) -> Callable[[], Array]:
-        """Lets `w.data -= w.grad` work on a device, where `-=` never asks `__array_ufunc__`."""
-        if self._mask is not None or (self._is_tracked() and mode.recording):
-            raise AttributeError("CuPy would lose this tensor's gradient or mask.")
-        return lambda: self._data
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """Let `w.data -= w.grad` work on a device, where `-=` never asks `__array_ufunc__`."""
+        return protocols.call_cupy(kernel, args, kwargs)
 
 
 def _of_shape(values: Any, shape: Shape, attribute: str) -> Tensor:

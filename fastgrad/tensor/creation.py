@@ -52,7 +52,7 @@ def tensor(
     """
     source: Tensor = operand(data) if holds_tensor(data) else asarray(data, dtype)
     source._check_convertible()
-    values = source._data.astype(source.dtype if dtype is None else checked_dtype(dtype), "K")
+    values = source._array.astype(source.dtype if dtype is None else checked_dtype(dtype), "K")
     leaf = source._sibling(values)
     leaf._name = name
     return leaf.requires_grad_(requires_grad)
@@ -68,7 +68,7 @@ def asarray(data: Any, dtype: DTypeLike | None = None) -> Tensor:
         return result if dtype is None else astype(result, dtype, copy=False)
     data, valid = split_mask(data)
     result = wrap(to_backend(data, dtype).view())
-    result._read_only = not is_writable(result._data) or overlaps_itself(result._data)
+    result._read_only = not is_writable(result._array) or overlaps_itself(result._array)
     return result if valid is None else result._masked_by(to_backend(valid))
 
 
@@ -88,8 +88,8 @@ def rebuild(
 ) -> Tensor:
     """Unpickle a tensor."""
     result = object.__new__(kind)
-    result._data, result._name = to_backend(values).copy("K"), name
-    result._mask = None if mask is None else to_backend(mask).copy("K")
+    result._array, result._name = to_backend(values).copy("K"), name
+    result._valid = None if mask is None else to_backend(mask).copy("K")
     return result.requires_grad_(requires_grad)
 
 
@@ -126,7 +126,7 @@ def full(
 
 def _like(x: Any, dtype: DTypeLike | None) -> Array:
     x = operand(x)
-    data = x._data if isinstance(x, core.Tensor) else x
+    data = x._array if isinstance(x, core.Tensor) else x
     return np.zeros_like(data, None if dtype is None else checked_dtype(dtype))
 
 

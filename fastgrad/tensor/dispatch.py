@@ -28,7 +28,7 @@ SCALAR_TYPES = frozenset({bool, int, float, *(np.dtype(code).type for code in "?
 def wrap(data: Array) -> Tensor:
     """Return an untracked tensor on a backend array."""
     tensor = object.__new__(core.Tensor)
-    tensor._data = data
+    tensor._array = data
     return tensor
 
 
@@ -59,7 +59,7 @@ def as_tensor(value: Any) -> Tensor:
 def plain(value: Any, function: str) -> Tensor:
     """Return `value` as a tensor with no mask."""
     tensor = as_tensor(value)
-    if tensor._mask is not None:
+    if tensor._valid is not None:
         raise takes_no_mask(function)
     return tensor
 
@@ -81,9 +81,9 @@ def apply(op: Op, *operands: Any) -> Tensor:
             if not isinstance(value, Variable):
                 value = inputs[len(arrays)] = operand(value)
             if isinstance(value, core.Tensor):
-                if value._mask is not None:
+                if value._valid is not None:
                     raise takes_no_mask(op.name)
-                value = value._data
+                value = value._array
         arrays.append(value)
     data = op.forward(*arrays)
     result = wrap(data if type(data) is np.ndarray else library().asarray(data))
@@ -94,7 +94,7 @@ def apply(op: Op, *operands: Any) -> Tensor:
 
 def view(tensor: Tensor, function: Callable[[Array], Array]) -> Tensor:
     """Return the view that `function` takes of a tensor's data."""
-    result = wrap(function(tensor._data))
+    result = wrap(function(tensor._array))
     result._become_view_of(tensor)
     return result
 
@@ -105,10 +105,10 @@ def write(target: Tensor, value: Any, entries: Entries | None = None) -> None:
         value = value if split_mask(value)[1] is not None else to_backend(value, target.dtype)
     value = operand(value)
     source = value if isinstance(value, core.Tensor) else None
-    if target._mask is not None or (source is not None and source._mask is not None):
+    if target._valid is not None or (source is not None and source._valid is not None):
         raise takes_no_mask("assignment")
-    values = (value if source is None else source._data).astype(target.dtype, copy=False)
-    shape = target.shape if entries is None else entries.result_shape(target._data)
+    values = (value if source is None else source._array).astype(target.dtype, copy=False)
+    shape = target.shape if entries is None else entries.result_shape(target._array)
     if values.shape != shape:
         extra = max(values.ndim - len(shape), 0)
         if set(values.shape[:extra]) - {1} or not broadcasts(values.shape[extra:], shape):
@@ -141,13 +141,13 @@ def deliver(result: Tensor, out: Any, *, broadcast: bool = False) -> Tensor:
         raise ValueError(f"A result of shape {result.shape} does not fit into {target.shape}.")
     if isinstance(target, core.Tensor):
         write(target, result)
-    elif result.requires_grad or result._mask is not None or split_mask(out)[1] is not None:
+    elif result.requires_grad or result._valid is not None or split_mask(out)[1] is not None:
         raise TypeError(
             "Writing this result to a bare array would lose a gradient or a mask. "
             "Write `a = a + t` for `a += t`, or make the target a tensor."
         )
     else:
-        target[...] = to_library(result._data, library_of(target))
+        target[...] = to_library(result._array, library_of(target))
     return cast("Tensor", out)
 
 
@@ -156,9 +156,9 @@ def bare(value: Any, function: str) -> Array:
     if not holds_tensor(value):
         return as_array(value)
     tensor = operand(value)
-    if tensor._mask is not None or (tensor.requires_grad and mode.recording):
+    if tensor._valid is not None or (tensor.requires_grad and mode.recording):
         raise TypeError(
             f"{function} works on plain arrays, and would lose this tensor's gradient or mask. "
             "Use the tensor's own methods, or pass its detach() or filled(value)."
         )
-    return tensor._data
+    return tensor._array

@@ -26,7 +26,7 @@ def getitem(tensor: Any, key: Any) -> Tensor:
         return apply(Selection(key, tensor.shape), tensor)
     result = _basic_view(tensor, key)
     # Where NumPy gives a scalar, which shares no memory, give a copy.
-    return result if result._data.ndim or Ellipsis in key else copy(result)
+    return result if result._array.ndim or Ellipsis in key else copy(result)
 
 
 def setitem(tensor: Any, key: Any, value: Any) -> None:
@@ -56,11 +56,11 @@ def _parse(key: Any) -> tuple[tuple[Any, ...], bool]:
 
 def _part(part: Any) -> Any:
     if isinstance(part, core.Tensor):
-        if part._mask is not None:
+        if part._valid is not None:
             raise TypeError(
                 "A masked tensor cannot be an index; use its filled(False) or the like."
             )
-        return part._data
+        return part._array
     if type(part) in _BASIC:
         return part
     if isinstance(part, int | np.integer) and not isinstance(part, bool):

@@ -28,7 +28,7 @@ class MaskedTensor(Tensor):
     Make one with `masked_tensor`, `as_masked_tensor` or `masked_nan`.
     """
 
-    _mask: Array
+    _valid: Array
 
     def __init__(self, data: Any, mask: Any = None, requires_grad: bool = False) -> None:
         values, valid = _checked(data, mask)
@@ -38,11 +38,11 @@ class MaskedTensor(Tensor):
                 "This copy passes it no gradient; as_masked_tensor does.",
                 stacklevel=3,
             )
-        self._data, self._mask = values._data.copy("K"), compact_copy(valid)
+        self._array, self._valid = values._array.copy("K"), compact_copy(valid)
         self.requires_grad = requires_grad
 
     def _sibling(self, data: Array) -> Tensor:
-        return _wrap_masked(data, self._mask)
+        return _wrap_masked(data, self._valid)
 
     def _zero_filled(self) -> Tensor:
         return self.filled(self.dtype.type(0))
@@ -57,17 +57,17 @@ class MaskedTensor(Tensor):
         return node
 
     def _receive(self, share: Array) -> None:
-        share[...] = np.where(self._mask, share, 0)
+        share[...] = np.where(self._valid, share, 0)
         super()._receive(share)
 
     def _moment(
         self, name: Statistic, axes: tuple[int, ...], keepdims: bool, ddof: float
     ) -> Tensor:
-        op = Moment(name, axes, keepdims, ddof, self._mask)
-        values = op.forward(self._data)
+        op = Moment(name, axes, keepdims, ddof, self._valid)
+        values = op.forward(self._array)
         result = _wrap_masked(values, library().asarray(op.counts > ddof))
         if mode.recording and values.dtype.kind == "f":
-            result._record(op, [self], [self._data])
+            result._record(op, [self], [self._array])
         return result
 
     def get_data(self) -> Tensor:
@@ -76,32 +76,32 @@ class MaskedTensor(Tensor):
 
     def get_mask(self) -> Tensor:
         """Return the mask as a read-only tensor; True means valid."""
-        mask = wrap(np.broadcast_to(self._mask, self.shape))
+        mask = wrap(np.broadcast_to(self._valid, self.shape))
         mask._read_only = True
         return mask
 
     def filled(self, value: Any) -> Tensor:
         """Return a plain, differentiable tensor with `value` in the hidden places."""
         # Not a view, whose gradient would go straight to the base and miss this tensor's own.
-        values = wrap(self._data)
+        values = wrap(self._array)
         values._node = self._enter() if mode.recording else None
         return where(self.get_mask(), values, value)
 
     def keep(self, condition: Any) -> "MaskedTensor":
         """Return a view in which entries stay valid only where `condition` holds."""
-        narrower = plain(condition, "keep's condition")._data
+        narrower = plain(condition, "keep's condition")._array
         _require_boolean(narrower)
         if not broadcasts(narrower.shape, self.shape):
             raise ValueError(f"A condition of shape {narrower.shape} does not fit {self.shape}.")
-        return masked_view(self, library().asarray(self._mask & narrower))
+        return masked_view(self, library().asarray(self._valid & narrower))
 
     def to_numpy_ma(self) -> "np.ma.MaskedArray[Any, Any]":
         """Return an untracked copy as a `numpy.ma` array, in whose mask True means hidden."""
         self._check_convertible()
-        return np.ma.MaskedArray(to_host(self._data), ~to_host(self._mask), copy=True)
+        return np.ma.MaskedArray(to_host(self._array), ~to_host(self._valid), copy=True)
 
     def _values(self) -> NDArray[Any]:
-        if self.size == 1 and not to_host(self._mask).all():
+        if self.size == 1 and not to_host(self._valid).all():
             raise ValueError("This entry is hidden; choose a value for it with filled(value).")
         return super()._values()
 
@@ -112,13 +112,13 @@ class MaskedTensor(Tensor):
 
 def _wrap_masked(data: Array, mask: Array) -> MaskedTensor:
     result = object.__new__(MaskedTensor)
-    result._data, result._mask = data, mask
+    result._array, result._valid = data, mask
     return result
 
 
 def masked_view(tensor: Tensor, mask: Array) -> MaskedTensor:
     """Return the view of all of `tensor` under `mask`, which nobody may write to."""
-    result = _wrap_masked(tensor._data.view(), mask)
+    result = _wrap_masked(tensor._array.view(), mask)
     result._become_view_of(tensor)  # type: ignore[arg-type]
     return result
 
@@ -144,9 +144,9 @@ def as_masked_tensor(data: Any, mask: Any = None) -> MaskedTensor:
 def masked_nan(data: Any) -> MaskedTensor:
     """Return a differentiable view of `data` with its NaN entries hidden."""
     values = asarray(data)
-    valid = library().asarray(values._data == values._data)
+    valid = library().asarray(values._array == values._array)
     return masked_view(
-        values, valid if values._mask is None else library().asarray(valid & values._mask)
+        values, valid if values._valid is None else library().asarray(valid & values._valid)
     )
 
 
@@ -155,20 +155,20 @@ def _checked(data: Any, mask: Any) -> tuple[Tensor, Array]:
     if _is_refused(data):
         raise TypeError("data must be a Tensor, an array or nested lists, and not yet masked.")
     values = asarray(data)
-    if mask is None and values._mask is not None:
-        return values, values._mask
+    if mask is None and values._valid is not None:
+        return values, values._valid
     if _is_refused(mask):
         raise TypeError("mask must be a Tensor, an array or nested lists, and not itself masked.")
     given = asarray(mask)
-    _require_boolean(given._data)
+    _require_boolean(given._array)
     if given.ndim != values.ndim or given.shape != values.shape:
         what = "dim" if given.ndim != values.ndim else "size"
         raise ValueError(
             f"data.{what}() must equal mask.{what}(), but the shapes are {values.shape} and "
             f"{given.shape}; stretch the mask with broadcast_to."
         )
-    valid = given._data
-    for own in (values._mask, given._mask):  # Those of numpy.ma arrays.
+    valid = given._array
+    for own in (values._valid, given._valid):  # Those of numpy.ma arrays.
         valid = valid if own is None else library().asarray(valid & own)
     return values, valid
 

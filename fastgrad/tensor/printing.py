@@ -35,19 +35,19 @@ def to_format(tensor: Tensor, spec: str) -> str:
         if spec:
             raise TypeError(f"Only a 0-d tensor takes a format, but this has shape {tensor.shape}.")
         return to_str(tensor)
-    if tensor._mask is not None and not to_host(tensor._mask):
+    if tensor._valid is not None and not to_host(tensor._valid):
         return "--"
-    value = to_host(tensor._data)[()]
+    value = to_host(tensor._array)[()]
     return format(value, spec) if spec else str(value)
 
 
 def _entries(tensor: Tensor, separator: str, prefix: str) -> str:
-    values = to_host(tensor._data)
-    if tensor._mask is None:
+    values = to_host(tensor._array)
+    if tensor._valid is None:
         return np.array2string(values, separator=separator, prefix=prefix)
 
     # NumPy lays out the positions. Only the valid entries among those shown set the format.
-    positions, mask = np.arange(values.size).reshape(values.shape), to_host(tensor._mask)
+    positions, mask = np.arange(values.size).reshape(values.shape), to_host(tensor._valid)
     shown: list[int] = []
 
     def note(position: Any) -> str:

@@ -52,7 +52,7 @@ def _relabel(value: Any, term: str, result: str) -> Tensor:
         if len(lengths) > 1:
             raise ValueError(f"einsum label {label!r} is on axes of lengths {sorted(lengths)}.")
         shape.append(lengths.pop())
-        strides.append(sum(tensor._data.strides[axis] for axis in axes))
+        strides.append(sum(tensor._array.strides[axis] for axis in axes))
     return view(tensor, lambda array: window(array, 0, tuple(shape), tuple(strides)))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from fastgrad.backend.arrays import read_only, to_host
 from fastgrad.tensor import core
+from fastgrad.tensor.dispatch import bare
 
 _OVERRIDES: dict[Any, Callable[..., Any]] = {}
 
@@ -43,7 +44,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if ours is not None and (not kwargs or _keywords(ours).issuperset(kwargs)):
         return ours(*args, **kwargs)
     if function in _DESCRIPTIONS and args:
-        return function(*(x._data if isinstance(x, core.Tensor) else x for x in args), **kwargs)
+        return function(*(x._array if isinstance(x, core.Tensor) else x for x in args), **kwargs)
     name = function.__name__
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
         name = f"{ufunc.__name__}.{name}"
@@ -60,15 +61,23 @@ def _on_raw_data(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
             return type(value)(map(raw, value))
         if not isinstance(value, core.Tensor):
             return value
-        if value._mask is not None or (value.requires_grad and function not in _COMPARISONS):
+        if value._valid is not None or (value.requires_grad and function not in _COMPARISONS):
             raise TypeError(
                 f"fastgrad has no {name}, and NumPy's would lose this tensor's gradient or mask. "
                 "If that is what you want, pass tensor.detach() or masked.filled(value)."
             )
-        return read_only(to_host(value._data))
+        return read_only(to_host(value._array))
 
     out = kwargs.get("out")
     targets = args[:1] if name.endswith(".at") else out if isinstance(out, tuple) else (out,)
     if any(isinstance(target, core.Tensor) for target in targets):
         raise TypeError(f"fastgrad has no {name}, and NumPy's cannot write to a tensor; assign.")
     return function(*raw(args), **{key: raw(value) for key, value in kwargs.items()})
+
+
+def call_cupy(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run one of CuPy's ufuncs on the raw data, if that loses nothing and writes to no tensor."""
+    if any(isinstance(x, core.Tensor) for x in (*args[kernel.nin :], *kwargs.values())):
+        raise TypeError("CuPy cannot write to a tensor; call NumPy's function with out=.")
+    raw = (bare(x, "CuPy") if isinstance(x, core.Tensor) else x for x in args)
+    return kernel(*raw, **kwargs)

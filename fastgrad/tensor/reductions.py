@@ -121,7 +121,7 @@ def count(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
     """Return the number of valid entries over `axis`, as a plain tensor."""
 
     def compute(x: Any, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-        if (mask := getattr(x, "_mask", None)) is None:
+        if (mask := getattr(x, "_valid", None)) is None:
             mask = np.broadcast_to(library().ones((), bool), x.shape)
         return wrap(library().asarray(reduce_all("sum", mask, axes, keepdims)))
 
@@ -186,6 +186,8 @@ def quantile(x: Any, q: Any, axis: Axis = None, **options: Unpack[Options]) -> T
     if getattr(q, "requires_grad", False):
         raise TypeError("quantile has no gradient with respect to q; pass q.detach().")
     levels = np.asarray(q, float)
+    if type(q) not in (int, float):  # As in NumPy, an array takes part in promotion.
+        x = astype(x, np.result_type(operand(x).dtype, np.asarray(q).dtype), copy=False)
 
     def compute(x: Any, axes: tuple[int, ...], keepdims: bool, q: Any = levels) -> Tensor:
         if q.ndim:

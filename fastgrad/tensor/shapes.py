@@ -67,8 +67,8 @@ def reshape(x: Any, shape: Axes, order: Order = "C") -> Tensor:
     x, lengths = plain(x, "reshape"), _lengths(shape)
     if order not in ("C", "F"):
         raise ValueError(f'order must be "C" or "F", got {order!r}.')
-    data = x._data.reshape(lengths, order=order)
-    if data.size == 0 or may_overlap(data, x._data):
+    data = x._array.reshape(lengths, order=order)
+    if data.size == 0 or may_overlap(data, x._array):
         return view(x, lambda _: data)
     return apply(Reshape(data, order), x)
 
@@ -76,7 +76,7 @@ def reshape(x: Any, shape: Axes, order: Order = "C") -> Tensor:
 def ravel(x: Any, order: Order = "C") -> Tensor:
     """Return the entries along one axis: a view if they are contiguous in that order."""
     x = plain(x, "ravel")
-    flags = x._data.flags
+    flags = x._array.flags
     contiguous = flags.f_contiguous if order == "F" else flags.c_contiguous
     return reshape(x, -1, order) if contiguous else flatten(x, order)
 
@@ -162,7 +162,7 @@ def stack(tensors: Iterable[Any], axis: int = 0, out: Any = None) -> Tensor:
 
 
 def _both_raw(a: Any, b: Any) -> list[Any]:
-    return [value._data if isinstance(value, core.Tensor) else as_array(value) for value in (a, b)]
+    return [value._array if isinstance(value, core.Tensor) else as_array(value) for value in (a, b)]
 
 
 def may_share_memory(a: Any, b: Any) -> bool:

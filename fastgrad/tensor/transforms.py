@@ -56,7 +56,7 @@ def value_and_grad(
         value, aux = _split(result, has_aux)
 
         root, wanted = value._history(), set(_leaves(nodes))
-        seed = np.ones_like(value._data)
+        seed = np.ones_like(value._array)
         found = walk(root, seed, wanted.__contains__, free=False, since=start) if root else {}
 
         def gradient(node: Node) -> Any:
@@ -120,7 +120,7 @@ def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
 def _variable(value: Any) -> Tensor:
     """Return a tracked copy that is no leaf, so that `f` may write to it."""
     source = asarray(value)
-    data = source._data.astype(source.dtype if source.dtype.kind == "f" else np.float64, "K")
+    data = source._array.astype(source.dtype if source.dtype.kind == "f" else np.float64, "K")
     variable, parent = source._sibling(data), source._enter()
     variable._node = Node(variable, data, positive, [] if parent is None else [(0, parent, ())])
     return variable
@@ -162,7 +162,7 @@ def _once_differentiable(data: Array, value: Tensor) -> Tensor:
     """Wrap a gradient so that a second derivative raises, where a constant would give zero."""
     result = wrap(data)
     if mode.recording:
-        result._record(_Undifferentiable(), [value], [value._data])
+        result._record(_Undifferentiable(), [value], [value._array])
     return result
 
 

@@ -1,0 +1,64 @@
+"""FASTGRAD_BACKEND, and what importing costs."""
+
+import pytest
+
+from tests.support import run_python
+
+REPORT = """
+import fastgrad as fg
+try:
+    print(fg.get_backend())
+except (RuntimeError, ValueError) as error:
+    print(type(error).__name__, error)
+"""
+NO_CUPY = "import sys; sys.modules['cupy'] = None"
+CUPY_WITH = """
+import sys, types
+def count():
+    {}
+runtime = types.SimpleNamespace(getDeviceCount=count)
+sys.modules["cupy"] = types.SimpleNamespace(cuda=types.SimpleNamespace(runtime=runtime))
+"""
+NO_DRIVER, A_DEVICE = (
+    CUPY_WITH.format("raise RuntimeError('no driver')"),
+    CUPY_WITH.format("return 1"),
+)
+
+
+@pytest.mark.parametrize(
+    ("value", "machine", "expected"),
+    [
+        ("", "", "cpu"),
+        (" Numba ", "", "cpu"),
+        ("NUMPY", "", "numpy"),
+        ("gpu", A_DEVICE, "cuda"),
+        ("auto", A_DEVICE, "cuda"),
+        ("auto", NO_DRIVER, "cpu"),
+        ("auto", NO_CUPY, "cpu"),
+        ("cuda", NO_CUPY, "RuntimeError FASTGRAD_BACKEND is 'cuda', but CuPy is missing"),
+        ("cupy", NO_DRIVER, "RuntimeError FASTGRAD_BACKEND is 'cupy', but no CUDA device answers"),
+        ("tpu", "", "ValueError FASTGRAD_BACKEND is 'tpu'; set it to one of cpu, numba, cuda,"),
+    ],
+    ids=lambda text: text[:12].strip(),
+)
+def test_the_variable(value, machine, expected):
+    assert run_python(machine + REPORT, FASTGRAD_BACKEND=value).startswith(expected)
+
+
+def test_it_is_read_once_on_first_use():
+    code = """
+        import os, fastgrad as fg
+        for name in ("numpy", "cpu"):
+            os.environ["FASTGRAD_BACKEND"] = name
+            print(fg.get_backend())
+    """
+    assert run_python(code).split() == ["numpy", "numpy"]
+
+
+def test_importing_and_the_numpy_backend_load_numpy_alone():
+    code = """
+        import sys, fastgrad as fg
+        fg.masked_nan(fg.ones(5000, requires_grad=True)).var().backward()
+        print({"numba", "scipy", "cupy", "torch", "pandas", "kernels"} & set(sys.modules))
+    """
+    assert run_python(code, FASTGRAD_BACKEND="numpy") == "set()"

@@ -1,0 +1,34 @@
+"""A training step only queues work: the host never waits for the device."""
+
+from tests.support import run_python
+
+# Only the stand-in can see waits, so this runs on it even where a device answers.
+STEPS = """
+    from tests.cuda import standin
+    standin.install()
+    import numpy as np, fastgrad as fg
+
+    model = fg.nn.Sequential(fg.nn.Linear(40, 50), fg.nn.ReLU(), fg.nn.Linear(50, 3))
+    optimizer = fg.optim.WNGrad(model.parameters())
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(64, 40)).astype(np.float32), rng.integers(3, size=64)
+    rows = rng.permutation(64)[:32]
+
+    def step(x, y):
+        losses = fg.nn.functional.cross_entropy(model(x), y, reduction="none")
+        grads = fg.per_sample_grads(losses, model.parameters())
+        optimizer.step([total / len(y) for total in grads.clipped_sum(1.0)])
+        return losses.mean()
+
+    with standin.host_waits() as waits:
+        first = step(x[rows], y[rows])
+        step(fg.tensor(x)[rows], fg.tensor(y)[rows])
+        last = step(fg.tensor(x)[fg.tensor(rows)], fg.tensor(y)[fg.tensor(rows)])
+    with standin.host_waits() as downloads:
+        learned = last.item() < first.item()
+    print(waits, bool(downloads), learned)
+"""
+
+
+def test_a_clipped_wngrad_step_never_waits_for_the_host():
+    assert run_python(STEPS, FASTGRAD_BACKEND="cuda") == "[] True True"

@@ -1,0 +1,69 @@
+"""Compiling, and the disk cache, as separate processes meet them."""
+
+import shutil
+
+import pytest
+
+from tests.support import ROOT, output_of, run_python, start_python
+
+# Prints two sums, and whether anything had to be compiled.
+SUMS = """
+    import os
+    import numpy as np, fastgrad as fg
+    from numba.core import event
+
+    data = np.linspace(0, 1, 1800).reshape(30, 60)
+    with event.install_recorder("numba:compile") as compiles:
+        sums = {axis: fg.masked.sum(data, axis) for axis in map(int, os.environ.get("AXES", "01"))}
+    print([sums[axis].tobytes().hex() for axis in sorted(sums)], bool(compiles.buffer))
+"""
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the package with nothing cached."""
+    for folder in ("fastgrad", "kernels"):
+        shutil.copytree(
+            ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def sums():
+    return run_python(SUMS).rpartition(" ")[0]
+
+
+def test_processes_that_start_cold_together_leave_a_cache_that_serves(checkout, sums):
+    processes = [start_python(SUMS, checkout, AXES=axes) for axes in ("01", "10", "01")]
+    assert {output_of(process).rpartition(" ")[0] for process in processes} == {sums}
+    assert run_python(SUMS, checkout) == f"{sums} False"
+
+
+def test_damage_and_edits_to_any_kernel_file_cause_a_recompile(checkout):
+    first = run_python(SUMS, checkout, AXES="1")
+    (entry,) = checkout.rglob("*.nbc")
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert run_python(SUMS, checkout, AXES="1") == first
+    source = checkout / "kernels/cpu/reducers.py"
+    source.write_text(source.read_text().replace("total += select", "total -= select"))
+    assert run_python(SUMS, checkout, AXES="1") != first
+
+
+def test_no_writable_folder(checkout, sums):
+    # A file where a folder should be stops even root.
+    blocked = checkout / "kernels/cpu/__pycache__"
+    blocked.touch()
+    nowhere = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], blocked)
+    assert run_python(SUMS, checkout, **nowhere) == f"{sums} True"
+    assert not list(checkout.rglob("*.nbc"))
+
+
+def test_a_cpu_without_float16_instructions():
+    code = """
+        from tests.kernels import test_reduce, test_wngrad
+        test_reduce.test_every_float16_is_read_exactly()
+        test_wngrad.test_float16_rounds_once_to_nearest_even()
+        print("exact")
+    """
+    assert run_python(code, NUMBA_CPU_NAME="generic") == "exact"

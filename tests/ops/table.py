@@ -1,0 +1,282 @@
+"""One row for each way of calling an operation. Every generic test runs over all of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.special
+
+import fastgrad as fg
+from fastgrad.nn import functional
+
+BATCH = 3
+MATRIX = (BATCH, 4)
+CUBE = (BATCH, 3, 4)  # An axis as long as the batch catches rules that go by length.
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str  # The public function, then optionally a colon and what is special about this row.
+    ours: Callable
+    reference: Callable
+    shapes: tuple = (MATRIX,)
+    domain: tuple = (-2.0, 2.0)  # Integer bounds give integer inputs.
+    per_sample: bool = True  # The first axis of the result follows that of the first input.
+
+    def inputs(self, rng, dtype=np.float64):
+        if isinstance(self.domain[0], int):
+            return [rng.integers(*self.domain, shape) for shape in self.shapes]
+        return [np.asarray(rng.uniform(*self.domain, shape), dtype) for shape in self.shapes]
+
+    def __str__(self):
+        return self.name
+
+
+def numpy_row(name, call=None, *shapes, **options):
+    """A row whose `call` is plain NumPy code, which reaches fastgrad through NumPy's protocols."""
+    call = call or getattr(np, name)
+    return Row(name, call, call, shapes or (MATRIX,), **options)
+
+
+def own_row(name, reference, *shapes, ours=None, **options):
+    return Row(name, ours or getattr(fg, name), reference, shapes or (MATRIX,), **options)
+
+
+def each(names, *shapes, **options):
+    return [numpy_row(name, None, *shapes, **options) for name in names.split()]
+
+
+def over_axes(name, reference=None, axes=(None, 1, -1, (1, 2)), **keywords):
+    def row(axis, keepdims):
+        def call(function):
+            return lambda x: function(x, axis=axis, keepdims=keepdims, **keywords)
+
+        theirs = call(reference or getattr(np, name))
+        label = f"{name}: {axis} {keepdims} {keywords or ''}"
+        ours = call(getattr(fg, name)) if reference else theirs
+        return Row(label, ours, theirs, (CUBE,), per_sample=axis is not None)
+
+    return [row(axis, keepdims) for axis in axes for keepdims in (False, True)]
+
+
+def einsum_row(subscripts, *shapes, per_sample=False):
+    def call(*operands):
+        return np.einsum(subscripts, *operands)
+
+    return numpy_row(f"einsum: {subscripts} {shapes}", call, *shapes, per_sample=per_sample)
+
+
+def matmul_row(a, b, per_sample=True):
+    return numpy_row(f"matmul: {a} {b}", lambda x, y: x @ y, a, b, per_sample=per_sample)
+
+
+def index_row(label, key, per_sample=False):
+    return numpy_row(f"indexing: {label}", lambda x: x[key], CUBE, per_sample=per_sample)
+
+
+def assignment_row(label, key, shape):
+    def call(x, value):
+        x = +x
+        x[key] = value
+        return x
+
+    return numpy_row(f"assignment: {label}", call, CUBE, shape, per_sample=False)
+
+
+def norm(x, axis, keepdims):
+    return np.sqrt((x * x).sum(axis, keepdims=keepdims))
+
+
+def count(x, axis, keepdims):
+    return np.ones(x.shape, np.int64).sum(axis, keepdims=keepdims)
+
+
+def cross_entropy(logits, labels):
+    picked = np.take_along_axis(scipy.special.log_softmax(logits, 1), labels[:, None], 1)
+    return -picked[:, 0]
+
+
+POSITIVE, UNIT, INTEGERS = (0.2, 3.0), (-0.9, 0.9), (0, 6)
+PAIR = (MATRIX, (4,))
+LABELS, LABEL_MAP = np.array([3, 0, 3]), np.arange(12).reshape(MATRIX) % 3
+CHECKERED = np.indices(MATRIX).sum(0) % 2 == 0
+
+ELEMENTWISE = [
+    *each("abs angle arcsinh arctan ceil conj cos cosh deg2rad exp exp2 expm1 floor i0 negative"),
+    *each("positive rad2deg rint round sign sin sinc sinh square tanh trunc nan_to_num copy"),
+    *each("isfinite isinf isnan logical_not signbit"),
+    *each("arccos arcsin arctanh tan", domain=UNIT),
+    *each("cbrt log log10 log1p log2 reciprocal sqrt", domain=POSITIVE),
+    numpy_row("arccosh", domain=(1.2, 3.0)),
+    numpy_row("sinc: near zero", np.sinc, domain=(-0.03, 0.03)),
+    numpy_row("invert", domain=INTEGERS),
+    numpy_row("round: decimals", lambda x: np.round(x, 1)),
+    numpy_row("astype", lambda x: np.astype(x, np.float64)),
+    numpy_row("clip: numbers", lambda x: np.clip(x, -1, 0.5)),
+    numpy_row("clip: tensors", lambda x, low: np.clip(x, low, None), *PAIR),
+    numpy_row("where", lambda x, y: np.where(CHECKERED, x, y), *PAIR),
+    own_row("digamma", scipy.special.digamma, domain=POSITIVE),
+    own_row("lgamma", scipy.special.gammaln, domain=POSITIVE),
+    own_row("erf", scipy.special.erf),
+    own_row("erfc", scipy.special.erfc),
+    own_row("erfinv", scipy.special.erfinv, domain=UNIT),
+    own_row("sigmoid", scipy.special.expit),
+    own_row("logit", scipy.special.logit, domain=(0.1, 0.9)),
+    own_row(
+        "logit: eps",
+        lambda x: scipy.special.logit(x.clip(0.2, 0.8)),
+        ours=lambda x: fg.logit(x, eps=0.2),
+    ),
+    own_row("frac", lambda x: np.modf(x)[0]),
+    own_row("relu", lambda x: x * (x > 0)),
+    own_row("rsqrt", lambda x: x**-0.5, domain=POSITIVE),
+    *each("add subtract multiply arctan2 hypot logaddexp logaddexp2 nextafter", *PAIR),
+    *each("maximum minimum fmax fmin fmod remainder floor_divide divide", *PAIR),
+    *each("equal not_equal less less_equal greater greater_equal", *PAIR),
+    *each("logical_and logical_or logical_xor", *PAIR, domain=(0, 2)),
+    *each("bitwise_and bitwise_or bitwise_xor left_shift right_shift", *PAIR, domain=INTEGERS),
+    numpy_row("power", None, *PAIR, domain=POSITIVE),
+    numpy_row("power: numbers", lambda x: x**2 + x**3 + 2**x + x**0),
+    numpy_row("subtract: numbers", lambda x: (1 - x) * 2 - 3 / (x + 9)),
+    numpy_row("multiply: both stretched", np.multiply, (BATCH, 1, 4), (3, 1)),
+    numpy_row("multiply: 0-d", np.multiply, MATRIX, ()),
+]
+
+REDUCTIONS = [
+    *(row for name in ("sum", "mean", "prod", "max", "min", "median") for row in over_axes(name)),
+    *over_axes("var"),
+    *over_axes("std", ddof=1),
+    *over_axes("quantile", q=0.3),
+    *over_axes("all"),
+    *over_axes("any"),
+    *over_axes("argmax", axes=(None, 1)),
+    *over_axes("argmin", axes=(None, 1)),
+    *over_axes("norm", norm),
+    *over_axes("count", count),
+    *over_axes("logsumexp", scipy.special.logsumexp),
+    numpy_row("quantile: several", lambda x: np.quantile(x, [0.2, 1.0], 1), per_sample=False),
+    own_row("softmax", lambda x: scipy.special.softmax(x, -1), CUBE),
+    own_row(
+        "log_softmax",
+        lambda x: scipy.special.log_softmax(x, 1),
+        CUBE,
+        ours=lambda x: x.log_softmax(dim=1),
+    ),
+    numpy_row("cumsum", lambda x: np.cumsum(x, 1), CUBE),
+    numpy_row("cumprod", lambda x: np.cumprod(x, 1), (BATCH, 7)),
+    numpy_row("cumsum: flattened", np.cumsum, per_sample=False),
+    numpy_row("cumprod: down the samples", lambda x: np.cumprod(x, 0), per_sample=False),
+]
+
+PRODUCTS = [
+    matmul_row(MATRIX, (4, 3)),
+    matmul_row(MATRIX, (4,)),
+    matmul_row(CUBE, (4, 2)),
+    matmul_row(CUBE, (4,)),
+    matmul_row(CUBE, (BATCH, 4, 2)),
+    matmul_row((3,), (3, 3), per_sample=False),
+    matmul_row((3,), (3,), per_sample=False),
+    matmul_row((3,), CUBE, per_sample=False),
+    matmul_row((3, 3), CUBE, per_sample=False),
+    matmul_row((3, 1, 2, 4), (2, 4, 2), per_sample=False),
+    matmul_row((3, 0), (0, 2)),
+    numpy_row("matmul: shared on the left", lambda x, w: w @ x, CUBE, (2, 3)),
+    numpy_row("matmul: shared vector on the left", lambda x, w: w @ x, CUBE, (3,)),
+    numpy_row("matmul: samples in columns", lambda x, w: (w @ x.T).T, MATRIX, (3, 4)),
+    numpy_row("matmul: vector and columns", lambda x, w: w @ x.T, MATRIX, (4,)),
+    numpy_row("matmul: transposed weight", lambda x, w: x @ w.T, MATRIX, (3, 4)),
+    own_row("linear", lambda x, w, b: x @ w.T + b, MATRIX, (3, 4), (3,), ours=functional.linear),
+    own_row("linear: sequence", lambda x, w: x @ w.T, CUBE, (2, 4), ours=functional.linear),
+    einsum_row("ij,jk->ik", MATRIX, (4, 2)),
+    einsum_row("ij,kj", MATRIX, (2, 4)),
+    einsum_row("ij,k->i", MATRIX, (2,)),
+    einsum_row("ij,ij->i", MATRIX, (1, 1)),
+    einsum_row("...j,...j->...", CUBE, (3, 4)),
+    einsum_row("iij,j,->i", CUBE, (4,), ()),
+    einsum_row("ii", (3, 3)),
+    einsum_row("iij->ji", CUBE),
+    einsum_row("i...->...i", CUBE),
+    einsum_row("ij->i", (3, 1)),
+    numpy_row(
+        "einsum: sublists",
+        lambda x, y: np.einsum(x, [0, ...], y, [...], [0, ...]),
+        *PAIR,
+        per_sample=False,
+    ),
+]
+
+MOVEMENT = [
+    numpy_row("reshape: view", lambda x: np.reshape(x, (BATCH, -1)), CUBE),
+    numpy_row("reshape: copy", lambda x: x.swapaxes(1, 2).reshape(BATCH, 12), CUBE),
+    numpy_row("reshape: Fortran", lambda x: x.reshape(BATCH, 12, order="F"), CUBE),
+    numpy_row("reshape: samples split", lambda x: x.reshape(4, 3).T, per_sample=False),
+    numpy_row("ravel", per_sample=False),
+    numpy_row("ravel: strided", lambda x: np.ravel(x[:, ::2]), per_sample=False),
+    numpy_row("ravel: flatten", lambda x: x.flatten(), per_sample=False),
+    numpy_row("transpose", lambda x: np.transpose(x, (0, 2, 1)), CUBE),
+    numpy_row("transpose: samples swapped out", lambda x: x.transpose(1, 0, 2), CUBE),
+    numpy_row("matrix_transpose", None, CUBE),
+    numpy_row("swapaxes", lambda x: np.swapaxes(x, -1, 1), CUBE),
+    numpy_row("moveaxis", lambda x: np.moveaxis(x, 2, 1), CUBE),
+    numpy_row("squeeze", None, (BATCH, 1, 4)),
+    numpy_row("expand_dims", lambda x: np.expand_dims(x, (1, 3))),
+    numpy_row("flip", lambda x: np.flip(x, 1)),
+    numpy_row("flip: samples", np.flip, per_sample=False),
+    numpy_row("broadcast_to", lambda x: np.broadcast_to(x, CUBE), (BATCH, 1, 4)),
+    numpy_row("broadcast_to: shared", lambda x, w: x * np.broadcast_to(w, MATRIX), *PAIR),
+    numpy_row(
+        "broadcast_to: indexed", lambda x: np.broadcast_to(x, CUBE)[[0, 2, 2]], per_sample=False
+    ),
+    numpy_row("diagonal", lambda x: np.diagonal(x, 1, 1, 2), CUBE),
+    numpy_row("concatenate", lambda x, y: np.concatenate([x, y, x], -1), MATRIX, (BATCH, 2)),
+    numpy_row(
+        "concatenate: flat", lambda x, y: np.concatenate([x, y], None), *PAIR, per_sample=False
+    ),
+    numpy_row("stack", lambda x, y: np.stack([x, y, x], 1), MATRIX, MATRIX),
+    own_row(
+        "array",
+        lambda x, y: np.array([[x, y], [y, x]]),
+        (),
+        (),
+        ours=lambda x, y: fg.array([[x, y], [y, x]]),
+        per_sample=False,
+    ),
+    index_row("slices", np.s_[:, 1:, ::-2], per_sample=True),
+    index_row("new axis", np.s_[..., None, 2], per_sample=True),
+    index_row("one sample", np.s_[1]),
+    index_row("scalar", np.s_[1, -1, 2]),
+    index_row("repeats", np.s_[[0, 0, -1]]),
+    index_row("arrays apart", np.s_[[0, 1, 1], :, [3, 0, 0]]),
+    index_row("boolean", np.s_[:, CHECKERED]),
+    assignment_row("slice", np.s_[:, ::-2], (4,)),
+    assignment_row("leading ones", np.s_[0, 0], (1, 1, 4)),
+    assignment_row("repeats", np.s_[:, [2, 0, 2]], CUBE),
+    assignment_row("boolean", np.s_[:, CHECKERED], ()),
+]
+
+LOSSES = [
+    own_row(
+        "cross_entropy",
+        lambda x: cross_entropy(x, LABELS),
+        ours=lambda x: functional.cross_entropy(x, LABELS, reduction="none"),
+    ),
+    own_row(
+        "cross_entropy: map",
+        lambda x: cross_entropy(x, LABEL_MAP),
+        CUBE,
+        ours=lambda x: functional.cross_entropy(x, LABEL_MAP, reduction="none"),
+    ),
+    own_row(
+        "cross_entropy: mean",
+        lambda x: cross_entropy(x, LABELS).mean(),
+        ours=lambda x: functional.cross_entropy(x, LABELS),
+        per_sample=False,
+    ),
+]
+
+TABLE = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *MOVEMENT, *LOSSES]
+DIFFERENTIABLE = [
+    row
+    for row in TABLE
+    if np.asarray(row.reference(*row.inputs(np.random.default_rng(0)))).dtype.kind == "f"
+]

@@ -1,0 +1,143 @@
+"""Tensors among NumPy's functions, arrays and Python's own protocols."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fastgrad as fg
+from tests.support import assert_equal, put
+
+
+def leaf():
+    return fg.tensor([3.0, 1.0, 3.0], requires_grad=True)
+
+
+@pytest.mark.parametrize("convert", [np.array, put, list, pd.Series, lambda _: np.float64(2)])
+def test_the_tensor_wins_on_either_side(convert):
+    x, other = leaf(), convert([2.0, 2.0, 2.0])
+    (other * x + x * other).backward()
+    assert_equal(x.grad, [4, 4, 4])
+
+
+def test_an_array_times_a_tensor():
+    x = leaf()
+    (np.ones((2, 3)) @ x).backward()
+    assert_equal(x.grad, [2, 2, 2])
+
+
+def test_tensors_inside_a_list_operand_keep_their_gradient():
+    x = leaf()
+    (fg.ones(2) * [x[0], x[1]]).backward()
+    assert_equal(x.grad, [1, 1, 0])
+
+
+def test_promotion_is_numpy_2s():
+    half, small = fg.ones(2, np.float16), fg.ones(2, np.int8)
+    results = [half * 2.5, half * np.float32(2), small + 1, small / 2, small.sum(), fg.add(1, 2.0)]
+    assert [result.dtype.str[1:] for result in results] == ["f2", "f4", "i1", "f8", "i8", "f8"]
+
+
+def test_a_missing_function_runs_on_untracked_values_only():
+    assert_equal(np.unique(leaf().detach()), [1, 3])
+    assert_equal(np.where(leaf() > 2)[0], [0, 2])
+    assert_equal(np.sum(leaf().detach(), where=[True, False, True]), 6)
+    for call, name in [
+        (np.unique, "unique"),
+        (np.add.accumulate, "add.accumulate"),
+        (lambda x: np.sum(x, initial=1), "sum with initial="),
+        (lambda x: np.block([[x]]), "block"),
+    ]:
+        with pytest.raises(TypeError, match=f"no {name},"):
+            call(leaf())
+    with pytest.raises(TypeError, match="no unique"):
+        np.unique(fg.masked_nan([1.0]))
+
+
+def test_questions_are_answered_for_tracked_tensors():
+    x = leaf()
+    assert (np.shape(x), np.ndim(x), np.size(x), np.result_type(x, 1)) == ((3,), 1, 3, float)
+    assert np.allclose(x, [3, 1, 3])
+    assert (np.shares_memory(x[::2], x[1:2]), np.may_share_memory(x[::2], x[1:2])) == (False, True)
+
+
+@pytest.mark.parametrize("convert", [np.array, put])
+def test_a_tracked_result_cannot_land_in_a_bare_array(convert):
+    array = convert([1.0, 1.0, 1.0])
+    with pytest.raises(TypeError, match="gradient"):
+        array += leaf()
+    with pytest.raises(TypeError, match="gradient"):
+        fg.exp(leaf(), out=array)
+    array += leaf().detach()
+    assert not isinstance(array, fg.Tensor)
+    assert_equal(array, [4, 2, 4])
+
+
+def test_converted_arrays_are_read_only_unless_copied():
+    x = leaf()
+    assert not x.numpy().flags.writeable
+    assert not np.asarray(x).flags.writeable
+    np.array(x)[0] = 0
+    x.sum().backward()
+    x.gradient()[0] = 0
+    assert_equal(x + x.grad, [4, 2, 4])
+
+
+def test_python_protocols():
+    x = leaf()
+    assert (len(x), [float(entry) for entry in x], x.tolist()) == (3, [3, 1, 3], [3, 1, 3])
+    assert (int(x[0]), bool(x[0]), 1 in x, 2 in x, "abc"[fg.tensor(1)]) == (
+        3,
+        True,
+        True,
+        False,
+        "b",
+    )
+    assert {x: 1}[x] == 1
+    assert x not in [None, "x"]
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(x)
+    with pytest.raises(TypeError):
+        iter(x[0])
+
+
+def test_reductions_take_both_spellings_and_out():
+    x, out = fg.ones((2, 3)), fg.zeros((2, 1))
+    assert x.sum(dim=1, keepdim=True, out=out) is out
+    assert_equal(out, [[3], [3]])
+    assert_equal(fg.arange(3).var(correction=1), 1)
+    assert x.sum(dtype=np.float32).dtype == np.float32
+    with pytest.raises(TypeError, match="spellings"):
+        x.sum(0, dim=1)
+    with pytest.raises(TypeError, match="axes"):
+        x.sum(axes=1)
+    with pytest.raises(np.exceptions.AxisError):
+        x.sum(2)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x @ fg.ones(2),
+        lambda x: x @ 2,
+        lambda x: x + fg.ones(2),
+        lambda x: x.reshape(4),
+        lambda x: np.concatenate([x, fg.ones((1, 2))]),
+        lambda x: np.einsum("ii", x),
+        lambda x: np.einsum("ij->k", x),
+        lambda x: np.einsum("ijk", x),
+        lambda x: np.einsum("i,i", x),
+        lambda x: np.einsum("i...->i", x),
+        lambda x: x.quantile(1.5),
+        lambda x: x.softmax((0, 1)),
+    ],
+)
+def test_shapes_that_do_not_fit_raise(call):
+    with pytest.raises(ValueError):  # noqa: PT011
+        call(fg.ones((2, 3)))
+
+
+def test_a_large_einsum_takes_a_planned_path(rng):
+    a, b = rng.normal(size=(2, 50, 50))
+    x = fg.tensor(a, requires_grad=True)
+    np.einsum("ij,jk,kl->il", x, b, b).backward()
+    np.testing.assert_allclose(x.gradient(), np.ones((50, 50)) @ (b @ b).T)
