@@ -87,6 +87,7 @@ def test_the_numba_kernels_allocate_nothing_of_the_inputs_size(monkeypatch, axis
     assert peak < data.size / 4
 
 
+@pytest.mark.own_process
 def test_offsets_beyond_32_bits():
     code = """
         import numpy as np, fastgrad as fg

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support import run_python
 
+pytestmark = pytest.mark.own_process
+
 REPORT = """
 import fastgrad as fg
 try:

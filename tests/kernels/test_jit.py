@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import ROOT, output_of, run_python, start_python
 
+pytestmark = pytest.mark.own_process
+
 # Prints two sums, and whether anything had to be compiled.
 SUMS = """
     import os

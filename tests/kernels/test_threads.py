@@ -48,6 +48,7 @@ def test_several_python_threads_at_once(serial):
         assert set(pool.map(lambda _: fingerprint(), range(8))) == {serial}
 
 
+@pytest.mark.own_process
 def test_after_a_fork_and_at_exit():
     code = """
         import atexit, os, threading
@@ -76,6 +77,7 @@ def test_after_a_fork_and_at_exit():
         ({"OMP_NUM_THREADS": "many"}, len(os.sched_getaffinity(0))),
     ],
 )
+@pytest.mark.own_process
 def test_the_default_limit(variables, expected):
     code = "import fastgrad as fg; print(fg.get_num_threads())"
     assert run_python(code, **variables) == str(expected)

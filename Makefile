@@ -1,0 +1,40 @@
+# Each target installs what it needs into a virtual environment of its own making.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+.PHONY: demo test test-cuda lint bench
+
+demo: $(VENV)/has-demo
+	$(BIN)/python examples/demo.py
+
+# The same suite on the Numba kernels and on the NumPy reference.
+test: $(VENV)/has-test
+	FASTGRAD_BACKEND=cpu $(PYTEST) --ignore tests/cuda
+	FASTGRAD_BACKEND=numpy $(PYTEST) --ignore tests/cuda -m "not own_process"
+
+# And on CUDA: a device if one answers, else emulation. The last lines say which.
+test-cuda: $(VENV)/has-test $(VENV)/has-cuda-toolchain
+	@command -v g++ >/dev/null || { echo "make test-cuda needs g++: please install it."; exit 1; }
+	FASTGRAD_BACKEND=cuda $(PYTEST) -m "not own_process"
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# ONLY="reduce wngrad" picks some. Pinning OpenBLAS to an old core would slow the peers.
+bench: $(VENV)/has-bench $(if $(shell command -v nvidia-smi),$(VENV)/has-cuda-toolchain)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ONLY)
+
+$(VENV)/has-%: $(VENV)/ready
+	$(BIN)/python -m pip install --quiet --group $*
+	@touch $@
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@

@@ -1,0 +1,71 @@
+"""The cost of the graph itself: many small operations, and writes row by row."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+import fastgrad as fg
+from benchmarks.harness import check, peer, race, row
+
+START = np.linspace(-1, 1, 16, dtype=np.float32)
+
+
+def _chain(x: object, library: object) -> object:
+    """200 operations, with and without saved values, on tensors and on numbers."""
+    y = x
+    for _ in range(50):
+        y = library.tanh(y * x + 0.1) - x
+    return y.sum()
+
+
+def _by_backward(make_leaf: Callable, library: object) -> Callable:
+    def gradient() -> object:
+        x = make_leaf(START)
+        _chain(x, library).backward()
+        return x.grad
+
+    return gradient
+
+
+def _small_operations() -> str:
+    ours = _by_backward(lambda start: fg.tensor(start, requires_grad=True), fg)
+    peers = {}
+    if torch := peer("torch"):
+        peers["PyTorch"] = _by_backward(lambda x: torch.tensor(x, requires_grad=True), torch)
+    if mygrad := peer("mygrad"):
+        peers["MyGrad"] = _by_backward(mygrad.tensor, mygrad)
+    if autograd := peer("autograd"):
+        gradient = autograd.grad(lambda x: _chain(x, peer("autograd.numpy")))
+        peers["autograd"] = lambda: gradient(START)
+    check(peers, ours())
+    times = race({"fastgrad": ours, **peers})
+    return row(
+        "200 operations on 16 floats, forward and backward", times.pop("fastgrad"), times, 1.2
+    )
+
+
+def _fill_and_read(library: object, height: int) -> Callable:
+    def gradient() -> object:
+        x = library.ones((height, 64), requires_grad=True)
+        filled = library.zeros((height, 64))
+        for i in range(height):
+            filled[i] = x[i] * 2
+        sum(filled[i] for i in range(height)).sum().backward()
+        return x.grad[0]
+
+    return gradient
+
+
+def _row_by_row() -> Iterator[str]:
+    ours = {f"fastgrad {height}": _fill_and_read(fg, height) for height in (500, 5000)}
+    peers = {"PyTorch": _fill_and_read(torch, 500)} if (torch := peer("torch")) else {}
+    check({**ours, **peers}, np.full(64, 2))
+    times = race({**ours, **peers})
+    few, many = times.pop("fastgrad 500"), times.pop("fastgrad 5000")
+    yield row("fill and read 500 rows of 64 one by one, and backward", few, times, None)
+    yield row("the same for 5,000 rows", many, {"ten times our 500 rows": 10 * few}, 0.8)
+
+
+def rows() -> Iterator[str]:
+    yield _small_operations()
+    yield from _row_by_row()

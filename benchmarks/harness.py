@@ -1,0 +1,66 @@
+"""A fair race: results are checked first, contenders take turns, and medians are reported."""
+
+import importlib
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+Contenders = Mapping[str, Callable[[], Any]]
+
+HEADER = (
+    "| workload | fastgrad, ms | fastest peer, ms | ratio | target | other peers, ms |\n"
+    "|---|---|---|---|---|---|"
+)
+ROUNDS = 7
+PAUSE = 0.1  # Seconds for the last contender's threads to stop spinning.
+TURN = 0.06  # Seconds of calls in one turn.
+
+
+def peer(name: str) -> ModuleType | None:
+    """Return a peer's module, or None if it is not installed."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+def check(contenders: Contenders, expected: Any, tolerance: float = 1e-3) -> None:
+    """Raise unless every contender returns `expected`, which also compiles and warms each."""
+    for name, call in contenders.items():
+        result = call()
+        result = result.filled(np.nan) if np.ma.isMaskedArray(result) else np.asarray(result)
+        np.testing.assert_allclose(result, expected, tolerance, tolerance, err_msg=name)
+
+
+def race(contenders: Contenders) -> dict[str, float]:
+    """Return each contender's median time in milliseconds."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, call in contenders.items():
+            time.sleep(PAUSE)
+            turn, end = [], time.perf_counter() + TURN
+            while not turn or time.perf_counter() < end:
+                start = time.perf_counter()
+                call()
+                turn.append(time.perf_counter() - start)
+            times[name].append(statistics.median(turn) * 1e3)
+    return {name: statistics.median(turns) for name, turns in times.items()}
+
+
+def row(workload: str, ours: float, peers: Mapping[str, float], target: float | None) -> str:
+    """Return a line of the table. `target` is the least ratio of the peer's time to ours."""
+    if not peers:
+        return f"| {workload} | {ours:.3g} | not run | | | |"
+    fastest, *others = (f"{name} {_figure(peers[name])}" for name in sorted(peers, key=peers.get))
+    ratio = min(peers.values()) / ours
+    verdict = "" if target is None else f"{target:g}x, {'met' if ratio >= target else '**missed**'}"
+    cells = workload, _figure(ours), fastest, f"{ratio:.2f}x", verdict, ", ".join(others)
+    return f"| {' | '.join(cells)} |"
+
+
+def _figure(milliseconds: float) -> str:
+    return f"{milliseconds:.3g}" if milliseconds < 100 else f"{milliseconds:.0f}"
