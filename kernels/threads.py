@@ -17,7 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 # Waking a thread costs about 30 µs, which only some 200 µs of streaming repays.
-SERIAL_BYTES = 1 << 20
+SERIAL_BYTES = 1 << 21
 
 _limit: int | None = None
 

@@ -1,14 +1,14 @@
 """Nodes, and the backward walk over them."""
 
-import heapq
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from heapq import heappop, heappush
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastgrad.autograd.storage import Saved
+from fastgrad.autograd.storage import Saved, unpack
 from fastgrad.backend import Array
 from fastgrad.backend.choice import library
 from fastgrad.backend.memory import dense_strides, zeros_strided
@@ -76,7 +76,8 @@ class ViewNode(Node):
     def __init__(self, owner: Any, data: Array, op: Op, base: Node) -> None:
         super().__init__(owner, data, op, [(0, base, ())])
         # Nothing is a view of this node, so its buffers need not copy gaps or broadcasts.
-        self.strides = dense_strides(self.shape, data.itemsize)
+        if not data.flags.c_contiguous:
+            self.strides = dense_strides(self.shape, data.itemsize)
 
     def free(self) -> None:
         """Do nothing: a view such as `w.T` may be kept, and used again in the next graph."""
@@ -96,7 +97,7 @@ def walk(
     pending: dict[Node, tuple[Array, bool]] = {root: (seed, False)}
     queue = [(-root.time, root)]
     while queue:
-        node = heapq.heappop(queue)[1]
+        node = heappop(queue)[1]
         grad, owned = pending.pop(node)
         if wanted(node):
             grad = found[node] = node.buffer(grad, owned)
@@ -109,26 +110,31 @@ def walk(
         for index, parent, saved in node.edges or node.live_edges():
             if parent.time < since:
                 continue
-            values = [value.value(op.name) for value in saved] if saved else saved
-            part = op.gradient(index, grad, parent.shape, *values)
+            shape = parent.shape
+            if saved:
+                part = op.gradient(index, grad, shape, *unpack(saved, op.name))
+            else:
+                part = op.gradient(index, grad, shape)
             total = pending.get(parent)
             if total is None:
-                heapq.heappush(queue, (-parent.time, parent))
+                heappush(queue, (-parent.time, parent))
             if isinstance(part, Patch):
                 buffer = parent.zeros() if total is None else parent.buffer(*total)
                 part.places.add(buffer, part.values)
                 pending[parent] = buffer, True
                 continue
-            if part.shape != parent.shape or part.dtype != parent.dtype:
+            if part.shape != shape or part.dtype is not parent.dtype:
                 part = parent.fitted(part)
-            if total is None:
-                # What comes out 0-d may be an immutable NumPy scalar.
-                fresh = part is not grad and part.base is None and part.ndim > 0
-                pending[parent] = part, fresh or (op.consumes_grad and part is grad)
+            # What comes out 0-d may be an immutable NumPy scalar, so it is never owned.
+            if total is None and part is grad:
+                pending[parent] = part, op.consumes_grad
+            elif total is None:
+                pending[parent] = part, part.base is None and shape != ()
             elif total[1]:
-                np.add(total[0], part, out=total[0])
+                buffer = total[0]
+                buffer += part
             else:
-                pending[parent] = total[0] + part, part.ndim > 0
+                pending[parent] = total[0] + part, shape != ()
         if free:
             node.free()
     return found

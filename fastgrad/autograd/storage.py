@@ -1,6 +1,7 @@
 """One storage, one version counter; and the values that backward will need from it."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from fastgrad.backend import Array
@@ -46,13 +47,17 @@ class Saved:
             self.version = storage.version
             storage.saved.add(weakref.ref(self, storage.saved.discard))
 
-    def value(self, operation: str) -> Array:
-        """Return the value, unless it has been overwritten."""
-        if self.storage is not None and self.storage.version != self.version:
+
+def unpack(saved: Sequence[Saved], operation: str) -> list[Array]:
+    """Return the saved values, unless one has been overwritten."""
+    arrays = []
+    for value in saved:
+        if value.storage is not None and value.storage.version != value.version:
             raise RuntimeError(
                 f"A tensor that the gradient of {operation} needs has been overwritten: received "
-                f"tensor_version:{self.storage.version} != wrapper_version_snapshot:{self.version}."
-                " It was written through detach(), under no_grad or by an optimizer. Write after "
-                "backward, or to a copy()."
+                f"tensor_version:{value.storage.version} != wrapper_version_snapshot:"
+                f"{value.version}. It was written through detach(), under no_grad or by an "
+                "optimizer. Write after backward, or to a copy()."
             )
-        return self.array
+        arrays.append(value.array)
+    return arrays

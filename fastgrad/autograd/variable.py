@@ -18,12 +18,11 @@ from fastgrad.backend import Array
 from fastgrad.backend.memory import compact_copy, may_overlap, overlaps_itself
 from fastgrad.ops.base import Op
 
-SCALARS = (float, int, np.generic)
-
 
 class Variable:
     # Most tensors are short-lived results, so all but the data defaults from the class.
     _array: Array
+    _valid: Array | None = None  # A mask; `numpy.ma` would read `_mask` as its opposite.
     _node: Node | None = None
     _base: Self | None = None
     _storage: Storage | None = None
@@ -40,8 +39,10 @@ class Variable:
         return self._family_base()
 
     def _shared_storage(self) -> Storage:
-        # Made on demand. `setdefault` is atomic, so that threads agree on one.
-        return self._storage or vars(self).setdefault("_storage", Storage())
+        if self._storage is None:
+            made = Storage()
+            self._storage = self._storage or made  # Another thread may have run during that call.
+        return self._storage
 
     def _is_tracked(self) -> bool:
         return not self._frozen and self._family_base()._node is not None
@@ -78,20 +79,21 @@ class Variable:
             holder._grad = None
         return node
 
-    def _record(self, op: Op, operands: Sequence[Any], arrays: Sequence[Array]) -> None:
+    def _record(self, op: Op, operands: Sequence[Any]) -> None:
         """Make `op(*operands)` this new variable's history, if any operand is tracked."""
         edges: list[Edge] = []
-        for index, operand in enumerate(operands):
+        index = -1
+        for operand in operands:
+            index += 1
             if isinstance(operand, Variable) and (parent := operand._enter()) is not None:
-                saved = []
+                saved: tuple[Saved, ...] = ()
                 for position in op.saves(index):
                     source = self if position < 0 else operands[position]
                     if isinstance(source, Variable):
-                        saved.append(Saved(source._array, source._shared_storage()))
-                    elif isinstance(array := arrays[position], SCALARS):
-                        saved.append(Saved(array))
+                        storage = source._storage or source._shared_storage()
+                        saved += (Saved(source._array, storage),)
                     else:  # Writes to a bare array cannot be counted.
-                        saved.append(Saved(compact_copy(array)))
+                        saved += (Saved(source if np.isscalar(source) else compact_copy(source)),)
                 edges.append((index, parent, saved))
         if edges:
             self._node = Node(self, self._array, op, edges)

@@ -31,10 +31,12 @@ class _Window:
 
 
 def window(array: Array, offset: int, shape: Shape, strides: Strides) -> Array:
-    """Return the view that starts `offset` bytes from `array`'s first element. Checks nothing."""
-    if isinstance(array, np.ndarray):
-        return np.asarray(_Window(array, offset, shape, strides))
-    return library_of(array).ndarray(shape, array.dtype, array.data + offset, strides)
+    """Return the view that starts `offset` bytes from `array`'s first element."""
+    if not isinstance(array, np.ndarray):
+        return library_of(array).ndarray(shape, array.dtype, array.data + offset, strides)
+    if array.flags.owndata and array.flags.c_contiguous:  # Several times quicker.
+        return np.ndarray(shape, array.dtype, array, offset, strides)
+    return np.asarray(_Window(array, offset, shape, strides))
 
 
 def _reach(shape: Shape, strides: Strides) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, pool
 from fastgrad.backend.choice import kernels_for, library_of
 
 
@@ -14,6 +14,6 @@ def outer(left: Array, right: Array) -> Array:
             return np.matmul(left.swapaxes(1, 2), right)
     xp = library_of(left)
     left, right = (xp.ascontiguousarray(factor[:, 0], dtype) for factor in (left, right))
-    out = xp.empty((*left.shape, right.shape[1]), dtype)
+    out = pool.empty(xp, (*left.shape, right.shape[1]), dtype)
     kernels_for(out).outer(left, right, out)
     return out

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastgrad.autograd.graph import Node, walk
 from fastgrad.autograd.regions import Region
-from fastgrad.autograd.storage import Saved
+from fastgrad.autograd.storage import Saved, unpack
 from fastgrad.backend import Array
 from fastgrad.backend.memory import Shape
 from fastgrad.backend.reduce import sum_to
@@ -57,7 +57,9 @@ def uses_of(leaves: Collection[Node], losses: Node, seed: Array) -> dict[Node, l
             elif own is None:
                 shared[parent] = name
             else:
-                part = _whole(parent, op.gradient(index, grad, parent.shape, *_values(op, saved)))
+                part = _whole(
+                    parent, op.gradient(index, grad, parent.shape, *unpack(saved, op.name))
+                )
                 if _is_parameter(parent):
                     _add_use(uses, parent, OwnSlices(part, own))
                 elif parent not in labelled:
@@ -99,10 +101,6 @@ def _add_use(uses: dict[Node, list[Share]], node: Node, share: Share) -> None:
     uses[node].append(share)
 
 
-def _values(op: Op, saved: Sequence[Saved]) -> list[Array]:
-    return [value.value(op.name) for value in saved]
-
-
 def _whole(node: Node, part: Array | Patch) -> Array:
     if not isinstance(part, Patch):
         return node.fitted(part)
@@ -115,8 +113,10 @@ def _share(
     op: Op, index: int, axis: int, grad: Array, shape: Shape, saved: Sequence[Saved]
 ) -> Share:
     if index in op.factored:
-        return Factored(lambda: op.factors(index, axis, grad, shape, *_values(op, saved)), shape)
-    part: Array = op.gradient(index, grad, shape, *_values(op, saved))
+        return Factored(
+            lambda: op.factors(index, axis, grad, shape, *unpack(saved, op.name)), shape
+        )
+    part: Array = op.gradient(index, grad, shape, *unpack(saved, op.name))
     batch = grad.shape[axis]
     unsummed = [1] * (part.ndim - len(shape)) + list(shape)
     unsummed[axis] = batch

@@ -38,7 +38,6 @@ class Tensor(Variable, Methods):
 
     _base: Tensor | None
     _grad: Tensor | None
-    _valid: Array | None = None  # Not `_mask`, which `numpy.ma` would read as its opposite.
     _name: str | None = None
 
     def __init__(

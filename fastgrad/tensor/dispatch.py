@@ -24,10 +24,12 @@ if TYPE_CHECKING:
 # Scalars stay as they are, so that Python's keep their weak type in promotion.
 SCALAR_TYPES = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
 
+_new = object.__new__
+
 
 def wrap(data: Array) -> Tensor:
     """Return an untracked tensor on a backend array."""
-    tensor = object.__new__(core.Tensor)
+    tensor = _new(core.Tensor)
     tensor._array = data
     return tensor
 
@@ -74,22 +76,28 @@ def takes_no_mask(function: str) -> TypeError:
 
 def apply(op: Op, *operands: Any) -> Tensor:
     """Run `op`, and record it if it should be."""
-    arrays: list[Array] = []
-    inputs = list(operands)
+    arrays = []
     for value in operands:
-        if type(value) not in SCALAR_TYPES:
-            if not isinstance(value, Variable):
-                value = inputs[len(arrays)] = operand(value)
-            if isinstance(value, core.Tensor):
-                if value._valid is not None:
-                    raise takes_no_mask(op.name)
-                value = value._array
-        arrays.append(value)
+        if isinstance(value, Variable) and value._valid is None:
+            arrays.append(value._array)
+        elif type(value) in SCALAR_TYPES:
+            arrays.append(value)
+        else:
+            operands, arrays = _converted(op, operands)
+            break
     data = op.forward(*arrays)
     result = wrap(data if type(data) is np.ndarray else library().asarray(data))
     if mode.recording and data.dtype.kind == "f":
-        result._record(op, inputs, arrays)
+        result._record(op, operands)
     return result
+
+
+def _converted(op: Op, values: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Array]]:
+    """Return the operands as tensors, backend arrays or scalars, and then their raw data."""
+    operands = tuple(x if type(x) in SCALAR_TYPES else operand(x) for x in values)
+    if any(isinstance(x, Variable) and x._valid is not None for x in operands):
+        raise takes_no_mask(op.name)
+    return operands, [x._array if isinstance(x, Variable) else x for x in operands]
 
 
 def view(tensor: Tensor, function: Callable[[Array], Array]) -> Tensor:

@@ -31,7 +31,7 @@ def unary(op: Op, meaning: str = "") -> Unary:
     """Return the public function for an operation of one operand."""
 
     def function(x: Any, /, out: Any = None) -> Tensor:
-        return _finish(apply(op, x), out)
+        return apply(op, x) if out is None else _finish(apply(op, x), out)
 
     return _publish(function, op, meaning)
 

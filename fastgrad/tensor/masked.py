@@ -67,7 +67,7 @@ class MaskedTensor(Tensor):
         values = op.forward(self._array)
         result = _wrap_masked(values, library().asarray(op.counts > ddof))
         if mode.recording and values.dtype.kind == "f":
-            result._record(op, [self], [self._array])
+            result._record(op, [self])
         return result
 
     def get_data(self) -> Tensor:

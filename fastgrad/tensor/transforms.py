@@ -162,7 +162,7 @@ def _once_differentiable(data: Array, value: Tensor) -> Tensor:
     """Wrap a gradient so that a second derivative raises, where a constant would give zero."""
     result = wrap(data)
     if mode.recording:
-        result._record(_Undifferentiable(), [value], [value._array])
+        result._record(_Undifferentiable(), [value])
     return result
 
 

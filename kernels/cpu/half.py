@@ -17,9 +17,19 @@ def _is_native(context: Any) -> bool:
 
 
 def widen(context: Any, builder: Any, bits: Any) -> Any:
+    """Convert one value, or a vector of them."""
+    if not isinstance(bits.type, ir.VectorType):
+        if _is_native(context):
+            return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
+        return context.compile_internal(builder, _from_bits, types.float32(types.uint16), [bits])
+    floats = ir.VectorType(ir.FloatType(), bits.type.count)(None)
     if _is_native(context):
-        return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
-    return context.compile_internal(builder, _from_bits, types.float32(types.uint16), [bits])
+        halves = builder.bitcast(bits, ir.VectorType(ir.HalfType(), bits.type.count))
+        return builder.fpext(halves, floats.type)
+    for lane in map(ir.IntType(32), range(bits.type.count)):
+        value = widen(context, builder, builder.extract_element(bits, lane))
+        floats = builder.insert_element(floats, value, lane)
+    return floats
 
 
 def narrow(context: Any, builder: Any, value: Any) -> Any:

@@ -31,16 +31,30 @@ def readable(array: Array) -> Array:
     return view
 
 
-def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+def element_pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
     """Address an element, with none of the negative-index logic that stops vectorising."""
-    view = context.make_array(array_type)(context, builder, array)
-    return cgutils.get_item_pointer(
-        context, builder, array_type, view, [index], boundscheck=context.enable_boundscheck
+    view = context.make_array(kind)(context, builder, array)
+    pointer = cgutils.get_item_pointer(
+        context, builder, kind, view, [index], boundscheck=context.enable_boundscheck
     )
+    is_half = isinstance(kind.dtype, types.Record)
+    return builder.bitcast(pointer, ir.IntType(16).as_pointer()) if is_half else pointer
 
 
-def _element_type(array: Any) -> Any:
-    return types.float32 if isinstance(array.dtype, types.Record) else array.dtype
+def element_type(kind: Any) -> Any:
+    """Return the type in which kernels see the elements of an array of that type."""
+    return types.float32 if isinstance(kind.dtype, types.Record) else kind.dtype
+
+
+@intrinsic
+def per_line(_: Any, array: Any) -> Lowering:
+    """How many elements fit a cache line. Unlike `array.itemsize`, this is a constant."""
+
+    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        size = context.get_abi_sizeof(context.get_data_type(array.dtype))
+        return context.get_constant(types.intp, 64 // size)
+
+    return types.intp(array), lower
 
 
 @intrinsic
@@ -48,13 +62,10 @@ def load(_: Any, array: Any, index: Any) -> Lowering:
     """`array[index]`, with float16 widened to float32."""
 
     def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        pointer = _pointer(context, builder, array, *args)
-        if isinstance(array.dtype, types.Record):
-            bits = builder.load(builder.bitcast(pointer, ir.IntType(16).as_pointer()))
-            return half.widen(context, builder, bits)
-        return context.unpack_value(builder, array.dtype, pointer)
+        raw = builder.load(element_pointer(context, builder, array, *args))
+        return half.widen(context, builder, raw) if isinstance(array.dtype, types.Record) else raw
 
-    return _element_type(array)(array, types.intp), lower
+    return element_type(array)(array, types.intp), lower
 
 
 @intrinsic
@@ -62,39 +73,11 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Lowering:
     """`array[index] = value`, with float32 rounded to float16 where needed."""
 
     def lower(context: Any, builder: Any, _: Any, args: Any) -> None:
-        pointer = _pointer(context, builder, array, *args[:2])
-        if isinstance(array.dtype, types.Record):
-            bits = half.narrow(context, builder, args[2])
-            builder.store(bits, builder.bitcast(pointer, bits.type.as_pointer()))
-        else:
-            context.pack_value(builder, array.dtype, args[2], pointer)
+        is_half = isinstance(array.dtype, types.Record)
+        raw = half.narrow(context, builder, args[2]) if is_half else args[2]
+        builder.store(raw, element_pointer(context, builder, array, *args[:2]))
 
-    return types.void(array, types.intp, _element_type(array)), lower
-
-
-@intrinsic
-def is_valid(_: Any, mask: Any, index: Any, value: Any) -> Lowering:
-    """`mask[index]` for an array; whether `value` is a number for NaN; True for None."""
-
-    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        if isinstance(mask, types.Array):
-            byte = builder.load(_pointer(context, builder, mask, *args[:2]))
-            return cgutils.as_bool_bit(builder, byte)
-        if isinstance(mask, types.Float) and isinstance(value, types.Float):
-            return builder.fcmp_ordered("ord", args[2], args[2])
-        return cgutils.true_bit
-
-    return types.boolean(mask, types.intp, value), lower
-
-
-@intrinsic
-def select(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Lowering:
-    """`chosen if condition else otherwise` with no branch, in the type of `otherwise`."""
-
-    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.select(*args)
-
-    return otherwise(types.boolean, otherwise, otherwise), lower
+    return types.void(array, types.intp, element_type(array)), lower
 
 
 @intrinsic
@@ -117,7 +100,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Lowering:
             return
         first = context.make_array(array)(context, builder, args[0]).data
         address = builder.bitcast(builder.gep(first, [args[1]]), cgutils.voidptr_t)
-        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # To read, keep near, data.
+        flags = [cgutils.int32_t(flag) for flag in (0, 2, 1)]  # Data, to read, into the L2 cache.
         signature = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         builder.call(function, [address, *flags])
@@ -134,52 +117,3 @@ def use_widest_vectors(_: Any) -> Lowering:
         set.add(builder.function.attributes, '"prefer-vector-width"="512"')
 
     return types.void(), lower
-
-
-TILE = 2048
-"""The number of states in a tile."""
-
-
-@intrinsic
-def new_tile(_: Any, state: Any) -> Lowering:
-    """Room on the stack for `TILE` tuples like `state`, stored field by field.
-
-    LLVM knows that the stack aliases no argument, so loops over a tile vectorise unchecked.
-    """
-
-    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        field = context.get_data_type(state.dtype)
-        return cgutils.alloca_once(builder, field, size=_FIELD_STRIDE * state.count)
-
-    return types.CPointer(state.dtype)(state), lower
-
-
-# One cache line of padding keeps a state's fields out of each other's cache sets.
-_FIELD_STRIDE = TILE + 8
-
-
-def _fields(builder: Any, tile: Any, index: Any, count: int) -> list[Any]:
-    first = builder.gep(tile, [index], inbounds=True)
-    return [builder.gep(first, [index.type(i * _FIELD_STRIDE)], True) for i in range(count)]
-
-
-@intrinsic
-def get_state(_: Any, tile: Any, index: Any, like: Any) -> Lowering:
-    """`tile[index]`, a tuple of the type of `like`."""
-
-    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        fields = _fields(builder, args[0], args[1], like.count)
-        return context.make_tuple(builder, like, [builder.load(field) for field in fields])
-
-    return like(tile, types.intp, like), lower
-
-
-@intrinsic
-def set_state(_: Any, tile: Any, index: Any, state: Any) -> Lowering:
-    """`tile[index] = state`."""
-
-    def lower(context: Any, builder: Any, _: Any, args: Any) -> None:
-        for i, field in enumerate(_fields(builder, args[0], args[1], state.count)):
-            builder.store(builder.extract_value(args[2], i), field)
-
-    return types.void(tile, types.intp, state), lower

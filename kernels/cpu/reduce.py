@@ -15,36 +15,27 @@ from numpy.lib.stride_tricks import as_strided
 
 from .. import threads
 from ..interface import Array, Hidden, Slices, Statistic
-from .intrinsics import (
-    TILE,
-    claim,
-    get_state,
-    new_tile,
-    prefetch,
-    readable,
-    select,
-    set_state,
-    store,
-    use_widest_vectors,
-)
+from .blocks import TILE, Block, get_state, new_tile, set_state
+from .intrinsics import claim, per_line, readable, store
 from .jit import inline, kernel
-from .reducers import INTEGER_SUM, REDUCERS, Block, Reducer
+from .lanes import WIDTH, select, spread
+from .reducers import INTEGER_SUM, REDUCERS, Reducer
 
 _CHUNK = 1 << 17  # Entries in a chunk.
-_BLOCK = 256  # Entries summed between exact merges: no lane runs longer than in a pairwise sum.
-_AHEAD = 1024  # How many entries early memory is asked for.
-_DEPTH = 8  # Entries of each slice that one visit across a tile takes.
+_DEPTH = 8  # Entries of each slice that one sweep across a tile takes.
+_AHEAD = 64  # How many reads early a sweep along a slice asks for memory.
 _MIN_PIECE = 256  # Shorter pieces would make the partial states a large share of the traffic.
 _NO_COUNTS = np.empty(0, np.int64)
 
-Visit: TypeAlias = Callable[[Any, Block, int], int]
-"""Merges the next entries of each slice of a tile into its state, and returns how many it took."""
+
+Pair: TypeAlias = tuple[int, int]
+"""A position or a step in the values, and the same in the mask."""
 
 
 class _Plan(NamedTuple):
     axes: Array  # A row for each axis: length, stride of the values, stride of the mask.
     across: bool
-    contiguous: bool
+    lane_stride: Pair | None  # None compiles to vector loads, and anything else to gathers.
     length: int
     tile: int
     piece: int
@@ -74,11 +65,20 @@ def reduce(
     partial = np.empty(
         (plan.pieces, out.size * (plan.pieces > 1), len(reducer.empty)), type(reducer.empty[0])
     )
-    source = (memory, mask_memory, start, mask_start)
-    grid = (plan.axes, kept, plan.length, plan.tile, plan.piece, plan.pieces, plan.chunks)
+    source = (memory, mask_memory, plan.lane_stride)
+    grid = (
+        plan.axes,
+        kept,
+        (start, mask_start),
+        plan.length,
+        plan.tile,
+        plan.piece,
+        plan.pieces,
+        plan.chunks,
+    )
     target = (out, _NO_COUNTS if counts is None else counts, fill, float(ddof), flag)
 
-    sweep = _sweep_kernel(reducer, plan.across, plan.contiguous)
+    sweep = _sweep_kernel(reducer, plan.across)
     workers = min(threads.threads_for(values.nbytes), plan.chunks)
     threads.run(sweep, workers, source, grid, partial, target)
     if plan.pieces > 1:
@@ -108,15 +108,17 @@ def _plan(
     axes = np.array([shape, steps, mask_strides or steps], np.int64).T.copy()
     width, length = shape[kept - 1], math.prod(shape[kept:])
     across = width > 1 and (shape[-1] == 1 or abs(steps[kept - 1]) < abs(steps[-1]))
-    contiguous = bool((axes[kept - 1 if across else -1, 1:] == 1).all())
+    _, *inner = axes[kept - 1 if across else -1].tolist()
+    lane_stride = None if inner == [1, 1] else (inner[0], inner[1])
 
     widest = TILE if across else min(TILE, max(_CHUNK // length, 1))
     tile = _share(width, widest)
+    tile += -tile % WIDTH if across else 0
     piece = _share(length, max(_CHUNK // tile, _MIN_PIECE))
     piece += -piece % _DEPTH
     pieces = -(-length // piece)
     tiles = math.prod(shape[: kept - 1]) * -(-width // tile)
-    return _Plan(axes, across, contiguous, length, tile, piece, pieces, tiles * pieces)
+    return _Plan(axes, across, lane_stride, length, tile, piece, pieces, tiles * pieces)
 
 
 def _share(total: int, most: int) -> int:
@@ -125,87 +127,75 @@ def _share(total: int, most: int) -> int:
 
 
 @inline
-def _locate(
-    axes: Array, first: int, last: int, index: int, origin: tuple[int, int]
-) -> tuple[int, int]:
-    """Return where the `index`-th entry of axes `first:last` lies in the values and the mask."""
-    at, mask_at = origin
+def _locate(axes: Array, first: int, last: int, index: int, at: Pair) -> Pair:
+    """Return where the `index`-th entry of axes `first:last` lies, counting from `at`."""
     for axis in range(last - 1, first - 1, -1):
-        index, position = divmod(index, axes[axis, 0]) if axis > first else (0, index)
-        at += position * axes[axis, 1]
-        mask_at += position * axes[axis, 2]
-    return at, mask_at
+        index, position = divmod(index, axes[axis, 0])
+        at = _moved(at, position, (axes[axis, 1], axes[axis, 2]))
+    return at
 
 
 @inline
-def _moved(block: Block, times: int, step: int, mask_step: int) -> Block:
-    values, mask, at, mask_at, own_step, own_mask_step = block
-    return values, mask, at + times * step, mask_at + times * mask_step, own_step, own_mask_step
+def _moved(at: Pair, times: int, step: Pair) -> Pair:
+    return at[0] + times * step[0], at[1] + times * step[1]
 
 
 @inline
-def _prefetch_ahead(block: Block, size: int) -> None:
-    """The hardware's prefetcher stops at each page, and rests while a block is being reread."""
-    values, mask, at, mask_at, step, mask_step = block
-    for i in range(0, size, 64 // values.itemsize):
-        prefetch(values, at + (_AHEAD + i) * step)
-    for i in range(0, size, 64):
-        prefetch(mask, mask_at + (_AHEAD + i) * mask_step)
+def _known(stride: Pair | None) -> Pair:
+    return (1, 1) if stride is None else stride
 
 
-def _along(reducer: Reducer) -> Visit:
+def _along(reducer: Reducer) -> Callable[..., None]:
     name, empty, summarise, merge, _ = reducer
 
-    def visit(tile: Any, start: Block, size: int) -> int:
-        states, columns, gap, mask_gap = tile
+    def visit(
+        source: Any, states: Any, at: Pair, columns: int, gap: Pair, size: int, step: Pair
+    ) -> None:
+        values, mask, stride = source
+        # Float64 has no wider type to absorb rounding, so no lane may run longer than NumPy's do.
+        most = 16 if per_line(values) == 8 else _AHEAD
+        leap = _moved((0, 0), WIDTH, _known(stride))
+        ahead = _moved((0, 0), _AHEAD, leap)
         for j in range(columns):
-            state = get_state(states, j, empty)
-            for i in range(0, size, _BLOCK):
-                block = _moved(_moved(start, j, gap, mask_gap), i, start[4], start[5])
-                _prefetch_ahead(block, min(_BLOCK, size - i))
-                state = merge(state, summarise(block, min(_BLOCK, size - i), empty[0]))
+            state, start, left = get_state(states, j, empty), _moved(at, j, gap), size
+            while left > 0:
+                reads = min(max(left // WIDTH, 1), most)
+                block = Block(values, mask, start, leap, stride, reads, left, ahead)
+                state = merge(state, summarise(block, empty[0]))
+                start, left = _moved(start, reads, leap), left - reads * WIDTH
             set_state(states, j, state)
-        return size
 
     return inline(visit, name)
 
 
-def _across(reducer: Reducer) -> Visit:
+def _across(reducer: Reducer) -> Callable[..., None]:
     name, empty, summarise, merge, _ = reducer
 
-    def visit(tile: Any, start: Block, size: int) -> int:
-        use_widest_vectors()
-        states, columns, gap, mask_gap = tile
-        # With a constant depth the summary unrolls, and the loop over the tile vectorises.
-        if size >= _DEPTH:
-            for j in range(columns):
-                state = summarise(_moved(start, j, gap, mask_gap), _DEPTH, empty[0])
-                set_state(states, j, merge(get_state(states, j, empty), state))
-            return _DEPTH
-        for j in range(columns):
-            state = summarise(_moved(start, j, gap, mask_gap), 1, empty[0])
-            set_state(states, j, merge(get_state(states, j, empty), state))
-        return 1
+    def visit(
+        source: Any, states: Any, at: Pair, columns: int, gap: Pair, size: int, step: Pair
+    ) -> None:
+        values, mask, stride = source
+        ahead = _moved((0, 0), max(_DEPTH, _AHEAD * WIDTH // columns), step)
+        for i in range(0, size, _DEPTH):
+            for j in range(0, columns, WIDTH):
+                start, reads = _moved(_moved(at, j, _known(stride)), i, step), min(_DEPTH, size - i)
+                block = Block(values, mask, start, step, stride, reads, columns - j, ahead)
+                state = summarise(block, spread(empty[0]))
+                set_state(states, j, merge(get_state(states, j, state), state))
 
     return inline(visit, name)
 
 
 @functools.cache
-def _sweep_kernel(reducer: Reducer, across: bool, contiguous: bool) -> Callable[..., None]:
+def _sweep_kernel(reducer: Reducer, across: bool) -> Callable[..., None]:
     name, empty, _, _, finish = reducer
     visit = _across(reducer) if across else _along(reducer)
 
     def sweep(ticket: Array, source: Any, grid: Any, partial: Array, target: Any) -> None:
-        use_widest_vectors()
-        values, mask, start, mask_start = source
-        axes, kept, length, tile_size, piece, pieces, chunks = grid
+        axes, kept, start, length, tile_size, piece, pieces, chunks = grid
         out, counts, fill, ddof, flag = target
-        width, gap, mask_gap = axes[kept - 1, 0], axes[kept - 1, 1], axes[kept - 1, 2]
-        run, step, mask_step = axes[-1, 0], axes[-1, 1], axes[-1, 2]
-        if contiguous and across:  # Known at compile time, these let the inner loop vectorise.
-            gap = mask_gap = 1
-        elif contiguous:
-            step = mask_step = 1
+        width, gap = axes[kept - 1, 0], (axes[kept - 1, 1], axes[kept - 1, 2])
+        run, step = axes[-1, 0], (axes[-1, 1], axes[-1, 2])
         states = new_tile(empty)
 
         chunk = claim(ticket)
@@ -213,17 +203,17 @@ def _sweep_kernel(reducer: Reducer, across: bool, contiguous: bool) -> Callable[
             row, column = divmod(chunk // pieces, -(-width // tile_size))
             first = row * width + column * tile_size
             columns = min(tile_size, width - column * tile_size)
-            origin = _locate(axes, 0, kept, first, (start, mask_start))
-            for j in range(columns):
+            origin = _locate(axes, 0, kept, first, start)
+            for j in range(min(columns + WIDTH, TILE)):
                 set_state(states, j, empty)
 
             position = chunk % pieces * piece
             end = min(position + piece, length)
             while position < end:
-                at, mask_at = _locate(axes, kept, len(axes), position, origin)
-                block = (values, mask, at, mask_at, step, mask_step)
+                at = _locate(axes, kept, len(axes), position, origin)
                 size = min(end - position, run - position % run)
-                position += visit((states, columns, gap, mask_gap), block, size)
+                visit(source, states, at, columns, gap, size, step)
+                position += size
 
             if pieces > 1:
                 for j in range(columns):
@@ -238,7 +228,7 @@ def _sweep_kernel(reducer: Reducer, across: bool, contiguous: bool) -> Callable[
                     store(counts, first + j, get_state(states, j, empty)[0])
             chunk = claim(ticket)
 
-    return kernel(sweep, f"{name}_{across}_{contiguous}")
+    return kernel(sweep, f"{name}_{across}")
 
 
 @functools.cache

@@ -1,35 +1,30 @@
 """The statistics that plug into the reduction driver.
 
-A reducer summarises a block of entries as a state, merges two states, and turns the last one
-into a result. A state is a tuple of one type whose first field counts the valid entries.
+A reducer summarises a block as a state, merges two states, and turns the last one into a result.
+A state is a tuple of one type whose first field counts the valid entries. `zero` has that type: a
+scalar when the lanes run along one slice, and lanes when each belongs to a slice of its own.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from ..interface import Array, Statistic
-from .intrinsics import is_valid, load, select, use_widest_vectors
-from .jit import inline, inline_sum
+import numpy as np
+
+from ..interface import Statistic
+from .blocks import Block, look_ahead, read
+from .jit import inline
+from .lanes import select, settle, spread
 
 State: TypeAlias = tuple[Any, ...]
-Block: TypeAlias = tuple[Array, Any, int, int, int, int]
-"""The values and the mask, then the position of the first entry in each, then the step in each."""
 
 
 class Reducer(NamedTuple):
     name: str
     empty: State
-    summarise: Callable[[Block, int, Any], State]
+    summarise: Callable[[Block, Any], State]
     merge: Callable[[State, State], State]
     finish: Callable[[State, float, bool], Any]
-
-
-@inline
-def _entry(block: Block, i: int) -> tuple[Any, bool]:
-    values, mask, at, mask_at, step, mask_step = block
-    value = load(values, at + i * step)
-    return value, is_valid(mask, mask_at + i * mask_step, value)
 
 
 @inline
@@ -49,26 +44,26 @@ def _corrected(total: Any, error: Any) -> Any:
 # Sums: (count, total, the total's rounding error).
 
 
-@inline_sum
-def _sum_values(block: Block, size: int, zero: Any) -> State:
-    use_widest_vectors()
-    count = total = zero
-    for i in range(size):
-        value, valid = _entry(block, i)
-        count += select(valid, 1, zero)
-        total += select(valid, value, zero)
-    return count, total, zero
+@inline
+def _add_up(block: Block, zero: Any, square: bool, last_pass: bool) -> State:
+    counts, totals = spread(np.int32(0)), spread(zero)
+    for i in range(block.reads):
+        values, valid = read(block, i, zero)
+        counts = select(valid, counts + 1, counts)
+        totals = select(valid, totals + (values * values if square else values), totals)
+        if last_pass:
+            look_ahead(block, i)
+    return settle(counts, zero), settle(totals, zero), zero
 
 
-@inline_sum
-def _sum_squares(block: Block, size: int, zero: Any) -> State:
-    use_widest_vectors()
-    count = total = zero
-    for i in range(size):
-        value, valid = _entry(block, i)
-        count += select(valid, 1, zero)
-        total += select(valid, value, zero) ** 2
-    return count, total, zero
+@inline
+def _sum_values(block: Block, zero: Any) -> State:
+    return _add_up(block, zero, False, True)
+
+
+@inline
+def _sum_squares(block: Block, zero: Any) -> State:
+    return _add_up(block, zero, True, True)
 
 
 @inline
@@ -88,26 +83,20 @@ def _finish_sum(state: State, ddof: float, average: bool) -> Any:
 # shift + offset, so that data far from zero loses nothing when two means are subtracted.
 
 
-@inline_sum
-def _moments(block: Block, size: int, zero: Any) -> State:
-    use_widest_vectors()
-    count, total, _ = _sum_values(block, size, zero)
-    divisor = max(count, 1.0)
-    shift = total / divisor
-    drift = squares = zero
-    for i in range(size):  # The block is still in the cache.
-        deviation = _deviation(block, i, shift)
-        drift += deviation
-        squares += deviation * deviation
-    offset = drift / divisor
-    return count, shift, offset, squares - drift * offset, zero
-
-
 @inline
-def _deviation(block: Block, i: int, shift: float) -> Any:
-    """Compiled apart from the sum, whose regrouping must not reach this subtraction."""
-    value, valid = _entry(block, i)
-    return select(valid, value - shift, 0.0)
+def _moments(block: Block, zero: Any) -> State:
+    count, total, _ = _add_up(block, zero, False, False)
+    divisor = select(count > 0, count, 1.0)
+    shift = total / divisor
+    drifts = squares = spread(zero)
+    for i in range(block.reads):  # The block is still in the cache.
+        values, valid = read(block, i, zero)
+        deviations = select(valid, values - shift, 0.0)
+        drifts, squares = drifts + deviations, squares + deviations * deviations
+        look_ahead(block, i)
+    drift = settle(drifts, zero)
+    offset = drift / divisor
+    return count, shift, offset, settle(squares, zero) - drift * offset, zero
 
 
 @inline
@@ -116,7 +105,7 @@ def _merge_moments(a: State, b: State) -> State:
     count = a[0] + b[0]
     shift = select(a[0] > 0, a[1], b[1])
     gap = select(b[0] > 0, (b[1] - shift) + (b[2] - a[2]), 0.0)
-    move = gap * (b[0] / max(count, 1.0))
+    move = gap * (b[0] / select(count > 0, count, 1.0))
     squares, error = _add_exactly(a[3], b[3] + a[0] * move * gap)
     return count, shift, a[2] + move, squares, a[4] + b[4] + error
 

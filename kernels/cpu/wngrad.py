@@ -4,7 +4,16 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array, Step
-from .intrinsics import claim, load, prefetch, readable, store, use_widest_vectors, writable
+from .intrinsics import (
+    claim,
+    load,
+    per_line,
+    prefetch,
+    readable,
+    store,
+    use_widest_vectors,
+    writable,
+)
 from .jit import inline, inline_sum, kernel
 
 _CHUNK = 1 << 17  # Elements in a chunk.
@@ -103,7 +112,7 @@ def _scatter(
     squares: Array,
 ) -> None:
     """Each row has one owner, who takes its steps in order: repeated rows cannot race."""
-    line = 64 // param.itemsize
+    line = per_line(param)
     owner = claim(ticket)
     while owner < owners:
         for i in range(len(rows)):

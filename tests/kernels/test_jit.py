@@ -48,7 +48,7 @@ def test_damage_and_edits_to_any_kernel_file_cause_a_recompile(checkout):
     entry.write_bytes(entry.read_bytes()[:100])
     assert run_python(SUMS, checkout, AXES="1") == first
     source = checkout / "kernels/cpu/reducers.py"
-    source.write_text(source.read_text().replace("total += select", "total -= select"))
+    source.write_text(source.read_text().replace("totals + (values", "totals - (values"))
     assert run_python(SUMS, checkout, AXES="1") != first
 
 

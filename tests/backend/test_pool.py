@@ -1,0 +1,20 @@
+import numpy as np
+
+from fastgrad.backend import pool
+from fastgrad.backend.memory import address
+
+
+def large():
+    return pool.empty(np, (2**12, 2**10 + 1), np.dtype(float))
+
+
+def test_a_block_is_reused_only_once_every_view_of_it_is_gone():
+    first = large()
+    start, view = address(first), first.T[1:].view(np.int64)
+    view[...] = 7
+    del first
+    second = large()
+    second[...] = 0
+    assert (view == 7).all()
+    del view
+    assert address(large()) == start
