@@ -10,7 +10,7 @@ import numpy as np
 
 from fastgrad.backend import Array, checks
 from fastgrad.backend.choice import library, on_device
-from fastgrad.per_sample.shares import Share, Total
+from fastgrad.per_sample.shares import OnlyValid, Share, Total
 from fastgrad.per_sample.walk import uses_of
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import plain, wrap
@@ -102,12 +102,14 @@ def per_sample_grads(losses: Tensor, params: Iterable[Tensor] | Tensor) -> PerSa
     if not params or len(set(nodes)) < len(params):
         raise ValueError("params must be one or more distinct leaf tensors that require grad.")
 
-    seed = library().ones(losses.shape, losses.dtype) if losses._valid is None else losses._valid
-    uses = uses_of(set(nodes), losses._required_history(), seed.astype(losses.dtype))
+    seed = library().ones(losses.shape, losses.dtype)
+    uses = uses_of(set(nodes), losses._required_history(), seed)
     shares = [
         uses[node][0]
         if len(uses[node]) == 1
         else Total(uses[node], len(seed), node.shape, node.dtype)
         for node in nodes
     ]
+    if losses._valid is not None:
+        shares = [OnlyValid(share, losses._valid) for share in shares]
     return PerSampleGrads(params, shares)

@@ -126,6 +126,25 @@ class ThroughView(Share):
         return self._placed(self._share.weighted_sum(weights, kept))
 
 
+class OnlyValid(Share):
+    """Zero for the samples whose loss is hidden, even where their gradient is not finite."""
+
+    def __init__(self, share: Share, valid: Array) -> None:
+        super().__init__(share.batch, share.shape)
+        self._share, self._valid = share, valid
+
+    def form(self, samples: slice) -> Array:
+        return _select(self._share.form(samples), self._valid[samples])
+
+    def squares(self) -> Array:
+        return _select(self._share.squares(), self._valid)
+
+    def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
+        return self._share.weighted_sum(
+            weights, self._valid if kept is None else kept & self._valid
+        )
+
+
 class Total(Share):
     """The sum over a parameter's uses, of which there may be none."""
 

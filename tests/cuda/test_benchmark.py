@@ -1,19 +1,14 @@
 """The GPU benchmark runs and checks its results. At this size its times mean nothing."""
 
-import runpy
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.support import ROOT
+from benchmarks import gpu
 
 from .launches import on_cuda
 
 pytestmark = on_cuda
-
-# By path, because another installed package may have the name `benchmarks`.
-gpu = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks" / "gpu.py")))
 
 SHRINK = 100
 

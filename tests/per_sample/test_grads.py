@@ -76,8 +76,11 @@ def test_a_sample_that_is_not_finite_is_dropped_with_a_warning(loss):
 
 def test_a_hidden_loss_counts_as_zero():
     w = leaf(2)
-    losses = fg.as_masked_tensor(w * [1, 3], [False, True])
-    assert_equal(fg.per_sample_grads(losses, [w])[w], [0, 3])
+    losses = fg.as_masked_tensor(w * [np.nan, 3], [False, True])
+    grads = fg.per_sample_grads(losses, [w])
+    assert_equal(grads[w], [0, 3])
+    assert_equal(grads.norms(), [0, 3])
+    assert_equal(grads.clipped_sum(1)[0], 1)
 
 
 @pytest.mark.parametrize(
