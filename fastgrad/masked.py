@@ -78,12 +78,20 @@ def std(
 
 
 def count(
-    data: Any, axis: Axis = None, *, where: Any = None, keepdims: bool = False, **spellings: Any
+    data: Any,
+    axis: Axis = None,
+    *,
+    where: Any = None,
+    keepdims: bool = False,
+    fill: int = 0,
+    **spellings: Any,
 ) -> Array:
-    """Return the number of valid entries over `axis`."""
+    """Return the number of valid entries over `axis`, or `fill` where there are none."""
+    _check_fill(fill, np.dtype(np.int64))
     values, mask = _values_and_mask(data, where)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
-    return _unwrapped(reduce("sum", values, mask, axes, keepdims=keepdims, count=True).counts)
+    counts = reduce("sum", values, mask, axes, keepdims=keepdims, count=True).counts
+    return _unwrapped(np.where(counts > 0, counts, int(fill)) if fill else counts)
 
 
 def _statistic(

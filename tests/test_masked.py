@@ -31,6 +31,10 @@ def test_where_broadcasts_and_leaves_nan_valid():
     assert_equal(fg.masked.mean(put(DATA), dim=-1, where=[[False], [True]], fill=-1), [-1, nan])
 
 
+def test_count_takes_a_fill_too():
+    assert_equal(fg.masked.count(put(DATA), 1, fill=-1), [2, -1])
+
+
 def test_a_variance_needs_more_than_ddof_entries():
     assert_equal(fg.masked.var(put(DATA), 0, ddof=1, fill=0), [0, 0, 0])
     assert_equal(fg.masked.var(put(DATA), correction=1), 2)
@@ -58,6 +62,8 @@ def test_a_numpy_ma_mask_hides_too():
         (DATA, {"where": [True, False]}, ValueError, "shape"),
         (DATA, {"axis": 2}, np.exceptions.AxisError, "axis 2"),
         (DATA, {"axis": (0, 0)}, ValueError, "repeated"),
+        (DATA, {"axis": 1.0}, TypeError, "integer"),
+        (DATA, {"dtype": float}, TypeError, "no argument named dtype"),
         (DATA, {"fill": None}, TypeError, "fill"),
         ([1, 2], {"fill": nan}, ValueError, "fill"),
         ([1j], {}, TypeError, "dtype"),

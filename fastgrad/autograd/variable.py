@@ -24,6 +24,7 @@ class Variable:
     _array: Array
     _valid: Array | None = None  # A mask; `numpy.ma` would read `_mask` as its opposite.
     _node: Node | None = None
+    _leaf: Node | None = None
     _base: Self | None = None
     _storage: Storage | None = None
     _grad: Self | None = None
@@ -124,11 +125,13 @@ class Variable:
             )
         if self._base is not None:
             self._become_base_beside(self)
-        self._node = Node(self, self._array, None, ())
+        # Graphs that were built before a pause in tracking still lead here.
+        self._node = self._leaf = self._leaf or Node(self, self._array, None, ())
         self._accumulates = True
 
     def _stop_tracking(self) -> None:
         self._frozen = self._base is not None
+        self._grad = self._grad if self._accumulates else None
         self._node, self._accumulates = None, False
 
     def _write(self, values: Array, source: Self | None, entries: Entries | None = None) -> None:
@@ -137,7 +140,7 @@ class Variable:
         They must have this variable's dtype, and broadcast to what they replace.
         """
         if self._read_only:
-            raise ValueError("This tensor is read-only, as broadcasts are; write to a copy().")
+            raise ValueError("This tensor is read-only; write to a copy().")
         base, storage = self._family_base(), self._shared_storage()
         tracked = self._is_tracked() or (source is not None and source._is_tracked())
         recorded = tracked and mode.recording
@@ -156,7 +159,12 @@ class Variable:
         _require_float(self._array, "write to a float tensor, or detach() the source")
         base, bases = self._family_base(), self._shared_storage().bases
         others = [other for other in bases.values() if other is not base] if bases else []
-        if any(other._is_tracked() for other in ([*others, base] if self._frozen else others)):
+        if self._frozen and not base._is_tracked():
+            raise RuntimeError(
+                "This write cannot be recorded: the target is a view taken under no_grad, which "
+                "stays untracked. Write through its base, or to a copy()."
+            )
+        if self._frozen or any(other._is_tracked() for other in others):
             raise RuntimeError(
                 "This write cannot be recorded: the target comes from detach() or from a view "
                 "taken under no_grad, or shares memory with one, and another tensor on that memory "

@@ -64,7 +64,10 @@ class Linear(Module):
 
 
 class ReLU(Module):
-    """`maximum(input, 0)`."""
+    """`maximum(input, 0)`. `inplace` is PyTorch's hint to save memory; the input is never changed."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
 
     def __repr__(self) -> str:
         return "ReLU()"

@@ -95,10 +95,15 @@ class Selection(Op):
         return Patch(self, grad)
 
     def add(self, array: Array, values: Array) -> None:
+        target, rows = self._front(array), self._listed(values)
         if self._unique:
-            self._front(array)[self._indices] += self._listed(values)
-        else:
-            library_of(array).add.at(self._front(array), self._indices, self._listed(values))
+            target[self._indices] += rows
+            return
+        # A float16 would stop growing after 2,048 repeats.
+        wide = target.astype(np.promote_types(target.dtype, np.float32), copy=False)
+        library_of(array).add.at(wide, self._indices, rows.astype(wide.dtype, copy=False))
+        if wide.dtype != target.dtype:
+            target[...] = wide
 
     def write(self, array: Array, values: Array) -> None:
         """Assign `values`, which have the result's shape. With a repeated index the last wins."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastgrad.backend import Array
 from fastgrad.backend.memory import Shape, may_overlap
-from fastgrad.ops.base import Op, broadcast_axis, mixes_samples, no_sample_rule
+from fastgrad.ops.base import Op, broadcast_axis, no_sample_rule
 
 
 def _rows(x: Array) -> Array:
@@ -107,7 +107,7 @@ class Linear(Op):
 
     def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
         if axis == len(out_shape) - 1:
-            raise mixes_samples(self.name)
+            raise no_sample_rule("linear when its output features are the samples")
         return None if index else axis
 
     def factors(

@@ -1,10 +1,12 @@
 """Reductions over a set of axes, and functions along one."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from fastgrad.backend import Array, Statistic
+from fastgrad.backend.choice import library
 from fastgrad.backend.memory import Shape, inverse_order
 from fastgrad.backend.reduce import reduce, reduce_all, result_dtype
 from fastgrad.ops.base import OUT, Op, mixes_samples
@@ -82,21 +84,28 @@ class Moment(Reduction):
             grad = np.where(out == 0, 0, grad / out / 2)
         grad = grad.astype(np.promote_types(dtype, np.float32), copy=False)
         if x is not None:
+            deviations = _widened(x)
+            for _ in range(2):  # The second round removes the first mean's rounding error.
+                deviations = deviations - self._mean(deviations)
             if mask is None:
-                mean = reduce_all("mean", x, self.axes, True)
                 grad = grad if count > self.ddof else grad * math.nan
             else:
-                mean = reduce("mean", x, mask, self.axes, keepdims=True).values
                 mask = mask & (count > self.ddof)
-            grad = 2 * grad * (x - mean)
+            grad = 2 * grad * deviations
         return np.broadcast_to(grad, shape) if mask is None else np.where(mask, grad, 0)
+
+    def _mean(self, x: Array) -> Array:
+        x = library().asarray(x)
+        if self.mask is None:
+            return reduce_all("mean", x, self.axes, True)
+        return reduce("mean", x, self.mask, self.axes, keepdims=True).values
 
 
 class Prod(Reduction):
     name = "prod"
 
     def forward(self, x: Array) -> Array:
-        return x.prod(self.axes, keepdims=self.keepdims)
+        return _rounded_once(lambda x: x.prod(self.axes, keepdims=self.keepdims), x)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)
@@ -106,7 +115,7 @@ class Prod(Reduction):
         def before(rows: Array) -> Array:
             return np.concatenate([np.ones_like(rows[..., :1]), rows[..., :-1]], -1).cumprod(-1)
 
-        rows = self.as_rows(x)
+        rows = self.as_rows(_widened(x))
         others = before(rows) * before(rows[..., ::-1])[..., ::-1]
         return self.aligned(grad, shape) * self.from_rows(others, shape)
 
@@ -159,6 +168,13 @@ class Norm(Reduction):
 
 def _widened(x: Array) -> Array:
     return x.astype(np.promote_types(result_dtype("mean", x.dtype), np.float32), copy=False)
+
+
+def _rounded_once(accumulate: Callable[[Array], Array], x: Array) -> Array:
+    """Apply `accumulate`, in float64 if `x` is float16."""
+    if x.dtype != np.float16:
+        return accumulate(x)
+    return accumulate(x.astype(np.float64)).astype(x.dtype)
 
 
 def _peak(x: Array, axes: tuple[int, ...]) -> Array:
@@ -226,7 +242,9 @@ class Quantile(Reduction):
     def gradient(self, index: int, grad: Array, shape: Shape, x: Array) -> Array:
         ranks = self.from_rows(np.argsort(self.as_rows(x), kind="stable").argsort(), shape)
         position = (0.5 if self.q is None else self.q) * (self.length(shape) - 1)
-        weight = 1 - np.abs(ranks - position)
+        nans = np.isnan(x)
+        spoilers = nans.sum(self.axes, keepdims=True)  # As for max, they are what the result is.
+        weight = np.where(spoilers > 0, nans / spoilers, 1 - np.abs(ranks - position))
         return np.where(weight > 0, self.aligned(grad, shape) * weight, 0)
 
 
@@ -275,9 +293,7 @@ class Cumsum(Along):
     name = "cumsum"
 
     def forward(self, x: Array) -> Array:
-        if x.dtype == np.float16:
-            return x.cumsum(self.axis, np.float64).astype(x.dtype)
-        return x.cumsum(self.axis)
+        return _rounded_once(lambda x: x.cumsum(self.axis), x)
 
     def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
         return np.flip(np.flip(_widened(grad), self.axis).cumsum(self.axis), self.axis)
@@ -287,7 +303,7 @@ class Cumprod(Along):
     name = "cumprod"
 
     def forward(self, x: Array) -> Array:
-        return x.cumprod(self.axis)
+        return _rounded_once(lambda x: x.cumprod(self.axis), x)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)

@@ -66,6 +66,10 @@ class Optimizer:
         `grads` has one entry for each parameter, None to skip it, and is used in place of `.grad`.
         """
         members = self._members()
+        if len(members) != len(self._states):
+            raise ValueError(
+                "Parameters were added to param_groups or removed; make a new optimizer."
+            )
         if grads is None:
             grads = [_own_gradient(param) for param, _ in members]
         elif not isinstance(grads, list | tuple) or len(grads) != len(members):
@@ -76,7 +80,7 @@ class Optimizer:
         for (param, group), grad, state in zip(members, grads, self._states, strict=True):
             if grad is not None:
                 array = operands.target(param, "A parameter")
-                updates.append(self._update(array, operands.gradient(grad), state, group))
+                updates.append(self._update(array, operands.gradient(grad, param), state, group))
                 written.append(param)
         run(updates)
         for param in written:

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.autograd.mode import no_grad
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import as_array, is_torch, split_mask, to_backend, view_of
-from fastgrad.backend.choice import on_device
+from fastgrad.backend.arrays import as_array, is_torch, split_mask, to_backend, to_library, view_of
+from fastgrad.backend.choice import library_of, on_device
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import bare, wrap
 
@@ -34,13 +33,18 @@ def count_write(value: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 
-def gradient(value: Any) -> Array:
-    """Return a gradient's values, with zeros for any hidden ones."""
-    if isinstance(value, Tensor):
-        with no_grad():
-            return value._zero_filled()._array
-    value, valid = split_mask(value)
-    return as_array(value if valid is None else np.where(valid, value, 0))
+def mask_of(value: Any) -> Array | None:
+    """Return the mask of a masked tensor or a `numpy.ma` array."""
+    return value._valid if isinstance(value, Tensor) else split_mask(value)[1]
+
+
+def gradient(value: Any, param: Any) -> Array:
+    """Return a gradient's values, with zeros wherever it or its parameter is hidden."""
+    grad = value._array if isinstance(value, Tensor) else as_array(split_mask(value)[0])
+    for valid in (mask_of(value), mask_of(param)):
+        if valid is not None and valid.shape == grad.shape:  # Update refuses any other shape.
+            grad = np.where(to_library(valid, library_of(grad)), grad, 0)
+    return grad
 
 
 def learning_rate(value: Any) -> float | Array:

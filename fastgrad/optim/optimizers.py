@@ -41,8 +41,8 @@ class WNGrad(Optimizer):
         if not 0 < group["b0"] < math.inf:
             raise ValueError(f"b0 must be positive and finite, got {group['b0']}.")
         for name in ("lr", "epsilon"):
-            if not 0 <= group[name] < math.inf:
-                raise ValueError(f"{name} must be finite and not negative, got {group[name]}.")
+            if np.ndim(group[name]) or not 0 <= group[name] < math.inf:
+                raise ValueError(f"{name} must be a finite number from 0 up, got {group[name]}.")
 
     def _initial_state(self, param: Array, group: Group) -> State:
         return {"b": library_of(param).full(1, group["b0"], np.float64)}

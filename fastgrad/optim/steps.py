@@ -65,6 +65,8 @@ def sparse_wngrad(
 
     Indices run from 0 to `len(param) - 1`. Repeated ones each add their step.
     """
+    if operands.mask_of(param) is not None:
+        raise TypeError("sparse_wngrad does not take a masked param; use wngrad, or pass its data.")
     _run(_update(param, seq_b, grad, lr, epsilon, bare(indices, "sparse_wngrad")), param, seq_b)
     return param, seq_b
 
@@ -72,7 +74,7 @@ def sparse_wngrad(
 def _update(param: Any, seq_b: Any, grad: Any, lr: Any, epsilon: float, rows: Any) -> Update:
     targets = operands.target(param, "param"), operands.target(seq_b, "seq_b")
     rate = operands.learning_rate(lr)
-    return Update("caffe2", *targets, operands.gradient(grad), rate, float(epsilon), rows)
+    return Update("caffe2", *targets, operands.gradient(grad, param), rate, float(epsilon), rows)
 
 
 def _run(update: Update, *written: Any) -> None:

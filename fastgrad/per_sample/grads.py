@@ -43,8 +43,10 @@ class PerSampleGrads:
 
     @np.errstate(over="ignore")
     def norms(self) -> Tensor:
-        """Return each sample's gradient norm over all the parameters, of shape (B,)."""
-        return wrap(self._norms.astype(np.result_type(*(param.dtype for param in self._params))))
+        """Return each sample's gradient norm over all the parameters, in at least float32."""
+        return wrap(
+            self._norms.astype(np.result_type(np.float32, *(param.dtype for param in self._params)))
+        )
 
     def weighted_sum(self, weights: Any) -> list[Tensor]:
         """Return, for each parameter, the sum of sample i's gradient times `weights[i]`."""
@@ -100,7 +102,10 @@ def per_sample_grads(losses: Tensor, params: Iterable[Tensor] | Tensor) -> PerSa
     leaves = [param._history() if isinstance(param, Tensor) else None for param in params]
     nodes = [node for node in leaves if node is not None and node.op is None]
     if not params or len(set(nodes)) < len(params):
-        raise ValueError("params must be one or more distinct leaf tensors that require grad.")
+        raise ValueError(
+            "params must be one or more distinct leaf tensors that require grad. Leave out frozen "
+            "ones, as in [p for p in params if p.requires_grad], and pass a view's base."
+        )
 
     seed = library().ones(losses.shape, losses.dtype)
     uses = uses_of(set(nodes), losses._required_history(), seed)

@@ -95,6 +95,11 @@ class Tensor(Variable, Methods):
         return dtype
 
     @property
+    def nbytes(self) -> int:
+        """The number of bytes that the entries take."""
+        return self.size * self.dtype.itemsize
+
+    @property
     def layout(self) -> str:
         """How the entries are stored: "strided"."""
         return "strided"
@@ -220,7 +225,10 @@ class Tensor(Variable, Methods):
 
     def _current_grad(self) -> Tensor | None:
         holder = self._grad_holder()
-        if holder is self or holder._grad is None:
+        if holder._grad is None:
+            return None
+        holder._grad.requires_grad = False  # Even after `w.grad += decay * w`.
+        if holder is self:
             return holder._grad
         grad = dispatch.view(holder._grad, Region(self._array, holder._array).forward)
         grad._read_only = overlaps_itself(self._array)

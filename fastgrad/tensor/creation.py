@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import checked_dtype, is_writable, split_mask, to_backend
+from fastgrad.backend.arrays import checked_dtype, is_writable, split_mask, to_backend, to_host
 from fastgrad.backend.choice import library
 from fastgrad.backend.memory import overlaps_itself
 from fastgrad.tensor import core
-from fastgrad.tensor.dispatch import holds_tensor, operand, wrap
+from fastgrad.tensor.dispatch import bare, holds_tensor, operand, wrap
 from fastgrad.tensor.shapes import astype, broadcast_to, copy
 
 if TYPE_CHECKING:
@@ -155,6 +155,10 @@ def full_like(
     return result.requires_grad_() if requires_grad else result
 
 
+def _bound(value: Any, function: str) -> Any:
+    return to_host(bare(value, function))[()] if holds_tensor(value) else value
+
+
 def arange(
     start: Any,
     stop: Any = None,
@@ -165,7 +169,7 @@ def arange(
 ) -> Tensor:
     """Return `numpy.arange([start,] stop[, step])` as a tensor."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
-    start, stop, step = (b.item() if isinstance(b, core.Tensor) else b for b in bounds)
+    start, stop, step = (_bound(bound, "arange") for bound in bounds)
     return _leaf(np.arange(start, stop, step, dtype=dtype), requires_grad)
 
 
@@ -179,6 +183,7 @@ def linspace(
     requires_grad: bool = False,
 ) -> Tensor:
     """Return `numpy.linspace` as a tensor."""
+    start, stop = _bound(start, "linspace"), _bound(stop, "linspace")
     return _leaf(np.linspace(start, stop, num, endpoint, dtype=dtype), requires_grad)
 
 

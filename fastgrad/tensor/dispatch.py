@@ -109,6 +109,8 @@ def view(tensor: Tensor, function: Callable[[Array], Array]) -> Tensor:
 
 def write(target: Tensor, value: Any, entries: Entries | None = None) -> None:
     """Assign `value` to all of `target`, or to those entries of it, casting as assignment does."""
+    if isinstance(value, np.generic) and type(value) in SCALAR_TYPES:
+        value = value.item()  # Unlike an array, a number that does not fit is refused.
     if isinstance(value, bool | int | float | list | tuple) and not holds_tensor(value):
         value = value if split_mask(value)[1] is not None else to_backend(value, target.dtype)
     value = operand(value)

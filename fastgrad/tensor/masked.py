@@ -134,11 +134,10 @@ def masked_tensor(data: Any, mask: Any = None, requires_grad: bool = False) -> M
 def as_masked_tensor(data: Any, mask: Any = None) -> MaskedTensor:
     """Return a differentiable view of `data` under `mask`, in which True means valid.
 
-    Arrays are not copied, so do not write to a bare `mask` afterwards.
+    `data` is not copied. The mask is, since a tensor's mask never changes.
     """
     values, valid = _checked(data, mask)
-    # A mask never changes, and a tensor could be written to without any raw access.
-    return masked_view(values, compact_copy(valid) if isinstance(mask, Tensor) else valid)
+    return masked_view(values, compact_copy(valid))
 
 
 def masked_nan(data: Any) -> MaskedTensor:

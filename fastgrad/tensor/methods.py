@@ -73,7 +73,8 @@ class Methods:
     abs, conj, square, sqrt = __abs__, _unary(ops.conjugate), _unary(ops.square), _unary(ops.sqrt)
     exp, log, sin, cos = _unary(ops.exp), _unary(ops.log), _unary(ops.sin), _unary(ops.cos)
     relu, sigmoid, tanh = _unary(ops.relu), _unary(ops.sigmoid), _unary(ops.tanh)
-    clip, round = elementwise.clip, elementwise.round
+    clip, round, __round__ = elementwise.clip, elementwise.round, elementwise.round
+    dot = products.dot
 
     sum, prod, count = reductions.sum, reductions.prod, reductions.count
     mean, var, std, norm = reductions.mean, reductions.var, reductions.std, reductions.norm

@@ -6,6 +6,7 @@ import string
 from typing import TYPE_CHECKING, Any
 
 from fastgrad.backend.memory import window
+from fastgrad.ops.elementwise import multiply
 from fastgrad.ops.products import Einsum, Matmul
 from fastgrad.tensor.dispatch import apply, deliver, operand, plain, view
 from fastgrad.tensor.shapes import copy
@@ -13,7 +14,7 @@ from fastgrad.tensor.shapes import copy
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
 
-__all__ = ["einsum", "matmul"]
+__all__ = ["dot", "einsum", "matmul"]
 
 _LABELS = string.ascii_uppercase + string.ascii_lowercase
 
@@ -22,6 +23,18 @@ def matmul(a: Any, b: Any, /, out: Any = None) -> Tensor:
     """Return the matrix product `a @ b`."""
     a, b = operand(a), operand(b)
     return deliver(apply(Matmul(a.shape, b.shape), a, b), out)
+
+
+def dot(a: Any, b: Any, out: Any = None) -> Tensor:
+    """Return `numpy.dot`: the sum over the last axis of `a` and the second-last of `b`."""
+    a, b = operand(a), operand(b)
+    if a.ndim == 0 or b.ndim == 0:
+        return deliver(apply(multiply, a, b), out)
+    if a.ndim == 1 or b.ndim <= 2:
+        return matmul(a, b, out)
+    Matmul(a.shape, b.shape)  # Checks the shared axis, which einsum would let broadcast.
+    left, right = _LABELS[: a.ndim - 1], _LABELS[a.ndim : a.ndim + b.ndim - 2]
+    return einsum(f"{left}y,{right}yz->{left}{right}z", a, b, out=out)
 
 
 def einsum(*arguments: Any, out: Any = None, optimize: Any = None) -> Tensor:

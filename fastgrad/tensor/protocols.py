@@ -18,7 +18,8 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {}
 
 # These only answer a question, and so lose nothing: the first need no values at all.
 _DESCRIPTIONS = (np.shape, np.ndim, np.size, np.result_type)
-_COMPARISONS = (np.allclose, np.array_equal, np.isclose)
+_COMPARISONS = (np.allclose, np.array_equal, np.isclose, np.argsort, np.nonzero)
+_WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 
 def override_namesakes(*modules: ModuleType) -> None:
@@ -45,9 +46,10 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return ours(*args, **kwargs)
     if function in _DESCRIPTIONS and args:
         return function(*(x._array if isinstance(x, core.Tensor) else x for x in args), **kwargs)
-    name = function.__name__
+    module = getattr(function, "__module__", None) or "numpy"
+    name = f"{module}.{function.__name__}".removeprefix("numpy.")
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
-        name = f"{ufunc.__name__}.{name}"
+        name = f"{ufunc.__name__}.{function.__name__}"
     if ours is not None:
         name += f" with {', '.join(sorted(kwargs.keys() - _keywords(ours)))}="
     return _on_raw_data(function, name, args, kwargs)
@@ -69,7 +71,8 @@ def _on_raw_data(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
         return read_only(to_host(value._array))
 
     out = kwargs.get("out")
-    targets = args[:1] if name.endswith(".at") else out if isinstance(out, tuple) else (out,)
+    writes_first = name.endswith(".at") or function in _WRITERS
+    targets = args[:1] if writes_first else out if isinstance(out, tuple) else (out,)
     if any(isinstance(target, core.Tensor) for target in targets):
         raise TypeError(f"fastgrad has no {name}, and NumPy's cannot write to a tensor; assign.")
     return function(*raw(args), **{key: raw(value) for key, value in kwargs.items()})

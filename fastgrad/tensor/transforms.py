@@ -109,7 +109,7 @@ def check_grad(f: Callable[..., Any], *arrays: Any, rtol: float = 1e-5, atol: fl
 
 
 def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    numbers = [argnums] if isinstance(argnums, int | np.integer) else list(argnums)
     if not all(-count <= i < count for i in numbers):
         raise TypeError(f"argnums is {argnums}, but {count} positional arguments were given.")
     if len({i % count for i in numbers}) < len(numbers):

@@ -154,6 +154,24 @@ def test_tracking_can_be_set_and_cleared():
         fg.broadcast_to(base, (2, 4)).requires_grad_()
 
 
+def test_pausing_tracking_keeps_a_leaf_and_drops_a_kept_gradient():
+    x = leaf()
+    h = x * x
+    x.requires_grad_(False).requires_grad_(True)
+    h.backward()
+    assert_equal(x.grad, [2, 4, 6])
+    (h.requires_grad_(False).requires_grad_(True) * 3).backward()
+    assert_equal(h.grad, [3, 3, 3])
+
+
+def test_a_gradient_stays_untracked():
+    x = leaf()
+    x.sum().backward()
+    x.grad += x
+    assert not x.grad.requires_grad
+    assert_equal(x.grad, [2, 3, 4])
+
+
 def test_no_grad_decorates_nests_and_is_local_to_its_thread():
     x, seen = leaf(), []
 

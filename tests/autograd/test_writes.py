@@ -93,6 +93,13 @@ def test_a_recorded_write_through_a_no_grad_view_raises():
         view[:1] = leaf([5])
 
 
+def test_a_no_grad_view_of_untracked_memory_takes_no_recorded_write():
+    with fg.no_grad():
+        view = fg.zeros(3)[:]
+    with pytest.raises(RuntimeError, match="stays untracked"):
+        view += leaf()
+
+
 def test_a_recorded_write_under_a_detached_leaf_raises():
     h = +leaf()
     other = h.detach().requires_grad_()
@@ -181,7 +188,8 @@ def test_a_scalar_index_gives_a_copy_as_in_numpy():
         (lambda x: x.__setitem__(..., np.ma.array([1, 2, 3], mask=[0, 1, 0])), TypeError),
         (lambda x: np.sum(fg.ones(3, np.int8), out=x), ValueError),
         (lambda x: np.add.at(x, [0], 1), TypeError),
-        (lambda x: np.copyto(x, 1), ValueError),
+        (lambda x: np.copyto(x, 1), TypeError),
+        (lambda x: x.__setitem__(0, np.float64("nan")), ValueError),
     ],
 )
 def test_a_refused_write_changes_nothing(write, error):

@@ -1,6 +1,5 @@
 """The GPU benchmark runs and checks its results. At this size its times mean nothing."""
 
-
 import pytest
 import torch
 

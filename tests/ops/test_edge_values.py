@@ -37,6 +37,7 @@ inf, nan = np.inf, np.nan
         (lambda x: fg.logaddexp(x, -inf), [-inf, 1e300], [0.5, 1]),
         (fg.logsumexp, [1e4, 1e4, -inf], [0.5, 0.5, 0]),
         (fg.nan_to_num, [nan, inf, 1], [0, 0, 1]),
+        (fg.median, [1, nan, 3], [0, 1, 0]),
         (fg.median, [4, 1, 9, 2], [0.5, 0, 0, 0.5]),
     ],
 )
@@ -80,3 +81,21 @@ def test_empty_reductions():
     assert x.grad.shape == (2, 0)
     with pytest.raises(ValueError, match="zero-size"):
         x.max(1)
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("f2", 1500), ("f4", 1e7), ("f8", 2.0**52)])
+@pytest.mark.parametrize("mask", [lambda x: x, fg.masked_nan])
+def test_the_gradient_of_var_does_not_cancel(dtype, offset, mask):
+    x = fg.tensor(offset + np.array([0, 1, 1]), dtype, requires_grad=True)
+    mask(x).var().backward()
+    assert_close(x.gradient(), np.array([-4, 2, 2]) / 9, rtol=4 * np.finfo(dtype).eps)
+
+
+def test_float16_products_and_repeated_indices_accumulate_wide():
+    x = fg.tensor([256, 256, 2**-8, 2**-8], np.float16, requires_grad=True)
+    assert_equal(x.prod(), 1)
+    x.prod().backward()
+    assert_equal(x.grad, [2**-8, 2**-8, 256, 256])
+    x.grad = None
+    x[np.zeros(5000, int)].backward()
+    assert_equal(x.grad, [5000, 0, 0, 0])

@@ -89,6 +89,7 @@ def test_bad_input():
         (lambda: fg.optim.WNGrad([w, w]), ValueError, "twice"),
         (lambda: fg.optim.WNGrad([w * 2]), ValueError, "computed"),
         (lambda: fg.optim.WNGrad([w], lr=-1), ValueError, "lr"),
+        (lambda: fg.optim.WNGrad([w], lr=np.ones(1)), ValueError, "lr"),
         (lambda: fg.optim.WNGrad([w], b0=0), ValueError, "b0"),
         (lambda: fg.optim.WNGrad([w], variant="adam"), ValueError, "variant"),
         (lambda: fg.optim.WNGrad([{"params": [w], "rate": 1}]), ValueError, "rate"),

@@ -81,6 +81,15 @@ def test_a_gradient_that_overlaps_the_parameter_is_read_first():
     assert_equal(whole[1:], 2 * np.arange(1, 100) - 1)
 
 
+def test_a_parameters_hidden_entries_take_no_part():
+    for param in (np.ma.array([1.0, 2], mask=[0, 1]), fg.masked_tensor([1.0, 2], [True, False])):
+        _, b = fg.optim.wngrad(param, np.ones(1), [1, np.nan], 1.0, epsilon=0)
+        assert_equal(param.data, [2, 2])
+        assert_equal(b, [2])
+        with pytest.raises(TypeError, match="masked param"):
+            fg.optim.sparse_wngrad(param, b, [1], [1], 1.0)
+
+
 def test_a_step_is_a_counted_write():
     w = fg.ones(2, requires_grad=True)
     twin = torch.nn.Parameter(torch.ones(2))

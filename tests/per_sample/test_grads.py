@@ -74,6 +74,12 @@ def test_a_sample_that_is_not_finite_is_dropped_with_a_warning(loss):
     assert_close(clipped, [0.6, 0.8])
 
 
+def test_norms_of_float16_do_not_overflow():
+    w = leaf([1], np.float16)
+    losses = (np.float16([[256], [1]]) @ w - 256) * 256
+    assert_equal(fg.per_sample_grads(losses, [w]).norms(), [65536, 256])
+
+
 def test_a_hidden_loss_counts_as_zero():
     w = leaf(2)
     losses = fg.as_masked_tensor(w * [np.nan, 3], [False, True])

@@ -74,8 +74,9 @@ def test_masked_tensor_copies_and_is_a_leaf():
     assert (x.sum().item(), x.is_leaf, x.is_contiguous(), data.grad) == (6, True, False, None)
 
 
-def test_as_masked_tensor_follows_its_data_and_keeps_its_mask():
-    w, mask = fg.tensor([1.0, 2, 3], requires_grad=True), fg.tensor([True, False, True])
+@pytest.mark.parametrize("convert", [np.array, put, fg.tensor])
+def test_as_masked_tensor_follows_its_data_and_keeps_its_mask(convert):
+    w, mask = fg.tensor([1.0, 2, 3], requires_grad=True), convert([True, False, True])
     data = +w
     x = fg.as_masked_tensor(data, mask)
     data *= 10

@@ -43,6 +43,7 @@ def test_a_missing_function_runs_on_untracked_values_only():
     assert_equal(np.sum(leaf().detach(), where=[True, False, True]), 6)
     for call, name in [
         (np.unique, "unique"),
+        (np.linalg.norm, "linalg.norm"),
         (np.add.accumulate, "add.accumulate"),
         (lambda x: np.sum(x, initial=1), "sum with initial="),
         (lambda x: np.block([[x]]), "block"),
