@@ -64,7 +64,7 @@ class Linear(Module):
 
 
 class ReLU(Module):
-    """`maximum(input, 0)`. `inplace` is PyTorch's hint to save memory; the input is never changed."""
+    """`maximum(input, 0)`. `inplace` is taken for PyTorch's sake; the input never changes."""
 
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = inplace

@@ -36,7 +36,7 @@ class Elementwise(Op):
         return self._saves[index]
 
     def gradient(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
-        return self._rules[index](grad, *saved)
+        return self._rules[index](grad, *saved) if saved else self._rules[index](grad)
 
     def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
         return broadcast_axis(axis, shape, out_shape)
