@@ -6,7 +6,7 @@ used, and a write through any member of a family becomes a step in the base's.
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -18,16 +18,31 @@ from fastgrad.backend import Array
 from fastgrad.backend.memory import compact_copy, may_overlap, overlaps_itself
 from fastgrad.ops.base import Op
 
+V = TypeVar("V", bound="Variable")
+
+_new = object.__new__
+
 
 class Variable:
-    # Most tensors are short-lived results, so all but the data defaults from the class.
+    # What every operation reads lives in slots. The rest defaults from the class.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_array",
+        "_base",
+        "_grad",
+        "_node",
+        "_storage",
+        "_valid",
+    )
+
     _array: Array
-    _valid: Array | None = None  # A mask; `numpy.ma` would read `_mask` as its opposite.
-    _node: Node | None = None
+    _valid: Array | None  # A mask; `numpy.ma` would read `_mask` as its opposite.
+    _node: Node | None
+    _base: Self | None
+    _storage: Storage | None
+    _grad: Self | None
     _leaf: Node | None = None
-    _base: Self | None = None
-    _storage: Storage | None = None
-    _grad: Self | None = None
     _accumulates = False  # The gradient adds up across passes, and never expires.
     _frozen = False  # A view that does not follow its base's history.
     _read_only = False  # CuPy has no such flag.
@@ -192,6 +207,14 @@ class Variable:
 
         found = walk(root, seed, wanted, free=not retain_graph)
         return [(holders[node], grad) for node, grad in found.items()]
+
+
+def blank(kind: type[V], array: Array, valid: Array | None = None) -> V:
+    """Return an untracked variable of that class on `array`."""
+    made = _new(kind)
+    made._array, made._valid = array, valid
+    made._node = made._base = made._storage = made._grad = None
+    return made
 
 
 def _require_float(data: Array, advice: str) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.autograd.regions import Region
-from fastgrad.autograd.variable import Variable
+from fastgrad.autograd.variable import Variable, blank
 from fastgrad.backend import Array, Statistic
 from fastgrad.backend.arrays import read_only, to_host
 from fastgrad.backend.memory import Shape, overlaps_itself, zeros_like_strided
@@ -39,6 +39,9 @@ class Tensor(Variable, Methods):
     _base: Tensor | None
     _grad: Tensor | None
     _name: str | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return blank(cls, None)
 
     def __init__(
         self,

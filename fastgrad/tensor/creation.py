@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from fastgrad.autograd.variable import blank
 from fastgrad.backend import Array
 from fastgrad.backend.arrays import checked_dtype, is_writable, split_mask, to_backend, to_host
 from fastgrad.backend.choice import library
@@ -87,9 +88,9 @@ def rebuild(
     name: str | None,
 ) -> Tensor:
     """Unpickle a tensor."""
-    result = object.__new__(kind)
-    result._array, result._name = to_backend(values).copy("K"), name
-    result._valid = None if mask is None else to_backend(mask).copy("K")
+    valid = None if mask is None else to_backend(mask).copy("K")
+    result = blank(kind, to_backend(values).copy("K"), valid)
+    result._name = name
     return result.requires_grad_(requires_grad)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastgrad.autograd.mode import mode
 from fastgrad.autograd.regions import Entries
-from fastgrad.autograd.variable import Variable
+from fastgrad.autograd.variable import Variable, blank
 from fastgrad.backend import Array
 from fastgrad.backend.arrays import as_array, split_mask, to_backend, to_library, view_of
 from fastgrad.backend.choice import library, library_of
@@ -24,14 +24,10 @@ if TYPE_CHECKING:
 # Scalars stay as they are, so that Python's keep their weak type in promotion.
 SCALAR_TYPES = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
 
-_new = object.__new__
-
 
 def wrap(data: Array) -> Tensor:
     """Return an untracked tensor on a backend array."""
-    tensor = _new(core.Tensor)
-    tensor._array = data
-    return tensor
+    return blank(core.Tensor, data)
 
 
 def operand(value: Any) -> Any:
@@ -86,7 +82,7 @@ def apply(op: Op, *operands: Any) -> Tensor:
             operands, arrays = _converted(op, operands)
             break
     data = op.forward(*arrays)
-    result = wrap(data if type(data) is np.ndarray else library().asarray(data))
+    result = blank(core.Tensor, data if type(data) is np.ndarray else library().asarray(data))
     if mode.recording and data.dtype.kind == "f":
         result._record(op, operands)
     return result

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fastgrad.autograd.graph import Node
 from fastgrad.autograd.mode import mode
+from fastgrad.autograd.variable import blank
 from fastgrad.backend import Array, Statistic
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library
@@ -42,7 +43,7 @@ class MaskedTensor(Tensor):
         self.requires_grad = requires_grad
 
     def _sibling(self, data: Array) -> Tensor:
-        return _wrap_masked(data, self._valid)
+        return blank(MaskedTensor, data, self._valid)
 
     def _zero_filled(self) -> Tensor:
         return self.filled(self.dtype.type(0))
@@ -65,7 +66,7 @@ class MaskedTensor(Tensor):
     ) -> Tensor:
         op = Moment(name, axes, keepdims, ddof, self._valid)
         values = op.forward(self._array)
-        result = _wrap_masked(values, library().asarray(op.counts > ddof))
+        result = blank(MaskedTensor, values, library().asarray(op.counts > ddof))
         if mode.recording and values.dtype.kind == "f":
             result._record(op, [self])
         return result
@@ -110,15 +111,9 @@ class MaskedTensor(Tensor):
         raise TypeError("A plain array would lose the mask; use filled(value) or to_numpy_ma().")
 
 
-def _wrap_masked(data: Array, mask: Array) -> MaskedTensor:
-    result = object.__new__(MaskedTensor)
-    result._array, result._valid = data, mask
-    return result
-
-
 def masked_view(tensor: Tensor, mask: Array) -> MaskedTensor:
     """Return the view of all of `tensor` under `mask`, which nobody may write to."""
-    result = _wrap_masked(tensor._array.view(), mask)
+    result = blank(MaskedTensor, tensor._array.view(), mask)
     result._become_view_of(tensor)  # type: ignore[arg-type]
     return result
 

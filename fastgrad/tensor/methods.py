@@ -50,6 +50,8 @@ def _power(base: Any, exponent: Any) -> Tensor:
 
 
 class Methods:
+    __slots__ = ()
+
     __add__, __radd__, __iadd__ = _arithmetic(_binary(ops.add))
     __sub__, __rsub__, __isub__ = _arithmetic(_binary(ops.subtract))
     __mul__, __rmul__, __imul__ = _arithmetic(_binary(ops.multiply))

@@ -23,7 +23,8 @@ from .reducers import INTEGER_SUM, REDUCERS, Reducer
 
 _CHUNK = 1 << 17  # Entries in a chunk.
 _DEPTH = 8  # Entries of each slice that one sweep across a tile takes.
-_AHEAD = 64  # How many reads early a sweep along a slice asks for memory.
+_LONGEST = 64  # Reads in a block, which must still be in the L1 cache for a second pass.
+_AHEAD = 128  # How many reads early a sweep along a slice asks for memory.
 _MIN_PIECE = 256  # Shorter pieces would make the partial states a large share of the traffic.
 _NO_COUNTS = np.empty(0, np.int64)
 
@@ -153,7 +154,7 @@ def _along(reducer: Reducer) -> Callable[..., None]:
     ) -> None:
         values, mask, stride = source
         # Float64 has no wider type to absorb rounding, so no lane may run longer than NumPy's do.
-        most = 16 if per_line(values) == 8 else _AHEAD
+        most = 16 if per_line(values) == 8 else _LONGEST
         leap = _moved((0, 0), WIDTH, _known(stride))
         ahead = _moved((0, 0), _AHEAD, leap)
         for j in range(columns):
