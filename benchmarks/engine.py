@@ -38,7 +38,8 @@ def _small_operations() -> str:
         gradient = autograd.grad(lambda x: _chain(x, peer("autograd.numpy")))
         peers["autograd"] = lambda: gradient(START)
     check(peers, ours())
-    times = race({"fastgrad": ours, **peers})
+    # No threads are at work here, so turns can be short enough to share the machine's drift.
+    times = race({"fastgrad": ours, **peers}, rounds=150, pause=0, turn=0.015)
     return row(
         "200 operations on 16 floats, forward and backward", times.pop("fastgrad"), times, 1.2
     )
@@ -60,7 +61,7 @@ def _row_by_row() -> Iterator[str]:
     ours = {f"fastgrad {height}": _fill_and_read(fg, height) for height in (500, 5000)}
     peers = {"PyTorch": _fill_and_read(torch, 500)} if (torch := peer("torch")) else {}
     check({**ours, **peers}, np.full(64, 2))
-    times = race({**ours, **peers})
+    times = race({**ours, **peers}, rounds=15, pause=0)
     few, many = times.pop("fastgrad 500"), times.pop("fastgrad 5000")
     yield row("fill and read 500 rows of 64 one by one, and backward", few, times, None)
     yield row("the same for 5,000 rows", many, {"ten times our 500 rows": 10 * few}, 0.8)

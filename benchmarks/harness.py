@@ -36,18 +36,20 @@ def check(contenders: Contenders, expected: Any, tolerance: float = 1e-3) -> Non
         np.testing.assert_allclose(result, expected, tolerance, tolerance, err_msg=name)
 
 
-def race(contenders: Contenders) -> dict[str, float]:
+def race(
+    contenders: Contenders, rounds: int = ROUNDS, pause: float = PAUSE, turn: float = TURN
+) -> dict[str, float]:
     """Return each contender's median time in milliseconds."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(PAUSE)
-            turn, end = [], time.perf_counter() + TURN
-            while not turn or time.perf_counter() < end:
+            time.sleep(pause)
+            calls, end = [], time.perf_counter() + turn
+            while not calls or time.perf_counter() < end:
                 start = time.perf_counter()
                 call()
-                turn.append(time.perf_counter() - start)
-            times[name].append(statistics.median(turn) * 1e3)
+                calls.append(time.perf_counter() - start)
+            times[name].append(statistics.median(calls) * 1e3)
     return {name: statistics.median(turns) for name, turns in times.items()}
 
 

@@ -87,7 +87,7 @@ class ViewNode(Node):
 def walk(
     root: Node, seed: Array, wanted: Callable[[Node], bool], *, free: bool, since: int = 0
 ) -> dict[Node, Array]:
-    """Return the gradients of the `wanted` nodes, each in a buffer of its own.
+    """Return the gradients of the `wanted` nodes whose tensors live, each in a buffer of its own.
 
     Nodes are visited newest first, so each one's gradient is complete when its turn comes. Those
     older than `since` are left alone.
@@ -99,7 +99,7 @@ def walk(
     while queue:
         node = heappop(queue)[1]
         grad, owned = pending.pop(node)
-        if wanted(node):
+        if node.owner() is not None and wanted(node):
             grad = found[node] = node.buffer(grad, owned)
             owned = False
         op = node.op
@@ -111,10 +111,12 @@ def walk(
             if parent.time < since:
                 continue
             shape = parent.shape
-            if saved:
-                part = op.gradient(index, grad, shape, *unpack(saved, op.name))
-            else:
+            if not saved:
                 part = op.gradient(index, grad, shape)
+            elif len(saved) == 1:  # The usual case. A call with * is slow enough to show.
+                part = op.gradient(index, grad, shape, saved[0].get(op.name))
+            else:
+                part = op.gradient(index, grad, shape, *unpack(saved, op.name))
             total = pending.get(parent)
             if total is None:
                 heappush(queue, (-parent.time, parent))

@@ -47,17 +47,18 @@ class Saved:
             self.version = storage.version
             storage.saved.add(weakref.ref(self, storage.saved.discard))
 
-
-def unpack(saved: Sequence[Saved], operation: str) -> list[Array]:
-    """Return the saved values, unless one has been overwritten."""
-    arrays = []
-    for value in saved:
-        if value.storage is not None and value.storage.version != value.version:
+    def get(self, operation: str) -> Array:
+        """Return the value, unless it has been overwritten."""
+        if self.storage is not None and self.storage.version != self.version:
             raise RuntimeError(
                 f"A tensor that the gradient of {operation} needs has been overwritten: received "
-                f"tensor_version:{value.storage.version} != wrapper_version_snapshot:"
-                f"{value.version}. It was written through detach(), under no_grad or by an "
+                f"tensor_version:{self.storage.version} != wrapper_version_snapshot:"
+                f"{self.version}. It was written through detach(), under no_grad or by an "
                 "optimizer. Write after backward, or to a copy()."
             )
-        arrays.append(value.array)
-    return arrays
+        return self.array
+
+
+def unpack(saved: Sequence[Saved], operation: str) -> list[Array]:
+    """Return all of the saved values."""
+    return [value.get(operation) for value in saved]

@@ -36,7 +36,10 @@ class Elementwise(Op):
         return self._saves[index]
 
     def gradient(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
-        return self._rules[index](grad, *saved) if saved else self._rules[index](grad)
+        rule = self._rules[index]
+        if len(saved) > 1:
+            return rule(grad, *saved)
+        return rule(grad, saved[0]) if saved else rule(grad)  # Much quicker than a call with *.
 
     def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
         return broadcast_axis(axis, shape, out_shape)
