@@ -16,7 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-# Waking a thread costs about 30 µs, which only some 200 µs of streaming repays.
+# Waking a thread costs 30 to 100 µs, which only some 200 µs of streaming repays.
 SERIAL_BYTES = 1 << 21
 
 _limit: int | None = None
