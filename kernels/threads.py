@@ -1,6 +1,6 @@
 """The threads that CPU kernels share.
 
-Numba's own `parallel=True` is avoided: its OpenMP layer spins against OpenBLAS and does not
+Numba's own parallel loops are avoided: its OpenMP layer spins against OpenBLAS and does not
 survive a fork, and its workqueue layer aborts when two Python threads call it. Here a kernel
 releases the GIL and claims chunks from an atomic counter until none are left. Chunks depend on
 the problem alone, and partial results are combined in chunk order, so the number of threads
