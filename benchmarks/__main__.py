@@ -7,7 +7,9 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import fastgrad as fg
 from benchmarks.harness import HEADER
+from fastgrad.backend.choice import _cuda_obstacle
 
 CPU = ("reduce", "wngrad", "outer", "engine", "startup")
 PACKAGES = "fastgrad numpy numba torch jax numbagg bottleneck opacus mygrad autograd"
@@ -27,22 +29,12 @@ def _processor() -> str:
     return names[0] if names else platform.processor()
 
 
-def _device_answers() -> bool:
-    try:
-        import cupy
-
-        return cupy.cuda.runtime.getDeviceCount() > 0
-    except (ImportError, RuntimeError):
-        return False
-
-
 def main() -> None:
     names = sys.argv[1:] or [*CPU, "gpu"]
     if unknown := set(names) - {*CPU, "gpu"}:
         sys.exit(f"No benchmark is named {', '.join(unknown)}; choose from {', '.join(CPU)}, gpu.")
     # Tensors stay on the CPU. The GPU's benchmarks use plain arrays, which run where they live.
     os.environ["FASTGRAD_BACKEND"] = "cpu"
-    import fastgrad as fg
 
     print(f"{_processor()}, {fg.get_num_threads()} threads, Python {platform.python_version()}")
     print(", ".join(map(_version, PACKAGES.split())), end="\n\n")
@@ -51,7 +43,7 @@ def main() -> None:
     for name in (name for name in CPU if name in names):
         for row in importlib.import_module(f"benchmarks.{name}").rows():
             print(row, flush=True)
-    if "gpu" in names and _device_answers():
+    if "gpu" in names and not _cuda_obstacle():
         importlib.import_module("benchmarks.gpu").main()
     elif "gpu" in names:
         print("\nGPU: not run, as CuPy finds no device.")

@@ -107,12 +107,11 @@ def per_sample_grads(losses: Tensor, params: Iterable[Tensor] | Tensor) -> PerSa
             "ones, as in [p for p in params if p.requires_grad], and pass a view's base."
         )
 
-    seed = library().ones(losses.shape, losses.dtype)
-    uses = uses_of(set(nodes), losses._required_history(), seed)
+    uses = uses_of(set(nodes), losses._required_history())
     shares = [
         uses[node][0]
         if len(uses[node]) == 1
-        else Total(uses[node], len(seed), node.shape, node.dtype)
+        else Total(uses[node], len(losses), node.shape, node.dtype)
         for node in nodes
     ]
     if losses._valid is not None:

@@ -13,6 +13,7 @@ from fastgrad.autograd.graph import Node, walk
 from fastgrad.autograd.regions import Region
 from fastgrad.autograd.storage import Saved, unpack
 from fastgrad.backend import Array
+from fastgrad.backend.choice import library
 from fastgrad.backend.memory import Shape
 from fastgrad.backend.reduce import sum_to
 from fastgrad.ops.base import Op, Patch, mixes_samples, no_sample_rule
@@ -20,9 +21,10 @@ from fastgrad.per_sample.shares import Dense, Factored, OwnSlices, Share, Throug
 
 
 @np.errstate(all="ignore")
-def uses_of(leaves: Collection[Node], losses: Node, seed: Array) -> dict[Node, list[Share]]:
+def uses_of(leaves: Collection[Node], losses: Node) -> dict[Node, list[Share]]:
     """Return, for each leaf, the per-sample gradients from each of its uses. Frees nothing."""
     uses: dict[Node, list[Share]] = defaultdict(list)
+    seed = library().ones(losses.shape, losses.dtype)
     if len(seed) == 0:
         return uses
     if len(seed) == 1:  # An axis of length 1 cannot be told from a broadcast, and need not be.
@@ -68,7 +70,8 @@ def uses_of(leaves: Collection[Node], losses: Node, seed: Array) -> dict[Node, l
                     labelled[parent] = own, labelled[parent][1] + part
                 else:
                     raise mixes_samples(name)
-    for reader in shared.values():
+    if shared:
+        reader = next(iter(shared.values()))
         raise no_sample_rule(f"a computed tensor that all samples share in {reader}")
     return uses
 

@@ -48,15 +48,10 @@ def holds_tensor(value: Any) -> bool:
     return not set(map(type, value)) <= SCALAR_TYPES and any(map(holds_tensor, value))
 
 
-def as_tensor(value: Any) -> Tensor:
-    """Return `value` as a tensor. A bare array is copied, as writes to it cannot be counted."""
-    value = operand(value)
-    return value if isinstance(value, core.Tensor) else wrap(compact_copy(value))
-
-
 def plain(value: Any, function: str) -> Tensor:
-    """Return `value` as a tensor with no mask."""
-    tensor = as_tensor(value)
+    """Return `value` as a tensor with no mask. A bare array is copied: its writes go uncounted."""
+    value = operand(value)
+    tensor = value if isinstance(value, core.Tensor) else wrap(compact_copy(value))
     if tensor._valid is not None:
         raise takes_no_mask(function)
     return tensor

@@ -18,7 +18,7 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {}
 
 # These only answer a question, and so lose nothing: the first need no values at all.
 _DESCRIPTIONS = (np.shape, np.ndim, np.size, np.result_type)
-_COMPARISONS = (np.allclose, np.array_equal, np.isclose, np.argsort, np.nonzero)
+_QUESTIONS = (np.allclose, np.array_equal, np.isclose, np.argsort, np.nonzero)
 _WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 
@@ -63,7 +63,7 @@ def _on_raw_data(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
             return type(value)(map(raw, value))
         if not isinstance(value, core.Tensor):
             return value
-        if value._valid is not None or (value.requires_grad and function not in _COMPARISONS):
+        if value._valid is not None or (value.requires_grad and function not in _QUESTIONS):
             raise TypeError(
                 f"fastgrad has no {name}, and NumPy's would lose this tensor's gradient or mask. "
                 "If that is what you want, pass tensor.detach() or masked.filled(value)."
