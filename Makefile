@@ -4,14 +4,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-cuda lint bench
+# Without bytecode, each process that a test or a benchmark starts would parse fastgrad anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-examples test-reference test-cuda lint bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
 
-# The same suite on the Numba kernels and on the NumPy reference.
 test: $(VENV)/has-test
-	FASTGRAD_BACKEND=cpu $(PYTEST) --ignore tests/cuda
+	FASTGRAD_BACKEND=cpu $(PYTEST) --ignore tests/cuda --ignore tests/examples
+
+test-examples: $(VENV)/has-test
+	FASTGRAD_BACKEND=cpu $(PYTEST) tests/examples
+
+# The suite on the NumPy reference.
+test-reference: $(VENV)/has-test
 	FASTGRAD_BACKEND=numpy $(PYTEST) --ignore tests/cuda -m "not own_process"
 
 # And on CUDA: a device if one answers, else emulation. The last lines say which.

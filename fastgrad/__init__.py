@@ -1,8 +1,9 @@
 """Gradients beside NumPy: masked reductions, per-sample gradients and fused optimizer kernels.
 
-The public interface is the names here, and those in `masked`, `nn`, `optim` and `per_sample`.
+The public interface is the names here, and those in the modules that are imported first below.
 """
 
+from fastgrad import linalg as linalg
 from fastgrad import masked as masked
 from fastgrad import nn as nn
 from fastgrad import optim as optim
@@ -11,17 +12,33 @@ from fastgrad.autograd.mode import no_grad as no_grad
 from fastgrad.backend import get_num_threads as get_num_threads
 from fastgrad.backend import set_num_threads as set_num_threads
 from fastgrad.backend.choice import get_backend as get_backend
+from fastgrad.nn.expanded import call_for_per_sample_grads as call_for_per_sample_grads
+from fastgrad.per_sample.expanded import ExpandedWeight as ExpandedWeight
 from fastgrad.per_sample.grads import per_sample_grads as per_sample_grads
 from fastgrad.rng import *
+from fastgrad.tensor.average import *
+from fastgrad.tensor.calculus.check import *
+from fastgrad.tensor.calculus.custom import *
+from fastgrad.tensor.calculus.transforms import *
 from fastgrad.tensor.core import Tensor as Tensor
 from fastgrad.tensor.creation import *
 from fastgrad.tensor.creation import tensor as tensor
 from fastgrad.tensor.elementwise import *
+from fastgrad.tensor.labelled import *
 from fastgrad.tensor.masked import *
 from fastgrad.tensor.products import *
 from fastgrad.tensor.reductions import *
+from fastgrad.tensor.routines.calculus import *
+from fastgrad.tensor.routines.contractions import *
+from fastgrad.tensor.routines.joining import *
+from fastgrad.tensor.routines.padding import *
+from fastgrad.tensor.routines.picking import *
+from fastgrad.tensor.routines.repeating import *
+from fastgrad.tensor.routines.ufunc_methods import *
 from fastgrad.tensor.shapes import *
-from fastgrad.tensor.transforms import *
+from fastgrad.tensor.skipping_nan import *
+from fastgrad.tensor.sparse.classes import SparseTensor as SparseTensor
+from fastgrad.tensor.sparse.creation import *
 from fastgrad.tensor.ufuncs import *
 
 __version__ = "0.1.0"

@@ -2,47 +2,95 @@
 
 `where` is the mask, True where valid, and broadcasts. Without it NaN is what is hidden. A
 `numpy.ma` array's own mask hides entries too. Each function runs where `data` lives.
+
+`fill` stands in for a result that has no valid entry. An integer result cannot hold the default
+NaN: if it needs a `fill` and has none, the call raises ValueError.
 """
 
 import math
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from fastgrad.backend import Array, Hidden, Statistic
-from fastgrad.backend.arrays import split_mask, to_library
+from fastgrad.backend import Array, Hidden, Statistic, checks
+from fastgrad.backend.arrays import as_array, split_mask, to_library
 from fastgrad.backend.axes import Axis, degrees_of_freedom, reduced_axes
 from fastgrad.backend.choice import library_of, on_device
+from fastgrad.backend.groups import Axes
 from fastgrad.backend.reduce import reduce, result_dtype
+from fastgrad.ops.reductions import Quantile, Ranking, quantile_levels
+from fastgrad.ops.scans import Cumulative
 from fastgrad.tensor.dispatch import bare, broadcasts
 
-__all__ = ["count", "mean", "std", "sum", "var"]
+__all__ = [
+    "all",
+    "amax",
+    "amin",
+    "any",
+    "argmax",
+    "argmin",
+    "count",
+    "cumprod",
+    "cumsum",
+    "log_softmax",
+    "logsumexp",
+    "max",
+    "mean",
+    "median",
+    "min",
+    "norm",
+    "prod",
+    "quantile",
+    "softmax",
+    "std",
+    "sum",
+    "var",
+]
+
+_NUMBERS = int, float, np.integer, np.floating, np.bool_
 
 
-def sum(
-    data: Any,
-    axis: Axis = None,
-    *,
-    where: Any = None,
-    keepdims: bool = False,
-    fill: Any = 0,
-    **spellings: Any,
-) -> Array:
-    """Return the sum of the valid entries over `axis`, or `fill` where there are none."""
-    return _statistic("sum", data, axis, where, fill, 0, keepdims=keepdims, **spellings)
+class _Reduction(Protocol):
+    def __call__(
+        self,
+        data: Any,
+        axis: Axis = None,
+        *,
+        where: Any = None,
+        keepdims: bool = False,
+        fill: Any = ...,
+        **spellings: Any,
+    ) -> Array: ...
 
 
-def mean(
-    data: Any,
-    axis: Axis = None,
-    *,
-    where: Any = None,
-    keepdims: bool = False,
-    fill: Any = math.nan,
-    **spellings: Any,
-) -> Array:
-    """Return the mean of the valid entries over `axis`, or `fill` where there are none."""
-    return _statistic("mean", data, axis, where, fill, 0, keepdims=keepdims, **spellings)
+def _reduction(name: Statistic, default_fill: float, meaning: str) -> _Reduction:
+    def function(
+        data: Any,
+        axis: Axis = None,
+        *,
+        where: Any = None,
+        keepdims: bool = False,
+        fill: Any = default_fill,
+        **spellings: Any,
+    ) -> Array:
+        return _statistic(name, data, axis, where, keepdims, fill, 0, spellings)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Return {meaning} over `axis`."
+    return function
+
+
+sum = _reduction("sum", 0, "the sum of the valid entries")
+mean = _reduction("mean", math.nan, "the mean of the valid entries")
+prod = _reduction("prod", 1, "the product of the valid entries")
+max = amax = _reduction("max", math.nan, "the largest valid entry")
+min = amin = _reduction("min", math.nan, "the smallest valid entry")
+argmax = _reduction("argmax", -1, "the position of the first largest valid entry")
+argmin = _reduction("argmin", -1, "the position of the first smallest valid entry")
+all = _reduction("all", True, "whether every valid entry is true")
+any = _reduction("any", False, "whether some valid entry is true")
+norm = _reduction("norm", 0, "the Euclidean norm of the valid entries")
+logsumexp = _reduction("logsumexp", -math.inf, "`log(sum(exp(x)))` of the valid entries")
 
 
 def var(
@@ -58,7 +106,7 @@ def var(
 ) -> Array:
     """Return the variance of the valid entries, or `fill` where there are `ddof` or fewer."""
     ddof = degrees_of_freedom(ddof, correction)
-    return _statistic("var", data, axis, where, fill, ddof, keepdims=keepdims, **spellings)
+    return _statistic("var", data, axis, where, keepdims, fill, ddof, spellings)
 
 
 def std(
@@ -74,7 +122,7 @@ def std(
 ) -> Array:
     """Return the square root of `var`, or `fill` where `ddof` or fewer entries are valid."""
     ddof = degrees_of_freedom(ddof, correction)
-    return _statistic("std", data, axis, where, fill, ddof, keepdims=keepdims, **spellings)
+    return _statistic("std", data, axis, where, keepdims, fill, ddof, spellings)
 
 
 def count(
@@ -87,22 +135,134 @@ def count(
     **spellings: Any,
 ) -> Array:
     """Return the number of valid entries over `axis`, or `fill` where there are none."""
-    _check_fill(fill, np.dtype(np.int64))
+    if not _check_fill(fill, np.dtype(np.int64)):
+        raise ValueError("A count is an integer, which cannot hold fill=nan; pass an integer.")
     values, mask = _values_and_mask(data, where)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
-    counts = reduce("sum", values, mask, axes, keepdims=keepdims, count=True).counts
+    counts = library_of(values).asarray(Axes(values.shape, axes, keepdims, mask).counts(values))
     return _unwrapped(np.where(counts > 0, counts, int(fill)) if fill else counts)
 
 
+def median(
+    data: Any,
+    axis: Axis = None,
+    *,
+    where: Any = None,
+    keepdims: bool = False,
+    fill: Any = math.nan,
+    **spellings: Any,
+) -> Array:
+    """Return the median of the valid entries over `axis`."""
+    return quantile(data, 0.5, axis, where=where, keepdims=keepdims, fill=fill, **spellings)
+
+
+def quantile(
+    data: Any,
+    q: Any,
+    axis: Axis = None,
+    *,
+    where: Any = None,
+    keepdims: bool = False,
+    fill: Any = math.nan,
+    **spellings: Any,
+) -> Array:
+    """Return the `q`-th quantile of the valid entries, interpolated. `q`'s axes come first."""
+    levels, (values, mask) = quantile_levels(q), _values_and_mask(data, where)
+    _check_fill(fill, np.dtype(float))
+    if type(q) not in (int, float):  # As in NumPy, an array takes part in promotion.
+        values = values.astype(np.result_type(values.dtype, as_array(q).dtype), copy=False)
+    axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
+    groups = Axes(values.shape, axes, keepdims, mask)
+    ranking = Ranking(groups, values)
+    out = np.empty_like(ranking.largest, shape=levels.shape + ranking.largest.shape)
+    for place, level in np.ndenumerate(levels):
+        out[place] = Quantile(float(level), ranking, groups, fill).forward(values)
+    return _unwrapped(out)
+
+
+def softmax(
+    data: Any, axis: int | None = None, *, where: Any = None, fill: Any = 0, **spellings: Any
+) -> Array:
+    """Return the softmax along `axis`, by default the last, and `fill` in the hidden places."""
+    return _softmax(False, data, axis, where, fill, spellings)
+
+
+def log_softmax(
+    data: Any, axis: int | None = None, *, where: Any = None, fill: Any = math.nan, **spellings: Any
+) -> Array:
+    """Return the logarithm of `softmax`, and `fill` in the hidden places."""
+    return _softmax(True, data, axis, where, fill, spellings)
+
+
+def cumsum(
+    data: Any, axis: int | None = None, *, where: Any = None, fill: Any = math.nan, **spellings: Any
+) -> Array:
+    """Return the running sum along `axis` or else flattened, and `fill` where hidden."""
+    return _cumulative("cumsum", data, axis, where, fill, spellings)
+
+
+def cumprod(
+    data: Any, axis: int | None = None, *, where: Any = None, fill: Any = math.nan, **spellings: Any
+) -> Array:
+    """Return the running product along `axis` or else flattened, and `fill` where hidden."""
+    return _cumulative("cumprod", data, axis, where, fill, spellings)
+
+
 def _statistic(
-    name: Statistic, data: Any, axis: Axis, where: Any, fill: Any, ddof: float, **spellings: Any
+    name: Statistic,
+    data: Any,
+    axis: Axis,
+    where: Any,
+    keepdims: bool,
+    fill: Any,
+    ddof: float,
+    spellings: Any,
 ) -> Array:
     values, mask = _values_and_mask(data, where)
-    axes, keepdims = reduced_axes(values.ndim, axis, **spellings)
-    _check_fill(fill, result_dtype(name, values.dtype))
-    return _unwrapped(
-        reduce(name, values, mask, axes, keepdims=keepdims, fill=fill, ddof=ddof).values
+    axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
+    fits = _check_fill(fill, result_dtype(name, values.dtype))
+    result, counts = reduce(
+        name,
+        values,
+        mask,
+        axes,
+        keepdims=keepdims,
+        fill=fill if fits else 0,
+        ddof=ddof,
+        count=not fits,
     )
+    if not fits:
+        checks.require(counts.all(), _needs_fill)
+    return _unwrapped(result)
+
+
+def _softmax(log: bool, data: Any, axis: Axis, where: Any, fill: Any, spellings: Any) -> Array:
+    values, mask = _values_and_mask(data, where)
+    _check_fill(fill, np.dtype(float))
+    axis = -1 if axis is None and spellings.get("dim") is None else axis
+    return _along(values, mask, axis, spellings).softmax(values, log, fill)
+
+
+def _cumulative(
+    name: Literal["cumsum", "cumprod"], data: Any, axis: Axis, where: Any, fill: Any, spellings: Any
+) -> Array:
+    values, mask = _values_and_mask(data, where)
+    valid: Array = values == values if mask is Hidden.NAN else mask
+    if axis is None and spellings.get("dim") is None:
+        values, valid = values.reshape(-1), valid.reshape(-1)
+    groups = _along(values, valid, axis, spellings)
+    result = Cumulative(name, groups).forward(values)
+    if _check_fill(fill, result.dtype):
+        return groups.filled(result, fill)
+    checks.require(valid.all(), _needs_fill)
+    return result
+
+
+def _along(values: Array, mask: Array | Hidden, axis: Axis, spellings: Any) -> Axes:
+    axes, _ = reduced_axes(values.ndim, axis, **spellings)
+    if len(axes) != 1:
+        raise ValueError(f"This function runs along one axis, but got {axes}; reshape first.")
+    return Axes(values.shape, axes, mask=mask)
 
 
 def _values_and_mask(data: Any, where: Any) -> tuple[Array, Array | Hidden]:
@@ -123,13 +283,22 @@ def _values_and_mask(data: Any, where: Any) -> tuple[Array, Array | Hidden]:
     return values, mask if mask.shape == values.shape else np.broadcast_to(mask, values.shape)
 
 
-def _check_fill(fill: Any, dtype: np.dtype[Any]) -> None:
-    if not isinstance(fill, int | float | np.integer | np.floating):
+def _check_fill(fill: Any, dtype: np.dtype[Any]) -> bool:
+    """Raise unless `dtype` holds `fill`; but for NaN, which may never be needed, return False."""
+    if not isinstance(fill, _NUMBERS):
         raise TypeError(f"fill must be a number, not {type(fill).__name__}.")
-    if dtype.kind != "f" and not (
-        np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max and fill % 1 == 0
-    ):
+    if dtype.kind == "f" or fill != fill:
+        return dtype.kind == "f"
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not (low <= fill <= high and fill == int(fill)):
         raise ValueError(f"The result is {dtype}, which cannot hold fill={fill}; pass an integer.")
+    return True
+
+
+def _needs_fill() -> None:
+    raise ValueError(
+        "Some results have no valid entry, and an integer or boolean cannot be NaN; pass fill=."
+    )
 
 
 def _unwrapped(result: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The random stream behind initialisation. It runs on the host, so backends agree on it."""
+"""The random stream behind initialisation and dropout. It is the same on every backend."""
 
 import functools
 from typing import Any
@@ -14,8 +14,13 @@ def generator() -> "np.random.Generator":
     return np.random.default_rng()
 
 
+def next_key() -> int:
+    """Return 64 bits from which a kernel can make a whole array of draws, where that lives."""
+    return int(generator().integers(1 << 64, dtype=np.uint64))
+
+
 def manual_seed(seed: int) -> None:
-    """Make initialisation repeatable from here on."""
+    """Make initialisation and dropout repeatable from here on."""
     generator().bit_generator.state = np.random.default_rng(seed).bit_generator.state
 
 
@@ -26,4 +31,7 @@ def get_rng_state() -> dict[str, Any]:
 
 def set_rng_state(state: dict[str, Any]) -> None:
     """Return the stream to a state from `get_rng_state`."""
-    generator().bit_generator.state = state
+    try:
+        generator().bit_generator.state = state
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError("state must be what get_rng_state() returned.") from error

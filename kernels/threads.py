@@ -16,8 +16,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-# Waking a thread costs 30 to 100 µs, which only some 200 µs of streaming repays.
-SERIAL_BYTES = 1 << 21
+# Waking a thread costs 30 to 100 µs, which streaming repays from about this many bytes.
+SERIAL_BYTES = 3 << 20
 
 _limit: int | None = None
 
@@ -47,15 +47,17 @@ def run(kernel: Callable[..., None], threads: int, *args: object) -> None:
         kernel(ticket, *args)
         return
     workers: list[Future[None]] = []
+    held = list(args)  # A cancelled call stays queued for a while, and must not keep them alive.
     try:
         pool = _pool(get_num_threads())
         with contextlib.suppress(RuntimeError):  # No thread can start at interpreter shutdown.
-            workers.extend(pool.submit(kernel, ticket, *args) for _ in range(threads - 1))
+            workers.extend(pool.submit(lambda: kernel(ticket, *held)) for _ in range(threads - 1))
         kernel(ticket, *args)
     finally:
         for worker in workers:
             if not worker.cancel():
                 worker.result()
+        held.clear()
 
 
 @functools.cache

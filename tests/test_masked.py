@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import fastgrad as fg
-from tests.support import assert_close, assert_equal, put, run_python
+from tests.support import assert_close, assert_equal, put, raises_by_next_download, run_python
 
 nan = np.nan
 DATA = np.array([[1, nan, 3], [nan, nan, nan]])
@@ -65,7 +65,7 @@ def test_a_numpy_ma_mask_hides_too():
         (DATA, {"axis": 1.0}, TypeError, "integer"),
         (DATA, {"dtype": float}, TypeError, "no argument named dtype"),
         (DATA, {"fill": None}, TypeError, "fill"),
-        ([1, 2], {"fill": nan}, ValueError, "fill"),
+        ([1, 2], {"fill": 0.5}, ValueError, "fill"),
         ([1j], {}, TypeError, "dtype"),
     ],
 )
@@ -83,7 +83,7 @@ def test_a_gradient_is_not_dropped_silently():
 def test_the_numba_kernels_allocate_nothing_of_the_inputs_size(monkeypatch, axis):
     from fastgrad.kernels import cpu
 
-    monkeypatch.setattr("fastgrad.backend.reduce.kernels_for", lambda _: cpu)
+    monkeypatch.setattr("fastgrad.backend.slicing.kernels_for", lambda _: cpu)
     data, mask = np.ones((400, 8, 800))[:, :, ::2], np.ones((8, 400), bool)
     fg.masked.var(data, axis, where=mask)
     tracemalloc.start()
@@ -111,3 +111,40 @@ def test_weather_columns_match_numpy():
     for name in ("sum", "mean", "var"):
         expected = getattr(np, f"nan{name}")(table.to_numpy(), 0)
         assert_close(getattr(fg.masked, name)(put(table), 0), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("prod", [3, 1]),
+        ("max", [3, nan]),
+        ("amin", [1, nan]),
+        ("argmax", [2, -1]),
+        ("argmin", [0, -1]),
+        ("all", [True, True]),
+        ("any", [True, False]),
+        ("norm", [10**0.5, 0]),
+        ("logsumexp", [np.logaddexp(1, 3), -np.inf]),
+        ("median", [2, nan]),
+        ("cumsum", [[1, nan, 4], [nan] * 3]),
+        ("cumprod", [[1, nan, 3], [nan] * 3]),
+        ("softmax", [[1 / (1 + np.e**2), 0, 1 / (1 + np.e**-2)], [0] * 3]),
+        ("log_softmax", [[-np.log1p(np.e**2), nan, -np.log1p(np.e**-2)], [nan] * 3]),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"where": ~np.isnan(DATA)}], ids=["nan", "where"])
+def test_empty_slices_get_the_default_fill(name, expected, options):
+    assert_close(getattr(fg.masked, name)(put(DATA), 1, **options), expected)
+
+
+def test_several_quantiles_come_first():
+    assert_equal(fg.masked.quantile(put(DATA), [0, 0.25], 1, fill=-1), [[1, -1], [1.5, -1]])
+
+
+@pytest.mark.parametrize("name", ["max", "min", "cumsum", "cumprod"])
+def test_an_integer_result_needs_a_fill_only_where_nothing_is_valid(name):
+    function, data = getattr(fg.masked, name), put([[2], [5]])
+    assert_equal(function(data, 1).reshape(-1), [2, 5])
+    assert_equal(function(data, 1, where=[[True], [False]], fill=-1).reshape(-1), [2, -1])
+    with raises_by_next_download(ValueError, "fill"):
+        function(data, 1, where=[[True], [False]])

@@ -7,13 +7,16 @@ from heapq import heappop, heappush
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from fastgrad.autograd.kept import Kept
 from fastgrad.autograd.storage import Saved, unpack
 from fastgrad.backend import Array
 from fastgrad.backend.choice import library
-from fastgrad.backend.memory import dense_strides, zeros_strided
+from fastgrad.backend.memory import Strides, dense_strides, zeros_strided
 from fastgrad.backend.reduce import sum_to
-from fastgrad.ops.base import Op, Patch
+from fastgrad.backend.select import ordered_like
+from fastgrad.ops.base import Op, Patch, RowPatch
 
 Edge: TypeAlias = tuple[int, "Node", Sequence[Saved]]
 """A tracked input: its position, its history, and the values saved for its gradient."""
@@ -45,20 +48,21 @@ class Node:
             )
         return self.edges
 
-    def free(self) -> None:
-        """Let go of the inputs and the saved values."""
-        self.edges = None
+    def _strides_of(self, itemsize: int) -> Strides:
+        own = self.dtype.itemsize
+        return self.strides if itemsize == own else tuple([s // own for s in self.strides])
 
-    def zeros(self) -> Array:
-        """Return a gradient buffer laid out like the tensor, so that its views apply to it."""
-        return zeros_strided(library(), self.shape, self.strides, self.dtype)
+    def zeros(self, dtype: DTypeLike | None = None) -> Array:
+        """Return a gradient or a mask laid out like the tensor, so that its views apply to it."""
+        dtype = np.dtype(self.dtype if dtype is None else dtype)
+        return zeros_strided(library(), self.shape, self._strides_of(dtype.itemsize), dtype)
 
-    def buffer(self, grad: Array, owned: bool) -> Array:
-        """Return `grad` as such a buffer: itself if possible, else a copy."""
-        if owned and grad.strides == self.strides:
-            return grad
-        buffer = self.zeros()
-        buffer[...] = grad
+    def buffer(self, array: Array, owned: bool) -> Array:
+        """Return `array` as such a buffer: itself if possible, else a copy."""
+        if owned and array.strides == self._strides_of(array.itemsize):
+            return array
+        buffer = self.zeros(array.dtype)
+        buffer[...] = ordered_like(buffer, array)
         return buffer
 
     def fitted(self, grad: Array) -> Array:
@@ -67,34 +71,52 @@ class Node:
             grad = sum_to(grad, self.shape)
         return grad.astype(self.dtype, copy=False)
 
+    def plus(
+        self, total: tuple[Array, bool] | None, part: Array | Patch, owned: bool = False
+    ) -> tuple[Array, bool]:
+        """Add a part to the gradient so far. With each goes whether it may be written to."""
+        if isinstance(part, Patch):
+            buffer = self.zeros() if total is None else self.buffer(*total)
+            part.places.add(buffer, part.values)
+            return buffer, True
+        part = library().asarray(self.fitted(part))
+        if total is None:
+            return part, owned
+        return library().asarray(np.add(total[0], part, out=total[0] if total[1] else None)), True
+
 
 class ViewNode(Node):
-    """Takes a view of its one input."""
+    """Takes a view of its one input. It is never freed: `w.T` may be kept for the next graph."""
 
     __slots__ = ()
 
-    def __init__(self, owner: Any, data: Array, op: Op, base: Node) -> None:
+    def __init__(self, owner: Any, data: Array, op: Op, base: Node, has_views: bool) -> None:
         super().__init__(owner, data, op, [(0, base, ())])
-        # Nothing is a view of this node, so its buffers need not copy gaps or broadcasts.
-        if not data.flags.c_contiguous:
+        if not has_views and not data.flags.c_contiguous:  # Then gaps need not be copied.
             self.strides = dense_strides(self.shape, data.itemsize)
-
-    def free(self) -> None:
-        """Do nothing: a view such as `w.T` may be kept, and used again in the next graph."""
 
 
 @np.errstate(all="ignore")  # Rules compute both sides of a choice. A real NaN or inf still shows.
 def walk(
-    root: Node, seed: Array, wanted: Callable[[Node], bool], *, free: bool, since: int = 0
+    root: Node,
+    seed: Array,
+    masks: Kept,
+    wanted: Callable[[Node], bool],
+    *,
+    free: bool,
+    since: int = 0,
+    owned: bool = False,
+    rows: dict[Node, list[RowPatch]] | None = None,
 ) -> dict[Node, Array]:
     """Return the gradients of the `wanted` nodes whose tensors live, each in a buffer of its own.
 
     Nodes are visited newest first, so each one's gradient is complete when its turn comes. Those
-    older than `since` are left alone.
+    older than `since` are left alone. `seed` holds zeros outside the root's entry in `masks`,
+    and may be written to if `owned`. If `rows` is given, leaves' row-sparse gradients go there.
     """
     found = {}
     # With each gradient goes whether the walk owns it, and so may add to it in place.
-    pending: dict[Node, tuple[Array, bool]] = {root: (seed, False)}
+    pending: dict[Node, tuple[Array, bool]] = {root: (seed, owned)}
     queue = [(-root.time, root)]
     while queue:
         node = heappop(queue)[1]
@@ -106,37 +128,43 @@ def walk(
         if op is None:
             continue
         if op.consumes_grad:
-            grad = node.buffer(grad, owned)
-        for index, parent, saved in node.edges or node.live_edges():
+            grad, owned = node.buffer(grad, owned), True
+        kept = masks.take(node, op) if masks or op.drops or not grad.size else None
+        selective = kept is not None or op.drops
+        edges, rules = node.edges or node.live_edges(), op.rules
+        for index, parent, saved in edges:
             if parent.time < since:
                 continue
-            shape = parent.shape
-            if not saved:
-                part = op.gradient(index, grad, shape)
-            elif len(saved) == 1:  # The usual case. A call with * is slow enough to show.
-                part = op.gradient(index, grad, shape, saved[0].get(op.name))
+            shape, read = parent.shape, None
+            if selective:
+                if rows is not None and parent.op is None and (patch := op.row_gradient(grad)):
+                    rows.setdefault(parent, []).append(patch)
+                    continue
+                part, read = op.kept_gradient(index, grad, kept, shape, *unpack(saved, op.name))
+            elif rules and len(saved) < 2:  # The usual case. A call with * is slow enough to show.
+                part = rules[index](grad, saved[0].get(op.name)) if saved else rules[index](grad)
             else:
                 part = op.gradient(index, grad, shape, *unpack(saved, op.name))
             total = pending.get(parent)
+            if masks or selective:
+                masks.note(parent, op, read, total is None)
             if total is None:
                 heappush(queue, (-parent.time, parent))
             if isinstance(part, Patch):
-                buffer = parent.zeros() if total is None else parent.buffer(*total)
-                part.places.add(buffer, part.values)
-                pending[parent] = buffer, True
+                pending[parent] = parent.plus(total, part)
                 continue
             if part.shape != shape or part.dtype is not parent.dtype:
                 part = parent.fitted(part)
             # What comes out 0-d may be an immutable NumPy scalar, so it is never owned.
             if total is None and part is grad:
-                pending[parent] = part, op.consumes_grad
+                pending[parent] = part, owned and (len(edges) == 1 or op.consumes_grad)
             elif total is None:
-                pending[parent] = part, part.base is None and shape != ()
+                pending[parent] = part, (part.base is None or op.fresh) and shape != ()
             elif total[1]:
                 buffer = total[0]
                 buffer += part
             else:
                 pending[parent] = total[0] + part, shape != ()
-        if free:
-            node.free()
+        if free and type(node) is not ViewNode:
+            node.edges = None
     return found

@@ -20,6 +20,15 @@ class _Mode(threading.local):
 mode = _Mode()
 
 
+def require_outside_grad(function: str) -> None:
+    """Raise if the untracked gradients that `function` gives would hide a derivative."""
+    if mode.differentiating and mode.recording:
+        raise TypeError(
+            f"Inside a function that grad is differentiating, what {function} gives would count as "
+            "a constant. Nest another fg.grad, or say that this is meant with no_grad."
+        )
+
+
 class no_grad:
     """Stop recording in this thread, as a context manager or a decorator.
 

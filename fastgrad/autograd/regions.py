@@ -4,65 +4,142 @@ A view is known by its geometry alone: an offset, a shape and strides. A base's 
 base's own strides, so the same geometry finds the view's part of it, however the view was made.
 """
 
-from typing import Protocol
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import numpy as np
 
+from fastgrad.autograd.tiling import Geometry
 from fastgrad.backend import Array
-from fastgrad.backend.memory import Shape, address, is_dense, window
+from fastgrad.backend.choice import library_of
+from fastgrad.backend.masks import any_to, both, stretched
+from fastgrad.backend.memory import Shape, address, window
+from fastgrad.backend.owners import NOBODY, Owners, fold, tidy, varying
 from fastgrad.backend.reduce import sum_to
-from fastgrad.ops.base import Op, Patch, no_sample_rule
+from fastgrad.backend.select import ordered_like, select
+from fastgrad.ops.base import Op, Patch
 
 
 class Region(Op):
-    """Where a view lies in its base. As an operation, it takes that view."""
+    """Where a view lies in its base. As an operation, it takes that view, under `mask` if given.
+
+    Its methods take any array that is laid out like the base, in entries if not in bytes.
+    """
 
     name = "a view"
+    linear = True
 
-    def __init__(self, view: Array, base: Array) -> None:
+    def __init__(self, view: Array, base: Array, mask: Array | None = None) -> None:
         self.offset = address(view) - address(base) if view.size and view is not base else 0
         self.shape: Shape = view.shape
         self.strides: Shape = view.strides
         self.base_strides: Shape = base.strides
+        self.itemsize, self.mask = base.itemsize, mask
+        self.whole = not self.offset and (view.shape, view.strides) == (base.shape, base.strides)
+        self.overlapping = () if view.flags.c_contiguous else _overlapping(self.shape, self.strides)
+        self.drops = mask is not None or view.size != base.size or not self.is_one_to_one
 
     @property
     def distinct_shape(self) -> Shape:
         """The view's shape, with its broadcast axes cut to length 1."""
         return tuple(n if s else min(n, 1) for n, s in zip(self.shape, self.strides, strict=True))
 
-    def forward(self, base: Array) -> Array:
-        return window(base, self.offset, self.shape, self.strides)
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether no entry of the base appears twice in the view."""
+        return not self.overlapping and (0 not in self.strides or self.distinct_shape == self.shape)
 
-    def gradient(self, index: int, grad: Array, shape: Shape) -> Patch:
-        return Patch(self, grad)
+    def _layers(self) -> Iterator[tuple[Any, ...]]:
+        """Yield keys that cut the view, less its broadcast axes, into parts with no repeats."""
+        key: list[Any] = [slice(None)] * len(self.shape)
+        for places in np.ndindex(*(self.shape[axis] for axis in self.overlapping)):
+            for axis, place in zip(self.overlapping, places, strict=True):
+                key[axis] = place
+            yield (*key, ...)
+
+    def _window(self, array: Array, shape: Shape) -> Array:
+        if array.itemsize == self.itemsize:
+            return window(array, self.offset, shape, self.strides)
+        strides = tuple([stride // self.itemsize for stride in self.strides])
+        return window(array, self.offset // self.itemsize, shape, strides)
+
+    def forward(self, base: Array) -> Array:
+        return self._window(base, self.shape)
+
+    def gradient(self, index: int, grad: Array, shape: Shape) -> Array | Patch:
+        return grad if self.whole else Patch(self, grad)
+
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | Patch | None:
+        return self.gradient(index, both(kept, self.mask), shape)
+
+    def kept_gradient(
+        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+    ) -> tuple[Array | Patch, Array | Patch | None]:
+        if self.mask is not None and kept is not self.mask:
+            grad = select(self.mask, grad)
+        return self.gradient(index, grad, shape), self.reads(index, kept, shape)
 
     def add(self, array: Array, values: Array) -> None:
         shape = self.shape
         if 0 in self.strides and self.distinct_shape != shape:
             shape = self.distinct_shape
-            values = sum_to(values, shape)
-        if values.size:
-            target = window(array, self.offset, shape, self.strides)
-            np.add(target, values, out=target)
+            values = (any_to if values.dtype == bool else sum_to)(values, shape)
+        if not values.size:
+            return
+        target = self._window(array, shape)
+        if not self.overlapping:
+            np.add(target, ordered_like(target, values), out=target)
+            return
+        for key in self._layers():
+            layer = target[key]
+            np.add(layer, values[key], out=layer)
 
-    def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
-        n, stride = self.shape[axis], self.strides[axis]
-        axes = list(zip(shape, self.base_strides, strict=True))
-        if (n, stride) in axes and is_dense(shape, self.base_strides):
-            # The other axes must not move from one sample to another: each either strides over
-            # all the samples, or stays within one.
-            others = (
-                pair
-                for i, pair in enumerate(zip(self.shape, self.strides, strict=True))
-                if i != axis
-            )
-            moves = [(m - 1) * s for m, s in others if s % (n * stride)]
-            start = self.offset % (n * stride)
-            low = start + sum(move for move in moves if move < 0)
-            high = start + sum(move for move in moves if move > 0)
-            if low >= 0 and high < stride:
-                return axes.index((n, stride))
-        raise no_sample_rule("a view that slices, splits or merges the samples' axis")
+    def mark(self, mask: Array, kept: Array | None) -> None:
+        if kept is not None or self.overlapping:
+            self.add(mask, stretched(kept, self.shape))
+        elif 0 not in self.shape:
+            self._window(mask, self.distinct_shape).fill(True)
+
+    def geometry(self, base_shape: Shape) -> Geometry:
+        base_strides, strides = (
+            tuple(s // self.itemsize for s in steps) for steps in (self.base_strides, self.strides)
+        )
+        offset = self.offset // self.itemsize
+        return Geometry(base_shape, base_strides, offset, self.distinct_shape, strides)
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        if self.whole:
+            return owners
+        folded = fold(owners, (axis for axis, stride in enumerate(self.strides) if not stride))
+        if folded is None:
+            return None
+        # A batch takes over the whole of each tile that it touches; a lone sample must not.
+        changing = varying(folded)
+        tiles = self.geometry(shape).tiled(changing, (), whole_tiles=not changing)
+        base, view = tiles.laid_out(NOBODY)
+        view[...] = folded
+        return tidy(base) if (view == folded).all() else None  # A view may overlap itself.
+
+
+@functools.lru_cache(1024)
+def _overlapping(shape: Shape, strides: Shape) -> Shape:
+    """Return the axes that must be taken one position at a time, as those of a sliding window.
+
+    The others are the longest that nest, each within one step of the next, and so cannot collide.
+    """
+    nested: list[tuple[int, int]] = []
+    overlapping = []
+    for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
+        if shape[axis] > 1 and strides[axis]:
+            trial = sorted([*nested, (abs(strides[axis]), shape[axis])])
+            reaches = itertools.accumulate((n - 1) * stride for stride, n in trial)
+            if all(reach < stride for reach, (stride, _) in zip(reaches, trial[1:], strict=False)):
+                nested = trial
+            else:
+                overlapping.append(axis)
+    return tuple(overlapping)
 
 
 class Entries(Protocol):
@@ -77,23 +154,68 @@ class Entries(Protocol):
     def write(self, array: Array, values: Array) -> None:
         """Assign values of that shape."""
 
+    def forward_owners(self, owners: Owners, shape: Shape) -> Owners:
+        """Return the owners of those values, given the owners of an array of `shape`."""
+
+
+class ValidEntries:
+    """Those of some `entries`, or of a whole array, at which `mask` holds. It has their shape."""
+
+    def __init__(self, mask: Array, entries: Entries | None) -> None:
+        self.mask, self.entries = mask, entries
+
+    def _read(self, array: Array) -> Array:
+        return array if self.entries is None else self.entries.forward(array)
+
+    def forward(self, array: Array) -> Array:
+        return select(self.mask, self._read(array))
+
+    def result_shape(self, array: Array) -> Shape:
+        shape: Shape = self.mask.shape
+        return shape
+
+    def write(self, array: Array, values: Array) -> None:
+        assign(array, self.entries, np.where(self.mask, values, self._read(array)))
+
+    def forward_owners(self, owners: Owners, shape: Shape) -> Owners:
+        return owners if self.entries is None else self.entries.forward_owners(owners, shape)
+
 
 class Overwrite(Op):
     """Replaces a region of a base (input 0), or some entries of that region, with input 1."""
 
     name = "an in-place write"
-    consumes_grad = True
+    consumes_grad = drops = linear = True
 
-    def __init__(self, region: Region, entries: Entries | None) -> None:
-        self.region, self.entries = region, entries
+    def __init__(self, view: Array, base: Array, entries: Entries | None) -> None:
+        self.region, self.entries, self.shape = Region(view, base), entries, base.shape
 
     def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
         """Must be asked for the source's gradient first, since the base's erases it."""
         place = self.region.forward(grad)
         if index == 1:
             return place.copy() if self.entries is None else self.entries.forward(place)
-        assign(place, self.entries, np.zeros_like(grad, shape=()))
+        assign(place, self.entries, library_of(grad).zeros((), grad.dtype))
         return grad
+
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array:
+        return self.gradient(index, kept, shape)
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        region, entries = self.region, self.entries
+        geometry = region.geometry(self.shape)
+        if index == 1:
+            _, view = geometry.tiled((), varying(owners), whole_tiles=False).laid_out(owners)
+            return (
+                tidy(view) if entries is None else entries.forward_owners(tidy(view), region.shape)
+            )
+        tiles = geometry.tiled((), varying(owners), whole_tiles=True)
+        within_samples = tiles != geometry.tiled((), varying(owners), whole_tiles=False)
+        if entries is not None or 0 in region.shape or (within_samples and owners.size > 1):
+            return owners  # A sample may go on owning entries that get no gradient.
+        base, view = tiles.laid_out(owners)
+        view[...] = NOBODY
+        return tidy(base)
 
 
 def assign(place: Array, entries: Entries | None, values: Array) -> None:

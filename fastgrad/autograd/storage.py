@@ -19,6 +19,13 @@ class Storage:
         # The bases on this memory, by id, once there are several.
         self.bases: weakref.WeakValueDictionary[int, Any] | None = None
 
+    def watch(self, saved: "Saved") -> None:
+        """Take note of a value that was saved since the last write, unless a thread just did."""
+        reference = weakref.ref(saved, self.saved.discard)
+        if saved.owner is not None:
+            saved.owner, saved.storage, saved.version = None, self, self.version
+            self.saved.add(reference)
+
     def preserve(self) -> None:
         """Give the saved values their own copies, ahead of a recorded write."""
         copies: dict[int, tuple[Array, Array]] = {}
@@ -36,16 +43,21 @@ class Storage:
 
 
 class Saved:
-    """A value kept for backward. With no storage, nobody else can write to it."""
+    """A value kept for backward. Nobody can write to it unless a storage watches it."""
 
-    __slots__ = ("__weakref__", "array", "storage", "version")
+    __slots__ = ("__weakref__", "array", "owner", "storage", "version")
 
-    def __init__(self, array: Array, storage: Storage | None = None) -> None:
-        self.array = array
-        self.storage = storage
-        if storage is not None:
-            self.version = storage.version
-            storage.saved.add(weakref.ref(self, storage.saved.discard))
+    version: int
+
+    def __init__(self, array: Array, owner: weakref.ref[Any] | None = None) -> None:
+        self.array, self.owner = array, owner  # The owner is known until it is watched.
+        self.storage: Storage | None = None
+
+    def shared_storage(self) -> Storage | None:
+        """Return the storage for another tensor on this value, if anyone can write to it."""
+        if self.owner is not None and (owner := self.owner()) is not None:
+            owner._shared_storage()
+        return self.storage
 
     def get(self, operation: str) -> Array:
         """Return the value, unless it has been overwritten."""

@@ -1,7 +1,8 @@
 """The part of a tensor that the graph sees: its history, its family of views, its writes.
 
 Only a base has a history of its own. A view derives one from its base's newest whenever it is
-used, and a write through any member of a family becomes a step in the base's.
+used, and a write through any member of a family becomes a step in the base's. A view that changes
+the mask has a gradient of its own, so the views that are taken of it derive theirs from it.
 """
 
 import weakref
@@ -11,12 +12,16 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from fastgrad.autograd.graph import Edge, Node, ViewNode, walk
+from fastgrad.autograd.kept import Kept
 from fastgrad.autograd.mode import mode
 from fastgrad.autograd.regions import Entries, Overwrite, Region, assign
 from fastgrad.autograd.storage import Saved, Storage
 from fastgrad.backend import Array
+from fastgrad.backend.masks import both
 from fastgrad.backend.memory import compact_copy, may_overlap, overlaps_itself
-from fastgrad.ops.base import Op
+from fastgrad.backend.pattern import Pattern
+from fastgrad.backend.select import select
+from fastgrad.ops.base import Op, RowPatch
 
 V = TypeVar("V", bound="Variable")
 
@@ -32,17 +37,25 @@ class Variable:
         "_base",
         "_grad",
         "_node",
+        "_pattern",
         "_storage",
+        "_unwatched",
         "_valid",
     )
 
     _array: Array
     _valid: Array | None  # A mask; `numpy.ma` would read `_mask` as its opposite.
+    _pattern: Pattern | None  # If there is one, the array and the mask list its entries.
     _node: Node | None
     _base: Self | None
     _storage: Storage | None
+    _unwatched: Saved | None  # Its saved value, while there is no storage.
     _grad: Self | None
     _leaf: Node | None = None
+    _source: Self  # What a view derives its history from.
+    _through: Array | None = None  # The mask that a view's gradient passes through.
+    _covers = False  # That mask was put straight on the source, whose gradient may take it over.
+    _own_grad = False  # A view whose gradient is not a view of its source's.
     _accumulates = False  # The gradient adds up across passes, and never expires.
     _frozen = False  # A view that does not follow its base's history.
     _read_only = False  # CuPy has no such flag.
@@ -52,27 +65,50 @@ class Variable:
 
     def _grad_holder(self) -> Self:
         """Return the variable on which this one's gradient is kept."""
-        return self._family_base()
+        return self if self._base is None or self._own_grad else self._source
+
+    def _holds_gradient_of(self, node: Node) -> bool:
+        return self._node is node and self._grad_holder() is self
+
+    # Most variables are never viewed or written, and so need no storage to watch their saved value.
+    # Another thread may run during any call, so these two make theirs before they test and assign.
 
     def _shared_storage(self) -> Storage:
         if self._storage is None:
             made = Storage()
-            self._storage = self._storage or made  # Another thread may have run during that call.
+            self._storage = self._storage or made
+        if self._unwatched is not None:
+            self._storage.watch(self._unwatched)
+            self._unwatched = None
         return self._storage
+
+    def _save(self) -> Saved:
+        saved = Saved(self._array, weakref.ref(self))
+        if self._storage is None:
+            saved = self._unwatched = self._unwatched or saved
+        else:
+            self._storage.watch(saved)
+        return saved
 
     def _is_tracked(self) -> bool:
         return not self._frozen and self._family_base()._node is not None
 
     def _history(self) -> Node | None:
         """Return the node that stands for the current values, or None if untracked."""
-        base, node = self._base, self._node
+        base = self._base
         if base is None:
-            return node
-        if self._frozen or base._node is None:
+            return self._node
+        if self._frozen or (node := base._node) is None:
             return None
-        if node is None or node.live_edges()[0][1] is not base._node:
-            region = Region(self._array, base._array)
-            node = self._node = ViewNode(self, self._array, region, base._node)
+        views = [self]
+        while (source := views[-1]._source) is not base:
+            views.append(source)
+        for view in reversed(views):
+            if view._node is None or view._node.live_edges()[0][1] is not node:
+                region = Region(view._array, view._source._array, view._through)
+                region.cover = view._through if view._covers else None
+                view._node = ViewNode(view, view._array, region, node, view._own_grad)
+            node = view._node
         return node
 
     def _required_history(self) -> Node:
@@ -86,11 +122,13 @@ class Variable:
 
     def _enter(self) -> Node | None:
         """Return the history for a recorded computation, which ends a kept gradient's life."""
-        holder: Variable | None = self._base
-        if holder is None:
+        holder: Variable
+        if self._base is None:
             holder, node = self, self._node
         else:
-            node = self._history()
+            holder, node = self._grad_holder(), self._history()
+            if holder is not self._base and node is not None and not self._base._accumulates:
+                self._base._grad = None
         if holder._grad is not None and node is not None and not holder._accumulates:
             holder._grad = None
         return node
@@ -106,16 +144,17 @@ class Variable:
                 for position in op.saves(index):
                     source = self if position < 0 else operands[position]
                     if isinstance(source, Variable):
-                        storage = source._storage or source._shared_storage()
-                        saved += (Saved(source._array, storage),)
+                        saved += (source._unwatched or source._save(),)
                     else:  # Writes to a bare array cannot be counted.
                         saved += (Saved(source if np.isscalar(source) else compact_copy(source)),)
                 edges.append((index, parent, saved))
         if edges:
             self._node = Node(self, self._array, op, edges)
 
-    def _become_view_of(self, parent: Self) -> None:
-        self._base = parent._family_base()
+    def _become_view_of(self, parent: Self, through: Array | None = None) -> None:
+        self._base, self._source = parent._family_base(), parent._grad_holder()
+        if through is not None:  # Geometry cannot find a part of what overlaps itself.
+            self._through, self._own_grad = through, not overlaps_itself(self._array)
         self._storage = parent._shared_storage()
         self._frozen = parent._frozen or not mode.recording
         self._read_only = parent._read_only
@@ -127,6 +166,7 @@ class Variable:
             storage.bases = weakref.WeakValueDictionary()
         storage.bases.update({id(base): base for base in (other._family_base(), self)})
         self._base, self._node, self._frozen = None, None, False
+        vars(self).pop("_source", None)
         self._read_only = other._read_only
 
     def _start_tracking(self) -> None:
@@ -167,7 +207,7 @@ class Variable:
         storage.count_write()
         if recorded:
             edges = [(index, parent, ()) for index, parent in parents if parent is not None]
-            op = Overwrite(Region(self._array, base._array), entries)
+            op = Overwrite(self._array, base._array, entries)
             base._node = Node(base, base._array, op, edges)
 
     def _check_recordable(self) -> None:
@@ -185,35 +225,64 @@ class Variable:
                 "taken under no_grad, or shares memory with one, and another tensor on that memory "
                 "is tracked. Write through that tensor, or to a copy()."
             )
+        if self._valid is None and base._valid is None and self._passes_a_mask():
+            raise RuntimeError(
+                "This write cannot be recorded: get_data() and values() pass no gradient to hidden "
+                "places, which the tensor behind the mask needs. Write to either of those two."
+            )
         if base._node is not None and base._node.op is None:
             raise RuntimeError(
                 "A leaf that requires grad cannot be written to while gradients are recorded. "
                 "Update it inside `with no_grad():`, or write to a copy()."
             )
 
+    def _passes_a_mask(self) -> bool:
+        view = self
+        while view._base is not None and view._through is None:
+            view = view._source
+        return view._base is not None
+
+    def _seeded(self, seed: Array, known: Array | None = None) -> tuple[Node, Array, Kept]:
+        """Return what a walk starts from, when `seed` is this variable's gradient where `known`.
+
+        The seed is broadcast and copied.
+        """
+        root, valid = self._required_history(), both(self._valid, known)
+        seed = seed.astype(root.dtype, copy=False)
+        seed = root.buffer(seed, owned=False) if valid is None else select(valid, seed)
+        return root, seed, Kept(root, valid)
+
     def _gradients(
-        self, seed: Array, *, retain_graph: bool, keep_all: bool
-    ) -> list[tuple[Self, Array]]:
-        """Run a backward pass, and return each variable that keeps a gradient, with its share."""
-        root, own_holder = self._required_history(), self._grad_holder()
-        holders = {}
+        self, seed: Array, known: Array | None, *, retain_graph: bool, keep_all: bool
+    ) -> list[tuple[Self, Array | list[RowPatch], Array | None]]:
+        """Run a backward pass.
+
+        Return each variable that keeps a gradient, its share, and the mask that this came through.
+        A leaf's row-sparse share comes by itself, after any other.
+        """
+        own_holder, holders = self._grad_holder(), {}
 
         def wanted(node: Node) -> bool:
             owner = node.owner()
             if owner is None or not (owner._accumulates or keep_all or owner is own_holder):
                 return False
             holders[node] = owner
-            return owner._node is node and owner._grad_holder() is owner
+            return bool(owner._holds_gradient_of(node))
 
-        found = walk(root, seed, wanted, free=not retain_graph)
-        return [(holders[node], grad) for node, grad in found.items()]
+        root, seed, masks = self._seeded(seed, known)
+        rows: dict[Node, list[RowPatch]] = {}
+        found = walk(root, seed, masks, wanted, free=not retain_graph, owned=True, rows=rows)
+        shares = [(holders[node], grad, masks.cover(node)) for node, grad in found.items()]
+        return shares + [
+            (holders[node], parts, None) for node, parts in rows.items() if wanted(node)
+        ]
 
 
 def blank(kind: type[V], array: Array, valid: Array | None = None) -> V:
     """Return an untracked variable of that class on `array`."""
     made = _new(kind)
     made._array, made._valid = array, valid
-    made._node = made._base = made._storage = made._grad = None
+    made._pattern = made._node = made._base = made._storage = made._unwatched = made._grad = None
     return made
 
 

@@ -10,6 +10,7 @@ from fastgrad.backend import Array, checks
 from fastgrad.backend.choice import library, on_device
 
 _DLPACK_CUDA = 2
+_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 
 
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -32,6 +33,8 @@ def view_of(data: Any) -> Array | None:
     if not hasattr(data, "__dlpack__"):
         return None
     if is_torch(data):
+        if data.is_neg():  # DLPack would drop the sign.
+            raise TypeError("This PyTorch tensor is negated lazily; pass its resolve_neg().")
         data = data.detach()
     if data.__dlpack_device__()[0] != _DLPACK_CUDA:
         return np.from_dlpack(data)
@@ -46,8 +49,16 @@ def is_torch(data: object) -> bool:
     return torch is not None and isinstance(data, torch.Tensor)
 
 
+def is_scipy_sparse(data: object) -> bool:
+    """Return whether `data` is a SciPy sparse array or matrix, without importing SciPy."""
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and bool(sparse.issparse(data))
+
+
 def split_mask(data: Any) -> tuple[Any, NDArray[np.bool_] | None]:
     """Return the values of a `numpy.ma` array and its mask, True where valid; else `data, None`."""
+    if type(data) is np.ndarray:
+        return data, None
     if not _is_numpy_ma(data):
         if not (isinstance(data, list | tuple) and _holds_numpy_ma(data)):
             return data, None
@@ -72,6 +83,8 @@ def _as_numpy_ma(data: Any) -> Any:
 
 def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
     """Return `data` as an aligned, native array where it lives, sharing its memory if possible."""
+    if type(data) is np.ndarray and dtype is None and data.dtype in _DTYPES and data.flags.aligned:
+        return data
     data, valid = split_mask(data)
     if valid is not None and not valid.all():
         raise TypeError(
@@ -81,6 +94,8 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
     wanted = None if dtype is None else checked_dtype(dtype)
     array = view_of(data)
     if array is None:
+        if is_scipy_sparse(data):
+            raise TypeError("This argument cannot be sparse; pass its toarray().")
         array = _from_pandas(data) if _is_pandas(data) else np.asarray(data)
         checked_dtype(array.dtype)
         if wanted is not None and isinstance(data, int | float | list | tuple):

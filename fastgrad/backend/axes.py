@@ -1,4 +1,4 @@
-"""The arguments that reductions share, in each of their spellings."""
+"""The axes of a reduction, and the other arguments that reductions share, in each spelling."""
 
 import math
 from typing import TypeAlias
@@ -23,10 +23,20 @@ def reduced_axes(
     if axis is not None and dim is not None:
         raise TypeError("Got both axis and dim, which are two spellings of one argument.")
     axis = dim if axis is None else axis
-    if isinstance(axis, float):
-        raise TypeError(f"axis must be an integer or a tuple of them, got {axis}.")
+    if type(axis) is int and -ndim <= axis < ndim:  # Most calls, and several times quicker.
+        return (axis % ndim,), bool(keepdims or keepdim)
+    if isinstance(axis, float | bool):  # PyTorch's `x.var(False)` must not pass for axis 0.
+        raise TypeError(
+            f"axis must be an integer or a tuple of them, got {axis}; give other options by name."
+        )
     axes = range(ndim) if axis is None else sorted(normalize_axis_tuple(axis, ndim))
     return tuple(axes), bool(keepdims or keepdim)
+
+
+def stretched_axes(shape: tuple[int, ...], result: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the axes of `result` to reduce, in order to undo a broadcast from `shape`."""
+    lead = len(result) - len(shape)
+    return tuple(i for i, n in enumerate(result) if i < lead or n != shape[i - lead])
 
 
 def degrees_of_freedom(ddof: float, correction: float | None) -> float:

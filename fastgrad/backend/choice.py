@@ -74,6 +74,12 @@ def kernels_for(array: Array) -> interface.Kernels:
     return _kernels("cuda" if on_device(array) else "numpy" if get_backend() == "numpy" else "cpu")
 
 
+def reference_kernels() -> interface.Kernels:
+    """Return the kernels in plain NumPy, which need no compiling."""
+    get_backend()  # A bad choice is refused, whatever the size of the first call.
+    return _kernels("numpy")
+
+
 @functools.cache
 def _kernels(name: str) -> interface.Kernels:
     # Imported late, because Numba and CuPy each take longer to load than all the rest.

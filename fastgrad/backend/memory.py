@@ -1,6 +1,5 @@
 """Where an array's elements lie, and arrays made to lie in a given way."""
 
-import bisect
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,14 +9,12 @@ import numpy as np
 
 from fastgrad.backend import Array
 from fastgrad.backend.choice import library_of
+from fastgrad.kernels import interface
 
 Shape: TypeAlias = tuple[int, ...]
 Strides: TypeAlias = tuple[int, ...]
 
-
-def address(array: Array) -> int:
-    """Return the address of the first element."""
-    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+address = interface.address
 
 
 class _Window:
@@ -39,7 +36,7 @@ def window(array: Array, offset: int, shape: Shape, strides: Strides) -> Array:
     return np.asarray(_Window(array, offset, shape, strides))
 
 
-def _reach(shape: Shape, strides: Strides) -> tuple[int, int]:
+def reach(shape: Shape, strides: Strides) -> tuple[int, int]:
     """Return the lowest and highest byte offsets at which an element starts."""
     ends = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
     return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
@@ -55,7 +52,7 @@ def zeros_strided(library: Any, shape: Shape, strides: Strides, dtype: np.dtype[
     zeros = library.zeros(shape, dtype)
     if zeros.strides == strides or zeros.size == 0:
         return zeros
-    low, high = _reach(shape, strides)
+    low, high = reach(shape, strides)
     return window(library.zeros((high - low) // dtype.itemsize + 1, dtype), -low, shape, strides)
 
 
@@ -64,11 +61,11 @@ def overlaps_itself(array: Array) -> bool:
     if array.flags.c_contiguous or array.size == 0:
         return False
     axes = sorted((abs(s), n) for n, s in zip(array.shape, array.strides, strict=True) if n > 1)
-    reach = array.itemsize
+    span = array.itemsize
     for stride, n in axes:
-        if stride < reach:
+        if stride < span:
             break
-        reach += (n - 1) * stride
+        span += (n - 1) * stride
     else:
         return False
     if axes[0][0] == 0:
@@ -83,31 +80,17 @@ def may_overlap(a: Array, b: Array) -> bool:
     return library_of(a) is library_of(b) and bool(np.may_share_memory(a, b))
 
 
-def apart_from(arrays: Sequence[Array], targets: Sequence[Array]) -> list[Array]:
-    """Return `arrays`, with copies in place of those that a write to `targets` might change."""
-    if len(targets) <= 2:
-        return [a.copy() if any(may_overlap(a, t) for t in targets) else a for a in arrays]
-    spans = sorted(map(_span, targets))
-    ends = list(itertools.accumulate((end for _, end in spans), max, initial=0))
-
-    def is_hit(start: int, end: int) -> bool:
-        return ends[bisect.bisect_left(spans, (end,))] > start
-
-    return [array.copy() if is_hit(*_span(array)) else array for array in arrays]
-
-
-def _span(array: Array) -> tuple[int, int]:
-    start = address(array)
-    low, high = _reach(array.shape, array.strides)
-    return start + low, start + high + array.itemsize
+def compact(array: Array) -> Array:
+    """Return `array` with its broadcast axes cut to length 1."""
+    if 0 not in array.strides:
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
 
 
 def compact_copy(array: Array) -> Array:
     """Copy `array` in its memory order, leaving broadcast axes broadcast."""
-    if 0 not in array.strides or array.size == 0:
-        return array.copy("K")
-    once = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-    return np.broadcast_to(once.copy("K"), array.shape)
+    once = compact(array).copy("K")
+    return once if once.shape == array.shape else np.broadcast_to(once, array.shape)
 
 
 def memory_order(strides: Strides, axes: Sequence[int]) -> list[int]:

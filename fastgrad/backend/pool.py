@@ -14,11 +14,16 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.memory import Shape
+from fastgrad.backend.memory import Shape, address
 
 _LARGE = 1 << 25  # Below this, malloc reuses memory itself.
+_LONG, _LINE = 1 << 16, 64
 
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=8)
+
+# glibc hands the top of its heap back once twice the largest block yet freed lies unused there, so
+# each training step would fault its activations in anew. Freeing an untouched block raises the bar.
+np.empty(_LARGE - (1 << 20), np.uint8)
 
 
 def empty(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
@@ -30,6 +35,15 @@ def empty(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
     flat = np.frombuffer(block, dtype)  # Every view keeps this array alive.
     weakref.finalize(flat, _give_back, block).atexit = False  # It may still be in use then.
     return flat.reshape(shape)
+
+
+def aligned(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Return `empty`, starting on a cache line if it is long, so that no lanes straddle two."""
+    size = math.prod(shape) * dtype.itemsize
+    if library is not np or not _LONG <= size < _LARGE:
+        return empty(library, shape, dtype)
+    room = np.empty(size + _LINE, np.uint8)
+    return np.ndarray(shape, dtype, room, -address(room) % _LINE)
 
 
 def _take(size: int) -> mmap.mmap:

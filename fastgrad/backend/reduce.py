@@ -1,4 +1,4 @@
-"""Reductions over any axes, with any strides."""
+"""Reductions over any axes, with any strides, and their gradients."""
 
 import functools
 import math
@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastgrad.backend import Array, Hidden, Statistic
-from fastgrad.backend.choice import kernels_for, library_of
-from fastgrad.backend.memory import Shape, Strides, inverse_order, memory_order
-from fastgrad.kernels import interface
-
-# Up to this size the array library is done before a kernel is launched, let alone compiled.
-_SMALL = 1024
+from fastgrad.backend import Array, Hidden, Statistic, slicing
+from fastgrad.backend.axes import stretched_axes
+from fastgrad.backend.choice import library_of
+from fastgrad.backend.memory import Shape
+from fastgrad.backend.slicing import empty_entries, kernels_by_size, plan_for
 
 
 class Reduced(NamedTuple):
@@ -22,15 +20,33 @@ class Reduced(NamedTuple):
     counts: Array
 
 
+@functools.cache
 def result_dtype(statistic: Statistic, dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the dtype that NumPy gives this statistic. Squares need the range of float64."""
-    if statistic == "sum_squares":
-        return np.dtype(np.float64)
-    if dtype.kind == "f":
+    if statistic in ("argmax", "argmin"):
+        return np.dtype(np.int64)
+    if statistic in ("all", "any"):
+        return np.dtype(bool)
+    if statistic in ("max", "min") or (dtype.kind == "f" and statistic != "sum_squares"):
         return dtype
-    if statistic == "sum":
+    if statistic in ("sum", "prod"):
         return np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
     return np.dtype(np.float64)
+
+
+def written_as(dtype: np.dtype[Any], fill: Any) -> np.generic:
+    """Return `fill` as kernels write results of `dtype`: integers as int64, and float16 wide."""
+    if dtype.kind == "f":
+        return np.float32(fill) if dtype.itemsize == 4 else np.float64(fill)
+    return np.uint64(fill).view(np.int64) if dtype.kind == "u" else np.int64(fill)
+
+
+def narrowed(out: Array, dtype: np.dtype[Any]) -> Array:
+    """Return what a kernel wrote, rounded once to `dtype`."""
+    if out.dtype == dtype:
+        return out
+    with np.errstate(over="ignore"):
+        return out.view(dtype) if dtype == np.uint64 else out.astype(dtype)
 
 
 def reduce(
@@ -50,29 +66,50 @@ def reduce(
     """
     xp = library_of(values)
     dtype = result_dtype(statistic, values.dtype)
-    masked = not isinstance(mask, Hidden)
-    plan = _plan(values.shape, values.strides, getattr(mask, "strides", None), axes, keepdims)
-
-    # Kernels write float16 results wide, to be rounded once, and all integer sums as int64.
-    wide = np.dtype(np.float64) if dtype == np.float16 else dtype
-    written = np.dtype(np.int64) if dtype.kind == "u" else wide
-    fill = wide.type(fill)
+    positions = statistic in ("argmax", "argmin")
+    plan = plan_for(axes, values, mask, keepdims=keepdims, c_order=positions)
+    fill = written_as(dtype, fill)
     if values.size:
-        out = xp.empty(plan.slices, wide)
-        counts = xp.empty(plan.slices, np.int64) if count else None
-        slices = interface.Slices(
-            plan.arrange(values), plan.arrange(mask) if masked else mask, plan.kept
-        )
-        kernels_for(values).reduce(
-            statistic, slices, out.view(written), counts, fill.view(written), ddof
+        out = xp.empty(plan.size, fill.dtype)
+        counts = xp.empty(plan.size, np.int64) if count else None
+        kernels_by_size(values).reduce(
+            statistic, plan.slices(values, mask), out, counts, fill, ddof
         )
     else:
-        out = xp.full(plan.slices, fill, wide)
-        counts = xp.zeros(plan.slices, np.int64)
-    if wide != dtype:
-        with np.errstate(over="ignore"):
-            out = out.astype(dtype)
-    return Reduced(plan.restore(out), plan.restore(counts) if count else None)
+        out = xp.full(plan.size, fill, fill.dtype)
+        counts = xp.zeros(plan.size, np.int64)
+    return Reduced(plan.restore(narrowed(out, dtype)), plan.restore(counts) if count else None)
+
+
+def reduce_gradient(
+    statistic: Statistic,
+    values: Array,
+    mask: Array | Hidden,
+    axes: tuple[int, ...],
+    grad: Array,
+    ddof: float = 0,
+) -> Array:
+    """Return the gradient of `values`, given that of their statistic, in new memory."""
+    out = empty_entries(values.dtype, values, mask)
+    if values.size:
+        plan = plan_for(axes, values, mask, out)
+        flat = library_of(values).ascontiguousarray(plan.flatten(grad), np.float64)
+        kernels_by_size(values).reduce_gradient(
+            statistic, plan.slices(values, mask), flat, plan.arrange(out), ddof
+        )
+    return out
+
+
+IDENTITIES: dict[Statistic, float] = {
+    "sum": 0,
+    "sum_squares": 0,
+    "norm": 0,
+    "prod": 1,
+    "logsumexp": -math.inf,
+    "all": True,
+    "any": False,
+}
+"""The statistics that are defined for no entries at all."""
 
 
 def reduce_all(
@@ -83,88 +120,18 @@ def reduce_all(
     ddof: float = 0,
 ) -> Array:
     """Reduce with nothing hidden. Unlike NumPy's, this sum is accurate along every axis."""
-    if 0 < values.size <= _SMALL:
-        result = _without_kernel(statistic, values, axes, keepdims, ddof)
-        return result.astype(result_dtype(statistic, values.dtype), copy=False)
-    fill = 0 if statistic in ("sum", "sum_squares") else np.nan
+    dtype = result_dtype(statistic, values.dtype)
+    if statistic in ("sum", "mean") and 0 < values.size <= slicing.SMALL:  # Common in any graph.
+        total = values.sum(axes, np.float64 if dtype.kind == "f" else None, keepdims=keepdims)
+        total = total if statistic == "sum" else total / (values.size // total.size)
+        return total.astype(dtype, copy=False)
+    fill = IDENTITIES.get(statistic, math.nan if dtype.kind == "f" else 0)
     return reduce(
         statistic, values, Hidden.NOTHING, axes, keepdims=keepdims, fill=fill, ddof=ddof
     ).values
 
 
-def _without_kernel(
-    statistic: Statistic, values: Array, axes: tuple[int, ...], keepdims: bool, ddof: float
-) -> Array:
-    if statistic == "sum":
-        return values.sum(axes, np.float64 if values.dtype.kind == "f" else None, keepdims=keepdims)
-    wide, count = values.astype(np.float64), math.prod(values.shape[axis] for axis in axes)
-    if statistic == "mean":
-        return wide.sum(axes, keepdims=keepdims) / count
-    if statistic == "sum_squares":
-        return (wide * wide).sum(axes, keepdims=keepdims)
-    for _ in range(2):  # The second round removes the first mean's rounding error.
-        wide -= wide.sum(axes, keepdims=True) / count
-    divisor = count - ddof if count > ddof else math.nan
-    variance = (wide * wide).sum(axes, keepdims=keepdims) / divisor
-    return np.sqrt(variance) if statistic == "std" else variance
-
-
 def sum_to(grad: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape` by summing."""
-    lead = grad.ndim - len(shape)
-    axes = tuple(i for i, n in enumerate(grad.shape) if i < lead or n != shape[i - lead])
+    axes = stretched_axes(shape, grad.shape)
     return (reduce_all("sum", grad, axes) if axes else grad).reshape(shape)
-
-
-class _Plan(NamedTuple):
-    order: list[int]  # Kept axes, then reduced ones, each in memory order.
-    merged: Shape
-    kept: int
-    slices: int
-    stored: Shape  # The result's shape in memory order.
-    unsort: list[int]
-    result: Shape
-
-    def arrange(self, array: Array) -> Array:
-        return array.transpose(self.order).reshape(self.merged)
-
-    def restore(self, flat: Array) -> Array:
-        return flat.reshape(self.stored).transpose(self.unsort).reshape(self.result)
-
-
-@functools.lru_cache(maxsize=256)
-def _plan(
-    shape: Shape,
-    strides: Strides,
-    mask_strides: Strides | None,
-    axes: tuple[int, ...],
-    keepdims: bool,
-) -> _Plan:
-    kept = memory_order(strides, [axis for axis in range(len(shape)) if axis not in axes])
-    reduced = memory_order(strides, axes)
-    both = (strides, mask_strides or strides)
-    outer, inner = _merge(kept, shape, both), _merge(reduced, shape, both)
-    stored = tuple(shape[axis] for axis in kept)
-    result = tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
-    return _Plan(
-        kept + reduced,
-        outer + inner,
-        len(outer),
-        math.prod(stored),
-        stored,
-        inverse_order(kept),
-        result,
-    )
-
-
-def _merge(axes: list[int], shape: Shape, all_strides: tuple[Strides, ...]) -> Shape:
-    """Return the lengths of `axes`, with neighbours joined where no array has a gap between."""
-    lengths: list[int] = []
-    last = -1
-    for axis in (axis for axis in axes if shape[axis] != 1):
-        if lengths and all(s[last] == s[axis] * shape[axis] for s in all_strides):
-            lengths[-1] *= shape[axis]
-        else:
-            lengths.append(shape[axis])
-        last = axis
-    return tuple(lengths) or (1,)

@@ -1,158 +1,157 @@
-"""In-place WNGrad updates, for any strides and float dtypes.
+"""One optimizer step over many parameters: all of it is written, or none.
 
-An update is checked when it is built and written by `run`, so that a caller with many can refuse
-them all before any has begun.
+On the host a bad value raises before the first write. On a device the checks end in a flag that
+gates the kernels, and the exception follows once the host has seen that flag.
 """
 
 import contextlib
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastgrad.backend import Array, checks
-from fastgrad.backend.arrays import checked_dtype, is_writable, to_library
-from fastgrad.backend.choice import kernels_for, library_of, on_device
-from fastgrad.backend.memory import apart_from, may_overlap, memory_order, overlaps_itself
+from fastgrad.backend.arrays import to_library
+from fastgrad.backend.choice import kernels_for, on_device
+from fastgrad.backend.footprint import Footprint
+from fastgrad.backend.slots import Preparation, Slot
 from fastgrad.kernels import interface
 
+Sweep = interface.Sweep
 
-@dataclass
-class Update:
-    """One parameter's step. `lr` carries the sign: the update is added."""
-
-    variant: Literal["caffe2", "paper"]
-    param: Array
-    b: Array
-    grad: Array
-    lr: float | Array
-    epsilon: float
-    rows: Array | None = None
-    record: Array | None = None  # Made by `empty_like(param)`; receives what was added.
-
-    def __post_init__(self) -> None:
-        check_target("param", self.param)
-        check_target("b", self.b)
-        if self.b.size != 1:
-            raise ValueError(f"b must have one element, but has shape {self.b.shape}.")
-        if may_overlap(self.param, self.b) and np.shares_memory(self.param, self.b):
-            raise ValueError("b shares memory with param; give it an array of its own.")
-        if not 0 <= self.epsilon < math.inf:
-            raise ValueError(f"epsilon must be finite and not negative, got {self.epsilon}.")
-        if isinstance(self.lr, float) and not math.isfinite(self.lr):
-            raise ValueError(f"lr must be finite, got {self.lr}.")
-        shape = self.param.shape
-        if self.rows is not None:
-            if not shape:
-                raise ValueError("A 0-d param has no rows to index; use wngrad.")
-            if self.rows.dtype.kind not in "iu" and self.rows.size:
-                raise TypeError(f"indices must be integers, got {self.rows.dtype}.")
-            shape = self.rows.shape + shape[1:]
-        if self.grad.shape != shape:
-            raise ValueError(f"grad must have shape {shape}, but has shape {self.grad.shape}.")
+_NORM_EPSILON = 1e-6  # As in PyTorch's clip_grad_norm_.
+_SHRINK = 2.0**-600  # No finite float64 times this has a square that overflows.
 
 
-def check_target(name: str, array: Array) -> None:
-    """Raise unless `array` can take a floating-point update in place."""
-    if checked_dtype(array.dtype).kind != "f":
-        raise TypeError(f"{name} must be float16, float32 or float64, got {array.dtype}.")
-    if not is_writable(array):
-        raise ValueError(f"{name} is read-only; pass a writable copy.")
-    if overlaps_itself(array):
-        raise ValueError(f"{name} overlaps itself in memory, as a broadcast does; pass a copy.")
+class Work(NamedTuple):
+    """Sweeps, and what they go over: slots, each with a gradient and its rows if it is sparse."""
+
+    sweeps: Sequence[Sweep]
+    members: Sequence[tuple[Slot, Array, Array | None]]
 
 
-def run(updates: Sequence[Update]) -> None:
-    """Apply all of `updates`, or none."""
-    gate = _check_values(updates)
-    targets = [array for update in updates for array in (update.param, update.b)]
-    grads = apart_from([_kernel_grad(update) for update in updates], targets)
-    for update, grad in zip(updates, grads, strict=True):
-        if grad.size:
-            _launch(update, grad, gate)
+class _Part(NamedTuple):
+    """Jobs that one kernel call can serve, and one of their slots."""
+
+    sweeps: Sequence[Sweep]
+    slot: Slot
+    batch: interface.Batch
 
 
-def _check_values(updates: Sequence[Update]) -> Array | None:
-    """Raise for bad values on the host. Return the verdict on those on a device, if any."""
-    device_bs = [update.b.reshape(1) for update in updates if on_device(update.b)]
-    verdicts = []
-    if device_bs:
-        verdicts.append((np.concatenate(device_bs) > 0).all())
-        checks.require(verdicts[-1], _refuse_b)
-    for update in updates:
-        if not on_device(update.b) and not update.b.item() > 0:
-            _refuse_b()
-        if on_device(update.lr):
-            verdicts.append(np.isfinite(update.lr).all())
-            checks.require(verdicts[-1], _refuse_lr)
-        if update.rows is not None:
-            height = len(update.param)
-            verdicts.append(checks.in_range(update.rows, 0, height, f"a param of {height} rows"))
-    verdicts = [verdict for verdict in verdicts if on_device(verdict)]
-    if not verdicts:
-        return None
-    if not all(on_device(update.param) for update in updates):
-        checks.settle()  # Kernels on the host cannot be gated.
-        return None
-    return (verdicts[0] if len(verdicts) == 1 else np.stack(verdicts).all()).reshape(1)
+def run(
+    work: Sequence[Work],
+    written: Footprint,
+    max_norm: float | None = None,
+    skip_nonfinite: bool = False,
+    verdicts: Sequence[Array] = (),
+) -> bool:
+    """Take the step. Return False if the host knows that nothing was written.
+
+    `verdicts` are those of the caller's own checks, which a device may not have finished.
+    """
+    checks.settle(wait=False)
+    with _device_of(work):
+        preparation = Preparation()
+        parts = [part for one in work for part in _parts(one, written, preparation)]
+        if not parts:
+            return False
+        gate = _all(
+            [verdict for verdict in (*verdicts, *preparation.verdicts) if on_device(verdict)]
+        )
+        has_host_part = any(part.slot.device is None for part in parts)
+        if gate is not None and has_host_part:
+            checks.settle()  # Kernels on the host cannot be gated.
+
+        scale: float | Array = 1.0
+        if max_norm is not None or skip_nonfinite:
+            norm, is_finite = _norm(parts, gate)
+            if max_norm is not None:
+                with np.errstate(all="ignore"):
+                    scale = np.minimum(max_norm / (norm + _NORM_EPSILON), 1.0)
+            if skip_nonfinite and has_host_part and not is_finite:
+                return False
+            if skip_nonfinite and not has_host_part:
+                gate = is_finite if gate is None else gate & is_finite
+
+        for part in parts:
+            for sweep in part.sweeps:
+                _sweep(part, sweep, scale, gate)
+        for write_back in preparation.copies:
+            write_back()
+    return True
 
 
-def _refuse_b() -> None:
-    raise ValueError(
-        "b must be positive, so the step was refused. Start it at 1; "
-        "if it has become NaN, an earlier gradient was not finite."
-    )
+def _device_of(work: Sequence[Work]) -> Any:
+    slots = {slot.device: slot for one in work for slot, _, _ in one.members}
+    devices = [slot.param.device for device, slot in slots.items() if device is not None]
+    if len(devices) > 1:
+        raise ValueError("These parameters are on several GPUs; use one optimizer for each.")
+    return devices[0] if devices else contextlib.nullcontext()
 
 
-def _refuse_lr() -> None:
-    raise ValueError("lr must be finite, so the step was refused.")
+def _parts(work: Work, written: Footprint, preparation: Preparation) -> list[_Part]:
+    alike: dict[Any, tuple[Slot, list[interface.Job], list[Array]]] = {}
+    for slot, grad, rows in work.members:
+        if found := slot.job(grad, rows, written, preparation):
+            job, ready = found
+            kind = slot.device, slot.dtype, ready.itemsize
+            _, jobs, grads = alike.get(kind) or alike.setdefault(kind, (slot, [], []))
+            jobs.append(job)
+            grads.append(ready)
+        elif slot.scalar.size == 1:  # An empty gradient does not excuse it.
+            preparation.verdicts.append(slot.kind.check(slot.scalar))
+
+    parts = []
+    for slot, jobs, grads in alike.values():
+        scalars = [job.scalar if job.rows is None else _scalars_of_rows(job) for job in jobs]
+        joined = scalars[0] if len(jobs) == 1 else np.concatenate(scalars)
+        preparation.verdicts.append(slot.kind.check(joined))
+        parts.append(_Part(work.sweeps, slot, kernels_for(slot.param).update_batch(jobs, grads)))
+    return parts
 
 
-def _kernel_grad(update: Update) -> Array:
-    param, grad = update.param, to_library(update.grad, library_of(update.param))
-    if grad.dtype == param.dtype:
-        return grad
-    return grad.astype(np.promote_types(param.dtype, np.float32), copy=False)
+def _scalars_of_rows(job: Any) -> Array:
+    last = len(job.scalar) - 1
+    return job.scalar[job.rows.clip(0, last)] if last else job.scalar  # A device refuses rows late.
 
 
-def _launch(update: Update, grad: Array, gate: Array | None) -> None:
-    xp, kernels = library_of(update.param), kernels_for(update.param)
-    lr = update.lr
-    if not isinstance(lr, float):
-        lr = to_library(lr, xp).astype(np.float64).reshape(1)
-    # Rows stay first; otherwise any order will do, and memory's own needs no copy.
-    first = int(update.rows is not None)
-    order = [*range(first), *memory_order(update.param.strides, range(first, update.param.ndim))]
-    wide = np.promote_types(update.b.dtype, np.float32)
-    with _staged(update.b, xp, wide) as b:
-        step = interface.Step(b.reshape(1), lr, update.epsilon, gate)
-        with _staged(update.param.transpose(order), xp, checked_dtype(update.param.dtype)) as param:
-            if update.rows is not None:
-                rows = to_library(update.rows, xp).astype(np.int64, order="C").reshape(-1)
-                grad = grad.reshape(len(rows), *update.param.shape[1:]).transpose(order)
-                grad = xp.ascontiguousarray(grad).reshape(len(rows), -1)
-                kernels.sparse_wngrad(param.reshape(len(param), -1), rows, grad, step)
-                return
-            grad = xp.ascontiguousarray(grad.transpose(order)).reshape(-1)
-            if update.variant == "paper":
-                kernels.paper_wngrad(param.reshape(-1), grad, step)
-            elif update.record is None:
-                kernels.wngrad(param.reshape(-1), grad, step, None)
-            else:
-                with _staged(update.record.transpose(order), xp, param.dtype) as record:
-                    kernels.wngrad(param.reshape(-1), grad, step, record.reshape(-1))
+def _all(verdicts: Sequence[Array]) -> Array | None:
+    if len(verdicts) > 2:
+        return np.stack(verdicts).all()
+    return functools.reduce(operator.and_, verdicts) if verdicts else None
 
 
-@contextlib.contextmanager
-def _staged(array: Array, xp: Any, dtype: np.dtype[Any]) -> Iterator[Array]:
-    """Give `array` itself if kernels can write it, else a copy that is written back."""
-    ready = library_of(array) is xp and array.dtype == dtype and array.flags.c_contiguous
-    if ready and (on_device(array) or array.flags.aligned):
-        yield array
-        return
-    copy = to_library(array.astype(dtype, order="C"), xp)
-    yield copy
-    with np.errstate(over="ignore"):
-        array[...] = to_library(copy, library_of(array))
+@np.errstate(all="ignore")
+def _norm(parts: Sequence[_Part], gate: Array | None) -> tuple[Array, Array]:
+    """Return the norm of all the gradients together, and whether every entry is finite."""
+
+    def measure(scale: float, gate: Array | None) -> Array:
+        totals = [
+            _sweep(part, Sweep("squares", advances=False), scale, gate).sum() for part in parts
+        ]
+        if not all(map(on_device, totals)):
+            totals = [np.float64(total.item()) for total in totals]
+        return np.sqrt(functools.reduce(operator.add, totals))
+
+    norm = measure(1.0, gate)
+    is_finite = np.isfinite(norm)
+    if all(part.slot.dtype.itemsize < 8 for part in parts) or (not on_device(norm) and is_finite):
+        return norm, is_finite
+    # Finite float64 gradients can overflow when squared. A device runs this only if they may have.
+    if on_device(norm):
+        gate = ~is_finite if gate is None else gate & ~is_finite
+    shrunk = measure(_SHRINK, gate)
+    return np.where(is_finite, norm, shrunk / _SHRINK), is_finite | np.isfinite(shrunk)
+
+
+def _sweep(part: _Part, sweep: Sweep, scale: float | Array, gate: Array | None) -> Array:
+    def here(value: Any) -> float | Array:
+        if not on_device(value):
+            return float(value)
+        return value.reshape(1) if part.slot.device is not None else to_library(value, np).item()
+
+    gate = None if gate is None or part.slot.device is None else gate.reshape(1)
+    scale = scale if sweep.scale == 1 else scale * sweep.scale
+    return part.batch.sweep(sweep._replace(lr=here(sweep.lr), scale=here(scale), gate=gate))

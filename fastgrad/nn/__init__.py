@@ -1,7 +1,12 @@
 """Layers and losses, with PyTorch's names, weight layouts and initialisation."""
 
-from fastgrad.nn import functional
-from fastgrad.nn.layers import Linear, ReLU, Sequential
-from fastgrad.nn.module import Module, Parameter
-
-__all__ = ["Linear", "Module", "Parameter", "ReLU", "Sequential", "functional"]
+from fastgrad.nn import formulas as _formulas  # noqa: F401 - It registers them.
+from fastgrad.nn import functional as functional
+from fastgrad.nn.layers.activations import *
+from fastgrad.nn.layers.containers import *
+from fastgrad.nn.layers.norms import *
+from fastgrad.nn.layers.products import *
+from fastgrad.nn.layers.windows import *
+from fastgrad.nn.module import Buffer as Buffer
+from fastgrad.nn.module import Module as Module
+from fastgrad.nn.module import Parameter as Parameter

@@ -1,7 +1,8 @@
 """Modules, and the parameters that they hold."""
 
+import reprlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.creation import asarray
@@ -14,10 +15,24 @@ class Parameter(Tensor):
         super().__init__(data, requires_grad=requires_grad)
 
 
+class Buffer(Tensor):
+    """A tensor that a module holds and saves, but does not train. It is a copy of `data`."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+
+
+class Mismatch(NamedTuple):
+    """The names that a loaded state lacked, and those that the module lacks."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
 class Module:
     """The base of layers and models: set attributes in `__init__`, and define `forward`.
 
-    Parameters and modules are found among the attributes, also inside lists, tuples and dicts.
+    Parameters, buffers and modules are found among the attributes, also in lists, tuples and dicts.
     """
 
     training = True
@@ -26,7 +41,16 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
-    def _members(self) -> Iterator[tuple[str, "Parameter | Module"]]:
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        shown = (
+            repr(value) if name.isdecimal() else f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if isinstance(value, Module | int | float | str | tuple) and name != "training"
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _members(self) -> Iterator[tuple[str, "Tensor | Module"]]:
         """Yield what this module holds at any depth, under every name, in PyTorch's order."""
         yield from _members(vars(self), "", (self,))
 
@@ -48,18 +72,29 @@ class Module:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return the parameters by name, detached. As in PyTorch, they share their memory."""
-        return {name: p.detach() for name, p in self._members() if isinstance(p, Parameter)}
+        """Return the parameters and buffers by name, detached. They share their memory."""
+        return {name: t.detach() for name, t in self._members() if isinstance(t, Tensor)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Copy values into the parameters: all of them, or none if a name or shape is wrong."""
-        own = self.state_dict()
-        if own.keys() != state.keys():
-            raise ValueError(
-                f"The state does not fit this module: it lacks {sorted(own.keys() - state.keys())}"
-                f" and has the unknown {sorted(state.keys() - own.keys())}."
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Mismatch:
+        """Copy values into the parameters and buffers: all, or none if a name or shape is wrong.
+
+        Unless `strict`, the names that only one side has are skipped, and returned.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"state_dict must be a mapping, not {type(state_dict).__name__}; "
+                "fg.load(path) reads one from a file."
             )
-        values = {name: asarray(state[name]).astype(p.dtype) for name, p in own.items()}
+        own = self.state_dict()
+        missing = [name for name in own if name not in state_dict]
+        unexpected = [name for name in state_dict if name not in own]
+        if strict and (missing or unexpected):
+            raise ValueError(
+                f"The state does not fit this module: it lacks {missing} and has the unknown "
+                f"{unexpected}. Pass strict=False to load the rest."
+            )
+        own = {name: tensor for name, tensor in own.items() if name in state_dict}
+        values = {name: asarray(state_dict[name]).astype(p.dtype) for name, p in own.items()}
         for name, parameter in own.items():
             if values[name].shape != parameter.shape:
                 raise ValueError(
@@ -67,6 +102,7 @@ class Module:
                 )
         for name, parameter in own.items():
             parameter.data = values[name]
+        return Mismatch(missing, unexpected)
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` on this module and all inside it."""
@@ -82,8 +118,9 @@ class Module:
 
 def _members(
     items: Mapping[Any, Any], prefix: str, ancestors: tuple[Any, ...]
-) -> Iterator[tuple[str, Parameter | Module]]:
-    yield from ((f"{prefix}{key}", p) for key, p in items.items() if isinstance(p, Parameter))
+) -> Iterator[tuple[str, Tensor | Module]]:
+    for kind in (Parameter, Buffer):
+        yield from ((f"{prefix}{key}", t) for key, t in items.items() if isinstance(t, kind))
     for key, item in items.items():
         if any(item is ancestor for ancestor in ancestors):
             continue

@@ -1,21 +1,22 @@
-"""Elementwise operations: a forward function, and a gradient rule for each input.
+"""What an elementwise operation is: a forward function, and a gradient rule for each input.
 
 A rule takes the result's gradient `g`, then the values that it needs, by name: the inputs `x`, `y`
 and `z`, and the result `out`. Those, and no others, are saved for it.
 """
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.special import special
-from fastgrad.ops.base import OUT, Op, broadcast_axis
+from fastgrad.backend.choice import library
+from fastgrad.backend.masks import both, is_everything, negated, stretched
+from fastgrad.backend.memory import Shape, compact
+from fastgrad.backend.owners import Owners
+from fastgrad.backend.select import select
+from fastgrad.ops.base import OUT, Op
 
 Rule = Callable[..., Array]
 
@@ -25,216 +26,120 @@ _POSITIONS = {"x": 0, "y": 1, "z": 2, "out": OUT}
 class Elementwise(Op):
     """An operation whose inputs broadcast together, and whose entries do not interact."""
 
+    needs_equal_masks = True
+
     def __init__(self, forward: Callable[..., Array], *rules: Rule, name: str = "") -> None:
         self.name = name or forward.__name__
-        self.forward = forward
-        self._rules = rules
+        self.forward, self.rules = forward, rules
         names = [rule.__code__.co_varnames[1 : rule.__code__.co_argcount] for rule in rules]
         self._saves = [tuple(_POSITIONS[name] for name in needed) for needed in names]
+
+    def __call__(self, x: Array) -> Array:
+        """Apply an operation of one operand within a rule, which may have been given tensors."""
+        return x._applying(self) if hasattr(x, "_applying") else self.forward(x)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return self._saves[index]
 
     def gradient(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
-        rule = self._rules[index]
-        if len(saved) > 1:
-            return rule(grad, *saved)
-        return rule(grad, saved[0]) if saved else rule(grad)  # Much quicker than a call with *.
+        return self.rules[index](grad, *saved)
 
-    def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
-        return broadcast_axis(axis, shape, out_shape)
+    formula = gradient
 
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        return kept
 
-def _special(name: str, scipy_name: str, rule: Rule) -> Elementwise:
-    return Elementwise(functools.partial(special, scipy_name), rule, name=name)
+    def masked(self, inputs: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, Array]:
+        valid = common_mask(inputs, masks)
+        return on_valid(self.forward, inputs, valid), valid
 
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        return owners
 
-def _same(g: Array) -> Array:
-    return g
-
-
-def _zero(g: Array) -> Array:
-    return np.zeros_like(g)
+    def pointwise(self, index: int) -> bool:
+        return True
 
 
-def _like(g: Array, value: Array) -> Array:
-    """Return an operand, which may be an integer or a scalar, as an array of `g`'s dtype."""
-    return library_of(g).asarray(value, g.dtype)
+def common_mask(inputs: Sequence[Array], masks: Sequence[Array | None]) -> Array:
+    """Return where all of the inputs are valid, in the shape that they broadcast to."""
+    shape = np.broadcast_shapes(*(getattr(x, "shape", ()) for x in inputs))
+    return functools.reduce(both, (stretched(mask, shape) for mask in masks if mask is not None))
 
 
-def _divide_or_zero(a: Array, b: Array) -> Array:
-    return np.where(b == 0, 0, a / b)
-
-
-def _power_base(g: Array, x: Array, y: Array) -> Array:
-    y = _like(g, y)
-    return np.where(y == 0, 0, g * y * x ** (y - 1))
-
-
-def _power_exponent(g: Array, x: Array, out: Array) -> Array:
-    x = _like(g, x)
-    return np.where((x == 0) & np.isfinite(out), 0, g * out * np.log(x))
-
-
-def _chosen(g: Array, own: Array, other: Array, out: Array) -> Array:
-    """Give `g` to the operand that a maximum or minimum chose, or half of it in a tie."""
-    lost = out != out
-    own, other = ((value == out) | (lost & (value != value)) for value in (own, other))
-    return np.where(own, np.where(other, g / 2, g), 0)
-
-
-def _extreme(ufunc: np.ufunc) -> Elementwise:
-    return Elementwise(
-        ufunc,
-        lambda g, x, y, out: _chosen(g, x, y, out),
-        lambda g, x, y, out: _chosen(g, y, x, out),
+def on_valid(forward: Callable[..., Array], inputs: Sequence[Array], valid: Array) -> Array:
+    """Return `forward(*inputs)`, with the warnings and errors of the valid entries alone."""
+    if library() is not np or is_everything(valid):  # A device flags nothing.
+        return forward(*inputs)
+    try:
+        with np.errstate(
+            all="raise", under="ignore" if np.geterr()["under"] == "ignore" else "raise"
+        ):
+            return forward(*inputs)
+    except FloatingPointError:
+        pass
+    if not valid.any():
+        with np.errstate(all="ignore"):
+            return forward(*(np.ones_like(x) if isinstance(x, np.ndarray) else x for x in inputs))
+    # A valid entry stands in for the hidden ones, since it can flag nothing new.
+    first = np.unravel_index(valid.argmax(), valid.shape)
+    return forward(
+        *(
+            select(valid, x, np.broadcast_to(x, valid.shape)[first]) if np.ndim(x) else x
+            for x in inputs
+        )
     )
 
 
-def _log_share(g: Array, own: Array, other: Array, scale: float = 1.0) -> Array:
-    """The share of `own` in a sum of two exponentials; equal infinities get half each."""
-    own, other = _like(g, own), _like(g, other)
-    return g * special("expit", np.where(own == other, 0, (own - other) * scale))
+class Where(Elementwise):
+    """Takes each entry, and its validity, from input 1 where input 0 holds, else from input 2."""
+
+    drops = fresh = True
+    needs_equal_masks = False
+
+    def __init__(self) -> None:
+        super().__init__(
+            _choose,
+            lambda g: np.zeros_like(g),
+            lambda g, x: np.where(x, g, 0),
+            lambda g, x: np.where(x, 0, g),
+            name="where",
+        )
+
+    @staticmethod
+    def chosen(index: int, condition: Array, shape: Shape) -> Array:
+        """Return where a result of that `shape` comes from input `index`."""
+        return stretched(condition if index == 1 else negated(condition), shape)
+
+    def kept_gradient(
+        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+    ) -> tuple[Array, Array]:
+        chosen = self.chosen(index, saved[0], grad.shape)
+        return select(chosen, grad), both(kept, chosen)
+
+    def masked(self, inputs: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, Array]:
+        result, (known, *sides) = self.forward(*inputs), masks
+        valid = sides[0]
+        if sides[0] is not sides[1]:
+            condition = compact(inputs[0])
+            x, y = (True if side is None else compact(side) for side in sides)
+            valid = (condition & x) | (~condition & y)
+        return result, both(
+            *(m if m is None else stretched(m, result.shape) for m in (known, valid))
+        )
 
 
-def _sinc_slope(x: Array, out: Array) -> Array:
-    # Near zero the closed form cancels, so its series stands in.
-    t = math.pi * x
-    series = -math.pi * t * (1 / 3 - t**2 * (1 / 30 - t**2 * (1 / 840 - t**2 / 45360)))
-    return np.where(np.abs(t) < 0.1, series, (np.cos(t) - out) / x)
+def _choose(condition: Array, x: Array, y: Array) -> Array:
+    dtype = np.result_type(*(getattr(side, "dtype", side) for side in (x, y)))
+    # NumPy's `where` would wrap a Python integer that does not fit.
+    x, y = (dtype.type(side) if np.isscalar(side) else side for side in (x, y))
+    if np.isscalar(y) and not np.isscalar(x):
+        return select(condition, x.astype(dtype, copy=False), y)
+    return np.where(condition, x, y)
 
 
-_LN2, _LN10, _ERF_PEAK = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
-
-absolute = Elementwise(np.absolute, lambda g, x: g * np.sign(x))
-angle = Elementwise(np.angle, _zero)
-arccos = Elementwise(np.arccos, lambda g, x: -g / np.sqrt((1 - x) * (1 + x)))
-arccosh = Elementwise(np.arccosh, lambda g, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)))
-arcsin = Elementwise(np.arcsin, lambda g, x: g / np.sqrt((1 - x) * (1 + x)))
-arcsinh = Elementwise(np.arcsinh, lambda g, x: g / np.hypot(x, 1))
-arctan = Elementwise(np.arctan, lambda g, x: g / (1 + x * x))
-arctanh = Elementwise(np.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))
-cbrt = Elementwise(np.cbrt, lambda g, out: g / (3 * out * out))
-ceil = Elementwise(np.ceil, _zero)
-conjugate = Elementwise(np.conjugate, _same)
-cos = Elementwise(np.cos, lambda g, x: -g * np.sin(x))
-cosh = Elementwise(np.cosh, lambda g, x: g * np.sinh(x))
-deg2rad = Elementwise(np.deg2rad, lambda g: np.deg2rad(g))
-digamma = _special("digamma", "psi", lambda g, x: g * special("trigamma", x))
-erf = _special("erf", "erf", lambda g, x: g * _ERF_PEAK * np.exp(-x * x))
-erfc = _special("erfc", "erfc", lambda g, x: g * -_ERF_PEAK * np.exp(-x * x))
-erfinv = _special("erfinv", "erfinv", lambda g, out: g / _ERF_PEAK * np.exp(out * out))
-exp = Elementwise(np.exp, lambda g, out: g * out)
-exp2 = Elementwise(np.exp2, lambda g, out: g * out * _LN2)
-expm1 = Elementwise(np.expm1, lambda g, x: g * np.exp(x))
-floor = Elementwise(np.floor, _zero)
-frac = Elementwise(lambda x: x - np.trunc(x), _same, name="frac")
-i0 = Elementwise(np.i0, lambda g, x: g * special("i1", x))
-lgamma = _special("lgamma", "gammaln", lambda g, x: g * special("psi", x))
-log = Elementwise(np.log, lambda g, x: g / x)
-log10 = Elementwise(np.log10, lambda g, x: g / x / _LN10)
-log1p = Elementwise(np.log1p, lambda g, x: g / (1 + x))
-log2 = Elementwise(np.log2, lambda g, x: g / x / _LN2)
-logit = _special("logit", "logit", lambda g, x: g / (x * (1 - x)))
-negative = Elementwise(np.negative, lambda g: -g)
-positive = Elementwise(np.positive, _same)
-rad2deg = Elementwise(np.rad2deg, lambda g: np.rad2deg(g))
-reciprocal = Elementwise(np.reciprocal, lambda g, out: -g * out * out)
-relu = Elementwise(lambda x: np.maximum(x, 0), lambda g, out: np.where(out <= 0, 0, g), name="relu")
-rint = Elementwise(np.rint, _zero)
-rsqrt = Elementwise(lambda x: 1 / np.sqrt(x), lambda g, out: g * -0.5 * out**3, name="rsqrt")
-sigmoid = _special("sigmoid", "expit", lambda g, out: g * out * (1 - out))
-sign = Elementwise(np.sign, _zero)
-sin = Elementwise(np.sin, lambda g, x: g * np.cos(x))
-sinc = Elementwise(np.sinc, lambda g, x, out: g * _sinc_slope(x, out))
-sinh = Elementwise(np.sinh, lambda g, x: g * np.cosh(x))
-sqrt = Elementwise(np.sqrt, lambda g, out: g / (2 * out))
-square = Elementwise(np.square, lambda g, x: g * (x + x))
-tan = Elementwise(np.tan, lambda g, out: g * (1 + out * out))
-tanh = Elementwise(np.tanh, lambda g, out: g * (1 - out * out))
-trunc = Elementwise(np.trunc, _zero)
-
-add = Elementwise(np.add, _same, _same)
-subtract = Elementwise(np.subtract, _same, lambda g: -g)
-multiply = Elementwise(np.multiply, lambda g, y: g * y, lambda g, x: g * x)
-divide = Elementwise(np.divide, lambda g, y: g / y, lambda g, x, y: -g * (x / y) / y)
-floor_divide = Elementwise(np.floor_divide, _zero, _zero)
-fmod = Elementwise(np.fmod, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
-remainder = Elementwise(np.remainder, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
-power = Elementwise(np.power, _power_base, _power_exponent)
-arctan2 = Elementwise(
-    np.arctan2,
-    lambda g, x, y: g * y / np.hypot(x, y) / np.hypot(x, y),
-    lambda g, x, y: -g * x / np.hypot(x, y) / np.hypot(x, y),
-)
-hypot = Elementwise(
-    np.hypot,
-    lambda g, x, out: g * _divide_or_zero(x, out),
-    lambda g, y, out: g * _divide_or_zero(y, out),
-)
-logaddexp = Elementwise(
-    np.logaddexp, lambda g, x, y: _log_share(g, x, y), lambda g, x, y: _log_share(g, y, x)
-)
-logaddexp2 = Elementwise(
-    np.logaddexp2,
-    lambda g, x, y: _log_share(g, x, y, _LN2),
-    lambda g, x, y: _log_share(g, y, x, _LN2),
-)
-maximum, minimum = _extreme(np.maximum), _extreme(np.minimum)
-fmax, fmin = _extreme(np.fmax), _extreme(np.fmin)
-nextafter = Elementwise(np.nextafter, _same, _zero)
-
-# These never give floats, so they have no rules.
-invert = Elementwise(np.invert)
-isfinite = Elementwise(np.isfinite)
-isinf = Elementwise(np.isinf)
-isnan = Elementwise(np.isnan)
-logical_not = Elementwise(np.logical_not)
-signbit = Elementwise(np.signbit)
-bitwise_and = Elementwise(np.bitwise_and)
-bitwise_or = Elementwise(np.bitwise_or)
-bitwise_xor = Elementwise(np.bitwise_xor)
-left_shift = Elementwise(np.left_shift)
-right_shift = Elementwise(np.right_shift)
-logical_and = Elementwise(np.logical_and)
-logical_or = Elementwise(np.logical_or)
-logical_xor = Elementwise(np.logical_xor)
-equal = Elementwise(np.equal)
-not_equal = Elementwise(np.not_equal)
-less = Elementwise(np.less)
-less_equal = Elementwise(np.less_equal)
-greater = Elementwise(np.greater)
-greater_equal = Elementwise(np.greater_equal)
-
-# A value that sits exactly on a bound keeps its whole gradient.
-clip_below = Elementwise(
-    np.maximum,
-    lambda g, x, y: np.where(x < y, 0, g),
-    lambda g, x, y: np.where(x < y, g, 0),
-    name="clip",
-)
-clip_above = Elementwise(
-    np.minimum,
-    lambda g, x, y: np.where(x > y, 0, g),
-    lambda g, x, y: np.where(x > y, g, 0),
-    name="clip",
-)
-where = Elementwise(np.where, _zero, lambda g, x: np.where(x, g, 0), lambda g, x: np.where(x, 0, g))
+where = Where()
 
 
 def cast(dtype: np.dtype[Any], order: str) -> Elementwise:
     """A copy in that dtype and memory order."""
-    return Elementwise(lambda x: x.astype(dtype, order), _same, name="copy")
-
-
-def rounding(decimals: int) -> Elementwise:
-    # NumPy may return an integer array itself.
-    return Elementwise(lambda x: np.round(x, decimals).copy("K"), _zero, name="round")
-
-
-def nan_to_num(nan: float, posinf: float | None, neginf: float | None) -> Elementwise:
-    return Elementwise(
-        lambda x: np.nan_to_num(x, True, nan, posinf, neginf),
-        lambda g, x: np.where(np.isfinite(x), g, 0),
-        name="nan_to_num",
-    )
+    return Elementwise(lambda x: x.astype(dtype, order), lambda g: g, name="copy")

@@ -4,6 +4,7 @@ CuPy wraps indices that are out of range, and neither library promises which of 
 place wins. So a key is checked here, and reduced to a flat list of coordinates.
 """
 
+import copy
 import math
 from typing import Any
 
@@ -13,10 +14,17 @@ from fastgrad.backend import Array, checks
 from fastgrad.backend.arrays import to_host, to_library
 from fastgrad.backend.choice import library, library_of, on_device
 from fastgrad.backend.memory import Shape
-from fastgrad.ops.base import Op, Patch
+from fastgrad.backend.owners import NOBODY, Owners, by_label, fold, nobody, tidy, varying
+from fastgrad.backend.partition import Partition
+from fastgrad.backend.pattern import flat_positions
+from fastgrad.backend.segments import Segments
+from fastgrad.backend.select import ordered_like
+from fastgrad.backend.slicing import SMALL
+from fastgrad.ops.base import Patch, Terms
+from fastgrad.ops.movement import Movement
 
 
-class Selection(Op):
+class Selection(Movement):
     """The entries that `key` picks from an array of `shape`. As an operation, it reads them.
 
     `key` holds slices, None, an Ellipsis and at least one array; its integers are 0-d arrays.
@@ -24,6 +32,7 @@ class Selection(Op):
     """
 
     name = "indexing"
+    drops = True
 
     def __init__(self, key: tuple[Any, ...], shape: Shape, *, for_writing: bool = False) -> None:
         basic: list[slice | None] = []  # Leaves whole the axes that the arrays index.
@@ -58,6 +67,7 @@ class Selection(Op):
         self._position = self._axes[0] if adjacent else 0
         indices = [np.broadcast_to(index, self._picked).reshape(-1) for index in indices]
         self._unique = len(slots) == 1 and key[slots[0]].dtype == bool
+        self.looks_up, self._lengths = not self._unique, lengths
         self._winners = None
         if for_writing and not self._unique:
             winners = _last_occurrences(indices, lengths)
@@ -99,16 +109,79 @@ class Selection(Op):
         if self._unique:
             target[self._indices] += rows
             return
-        # A float16 would stop growing after 2,048 repeats.
-        wide = target.astype(np.promote_types(target.dtype, np.float32), copy=False)
+        if rows.ndim > 1 and max(target.size // 4, SMALL) < rows.size:  # `add.at` is slow on rows.
+            places = flat_positions(self._indices, self._lengths)
+            groups = Partition(math.prod(self._lengths), places)
+            segments = Segments(groups, None, rows.shape[1:], target.shape)
+            totals = segments.reduce("any" if rows.dtype == bool else "sum", rows).values
+            target += ordered_like(target, totals)
+            return
+        # A float16 would stop growing after 2,048 repeats, and CuPy scatters no booleans.
+        narrow = target.dtype == np.float16 or (target.dtype == bool and on_device(target))
+        wide = target.astype(np.float32) if narrow else target
         library_of(array).add.at(wide, self._indices, rows.astype(wide.dtype, copy=False))
-        if wide.dtype != target.dtype:
+        if narrow:
             target[...] = wide
+
+    def mark(self, mask: Array, kept: Array | None) -> None:
+        if kept is None:
+            self._front(mask)[self._indices] = True
+        else:
+            self.add(mask, kept)
 
     def write(self, array: Array, values: Array) -> None:
         """Assign `values`, which have the result's shape. With a repeated index the last wins."""
         rows = self._listed(values)
         self._front(array)[self._indices] = rows if self._winners is None else rows[self._winners]
+
+    def forward_owners(self, owners: Owners, shape: Shape) -> Owners:
+        """Return the owners of the entries that are picked from an array of `shape`."""
+        host = copy.copy(self)
+        host._indices = tuple(map(to_host, self._indices))
+        host._winners = None if self._winners is None else to_host(self._winners)
+        return tidy(host.forward(np.broadcast_to(owners - NOBODY, shape)) + NOBODY)
+
+    def _listed_owners(self, owners: Owners) -> Owners:
+        picked, lengths = self._result_axes(), list(owners.shape)
+        lengths[picked.start : picked.stop] = self._picked
+        return tidy(self._listed(np.broadcast_to(owners, lengths)))
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        listed, count = self._listed_owners(owners), len(self._axes)
+        front = listed[(None,) * (count - 1)]
+        if len(listed) > 1 or listed.size == 1:
+            # One axis of the input must tell the samples apart; best, one that simply counts them.
+            indices = list(map(to_host, self._indices))
+            counting = [np.array_equal(places, listed.reshape(-1)) for places in indices]
+            for i in sorted(range(count), key=lambda i: not counting[i]):
+                if (rows := by_label(listed, indices[i], self._lengths[i])) is not None:
+                    front = np.moveaxis(rows[(None,) * (count - 1)], count - 1, i)
+                    break
+            else:
+                return None
+        sliced = np.moveaxis(front, range(count), self._axes)
+        parts = [*self._basic[:-1], *[slice(None)] * (sliced.ndim + 1 - len(self._basic))]
+        axes = [axis for axis, part in enumerate(parts) if part is not None]
+        changing = varying(sliced)
+        whole = nobody(tuple(n if i in changing else 1 for i, n in zip(axes, shape, strict=True)))
+        whole[
+            *(
+                part if i in changing or part is None else slice(None)
+                for i, part in enumerate(parts)
+            )
+        ] = sliced
+        return whole
+
+    def terms(
+        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
+    ) -> Terms | None:
+        count, listed = len(self._axes), self._listed_owners(owners)
+        whole_rows = all(part == slice(None) for part in self._basic[:-1])
+        rows = fold(listed, range(1, listed.ndim))
+        if rows is None or not whole_rows or self._axes != list(range(count)):
+            return None
+        ids = flat_positions(self._indices, self._lengths)
+        return Terms(ids, self._listed(grad).reshape(len(ids), 1, -1), rows.reshape(-1))
 
 
 def _axes_taken(part: Any) -> int:
@@ -142,7 +215,10 @@ def _coordinates(part: Array, shape: Shape, axis: int) -> list[tuple[Array, int]
     if on_device(part) and n == 0:
         part = to_host(part)  # There is nothing that a bad index could be made to read instead.
     checks.in_range(part, -n, n, f"axis {axis} with size {n}")
-    return [(library_of(part).asarray(part.astype(np.int64) % max(n, 1)), n)]
+    places = library_of(part).array(part, np.int64)
+    if on_device(part) or (part.size and part.min() < 0):  # A device's verdict may come late.
+        places %= max(n, 1)
+    return [(places, n)]
 
 
 def _last_occurrences(indices: list[Array], lengths: list[int]) -> Array:

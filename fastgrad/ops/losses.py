@@ -2,33 +2,68 @@
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library_of
+from fastgrad.backend import Array, Hidden
+from fastgrad.backend.masks import both, stretched
 from fastgrad.backend.memory import Shape
+from fastgrad.backend.owners import Owners
+from fastgrad.backend.reduce import reduce_gradient
+from fastgrad.backend.softmax import softmax
+from fastgrad.ops.activations import log_one_plus_exp
 from fastgrad.ops.base import Op
-from fastgrad.ops.reductions import log_softmax, softmax
+from fastgrad.ops.elementwise import Elementwise
+from fastgrad.ops.ufuncs import sigmoid
 
 
 class CrossEntropy(Op):
-    """`-log_softmax(logits)[label]`, with the classes along the last axis."""
+    """`-log_softmax(logits)[label]`, with the classes along the last axis.
+
+    The loss is 0 where `counted` does not hold. None stands for everywhere.
+    """
 
     name = "cross_entropy"
+    fresh = True
 
-    def forward(self, logits: Array, labels: Array) -> Array:
-        picked = np.where(_one_hot(labels, logits), log_softmax(logits, (logits.ndim - 1,)), 0)
-        return -picked.sum(-1).astype(logits.dtype, copy=False)
+    def __init__(self, labels: Array, counted: Array | None) -> None:
+        self.labels, self.counted = labels[..., None], counted
+
+    def _only_counted(self, values: Array) -> Array:
+        return values if self.counted is None else np.where(self.counted, values, 0)
+
+    def forward(self, logits: Array) -> Array:
+        logs = softmax(logits, Hidden.NOTHING, (logits.ndim - 1,), log=True)
+        return self._only_counted(0 - np.take_along_axis(logs, self.labels, -1)[..., 0])
 
     def saves(self, index: int) -> tuple[int, ...]:
-        return (0, 1)
+        return (0,)
 
-    def gradient(
-        self, index: int, grad: Array, shape: Shape, logits: Array, labels: Array
-    ) -> Array:
-        return grad[..., None] * (softmax(logits, (logits.ndim - 1,)) - _one_hot(labels, logits))
+    def gradient(self, index: int, grad: Array, shape: Shape, logits: Array) -> Array:
+        mask = Hidden.NOTHING if self.counted is None else _for_each_class(self.counted, shape)
+        out = reduce_gradient("logsumexp", logits, mask, (logits.ndim - 1,), grad)
+        chosen = np.take_along_axis(out, self.labels, -1) - self._only_counted(grad)[..., None]
+        np.put_along_axis(out, self.labels, chosen, -1)
+        return out
 
-    def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
-        return axis
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        return None if kept is None else _for_each_class(both(kept, self.counted), shape)
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        return owners[..., None]
 
 
-def _one_hot(labels: Array, logits: Array) -> Array:
-    return labels[..., None] == library_of(logits).arange(logits.shape[-1])
+def _for_each_class(mask: Array, shape: Shape) -> Array:
+    return stretched(mask[..., None], shape)
+
+
+def _binary_cross_entropy(x: Array, y: Array, z: Array) -> Array:
+    rest = np.log1p(np.exp(-np.abs(x)))
+    return z * y * (rest - np.minimum(x, 0)) + (1 - y) * (rest + np.maximum(x, 0))
+
+
+# Of logits x and targets y, with the positive class weighted by z.
+binary_cross_entropy = Elementwise(
+    _binary_cross_entropy,
+    lambda g, x, y, z: g * ((1 - y + z * y) * sigmoid(x) - z * y),
+    lambda g, x, z: g * ((z - 1) * log_one_plus_exp(-x) - x),
+    lambda g, x, y: g * y * log_one_plus_exp(-x),
+    name="binary_cross_entropy_with_logits",
+)

@@ -1,39 +1,53 @@
 """Operations that copy entries into a new arrangement. Views need no operation of their own."""
 
 import itertools
-import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from fastgrad.backend import Array
+from fastgrad.backend.masks import stretched
 from fastgrad.backend.memory import Shape
-from fastgrad.ops.base import Op, no_sample_rule
+from fastgrad.backend.owners import Owners, reshaped, tidy
+from fastgrad.ops.base import Op
 
 
-class Reshape(Op):
+class Movement(Op):
+    """Masks move as values do, and back as gradients do."""
+
+    linear = True
+
+    def masked(self, inputs: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, Array]:
+        whole = (stretched(mask, x.shape) for x, mask in zip(inputs, masks, strict=True))
+        return self.forward(*inputs), self.forward(*whole)
+
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        return self.gradient(index, kept, shape)
+
+
+class Reshape(Movement):
     """A reshape that had to copy, which only carrying it out can tell. `result` is that copy."""
 
     name = "reshape"
 
     def __init__(self, result: Array, order: Literal["C", "F"]) -> None:
-        self.result, self.order = result, order
+        self.result, self.shape, self.order = result, result.shape, order
 
     def forward(self, x: Array) -> Array:
         result, self.result = self.result, None  # The gradient must not keep it alive.
-        return result
+        return x.reshape(self.shape, order=self.order) if result is None else result
 
     def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
         return grad.reshape(shape, order=self.order)
 
-    def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
-        for own, n in enumerate(shape):  # In either order, the axes on each side keep their size.
-            if n == out_shape[axis] and math.prod(shape[:own]) == math.prod(out_shape[:axis]):
-                return own
-        raise no_sample_rule("a reshape that splits or merges the samples' axis")
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        if self.order == "C":
+            return reshaped(owners, self.shape, shape)
+        return reshaped(owners.T, self.shape[::-1], shape[::-1]).T
 
 
-class Concatenate(Op):
+class Concatenate(Movement):
     name = "concatenate"
 
     def __init__(self, axis: int) -> None:
@@ -47,13 +61,13 @@ class Concatenate(Op):
     def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
         return grad[(slice(None),) * self.axis + (slice(*self.starts[index : index + 2]),)]
 
-    def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
-        if axis == self.axis:
-            raise no_sample_rule("joining tensors along the samples' axis")
-        return axis
+    formula = gradient
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        return owners if owners.shape[self.axis] == 1 else tidy(self.gradient(index, owners, shape))
 
 
-class Stack(Op):
+class Stack(Movement):
     name = "stack"
 
     def __init__(self, axis: int) -> None:
@@ -65,7 +79,7 @@ class Stack(Op):
     def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
         return grad[(slice(None),) * self.axis + (index, ...)]
 
-    def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
-        if axis == self.axis:
-            raise no_sample_rule("joining tensors along the samples' axis")
-        return axis - (axis > self.axis)
+    formula = gradient
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        return tidy(self.gradient(index if owners.shape[self.axis] > 1 else 0, owners, shape))

@@ -1,12 +1,21 @@
 """Matrix products and contractions."""
 
 import math
+import string
 
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.memory import Shape, may_overlap
-from fastgrad.ops.base import Op, broadcast_axis, no_sample_rule
+from fastgrad.backend.masks import any_along, any_to
+from fastgrad.backend.memory import Shape, compact, may_overlap
+from fastgrad.backend.owners import Owners, fold
+from fastgrad.ops.base import Terms
+from fastgrad.ops.multilinear import Product
+
+
+def _solid(grad: Array) -> Array:
+    """Expand a broadcast, such as a sum's gradient, which NumPy would not hand to BLAS."""
+    return grad.copy() if isinstance(grad, np.ndarray) and compact(grad).size < grad.size else grad
 
 
 def _rows(x: Array) -> Array:
@@ -14,21 +23,15 @@ def _rows(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _by_sample(x: Array, axis: int) -> Array:
-    """Arrange `x` as (samples, positions within a sample, its last axis)."""
-    x = np.moveaxis(x, axis, 0) if axis else x
-    return x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1])
-
-
-def _transposed(x: Array) -> Array:
+def transposed(x: Array) -> Array:
+    """Swap the last two axes."""
     return x.swapaxes(-1, -2)
 
 
-class Matmul(Op):
+class Matmul(Product):
     """`a @ b` for operands of these shapes."""
 
     name = "matmul"
-    factored = (0, 1)
 
     def __init__(self, a: Shape, b: Shape) -> None:
         if not a or not b or a[-1] != b[-2 if len(b) > 1 else 0]:
@@ -38,6 +41,10 @@ class Matmul(Op):
             )
         self.shapes = a, b
 
+    def result_shape(self) -> Shape:
+        a, b = self.shapes
+        return np.broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + b[1:][-1:]
+
     def forward(self, a: Array, b: Array) -> Array:
         if a.ndim > 2 and b.ndim == 2:
             return np.matmul(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
@@ -46,50 +53,61 @@ class Matmul(Op):
     def saves(self, index: int) -> tuple[int, ...]:
         return (1 - index,)
 
-    def _as_matrices(self, index: int, grad: Array, other: Array) -> tuple[Array, Array]:
+    def _as_matrix(self, result: Array) -> Array:
         """Give back the axes that vector operands lack."""
         a, b = self.shapes
-        grad = grad[..., None] if len(b) == 1 else grad
-        grad = grad[..., None, :] if len(a) == 1 else grad
+        result = result[..., None] if len(b) == 1 else result
+        return result[..., None, :] if len(a) == 1 else result
+
+    def _as_matrices(self, index: int, grad: Array, other: Array) -> tuple[Array, Array]:
         if other.ndim == 1:
             other = other[None] if index else other[:, None]
-        return grad, other
+        return self._as_matrix(grad), other
+
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        if kept is None:
+            return None
+        kept = self._as_matrix(kept)
+        return any_to(any_along(kept, (kept.ndim - 1 - index,)), shape)
+
+    def paired(self, index: int, other: Array | None, shape: Shape) -> Array | None:
+        if other is None:
+            return None
+        used = other[None] if other.ndim == 1 else other if index else transposed(other)
+        used = any_along(used, (used.ndim - 2,))
+        return any_to(transposed(used) if index and len(shape) > 1 else used, shape)
 
     def gradient(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
-        grad, other = self._as_matrices(index, grad, other)
+        grad, other = self._as_matrices(index, _solid(grad), other)
         if len(shape) > 2:
-            return _transposed(other) @ grad if index else grad @ _transposed(other)
-        left, right = (other, grad) if index else (_transposed(grad), _transposed(other))
-        return (_rows(left).T @ _rows(right)).reshape(shape)
+            return transposed(other) @ grad if index else grad @ transposed(other)
+        left, right = (other, grad) if index else (transposed(grad), transposed(other))
+        left, right = _rows(left).T, _rows(right)
+        # NumPy's matmul is ten times slower than this at an outer product.
+        return (left * right if len(right) == 1 else left @ right).reshape(shape)
 
-    def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
-        a, b = self.shapes
-        stack = out_shape[: max(len(a), len(b), 2) - 2]
-        if axis < len(stack):
-            own = broadcast_axis(axis, shape[:-2], stack)
-        elif axis == len(stack) and len(a) > 1:
-            own = None if index else len(a) - 2
-        else:
-            own = len(b) - 1 if index else None
-        if own is None and len(shape) > 2:
-            raise no_sample_rule("matmul with a shared stack of matrices")
-        return own
+    formula = gradient
 
-    def factors(
-        self, index: int, axis: int, grad: Array, shape: Shape, other: Array
-    ) -> tuple[Array, Array]:
-        grad, other = self._as_matrices(index, grad, other)
-        if index:
-            return _by_sample(other, axis), _by_sample(grad, axis)
-        axis = min(axis, grad.ndim - 2)  # Columns are about to become rows.
-        return _by_sample(_transposed(grad), axis), _by_sample(_transposed(other), axis)
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        return self._as_einsum().owners(index, owners, shape)
+
+    def terms(
+        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
+    ) -> Terms | None:
+        return self._as_einsum().terms(index, owners, grad, shape, *saved)
+
+    def _as_einsum(self) -> "Einsum":
+        a, b = (len(shape) for shape in self.shapes)
+        stack = string.ascii_uppercase[: max(a, b, 2) - 2]
+        left, right = "ik"[-a:], "kj"[:b]
+        labels = [stack[len(stack) + len(own) - n :] + own for own, n in ((left, a), (right, b))]
+        return Einsum(labels, stack + left[:-1] + right[1:])
 
 
-class Linear(Op):
+class Linear(Product):
     """`x @ weight.T + bias`, with `weight` of shape (out, in)."""
 
     name = "linear"
-    factored = (1,)
 
     def forward(self, x: Array, weight: Array, bias: Array = None) -> Array:
         out = np.matmul(_rows(x), weight.T).reshape(*x.shape[:-1], len(weight))
@@ -102,45 +120,113 @@ class Linear(Op):
 
     def gradient(self, index: int, grad: Array, shape: Shape, other: Array = None) -> Array:
         if index == 0:
-            return (_rows(grad) @ other).reshape(shape)
-        return _rows(grad).T @ _rows(other) if index == 1 else grad
+            return (_rows(_solid(grad)) @ other).reshape(shape)
+        return _rows(_solid(grad)).T @ _rows(other) if index == 1 else grad
 
-    def sample_axis(self, index: int, axis: int, shape: Shape, out_shape: Shape) -> int | None:
-        if axis == len(out_shape) - 1:
-            raise no_sample_rule("linear when its output features are the samples")
-        return None if index else axis
+    formula = gradient
 
-    def factors(
-        self, index: int, axis: int, grad: Array, shape: Shape, x: Array
-    ) -> tuple[Array, Array]:
-        return _by_sample(grad, axis), _by_sample(x, axis)
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        if kept is None or index == 2:
+            return kept
+        if index == 0:
+            return any_to(any_along(kept, (kept.ndim - 1,)), shape)
+        return any_to(kept[..., None], shape)
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        if index == 2:
+            return owners
+        if index == 0:
+            return fold(owners, [owners.ndim - 1])
+        features = fold(owners, range(owners.ndim - 1))
+        return None if features is None else features.reshape(-1, 1)
+
+    def pointwise(self, index: int) -> bool:
+        return index == 2
+
+    def terms(
+        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
+    ) -> Terms | None:
+        if index != 1 or (rows := fold(owners, [owners.ndim - 1])) is None:
+            return None
+        return Terms(grad[..., None, :], saved[0][..., None, :], rows[..., 0])
 
 
-class Einsum(Op):
+class Einsum(Product):
     """A contraction in which no term has an ellipsis or a repeated label."""
 
     name = "einsum"
 
-    def __init__(self, terms: list[str], result: str) -> None:
-        self.terms, self.result = terms, result
+    def __init__(self, labels: list[str], result: str) -> None:
+        self.labels, self.result = labels, result
 
     def forward(self, *operands: Array) -> Array:
-        out = _contract(self.terms, self.result, operands)
+        out = _contract(self.labels, self.result, operands)
         aliased = out.ndim and any(may_overlap(out, operand) for operand in operands)
         return out.copy() if aliased else out
 
     def saves(self, index: int) -> tuple[int, ...]:
-        return tuple(i for i in range(len(self.terms)) if i != index)
+        return tuple(i for i in range(len(self.labels)) if i != index)
 
     def gradient(self, index: int, grad: Array, shape: Shape, *others: Array) -> Array:
-        own = self.terms[index]
-        terms = [self.result, *(self.terms[i] for i in self.saves(index))]
+        own = self.labels[index]
+        terms = [self.result, *(self.labels[i] for i in self.saves(index))]
         known = "".join(label for label in own if label in "".join(terms))
         partial = _contract(terms, known, (grad, *others))
         # The gradient is constant along a label that only this operand has.
         partial = partial[(*(slice(None) if label in known else None for label in own), ...)]
         full = tuple(m if n == 1 else n for m, n in zip(shape, partial.shape, strict=True))
         return partial if partial.shape == full else np.broadcast_to(partial, full)
+
+    formula = gradient
+
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        if kept is None:
+            return None
+        own = self.labels[index]
+        read = any_along(kept, tuple(i for i, c in enumerate(self.result) if c not in own))
+        return any_to(_aligned(compact(read), self.result, own), shape)
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        own = self.labels[index]
+        folded = fold(owners, (i for i, c in enumerate(self.result) if c not in own))
+        return None if folded is None else _aligned(folded, self.result, own)
+
+    def terms(
+        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
+    ) -> Terms | None:
+        if len(saved) != 1:
+            return None
+        sides = [(grad, self.result), (saved[0], self.labels[1 - index])]
+        lengths = {
+            c: n for x, labels in sides for c, n in zip(labels, x.shape, strict=True) if n > 1
+        }
+        own = "".join(c for c, n in zip(self.labels[index], shape, strict=True) if n > 1)
+        grid = "".join(c for c in lengths if c not in own)
+        folded = fold(owners, (i for i, c in enumerate(self.result) if c in own))
+        if folded is None or tuple(map(lengths.get, own)) != tuple(n for n in shape if n > 1):
+            return None
+        # The last labels that only one side has are its factor's; the other's come before them.
+        has = [{c for c, n in zip(labels, x.shape, strict=True) if n > 1} for x, labels in sides]
+        if own[-1:] in has[0]:
+            sides, has = sides[::-1], has[::-1]
+        lead = own.rstrip("".join(has[1] - has[0]))
+        stack = lead.rstrip("".join(has[0] - has[1]))
+
+        def factor(x: Array, labels: str, last: str) -> Array:
+            full = [lengths[c] for c in grid + stack + last]
+            x = np.broadcast_to(_aligned(x, labels, grid + stack + last), full)
+            return x.reshape(*full[: len(grid)], -1, math.prod(lengths[c] for c in last))
+
+        left, right = factor(*sides[0], lead[len(stack) :]), factor(*sides[1], own[len(lead) :])
+        return Terms(left, right, _aligned(folded, self.result, grid))
+
+
+def _aligned(x: Array, labels: str, wanted: str) -> Array:
+    """Return `x` with an axis for each wanted label. The axes that go must have length 1."""
+    order = sorted(range(x.ndim), key=lambda axis: wanted.find(labels[axis]))
+    return x.transpose(order).reshape(
+        [x.shape[labels.index(c)] if c in labels else 1 for c in wanted]
+    )
 
 
 def _contract(terms: list[str], result: str, operands: tuple[Array, ...]) -> Array:

@@ -1,53 +1,85 @@
 """What the optimizer classes share: parameter groups, gradients, and state that can be saved."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import as_array, to_host, to_library, view_of
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.update import Update, check_target, run
+from fastgrad.backend.arrays import is_torch, to_host, view_of
+from fastgrad.backend.choice import on_device
+from fastgrad.backend.slots import check_target
 from fastgrad.optim import operands
+from fastgrad.optim.recipes import Recipe, number
+from fastgrad.optim.stepper import Options, Stepper, guards, loaded_state
 from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.dispatch import is_sparse
 
 Group = dict[str, Any]
 State = dict[str, Array]
 
 
 class Optimizer:
-    """A subclass checks its options, starts a parameter's state, and describes one update."""
+    """The base of the optimizers.
+
+    `params` holds tensors, plain arrays, or groups: dicts with "params" and any options of their
+    own. `max_grad_norm` scales all gradients down together until their norm is at most that, and
+    `skip_nonfinite` makes a step with a NaN or infinite gradient change nothing.
+    """
+
+    _recipe: ClassVar[Callable[..., Recipe]]
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
-        if isinstance(params, Tensor | Mapping) or view_of(params) is not None:
+        if isinstance(params, Mapping) or _is_one_param(params):
             raise TypeError("params must be a list of tensors, arrays or groups; wrap one in [ ].")
-        given = list(params)
+        given = _in_order(params)
+        if any(isinstance(item, tuple) for item in given):
+            raise TypeError("params cannot hold pairs; pass parameters(), not named_parameters().")
         grouped = all(isinstance(item, Mapping) for item in given)
         self.param_groups = [
             _group(group, defaults) for group in (given if grouped else [{"params": given}])
         ]
-        params = [param for param, _ in self._members()]
-        if not params or len(set(map(id, params))) < len(params):
+        self._params = self._listed()
+        if not self._params or len(set(map(id, self._params))) < len(self._params):
             raise ValueError("params must hold at least one parameter, and none of them twice.")
+        self._states: list[State] = [{} for _ in self._params]
+        self._stepper = Stepper()
+        self._complete: list[Any] = []
         for group in self.param_groups:
-            self._check_options(group)
-        self._states = [self._initial_state(_checked(p), group) for p, group in self._members()]
+            for param in group["params"]:
+                _check_param(param, group)
+        self._recipes()
 
-    def _check_options(self, group: Group) -> None:
-        raise NotImplementedError
+    def _listed(self) -> list[Any]:
+        return [param for group in self.param_groups for param in group["params"]]
 
-    def _initial_state(self, param: Array, group: Group) -> State:
-        raise NotImplementedError
+    def _checked(self, groups: Sequence[Options]) -> list[Recipe]:
+        guards(groups)
+        for group in groups:
+            number("lr", group["lr"])
+        return [type(self)._recipe(**group) for group in groups]
 
-    def _check_state(self, state: State) -> None:
-        raise NotImplementedError
+    def _recipes(self) -> list[Recipe]:
+        """Check the groups as they are now, and start any state that they newly need."""
+        if list(map(id, self._listed())) != list(map(id, self._params)):
+            raise ValueError("The parameters in param_groups have changed; make a new optimizer.")
+        recipes = self._checked(self.param_groups)
+        needs = [
+            (r.moments, len(g["params"])) for r, g in zip(recipes, self.param_groups, strict=True)
+        ]
+        if needs != self._complete:
+            for recipe, param, state in zip(
+                self._spread(recipes), self._params, self._states, strict=True
+            ):
+                for name in recipe.state_names():
+                    if name not in state:
+                        state[name] = recipe.fresh(name, operands.target(param, "param"))
+            self._complete = needs
+        return recipes
 
-    def _update(self, param: Array, grad: Array, state: State, group: Group) -> Update:
-        raise NotImplementedError
-
-    def _members(self) -> list[tuple[Any, Group]]:
-        return [(param, group) for group in self.param_groups for param in group["params"]]
+    def _spread(self, recipes: Sequence[Recipe]) -> list[Recipe]:
+        """Return each parameter's recipe, given each group's."""
+        pairs = zip(recipes, self.param_groups, strict=True)
+        return [recipe for recipe, group in pairs for _ in group["params"]]
 
     @property
     def lr(self) -> float:
@@ -56,7 +88,7 @@ class Optimizer:
 
     @lr.setter
     def lr(self, lr: float) -> None:
-        self._check_options({**self.param_groups[0], "lr": lr})
+        number("lr", lr)
         for group in self.param_groups:
             group["lr"] = lr
 
@@ -65,78 +97,86 @@ class Optimizer:
 
         `grads` has one entry for each parameter, None to skip it, and is used in place of `.grad`.
         """
-        members = self._members()
-        if len(members) != len(self._states):
-            raise ValueError(
-                "Parameters were added to param_groups or removed; make a new optimizer."
-            )
+        recipes, count = self._recipes(), len(self._params)
         if grads is None:
-            grads = [_own_gradient(param) for param, _ in members]
-        elif not isinstance(grads, list | tuple) or len(grads) != len(members):
-            raise ValueError(f"grads must be a list of {len(members)}, one for each parameter.")
-        for group in self.param_groups:
-            self._check_options(group)
-        updates, written = [], []
-        for (param, group), grad, state in zip(members, grads, self._states, strict=True):
-            if grad is not None:
-                array = operands.target(param, "A parameter")
-                updates.append(self._update(array, operands.gradient(grad, param), state, group))
-                written.append(param)
-        run(updates)
-        for param in written:
-            operands.count_write(param)
+            grads = [own_gradient(param) for param in self._params]
+        elif not isinstance(grads, list | tuple) or len(grads) != count:
+            raise ValueError(f"grads must be a list of {count}, one for each parameter.")
+        members, groups = list(zip(self._params, self._states, grads, strict=True)), []
+        for recipe, group in zip(recipes, self.param_groups, strict=True):
+            size = len(group["params"])
+            groups.append((recipe, [member for member in members[:size] if member[2] is not None]))
+            del members[:size]
+        self._stepper.step(groups, *guards(self.param_groups))
 
     def zero_grad(self) -> None:
         """Clear every parameter's gradient."""
-        for param, _ in self._members():
+        for param in self._params:
             if isinstance(param, Tensor) or hasattr(param, "grad"):
                 param.grad = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the options and the state, in plain values and host arrays."""
+        self._recipes()
         return {
-            "param_groups": [{**g, "params": len(g["params"])} for g in self.param_groups],
+            "param_groups": [
+                copy.deepcopy({**group, "params": len(group["params"])})
+                for group in self.param_groups
+            ],
             "state": [
-                {name: np.array(to_host(array)) for name, array in state.items()}
+                {name: to_host(a) if on_device(a) else a.copy() for name, a in state.items()}
                 for state in self._states
             ],
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Take on what `state_dict` returned: all of it, or nothing if it does not fit."""
-        if _outline(saved) != _outline(self.state_dict()):
+        if misfit := _misfit(saved, self.param_groups):
             raise ValueError(
-                f"This state is not from a {type(self).__name__} with the same parameter groups."
+                f"This state is not from a {type(self).__name__} with the same parameter groups: "
+                f"{misfit}."
             )
-        states = [{name: as_array(v) for name, v in state.items()} for state in saved["state"]]
-        for group in saved["param_groups"]:
-            self._check_options(group)
-        for state in states:
-            self._check_state(state)
+        recipes = self._spread(self._checked(saved["param_groups"]))
+        states = []
+        for recipe, param, state in zip(recipes, self._params, saved["state"], strict=True):
+            if missing := [name for name in recipe.state_names() if name not in state]:
+                raise ValueError(f"This state lacks {missing} for one of the parameters.")
+            states.append(loaded_state(recipe, operands.target(param, "param"), state))
         for group, options in zip(self.param_groups, saved["param_groups"], strict=True):
-            group.update(options, params=group["params"])
-        for own, state in zip(self._states, states, strict=True):
-            for name, array in own.items():
-                array[...] = to_library(state[name], library_of(array))
+            group.update(copy.deepcopy(options), params=group["params"])
+        self._states, self._stepper, self._complete = states, Stepper(), []
+
+
+def _is_one_param(value: Any) -> bool:
+    return isinstance(value, Tensor) or is_torch(value) or view_of(value) is not None
+
+
+def _in_order(params: Any) -> list[Any]:
+    if isinstance(params, set | frozenset):
+        raise TypeError("params must keep their order, to match saved state; pass a list.")
+    if hasattr(params, "parameters"):
+        raise TypeError(f"params is a whole {type(params).__name__}; pass its parameters().")
+    return list(params)
 
 
 def _group(given: Mapping[str, Any], defaults: Group) -> Group:
     if given.keys() - defaults.keys() != {"params"}:
         raise ValueError(f'A group has "params" and any of {list(defaults)}, not {list(given)}.')
-    params = given["params"]
-    single = isinstance(params, Tensor) or view_of(params) is not None
-    return {**defaults, **given, "params": [params] if single else list(params)}
+    params = [given["params"]] if _is_one_param(given["params"]) else _in_order(given["params"])
+    return {**defaults, **given, "params": params}
 
 
-def _checked(param: Any) -> Array:
-    if isinstance(param, Tensor) and not param._family_base().is_leaf:
+def _check_param(param: Any, group: Group) -> None:
+    owner = param._family_base() if isinstance(param, Tensor) else param
+    if not getattr(owner, "is_leaf", True):
         raise ValueError("A computed tensor cannot be optimized; pass the leaves behind it.")
-    array = operands.target(param, "A parameter")
-    check_target("A parameter", array)
-    return array
+    if is_sparse(param) and group.get("per_row"):
+        raise ValueError("per_row needs dense parameters; put a sparse one in a group without it.")
+    check_target("A parameter", operands.target(param, "A parameter"))
 
 
-def _own_gradient(param: Any) -> Any:
+def own_gradient(param: Any) -> Any:
+    """Return the `.grad` of a tensor, ours or PyTorch's, without a warning."""
     if isinstance(param, Tensor):
         return param._current_grad()
     if not hasattr(param, "grad"):
@@ -144,10 +184,19 @@ def _own_gradient(param: Any) -> Any:
     return param.grad
 
 
-def _outline(saved: Any) -> Any:
-    """Return what two states must agree on, or None if this is not a state at all."""
+def _misfit(saved: Any, groups: Sequence[Group]) -> str | None:
+    """Return how the outline of a saved state differs from that of `groups`, if it does."""
     try:
-        groups = [(set(group), group["params"]) for group in saved["param_groups"]]
-        return groups, [{k: np.shape(v) for k, v in state.items()} for state in saved["state"]]
-    except (AttributeError, KeyError, TypeError):
-        return None
+        options = [set(group.keys()) for group in saved["param_groups"]]
+        sizes = [group["params"] for group in saved["param_groups"]]
+        count = len([state.keys() for state in saved["state"]])
+    except (AttributeError, IndexError, KeyError, TypeError):
+        return "it is not what the state_dict() of one of fastgrad.optim's classes returns"
+    if sizes != (own := [len(group["params"]) for group in groups]):
+        return f"its groups have {sizes} parameters, and these have {own}"
+    if count != sum(own):
+        return f"it has state for {count} of {sum(own)} parameters"
+    for names, group in zip(options, groups, strict=True):
+        if odd := names ^ group.keys():
+            return f"only one of the two has the options {sorted(map(str, odd))}"
+    return None

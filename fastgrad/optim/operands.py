@@ -9,20 +9,34 @@ from fastgrad.backend import Array
 from fastgrad.backend.arrays import as_array, is_torch, split_mask, to_backend, to_library, view_of
 from fastgrad.backend.choice import library_of, on_device
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import bare, wrap
+from fastgrad.tensor.dispatch import bare, is_sparse, wrap
 
 
 def target(value: Any, name: str) -> Array:
     """Return the very memory of something that is to be updated in place."""
-    if isinstance(value, Tensor) and value._read_only:
-        raise ValueError(f"{name} is read-only; pass a writable copy.")
-    array = value._array if isinstance(value, Tensor) else view_of(value)
+    if isinstance(value, Tensor):
+        if value._read_only:
+            raise ValueError(f"{name} is read-only; pass a writable copy.")
+        return value._array
+    array = _from_torch(value) if is_torch(value) else view_of(value)
     if array is None:
         raise TypeError(
             f"{name} is updated in place, so it must be an array or a tensor, "
             f"not {type(value).__name__}."
         )
     return array
+
+
+def fingerprint(value: Any) -> Any:
+    """Return something that changes when `target(value)` does, and costs far less."""
+    array = value._array if isinstance(value, Tensor) else value
+    if type(array) is np.ndarray:
+        return id(array), array.shape, array.strides, array.dtype, array.flags.writeable
+    if on_device(array):
+        return id(array), array.shape, array.strides, array.dtype
+    if is_torch(array):
+        return array.data_ptr(), array.shape, array.stride(), array.dtype
+    return object()  # Such as a `numpy.ma` array, whose mask may have changed.
 
 
 def count_write(value: Any) -> None:
@@ -38,13 +52,77 @@ def mask_of(value: Any) -> Array | None:
     return value._valid if isinstance(value, Tensor) else split_mask(value)[1]
 
 
-def gradient(value: Any, param: Any) -> Array:
-    """Return a gradient's values, with zeros wherever it or its parameter is hidden."""
-    grad = value._array if isinstance(value, Tensor) else as_array(split_mask(value)[0])
-    for valid in (mask_of(value), mask_of(param)):
-        if valid is not None and valid.shape == grad.shape:  # Update refuses any other shape.
-            grad = np.where(to_library(valid, library_of(grad)), grad, 0)
-    return grad
+def gradient(value: Any, param: Any) -> tuple[Array, Array | None]:
+    """Return a gradient's values, with zeros where it is hidden, and their rows if it is sparse."""
+    is_tensor = isinstance(value, Tensor)
+    if (is_tensor and value._pattern is not None) or is_sparse(param):
+        return _sparse_gradient(value, param)
+    if is_tensor:
+        grad, valid = value._array, value._valid
+    elif type(value) is np.ndarray and value.dtype.kind == "f" and value.flags.aligned:
+        return value, None
+    elif is_torch(value):
+        return _torch_gradient(value, param)
+    elif value is None:
+        raise TypeError("grad is None; call backward() first, or leave this parameter out.")
+    else:
+        values, valid = split_mask(value)
+        grad = as_array(values)
+    return grad if valid is None else np.where(to_library(valid, library_of(grad)), grad, 0), None
+
+
+def _sparse_gradient(value: Any, param: Any) -> tuple[Array, Array | None]:
+    if is_sparse(value):
+        _check_shape(value, param)
+    if not is_sparse(param):
+        rows, values = _shown(value)._as_rows()
+        return values, rows
+    if not is_sparse(value) or not param._pattern.same_places(value._pattern):
+        raise ValueError(
+            "A sparse param needs a gradient with its own pattern; use param.with_values(values)."
+        )
+    return _shown(value)._array, None
+
+
+def _shown(sparse: Any) -> Any:
+    """Return a sparse tensor with zeros in place of any hidden values that it stores."""
+    if sparse._valid is None:
+        return sparse
+    return sparse.with_values(wrap(np.where(sparse._valid, sparse._array, 0)))
+
+
+def _torch_gradient(value: Any, param: Any) -> tuple[Array, Array | None]:
+    if not value.is_sparse:
+        return as_array(_from_torch(value)), None
+    if value.sparse_dim() != 1:
+        raise TypeError("A sparse PyTorch gradient must hold whole rows; pass its to_dense().")
+    _check_shape(value, param)
+    return _from_torch(value._values()), _from_torch(value._indices()[0])
+
+
+def _check_shape(grad: Any, param: Any) -> None:
+    shape, wanted = tuple(grad.shape), (param if is_sparse(param) else target(param, "param")).shape
+    if shape != wanted:
+        raise ValueError(f"grad must have shape {wanted}, but has shape {shape}.")
+
+
+def _from_torch(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided:
+        raise TypeError(f"A PyTorch tensor in {tensor.layout} is not supported; use to_dense().")
+    if tensor.is_floating_point() and tensor.dtype not in (torch.half, torch.float, torch.double):
+        raise TypeError(f"fastgrad has no dtype {tensor.dtype}; use float16, float32 or float64.")
+    if not tensor.is_cuda:
+        return tensor.detach().numpy()
+    array: Array = view_of(tensor)
+    with array.device:
+        ours = sys.modules["cupy"].cuda.get_current_stream().ptr
+    if torch.cuda.current_stream(tensor.device).cuda_stream != ours:
+        raise RuntimeError(
+            "PyTorch is on another CUDA stream than CuPy, and would not wait for this step. "
+            "Take it on the default stream, or make the same stream current in both."
+        )
+    return array
 
 
 def learning_rate(value: Any) -> float | Array:
@@ -54,7 +132,8 @@ def learning_rate(value: Any) -> float | Array:
     array = bare(value, "An optimizer")
     if array.size != 1:
         raise ValueError(f"lr must be a number or have one element, but has shape {array.shape}.")
-    return array if on_device(array) else float(array.item())
+    # A copy, which the step cannot overwrite.
+    return array.astype(np.float64) if on_device(array) else float(array.item())
 
 
 def like(model: Any, array: Array) -> Any:

@@ -1,28 +1,25 @@
-"""The optimizer classes."""
+"""The optimizer classes. In their formulas `grad` has been clipped, and has had decay added."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
-import numpy as np
-
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.update import Update
-from fastgrad.optim.base import Group, Optimizer, State
+from fastgrad.optim import recipes
+from fastgrad.optim.base import Optimizer
 
 
 class WNGrad(Optimizer):
     """Gradient descent that finds its own step size (Wu, Ward and Bottou, 2018).
 
-    Each parameter has one float64 `b`, which starts at `b0`. With `S = sum(grad**2)`::
+    Each parameter has one float64 `b`, which starts at `b0`; with `per_row`, each of its rows has.
+    With `S = sum(grad**2)` and `velocity = momentum * velocity + grad`::
 
-        "paper":   b += lr**2 * S / b;                 param -= lr * grad / (b + epsilon)
-        "caffe2":  param -= lr * grad / (b + epsilon);  b += S / (b + epsilon)
+        "paper":   b += lr**2 * S / b;                     param -= lr * velocity / (b + epsilon)
+        "caffe2":  param -= lr * velocity / (b + epsilon);  b += S / (b + epsilon)
 
-    No step of "paper" is longer than 1/2, at any learning rate. `params` holds tensors, plain
-    arrays, or groups: dicts with "params" and any options of their own.
+    Without momentum, no step of "paper" is longer than 1/2, at any learning rate.
     """
+
+    _recipe = recipes.wngrad
 
     def __init__(
         self,
@@ -32,25 +29,172 @@ class WNGrad(Optimizer):
         b0: float = 1.0,
         variant: Literal["paper", "caffe2"] = "paper",
         epsilon: float = 1e-9,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        per_row: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(params, lr=lr, b0=b0, variant=variant, epsilon=epsilon)
+        super().__init__(
+            params,
+            lr=lr,
+            b0=b0,
+            variant=variant,
+            epsilon=epsilon,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            per_row=per_row,
+            max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite,
+        )
 
-    def _check_options(self, group: Group) -> None:
-        if group["variant"] not in ("paper", "caffe2"):
-            raise ValueError(f'variant must be "paper" or "caffe2", got {group["variant"]!r}.')
-        if not 0 < group["b0"] < math.inf:
-            raise ValueError(f"b0 must be positive and finite, got {group['b0']}.")
-        for name in ("lr", "epsilon"):
-            if np.ndim(group[name]) or not 0 <= group[name] < math.inf:
-                raise ValueError(f"{name} must be a finite number from 0 up, got {group[name]}.")
 
-    def _initial_state(self, param: Array, group: Group) -> State:
-        return {"b": library_of(param).full(1, group["b0"], np.float64)}
+class SGD(Optimizer):
+    """Gradient descent, with momentum if asked.
 
-    def _check_state(self, state: State) -> None:
-        if not state["b"] > 0:
-            raise ValueError(f"b must be positive, but this state has {state['b']}.")
+    As in PyTorch, the first step is not dampened::
 
-    def _update(self, param: Array, grad: Array, state: State, group: Group) -> Update:
-        lr, epsilon = float(group["lr"]), float(group["epsilon"])
-        return Update(group["variant"], param, state["b"], grad, -lr, epsilon)
+        velocity = momentum * velocity + (1 - dampening) * grad
+        param -= lr * (grad + momentum * velocity if nesterov else velocity)
+    """
+
+    _recipe = recipes.sgd
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite,
+        )
+
+
+class Adam(Optimizer):
+    """Steps scaled by running moments of the gradient (Kingma and Ba, 2015).
+
+    At step `t`, counted from 1::
+
+        m = beta1 * m + (1 - beta1) * grad
+        v = beta2 * v + (1 - beta2) * grad**2
+        param -= lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
+
+    With `amsgrad`, the largest `v` so far stands in the last line.
+    """
+
+    _recipe = recipes.adam
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=decoupled_weight_decay,
+            max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite,
+        )
+
+
+class AdamW(Adam):
+    """Adam whose decay bypasses the moments (Loshchilov and Hutter, 2019).
+
+    Each step begins with `param *= 1 - lr * weight_decay`.
+    """
+
+    _recipe = recipes.adamw
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=True,
+            max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite,
+        )
+
+
+class Adagrad(Optimizer):
+    """Steps scaled by all the squared gradients so far (Duchi, Hazan and Singer, 2011).
+
+    At step `t`, counted from 1::
+
+        sum += grad**2
+        param -= lr / (1 + (t - 1) * lr_decay) * grad / (sqrt(sum) + eps)
+    """
+
+    _recipe = recipes.adagrad
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            maximize=maximize,
+            max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite,
+        )

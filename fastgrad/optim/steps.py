@@ -2,17 +2,29 @@
 
 They update NumPy and CuPy arrays, tensors, PyTorch tensors and writable DLPack exports in place,
 where `param` lives. Everything is checked before anything is written.
+
+The `*_step` functions are the classes' own updates, and descend. State that has an entry for each
+of `param`'s is float64 if that is, else float32. With `indices`, `grad[i]` belongs to row
+`indices[i]`: repeated rows are added first, and other rows are left as they are.
 """
 
-from typing import Any
+import math
+from typing import Any, Literal
 
 import numpy as np
 
+from fastgrad.backend import Array, checks
 from fastgrad.backend.arrays import checked_dtype, to_library
 from fastgrad.backend.choice import library_of
-from fastgrad.backend.update import Update, run
-from fastgrad.optim import operands
-from fastgrad.tensor.dispatch import bare
+from fastgrad.backend.footprint import Footprint
+from fastgrad.backend.slots import Scalar
+from fastgrad.backend.update import Sweep, Work, run
+from fastgrad.optim import operands, recipes
+from fastgrad.optim.recipes import Recipe
+from fastgrad.optim.stepper import State, make_slot
+from fastgrad.tensor.dispatch import bare, is_sparse
+
+_SEQ_B = Scalar("seq_b", is_count=False)
 
 
 def wngrad(
@@ -36,20 +48,19 @@ def wngrad(
     `lr / (b + epsilon)`, shaped like `seq_b`; `output_effective_lr_and_update` returns that and
     what was added to `param`.
     """
-    update = _update(param, seq_b, grad, lr, epsilon, None)
+    recipe, state = _caffe2(seq_b, lr, epsilon, is_sparse=False), {"seq_b": seq_b}
     extras = []
     if output_effective_lr or output_effective_lr_and_update:
-        xp, b = library_of(update.b), update.b
-        rate = update.lr if isinstance(update.lr, float) else to_library(update.lr, xp).reshape(())
-        with np.errstate(all="ignore"):
-            rate = xp.asarray(
-                rate / (b.astype(np.float64) + update.epsilon), checked_dtype(b.dtype)
-            )
-        extras.append(operands.like(seq_b, rate))
+        extras.append(operands.like(seq_b, _effective_lr(recipe, operands.target(seq_b, "seq_b"))))
     if output_effective_lr_and_update:
-        update.record = np.zeros_like(update.param, checked_dtype(update.param.dtype))
-        extras.append(operands.like(param, update.record))
-    _run(update, param, seq_b)
+        array = operands.target(param, "param")
+        recipe = recipe._replace(moments=(None, "update"))
+        state["update"] = recipe.fresh("update", array)
+    _step(recipe, param, state, grad, None)
+    if output_effective_lr_and_update:
+        with np.errstate(over="ignore"):
+            update = state["update"].astype(checked_dtype(array.dtype), copy=False)
+        extras.append(operands.like(param, update))
     return param, seq_b, *extras
 
 
@@ -65,19 +76,168 @@ def sparse_wngrad(
 
     Indices run from 0 to `len(param) - 1`. Repeated ones each add their step.
     """
-    if operands.mask_of(param) is not None:
-        raise TypeError("sparse_wngrad does not take a masked param; use wngrad, or pass its data.")
-    _run(_update(param, seq_b, grad, lr, epsilon, bare(indices, "sparse_wngrad")), param, seq_b)
+    if indices is None:
+        raise TypeError("indices must be integers, got None; wngrad takes a dense gradient.")
+    _step(_caffe2(seq_b, lr, epsilon, is_sparse=True), param, {"seq_b": seq_b}, grad, indices)
     return param, seq_b
 
 
-def _update(param: Any, seq_b: Any, grad: Any, lr: Any, epsilon: float, rows: Any) -> Update:
-    targets = operands.target(param, "param"), operands.target(seq_b, "seq_b")
-    rate = operands.learning_rate(lr)
-    return Update("caffe2", *targets, operands.gradient(grad, param), rate, float(epsilon), rows)
+def wngrad_step(
+    param: Any,
+    b: Any,
+    grad: Any,
+    lr: Any = 1.0,
+    *,
+    variant: Literal["paper", "caffe2"] = "paper",
+    indices: Any = None,
+    epsilon: float = 1e-9,
+    momentum: float = 0.0,
+    momentum_buffer: Any = None,
+    weight_decay: float = 0.0,
+) -> None:
+    """Take a step of `WNGrad`. `b` has one element, or one for each row of `param`."""
+    recipe = recipes.wngrad(
+        lr=operands.learning_rate(lr),
+        variant=variant,
+        epsilon=epsilon,
+        momentum=momentum,
+        weight_decay=weight_decay,
+    )
+    _step(recipe, param, {"b": b, **_buffer(momentum, momentum_buffer)}, grad, indices)
 
 
-def _run(update: Update, *written: Any) -> None:
-    run([update])
-    for value in written if update.grad.size else ():
-        operands.count_write(value)
+def sgd_step(
+    param: Any,
+    grad: Any,
+    lr: Any = 1e-3,
+    *,
+    indices: Any = None,
+    momentum: float = 0.0,
+    momentum_buffer: Any = None,
+    dampening: float = 0.0,
+    step: Any = None,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+) -> None:
+    """Take a step of `SGD`. Only `dampening` needs `step`, a one-element count that starts at 0."""
+    recipe = recipes.sgd(
+        lr=operands.learning_rate(lr),
+        momentum=momentum,
+        dampening=dampening,
+        weight_decay=weight_decay,
+        nesterov=nesterov,
+    )
+    state = {"step": _count(step, param, dampening, "dampening")}
+    _step(recipe, param, {**state, **_buffer(momentum, momentum_buffer)}, grad, indices)
+
+
+def adam_step(
+    param: Any,
+    exp_avg: Any,
+    exp_avg_sq: Any,
+    step: Any,
+    grad: Any,
+    lr: Any = 1e-3,
+    *,
+    indices: Any = None,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    decoupled_weight_decay: bool = False,
+    max_exp_avg_sq: Any = None,
+) -> None:
+    """Take a step of `Adam`, or of `AdamW` with `decoupled_weight_decay`.
+
+    All the state starts at 0. `step` has one element, and is raised by 1. Giving `max_exp_avg_sq`
+    makes this AMSGrad.
+    """
+    recipe = recipes.adam(
+        lr=operands.learning_rate(lr),
+        betas=betas,
+        eps=eps,
+        weight_decay=weight_decay,
+        decoupled_weight_decay=decoupled_weight_decay,
+        amsgrad=max_exp_avg_sq is not None,
+    )
+    state = zip(recipe.state_names(), (step, exp_avg, exp_avg_sq, max_exp_avg_sq), strict=False)
+    _step(recipe, param, dict(state), grad, indices)
+
+
+def adagrad_step(
+    param: Any,
+    sum: Any,
+    grad: Any,
+    lr: Any = 1e-2,
+    *,
+    indices: Any = None,
+    eps: float = 1e-10,
+    lr_decay: float = 0.0,
+    step: Any = None,
+    weight_decay: float = 0.0,
+) -> None:
+    """Take a step of `Adagrad`. Only `lr_decay` needs `step`, a one-element count from 0."""
+    recipe = recipes.adagrad(
+        lr=operands.learning_rate(lr), eps=eps, lr_decay=lr_decay, weight_decay=weight_decay
+    )
+    state = {"step": _count(step, param, lr_decay, "lr_decay"), "sum": sum}
+    _step(recipe, param, state, grad, indices)
+
+
+def _step(recipe: Recipe, param: Any, state: State, grad: Any, indices: Any) -> None:
+    slot = make_slot(recipe, param, state)
+    if indices is None:
+        values, rows = operands.gradient(grad, param)
+    elif is_sparse(param) or is_sparse(grad) or getattr(grad, "is_sparse", False):
+        raise TypeError("indices go with a dense param and dense rows of gradient; leave them out.")
+    else:
+        values, rows = operands.gradient(grad, param)[0], bare(indices, "An optimizer")
+    work, verdicts = Work(recipe.sweeps, [(slot, values, rows)]), _lr_verdicts(recipe)
+    if run([work], Footprint(slot.written), verdicts=verdicts):
+        for value in (param, *state.values()):
+            operands.count_write(value)
+
+
+def _lr_verdicts(recipe: Recipe) -> list[Array]:
+    """Check a rate that is on a device. One on the host has been checked already."""
+    lr, is_signed = recipe.sweeps[0].lr, recipe.scalar is _SEQ_B
+    if isinstance(lr, float):
+        return []
+
+    def refuse() -> None:
+        wanted = "finite" if is_signed else "finite and not negative"
+        raise ValueError(f"lr must be {wanted}, so the step was refused.")
+
+    verdict = (np.isfinite(lr) if is_signed else (lr >= 0) & (lr < np.inf)).reshape(())
+    checks.require(verdict, refuse)
+    return [verdict]
+
+
+def _caffe2(seq_b: Any, lr: Any, epsilon: float, is_sparse: bool) -> Recipe:
+    lr, epsilon = operands.learning_rate(lr), recipes.number("epsilon", epsilon)
+    if isinstance(lr, float) and not math.isfinite(lr):
+        raise ValueError(f"lr must be finite, got {lr}.")
+    if (b := operands.target(seq_b, "seq_b")).size != 1:
+        raise ValueError(f"seq_b must have one element, but has shape {b.shape}.")
+    step = Sweep("wngrad", -lr, (epsilon, 0.0, 0.0, 0.0), advances=not is_sparse)
+    growth = Sweep("wngrad_growth", 1.0, merges=False)  # b += S / b, over the slices as given.
+    return Recipe((step, growth) if is_sparse else (step,), _SEQ_B, ())
+
+
+@np.errstate(all="ignore")
+def _effective_lr(recipe: Recipe, b: Array) -> Array:
+    xp, (sweep,) = library_of(b), recipe.sweeps
+    lr = sweep.lr if isinstance(sweep.lr, float) else to_library(sweep.lr, xp).reshape(())
+    return xp.asarray(-lr / (b.astype(np.float64) + sweep.options[0]), checked_dtype(b.dtype))
+
+
+def _buffer(momentum: float, buffer: Any) -> State:
+    if momentum and buffer is None:
+        raise ValueError("momentum needs a momentum_buffer: zeros, in the shape of param.")
+    return {"momentum_buffer": buffer} if momentum else {}
+
+
+def _count(step: Any, param: Any, option: float, name: str) -> Any:
+    """Return `step`, or a count to throw away if the option that reads it is off."""
+    if step is None and option:
+        raise ValueError(f"{name} needs step, a one-element array that starts at 0.")
+    return library_of(operands.target(param, "param")).zeros(1) if step is None else step

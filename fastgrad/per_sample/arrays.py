@@ -1,11 +1,19 @@
 """Per-sample gradients for hand-written backward passes, on plain arrays."""
 
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from fastgrad.backend import Array
 from fastgrad.backend import outer as backend
 from fastgrad.backend.arrays import to_library
 from fastgrad.backend.choice import library_of
+from fastgrad.backend.reduce import reduce_all
+from fastgrad.ops.base import Terms
+from fastgrad.per_sample.factored import constant, factored
+from fastgrad.per_sample.grads import PerSampleGrads
+from fastgrad.per_sample.shares import Dense, Share, Zeros
 from fastgrad.tensor.dispatch import bare
 
 
@@ -15,11 +23,44 @@ def outer(inputs: Any, grad_outputs: Any) -> Array:
     `inputs` has shape (B, in) or (B, T, in), and `grad_outputs` (B, out) or (B, T, out). This runs
     where `inputs` lives.
     """
-    x, g = bare(inputs, "per_sample.outer"), bare(grad_outputs, "per_sample.outer")
+    g, x = _factors(inputs, grad_outputs, "per_sample.outer")
+    return backend.outer(g, x)
+
+
+def from_factors(layers: Iterable[tuple[Any, Any]], bias: bool = False) -> PerSampleGrads:
+    """Return the per-sample gradients of linear layers, each given as `outer`'s two arguments.
+
+    The result is indexed by position, and gives arrays. With `bias`, each layer's weight is
+    followed by its bias. The factors are copied.
+    """
+    pairs = [_factors(*layer, "per_sample.from_factors") for layer in layers]
+    if len({(len(x), library_of(x)) for _, x in pairs}) != 1:
+        raise ValueError("from_factors needs one or more layers with one batch size, in one place.")
+    shares: list[Share] = []
+    dtypes = []
+    for g, x in pairs:
+        batch, shape = len(x), (g.shape[2], x.shape[2])
+        dtype = np.result_type(g.dtype, x.dtype, 1.0)
+        g, x = g.astype(dtype), x.astype(dtype)
+        terms = Terms(g[:, :, None], x[:, :, None], np.arange(batch)[:, None])
+        empty = not (g.size and x.size)
+        shares.append(
+            Zeros(batch, shape, library_of(x))
+            if empty
+            else factored(terms, constant(terms), shape, batch)
+        )
+        shares += [Dense(reduce_all("sum", g, (1,)))] if bias else []
+        dtypes += [dtype] * (1 + bias)
+    return PerSampleGrads(shares, dtypes)
+
+
+def _factors(inputs: Any, grad_outputs: Any, function: str) -> tuple[Array, Array]:
+    """Return the output gradients and the inputs, with three axes and where the inputs live."""
+    x, g = bare(inputs, function), bare(grad_outputs, function)
     if x.ndim not in (2, 3) or x.shape[:-1] != g.shape[:-1]:
         raise ValueError(
             "inputs and grad_outputs must have shapes (B, [T,] in) and (B, [T,] out), "
             f"but have {x.shape} and {g.shape}."
         )
     g = to_library(g, library_of(x))
-    return backend.outer(g, x) if x.ndim == 3 else backend.outer(g[:, None], x[:, None])
+    return (g, x) if x.ndim == 3 else (g[:, None], x[:, None])

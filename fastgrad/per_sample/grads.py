@@ -2,37 +2,55 @@
 
 import functools
 import math
+import operator
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from fastgrad.autograd.mode import require_outside_grad
 from fastgrad.backend import Array, checks
-from fastgrad.backend.choice import library, on_device
-from fastgrad.per_sample.shares import OnlyValid, Share, Total
-from fastgrad.per_sample.walk import uses_of
+from fastgrad.backend.arrays import to_library
+from fastgrad.backend.choice import on_device
+from fastgrad.per_sample.shares import Share
+from fastgrad.per_sample.uses import Flow
+from fastgrad.per_sample.walk import shares_of
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import plain, wrap
+from fastgrad.tensor.dispatch import bare, wrap
 
 
 class PerSampleGrads:
-    """The gradient of each sample's loss. Get one from `per_sample_grads`.
+    """The gradient of each sample's loss, from `per_sample_grads` or `from_factors`.
 
     A product's gradients stay as their two factors, so only `grads[w]` costs B times the memory
     of `w`. The factors are saved values: use this before an optimizer or `detach()` changes them.
     """
 
-    def __init__(self, params: list[Tensor], shares: list[Share]) -> None:
-        self._params, self._shares = params, shares
+    def __init__(
+        self, shares: list[Share], dtypes: list[np.dtype[Any]], params: list[Tensor] | None = None
+    ) -> None:
+        """Without `params`, it is indexed by position and gives arrays."""
+        self._shares, self._dtypes, self._params = shares, dtypes, params
+        self._xp, self._batch = shares[0].xp, shares[0].batch
 
-    def __getitem__(self, param: Tensor) -> Tensor:
+    @np.errstate(all="ignore")
+    def _result(self, array: Array, dtype: np.dtype[Any]) -> Any:
+        array = self._xp.asarray(array, dtype)
+        return array if self._params is None else wrap(array)
+
+    def _for_each(self, compute: Callable[[Share], Array]) -> list[Any]:
+        with np.errstate(all="ignore"):
+            return list(map(self._result, map(compute, self._shares), self._dtypes))
+
+    @np.errstate(all="ignore")
+    def __getitem__(self, param: Tensor | int) -> Any:
         """Return the gradients of `param`, of shape (B, *param.shape)."""
-        for own, share in zip(self._params, self._shares, strict=True):
-            if own is param:
-                with np.errstate(all="ignore"):
-                    return wrap(share.form(slice(None)).astype(param.dtype, copy=False))
-        raise KeyError("Index the gradients by one of the tensors given to per_sample_grads.")
+        if self._params is None:
+            i = operator.index(param)
+        elif (i := next((i for i, own in enumerate(self._params) if own is param), -1)) < 0:
+            raise KeyError("Index the gradients by one of the tensors given to per_sample_grads.")
+        return self._result(self._shares[i].form(slice(None)), self._dtypes[i])
 
     __iter__ = None  # Otherwise Python would try grads[0], grads[1], ...
 
@@ -41,25 +59,38 @@ class PerSampleGrads:
     def _norms(self) -> Array:
         return np.sqrt(sum(share.squares() for share in self._shares))
 
-    @np.errstate(over="ignore")
-    def norms(self) -> Tensor:
+    def norms(self) -> Any:
         """Return each sample's gradient norm over all the parameters, in at least float32."""
-        return wrap(
-            self._norms.astype(np.result_type(np.float32, *(param.dtype for param in self._params)))
-        )
+        return self._result(self._norms.copy(), np.result_type(np.float32, *self._dtypes))
 
-    def weighted_sum(self, weights: Any) -> list[Tensor]:
+    @np.errstate(all="ignore")
+    def gram(self) -> Any:
+        """Return the (B, B) inner products between the samples' gradients, in at least float32."""
+        total = sum(share.gram() for share in self._shares)
+        return self._result(total, np.result_type(np.float32, *self._dtypes))
+
+    def variance(self) -> list[Any]:
+        """Return, for each parameter, its gradient's variance over the samples, with ddof 0."""
+        return self._for_each(lambda share: share.variance())
+
+    def weighted_sum(self, weights: Any) -> list[Any]:
         """Return, for each parameter, the sum of sample i's gradient times `weights[i]`."""
-        values, batch = plain(weights, "weighted_sum")._array, self._shares[0].batch
-        if values.shape != (batch,):
-            raise ValueError(f"weights must have shape ({batch},), but has shape {values.shape}.")
-        return self._sum(values.astype(np.float64), None)
+        weights = weights.detach() if isinstance(weights, Tensor) else weights
+        values = to_library(bare(weights, "weighted_sum"), self._xp).astype(np.float64)
+        if values.shape != (self._batch,):
+            raise ValueError(f"weights must have shape ({self._batch},), but has {values.shape}.")
+        return self._for_each(lambda share: share.weighted_sum(values, None))
 
-    def clipped_sum(self, max_norm: float) -> list[Tensor]:
+    def clipped_sum(self, max_norm: float) -> list[Any]:
         """Return, for each parameter, the sum of gradients scaled by `min(1, max_norm / norm)`.
 
         A sample whose norm is not finite is dropped, with a warning.
         """
+        return list(map(self._result, self._clipped_arrays(max_norm), self._dtypes))
+
+    @np.errstate(all="ignore")
+    def _clipped_arrays(self, max_norm: float) -> list[Array]:
+        """Return the clipped sums in new memory, not yet rounded to the parameters' dtypes."""
         max_norm = float(max_norm)
         if not 0 < max_norm < math.inf:
             raise ValueError(f"max_norm must be positive and finite, got {max_norm}.")
@@ -67,21 +98,19 @@ class PerSampleGrads:
         all_finite = finite.all()
         checks.require(all_finite, _warn_of_dropped_samples)
         weights = np.where(finite, max_norm / np.maximum(self._norms, max_norm), 0)
-        return self._sum(weights, finite if on_device(finite) or not all_finite else None)
-
-    @np.errstate(all="ignore")
-    def _sum(self, weights: Array, kept: Array | None) -> list[Tensor]:
-        return [
-            wrap(library().asarray(share.weighted_sum(weights, kept), param.dtype))
-            for param, share in zip(self._params, self._shares, strict=True)
-        ]
+        kept = finite if on_device(finite) or not all_finite else None
+        # Float32 weights spare converting every factor, if none is too small for their range.
+        narrow = np.float64 not in self._dtypes and not on_device(weights)
+        if narrow and weights.min(initial=1) >= np.finfo(np.float32).tiny:
+            weights = weights.astype(np.float32)
+        return [share.weighted_sum(weights, kept) for share in self._shares]
 
 
 def _warn_of_dropped_samples() -> None:
     warnings.warn(
         "clipped_sum dropped samples whose gradient norm is not finite; norms() shows which.",
         RuntimeWarning,
-        stacklevel=4,
+        stacklevel=6,
     )
 
 
@@ -91,6 +120,7 @@ def per_sample_grads(losses: Tensor, params: Iterable[Tensor] | Tensor) -> PerSa
     Row i is the gradient of `losses[i]`, or this raises. It takes one backward pass, and leaves
     the graph and every `.grad` as they are. A hidden loss counts as zero.
     """
+    require_outside_grad("per_sample_grads")
     if not isinstance(losses, Tensor):
         raise TypeError(f"losses must be a tensor, not {type(losses).__name__}.")
     if losses.ndim != 1:
@@ -98,8 +128,15 @@ def per_sample_grads(losses: Tensor, params: Iterable[Tensor] | Tensor) -> PerSa
             f'losses must have shape (B,), but has shape {losses.shape}; use reduction="none", '
             "and sum any other axes."
         )
-    params = [params] if isinstance(params, Tensor) else list(params)
-    leaves = [param._history() if isinstance(param, Tensor) else None for param in params]
+    params = [params] if isinstance(params, Tensor) or not np.iterable(params) else list(params)
+    if others := [type(param).__name__ for param in params if not isinstance(param, Tensor)]:
+        raise TypeError(f"params must be tensors, as from a model's parameters(), not {others[0]}.")
+    leaves = [param._history() for param in params]
+    if any(param._pattern is not None for param in params):
+        raise TypeError(
+            "params must be strided. Track a list of values, and make the sparse tensor from it "
+            "with with_values."
+        )
     nodes = [node for node in leaves if node is not None and node.op is None]
     if not params or len(set(nodes)) < len(params):
         raise ValueError(
@@ -107,13 +144,8 @@ def per_sample_grads(losses: Tensor, params: Iterable[Tensor] | Tensor) -> PerSa
             "ones, as in [p for p in params if p.requires_grad], and pass a view's base."
         )
 
-    uses = uses_of(set(nodes), losses._required_history())
-    shares = [
-        uses[node][0]
-        if len(uses[node]) == 1
-        else Total(uses[node], len(losses), node.shape, node.dtype)
-        for node in nodes
-    ]
-    if losses._valid is not None:
-        shares = [OnlyValid(share, losses._valid) for share in shares]
-    return PerSampleGrads(params, shares)
+    losses = losses.to_dense()
+    root, seed, _ = losses._seeded(np.ones_like(losses._array))
+    flow = Flow(seed, losses._valid, np.arange(len(seed), dtype=np.int32), False)
+    shares = shares_of(nodes, root, flow, len(seed))
+    return PerSampleGrads(shares, [node.dtype for node in nodes], params)

@@ -1,7 +1,7 @@
 """The forms in which one parameter's per-sample gradients are kept until they are asked for."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,96 +9,125 @@ import numpy as np
 from fastgrad.autograd.graph import Node
 from fastgrad.autograd.regions import Region
 from fastgrad.backend import Array
-from fastgrad.backend.choice import library
+from fastgrad.backend.choice import library, library_of
 from fastgrad.backend.memory import Shape
-from fastgrad.backend.outer import outer
+from fastgrad.backend.owners import NOBODY, Owners
+from fastgrad.backend.partition import Partition
 from fastgrad.backend.reduce import reduce_all
+from fastgrad.backend.segments import Segments
+from fastgrad.backend.select import select
 
-_CHUNK = 1 << 22  # The most entries that are formed at once for a norm or a sum.
+CHUNK = 1 << 20
+"""The most entries that are formed at once for a norm or a sum, unless one sample has more."""
 
 
 class Share:
-    """B gradients of one shape.
+    """B gradients of one shape, in arrays of the library `xp`.
 
     Norms and sums form them a few samples at a time, which is always right. A subclass that knows
     a shortcut takes it for both, so that a clipped sum is made of what was measured.
     """
 
-    def __init__(self, batch: int, shape: Shape) -> None:
-        self.batch, self.shape = batch, shape
+    def __init__(self, batch: int, shape: Shape, xp: Any = None) -> None:
+        self.batch, self.shape, self.xp = batch, shape, xp or library()
+        self.size = math.prod(shape)
 
     def form(self, samples: slice) -> Array:
         """Return those samples' gradients, in new memory."""
         raise NotImplementedError
 
+    def rows(self, samples: slice) -> Array:
+        """Return those samples' gradients as the rows of a matrix, only to be read."""
+        formed = self.form(samples)
+        return formed.reshape(len(formed), self.size)
+
     def squares(self) -> Array:
         """Return each sample's squared norm, in float64."""
-        return np.concatenate([_row_squares(self.form(samples)) for samples in self._chunks()])
+        return np.concatenate([row_squares(self.rows(samples)) for samples in self.chunks()])
 
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
-        """Return the sum over the samples, or over the `kept` ones, with float64 `weights`."""
-        total = 0
-        for samples in self._chunks():
-            formed = _select(self.form(samples), None if kept is None else kept[samples])
-            total += weights[samples] @ formed.reshape(len(formed), math.prod(self.shape))
-        return np.reshape(total, self.shape)
+        """Return the sum over the samples, or over the `kept` ones, with these `weights`."""
+        total = self.xp.zeros(self.size)
+        for samples in self.chunks():
+            total += weights[samples] @ only(kept, samples, self.rows(samples))
+        return total.reshape(self.shape)
 
-    def _chunks(self) -> Iterator[slice]:
-        size = max(_CHUNK // max(math.prod(self.shape), 1), 1)
-        return (slice(start, start + size) for start in range(0, max(self.batch, 1), size))
+    def gram(self) -> Array:
+        """Return the inner products between the samples' gradients, in float64."""
+        out, chunks = self.xp.zeros((self.batch, self.batch)), list(self.chunks(self.size // 16))
+        for i, first in enumerate(chunks):
+            rows = self.rows(first).astype(np.float64)
+            for second in chunks[i:]:
+                out[first, second] = rows @ (rows if second is first else self.rows(second)).T
+                out[second, first] = out[first, second].T.copy()
+        return out
+
+    def variance(self) -> Array:
+        """Return the variance over the samples, in float64."""
+        mean = Share.weighted_sum(self, self.xp.ones(self.batch), None).reshape(-1) / self.batch
+        squares: Array = sum(((self.rows(samples) - mean) ** 2).sum(0) for samples in self.chunks())
+        return (squares / self.batch).reshape(self.shape)
+
+    def through(self, region: Region, base: Node) -> "Share":
+        """Return these gradients, which are those of a view, as gradients of its base."""
+        return ThroughView(self, region, base)
+
+    def chunks(self, cost: int | None = None) -> Iterator[slice]:
+        """Cut up the batch, where a sample takes `cost` entries: by default, its gradient's."""
+        step = max(CHUNK // max(self.size if cost is None else cost, 1), 1)
+        return (slice(start, start + step) for start in range(0, max(self.batch, 1), step))
+
+
+def row_squares(rows: Array) -> Array:
+    """Return the sum of squares over all axes but the first, in float64."""
+    return reduce_all("sum_squares", rows, tuple(range(1, rows.ndim)))
+
+
+def only(kept: Array | None, samples: slice, rows: Array) -> Array:
+    """Zero the dropped samples by selection, since a zero weight would let their NaN through."""
+    return rows if kept is None else select(kept[samples].reshape(-1, *[1] * (rows.ndim - 1)), rows)
 
 
 class Dense(Share):
     """The gradients themselves."""
 
     def __init__(self, values: Array) -> None:
-        super().__init__(len(values), values.shape[1:])
-        self._values = values
+        super().__init__(len(values), values.shape[1:], library_of(values))
+        self._values = values.reshape(self.batch, self.size)
 
     def form(self, samples: slice) -> Array:
-        return self._values[samples].copy()
+        rows = self.rows(samples)
+        return rows.copy().reshape(len(rows), *self.shape)
+
+    def rows(self, samples: slice) -> Array:
+        return self._values[samples]
 
 
-class Factored(Share):
-    """Sample b's gradient is `left[b].T @ right[b]`. `factors` raises if they were overwritten."""
+class Owned(Share):
+    """No two samples read one entry, so a single gradient holds them all."""
 
-    def __init__(self, factors: Callable[[], tuple[Array, Array]], shape: Shape) -> None:
-        left, _ = factors()
-        super().__init__(len(left), shape)
-        self._factors = factors
-        # A sum of several outer products can cancel, which the factors' norms do not show.
-        self._rank_one = left.shape[1] == 1
+    def __init__(self, grad: Array, owners: Owners, batch: int) -> None:
+        super().__init__(batch, grad.shape)
+        self._grad, self._owners = grad, self.xp.asarray(owners)
 
     def form(self, samples: slice) -> Array:
-        left, right = (factor[samples] for factor in self._factors())
-        return outer(left, right).reshape(len(left), *self.shape)
+        wanted = self.xp.arange(self.batch)[samples].reshape(-1, *[1] * len(self.shape))
+        return select(self._owners == wanted, self._grad)
 
     def squares(self) -> Array:
-        if not self._rank_one:
-            return super().squares()
-        left, right = self._factors()
-        return _row_squares(left) * _row_squares(right)
+        steady = tuple(axis for axis, n in enumerate(self._owners.shape) if n == 1)
+        groups = Segments(Partition(self.batch + 1, self._owners.reshape(-1) - NOBODY))
+        return groups.reduce("sum", reduce_all("sum_squares", self._grad, steady).reshape(-1))[0][
+            1:
+        ]
 
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
-        if not self._rank_one:
-            return super().weighted_sum(weights, kept)
-        left, right = (_select(factor[:, 0], kept) for factor in self._factors())
-        # The weights stay in float64, as the one for a huge gradient may be below float32's range.
-        scaled = library().empty(left.shape, np.promote_types(left.dtype, np.float32))
-        return (np.multiply(left, weights[:, None], out=scaled).T @ right).reshape(self.shape)
+        counted = self._owners != NOBODY
+        counted = counted if kept is None else counted & kept[self._owners]
+        return np.where(counted, self._grad * weights[self._owners], 0)
 
-
-class OwnSlices(Share):
-    """Each sample reads only its own position along `axis`, so one gradient holds them all."""
-
-    def __init__(self, grad: Array, axis: int) -> None:
-        super().__init__(grad.shape[axis], grad.shape)
-        self._grad = grad
-        self._owners = library().arange(self.batch).reshape(-1, *[1] * (grad.ndim - axis - 1))
-
-    def form(self, samples: slice) -> Array:
-        wanted = library().arange(self.batch)[samples].reshape(-1, *[1] * len(self.shape))
-        return np.where(self._owners == wanted, self._grad, 0)
+    def gram(self) -> Array:
+        return np.diag(self.squares())
 
 
 class ThroughView(Share):
@@ -107,11 +136,11 @@ class ThroughView(Share):
     def __init__(self, share: Share, region: Region, base: Node) -> None:
         super().__init__(share.batch, base.shape)
         self._share, self._region, self._base = share, region, base
-        self._one_to_one = region.distinct_shape == region.shape
+        self._one_to_one = region.is_one_to_one and region.mask is None
 
     def _placed(self, grad: Array) -> Array:
-        whole = self._base.zeros()
-        self._region.add(whole, grad)
+        whole, mask = self._base.zeros(), self._region.mask
+        self._region.add(whole, grad if mask is None else select(mask, grad))
         return whole
 
     def form(self, samples: slice) -> Array:
@@ -125,46 +154,41 @@ class ThroughView(Share):
             return super().weighted_sum(weights, kept)
         return self._placed(self._share.weighted_sum(weights, kept))
 
+    def gram(self) -> Array:
+        return self._share.gram() if self._one_to_one else super().gram()
 
-class OnlyValid(Share):
-    """Zero for the samples whose loss is hidden, even where their gradient is not finite."""
-
-    def __init__(self, share: Share, valid: Array) -> None:
-        super().__init__(share.batch, share.shape)
-        self._share, self._valid = share, valid
-
-    def form(self, samples: slice) -> Array:
-        return _select(self._share.form(samples), self._valid[samples])
-
-    def squares(self) -> Array:
-        return _select(self._share.squares(), self._valid)
-
-    def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
-        return self._share.weighted_sum(
-            weights, self._valid if kept is None else kept & self._valid
-        )
+    def variance(self) -> Array:
+        return self._placed(self._share.variance()) if self._one_to_one else super().variance()
 
 
 class Total(Share):
-    """The sum over a parameter's uses, of which there may be none."""
+    """The sum over a parameter's uses."""
 
-    def __init__(
-        self, uses: Sequence[Share], batch: int, shape: Shape, dtype: np.dtype[Any]
-    ) -> None:
-        super().__init__(batch, shape)
-        self._uses, self._dtype = uses, dtype
+    def __init__(self, uses: Sequence[Share], dtype: np.dtype[Any]) -> None:
+        super().__init__(uses[0].batch, uses[0].shape)
+        self._uses, self._dtype = uses, np.promote_types(dtype, np.float32)
 
     def form(self, samples: slice) -> Array:
-        total = library().zeros((len(range(self.batch)[samples]), *self.shape), self._dtype)
-        for use in self._uses:
-            total += use.form(samples)
+        total = self._uses[0].form(samples).astype(self._dtype, copy=False)
+        for use in self._uses[1:]:
+            total += use.rows(samples).reshape(total.shape)
         return total
 
 
-def _row_squares(rows: Array) -> Array:
-    return reduce_all("sum_squares", rows, tuple(range(1, rows.ndim)))
+class Zeros(Share):
+    """The gradients of a parameter that no loss reads."""
 
+    def form(self, samples: slice) -> Array:
+        return self.xp.zeros((len(range(self.batch)[samples]), *self.shape), np.float32)
 
-def _select(rows: Array, kept: Array | None) -> Array:
-    """Zero the dropped samples by selection, since a zero weight would let their NaN through."""
-    return rows if kept is None else np.where(kept.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
+    def squares(self) -> Array:
+        return self.xp.zeros(self.batch)
+
+    def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
+        return self.xp.zeros(self.shape, np.float32)
+
+    def gram(self) -> Array:
+        return self.xp.zeros((self.batch, self.batch))
+
+    def variance(self) -> Array:
+        return self.xp.full(self.shape, 0 if self.batch else math.nan)

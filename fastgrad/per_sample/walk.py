@@ -1,126 +1,169 @@
-"""The backward walk with a label: the axis along which position i belongs to sample i.
+"""The backward walk with a label: which sample owns each entry.
 
-While a gradient has such an axis, the ordinary one holds every sample's, side by side. At an input
-that all samples share, their contributions are kept apart where backward would sum them.
+While entries have one owner each, the ordinary gradient holds every sample's, side by side. At an
+input that samples share, their contributions are kept apart where backward would sum them.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from fastgrad.autograd.graph import Node, walk
+from fastgrad.autograd.graph import Node
+from fastgrad.autograd.kept import Kept
 from fastgrad.autograd.regions import Region
-from fastgrad.autograd.storage import Saved, unpack
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.reduce import sum_to
-from fastgrad.ops.base import Op, Patch, mixes_samples, no_sample_rule
-from fastgrad.per_sample.shares import Dense, Factored, OwnSlices, Share, ThroughView
+from fastgrad.backend.owners import NOBODY, Owners, merge
+from fastgrad.ops.base import Patch
+from fastgrad.ops.elementwise import Elementwise
+from fastgrad.ops.ufuncs import positive
+from fastgrad.per_sample.factored import Factored
+from fastgrad.per_sample.shares import Share, Total, Zeros
+from fastgrad.per_sample.uses import Flow, OpaqueUse, Upstream, Use
+
+# Passes on a gradient that a write has worked out, and that is the reader's to change.
+_handed_over = Elementwise(np.positive, lambda g: g, name="an in-place write")
+_handed_over.consumes_grad = True
 
 
 @np.errstate(all="ignore")
-def uses_of(leaves: Collection[Node], losses: Node) -> dict[Node, list[Share]]:
-    """Return, for each leaf, the per-sample gradients from each of its uses. Frees nothing."""
-    uses: dict[Node, list[Share]] = defaultdict(list)
-    seed = library().ones(losses.shape, losses.dtype)
-    if len(seed) == 0:
-        return uses
-    if len(seed) == 1:  # An axis of length 1 cannot be told from a broadcast, and need not be.
-        for leaf, grad in walk(losses, seed, leaves.__contains__, free=False).items():
-            uses[leaf].append(Dense(grad[None]))
-        return uses
+def shares_of(
+    leaves: Sequence[Node], root: Node, flow: Flow, batch: int, since: int = 0
+) -> list[Share]:
+    """Return each leaf's per-sample gradients, given the flow at `root`. Frees nothing.
 
-    labelled = {losses: (0, seed)}
-    shared: dict[Node, str] = {}  # Computed nodes that all samples read, and by which operation.
-    readers: dict[Node, str] = {}  # An error names the operation that read a view, not the view.
-    nodes = _leading_to(leaves, losses)
+    Nodes older than `since` are left alone.
+    """
+    nodes = _leading_to(leaves, root, since)
+    found: dict[Node, list[Share]] = defaultdict(list)
+    waiting: dict[Node, list[Use]] = defaultdict(list)
+    shared: dict[Node, str] = {}  # The nodes behind one that samples share, and what read them.
+
+    def note(use: Use) -> None:
+        if not use.flow.grad.size or 0 in use.node.shape:
+            return
+        if not _is_parameter(use.node):
+            waiting[use.node].append(use)
+            return
+        node, share = use.node, use.share(batch)
+        while isinstance(node.op, Region):
+            region, node = node.op, node.live_edges()[0][1]
+            share = share.through(region, node)
+        found[node].append(share)
+
+    if root in nodes:
+        note(Use(root, positive, 0, (), flow, "the losses"))
     for node in nodes:
-        op = node.op
-        if op is None or _is_parameter(node):
-            if node is losses:
-                _add_use(uses, node, OwnSlices(seed, 0))
+        uses = waiting.pop(node, [])
+        if node.op is None or not (uses or node in shared):
             continue
-        if node in shared and node in labelled:
-            raise mixes_samples(shared[node])
-        name = readers.get(node, op.name) if isinstance(op, Region) else op.name
-        edges = [edge for edge in node.live_edges() if edge[1] in nodes]
-        if node in shared:  # Walk on only to tell a mix from a missing rule.
-            for _, parent, _ in edges:
-                shared[parent] = readers[parent] = name
+        # An error names the operation that read a view, and not the view.
+        reader = shared.get(node) or uses[0].name
+        name = reader if isinstance(node.op, Region) else node.op.name
+        owners = None if node in shared else functools.reduce(merge, (use.owners for use in uses))
+        if owners is not None:
+            for use in _uses_by(node, _joined(node, uses, owners), name, nodes):
+                note(use)
             continue
-        axis, grad = labelled.pop(node)
-        for index, parent, saved in edges:
-            own = op.sample_axis(index, axis, parent.shape, node.shape)
-            readers[parent] = name
-            if own is None and _is_parameter(parent):
-                _add_use(uses, parent, _share(op, index, axis, grad, parent.shape, saved))
-            elif own is None:
-                shared[parent] = name
-            else:
-                part = _whole(
-                    parent, op.gradient(index, grad, parent.shape, *unpack(saved, op.name))
-                )
-                if _is_parameter(parent):
-                    _add_use(uses, parent, OwnSlices(part, own))
-                elif parent not in labelled:
-                    labelled[parent] = own, part
-                elif labelled[parent][0] == own:
-                    labelled[parent] = own, labelled[parent][1] + part
-                else:
-                    raise mixes_samples(name)
-    if shared:
-        reader = next(iter(shared.values()))
-        raise no_sample_rule(f"a computed tensor that all samples share in {reader}")
-    return uses
+        _refuse_mixing(uses, shared.get(node))
+        shared.update((parent, name) for _, parent, _ in node.live_edges())
+        if uses:
+            share = _total([use.share(batch) for use in uses], node, batch)
+            for i, leaf in enumerate(leaves):
+                if nodes[node] >> i & 1:
+                    found[leaf].append(Upstream(uses, share, leaf))
+    return [_total(found[leaf], leaf, batch) for leaf in leaves]
 
 
-def _leading_to(leaves: Collection[Node], root: Node) -> dict[Node, None]:
-    """Return the nodes on paths from `root` to `leaves`, newest first."""
+def _leading_to(leaves: Sequence[Node], root: Node, since: int) -> dict[Node, int]:
+    """Return the nodes on paths from `root` to `leaves`, newest first.
+
+    With each goes a number whose bit i says whether it leads to `leaves[i]`.
+    """
     seen, stack = {root}, [root]
     while stack:
         for _, parent, _ in stack.pop().live_edges():
-            if parent not in seen:
+            if parent not in seen and parent.time >= since:
                 seen.add(parent)
                 stack.append(parent)
-    useful: dict[Node, None] = {}
+    bits, useful = {leaf: 1 << i for i, leaf in enumerate(leaves)}, dict[Node, int]()
     for node in sorted(seen, key=lambda node: node.time):
-        if node in leaves or any(parent in useful for _, parent, _ in node.live_edges()):
-            useful[node] = None
-    return dict.fromkeys(reversed(useful))
+        reached = bits.get(node, 0)
+        for _, parent, _ in node.live_edges():
+            reached |= useful.get(parent, 0)
+        if reached:
+            useful[node] = reached
+    return dict(reversed(useful.items()))
 
 
 def _is_parameter(node: Node) -> bool:
     """Return whether `node` is a leaf or a view of one. Their uses never conflict."""
-    return (node.live_edges()[0][1] if isinstance(node.op, Region) else node).op is None
+    while isinstance(node.op, Region):
+        node = node.live_edges()[0][1]
+    return node.op is None
 
 
-def _add_use(uses: dict[Node, list[Share]], node: Node, share: Share) -> None:
-    if isinstance(node.op, Region):
-        base = node.live_edges()[0][1]
-        share = ThroughView(share, node.op, base)
-        node = base
-    uses[node].append(share)
+def _joined(node: Node, uses: list[Use], owners: Owners) -> Flow:
+    """Return the flow at a computed node whose uses agree on its owners."""
+    assert node.op is not None
+    total, masks = None, Kept(node, None)
+    for use in sorted(uses, key=lambda use: not use.op.consumes_grad):
+        part, read = use.gradient()
+        masks.note(node, use.op, read, total is None)
+        total = node.plus(total, part, owned=use.op.consumes_grad)
+    assert total is not None
+    grad = node.buffer(*total) if node.op.consumes_grad else total[0]
+    return Flow(grad, masks.take(node, node.op), owners, all(use.loose for use in uses))
 
 
-def _whole(node: Node, part: Array | Patch) -> Array:
-    if not isinstance(part, Patch):
-        return node.fitted(part)
-    grad = node.zeros()
-    part.places.add(grad, part.values)
-    return grad
+def _uses_by(node: Node, flow: Flow, name: str, wanted: Collection[Node]) -> Iterator[Use]:
+    """Yield the uses that the operation behind `node` made of the `wanted` nodes."""
+    op = node.op
+    assert op is not None
+    for index, parent, saved in node.live_edges():
+        if parent not in wanted:
+            continue
+        use = (OpaqueUse if op.opaque else Use)(parent, op, index, saved, flow, name)
+        if op.consumes_grad:  # It changes the gradient, so it cannot wait until it is asked.
+            part, read = use.gradient()
+            assert not isinstance(part, Patch)
+            if not part.size:
+                continue
+            owners = op.owners(index, flow.owners, parent.shape)
+            assert owners is not None
+            use = Use(parent, _handed_over, 0, (), Flow(part, read, owners, flow.loose), name)
+        yield use
 
 
-def _share(
-    op: Op, index: int, axis: int, grad: Array, shape: Shape, saved: Sequence[Saved]
-) -> Share:
-    if index in op.factored:
-        return Factored(
-            lambda: op.factors(index, axis, grad, shape, *unpack(saved, op.name)), shape
+def _refuse_mixing(uses: list[Use], sharer: str | None) -> None:
+    """Raise if a node that samples share, or disagree about, is also used sample by sample."""
+    firm = [use for use in uses if not use.loose and _is_by_sample(use)]
+    if firm:
+        culprit = next((use for use in uses if use.owners is None), uses[0])
+        raise RuntimeError(
+            f"{sharer or culprit.name} mixes samples: a computed tensor is used both sample by "
+            "sample and across samples. Compute each loss from its own sample alone, or detach() "
+            "the shared part."
         )
-    part: Array = op.gradient(index, grad, shape, *unpack(saved, op.name))
-    batch = grad.shape[axis]
-    unsummed = [1] * (part.ndim - len(shape)) + list(shape)
-    unsummed[axis] = batch
-    return Dense(np.moveaxis(sum_to(part, tuple(unsummed)), axis, 0).reshape(batch, *shape))
+
+
+def _is_by_sample(use: Use) -> bool:
+    if use.owners is None:
+        return use.op.mixes and use.index == 0
+    read = use.owners[use.owners != NOBODY]
+    return bool((read != read[:1]).any())
+
+
+def _total(shares: list[Share], node: Node, batch: int) -> Share:
+    """Return the sum of a node's shares. Factors of one shape join, for their cross terms."""
+    alike: dict[tuple[int, ...], list[Factored]] = defaultdict(list)
+    for share in shares:
+        if isinstance(share, Factored):
+            alike[share.matrices].append(share)
+    shares = [share for share in shares if not isinstance(share, Factored)]
+    for matrices, group in alike.items():
+        sources = [source for share in group for source in share.sources]
+        shares.append(group[0] if len(group) == 1 else Factored(sources, matrices, node.shape))
+    if len(shares) > 1:
+        return Total(shares, node.dtype)
+    return shares[0] if shares else Zeros(batch, node.shape)

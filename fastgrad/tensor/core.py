@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
@@ -13,20 +12,18 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from fastgrad.autograd.mode import mode, no_grad
-from fastgrad.autograd.regions import Region
 from fastgrad.autograd.variable import Variable, blank
-from fastgrad.backend import Array, Statistic
+from fastgrad.backend import Array
 from fastgrad.backend.arrays import read_only, to_host
-from fastgrad.backend.memory import Shape, overlaps_itself, zeros_like_strided
-from fastgrad.ops.reductions import Moment
-from fastgrad.tensor import creation, dispatch, printing, protocols
+from fastgrad.backend.groups import Axes, Groups
+from fastgrad.backend.memory import Shape
+from fastgrad.ops.base import Op
+from fastgrad.tensor import creation, dispatch, gradients, printing, protocols
 from fastgrad.tensor.methods import Methods
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.masked import MaskedTensor
+from fastgrad.tensor.sparse import lookup
+from fastgrad.tensor.writes import write
 
 _serial_numbers = itertools.count()
-_accumulating = threading.Lock()  # Separate graphs may share a leaf.
 
 
 class Tensor(Variable, Methods):
@@ -39,6 +36,8 @@ class Tensor(Variable, Methods):
     _base: Tensor | None
     _grad: Tensor | None
     _name: str | None = None
+    _layout = "strided"
+    _origin: tuple[Any, Any] = None, None  # See `lookup.to_sparse`.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         return blank(cls, None)
@@ -55,23 +54,39 @@ class Tensor(Variable, Methods):
         self._name = name
         self.requires_grad = requires_grad
 
-    def _sibling(self, data: Array) -> Tensor:
-        """Return an untracked tensor of this kind on other data of the same shape."""
-        return dispatch.wrap(data)
+    def _sibling(self, data: Array, cover: Array | None = None) -> Tensor:
+        """Return an untracked tensor with this one's pattern, and its mask or else `cover`."""
+        valid = cover if self._valid is None else self._valid
+        return dispatch.dress(dispatch.wrap(data), valid, self._pattern, self._layout)
 
-    def _masked_by(self, mask: Array) -> MaskedTensor:
-        from fastgrad.tensor.masked import masked_view
+    def _is_plain(self) -> bool:
+        return self._valid is None and self._pattern is None
 
-        return masked_view(self, mask)
+    def _applying(self, op: Op) -> Tensor:
+        return dispatch.apply(op, self)
 
-    def _zero_filled(self) -> Tensor:
-        """Return this tensor with any hidden entries counting as zero."""
-        return self
+    def _groups(self, axes: Shape, keepdims: bool) -> Groups:
+        """Return the entries as a reduction over `axes` sees them."""
+        return Axes(self._array.shape, axes, keepdims, self._valid)
 
-    def _moment(
-        self, name: Statistic, axes: tuple[int, ...], keepdims: bool, ddof: float
-    ) -> Tensor:
-        return dispatch.apply(Moment(name, axes, keepdims, ddof), self)
+    if TYPE_CHECKING:  # A result is masked or sparse if its operands are, which no type can say.
+
+        def filled(self, value: Any) -> Tensor: ...
+        def keep(self, condition: Any) -> Tensor: ...
+        def get_data(self) -> Tensor: ...
+        def get_mask(self) -> Tensor: ...
+        def to_numpy_ma(self) -> np.ma.MaskedArray[Any, Any]: ...
+        def values(self) -> Tensor: ...
+        def indices(self) -> Tensor: ...
+        def crow_indices(self) -> Tensor: ...
+        def col_indices(self) -> Tensor: ...
+        def with_values(self, values: Any) -> Tensor: ...
+        def coalesce(self) -> Self: ...
+        def to_scipy(self) -> Any: ...
+        @property
+        def nnz(self) -> int: ...
+
+        grad_sample: Any  # Left by an ExpandedWeight.
 
     # What it holds.
 
@@ -99,13 +114,13 @@ class Tensor(Variable, Methods):
 
     @property
     def nbytes(self) -> int:
-        """The number of bytes that the entries take."""
-        return self.size * self.dtype.itemsize
+        """The number of bytes that the stored values take."""
+        return int(self._array.size) * self.dtype.itemsize
 
     @property
     def layout(self) -> str:
-        """How the entries are stored: "strided"."""
-        return "strided"
+        """How the entries are stored: "strided", "sparse_coo" or "sparse_csr"."""
+        return self._layout
 
     @property
     def name(self) -> str:
@@ -130,7 +145,8 @@ class Tensor(Variable, Methods):
     def data(self, values: Any) -> None:
         if values is not self._array:  # `t.data -= step` hands the same array back.
             with no_grad():
-                dispatch.write(self, _of_shape(values, self.shape, "data"))
+                target = self if self._pattern is None else dispatch.view_through(self, None)
+                write(target, _of_shape(values, target.shape, "data"))
 
     @property
     def base(self) -> Tensor | None:
@@ -149,6 +165,26 @@ class Tensor(Variable, Methods):
     def contiguous(self) -> Tensor:
         """Return this tensor if it is contiguous, else a differentiable copy that is."""
         return self if self.is_contiguous() else self.copy()
+
+    # Other layouts, all reached differentiably.
+
+    def to_dense(self) -> Tensor:
+        """Return the tensor in the strided layout: itself, if it is."""
+        return lookup.to_dense(self)
+
+    def to_sparse(self) -> Any:
+        """Return the tensor in the COO layout, storing its valid entries or else its non-zeros."""
+        return lookup.to_sparse(self, "sparse_coo")
+
+    to_sparse_coo = to_sparse
+
+    def to_sparse_csr(self) -> Any:
+        """Return the matrix in the CSR layout, storing what `to_sparse` does."""
+        return lookup.to_sparse(self, "sparse_csr")
+
+    def sparse_mask(self, mask: Any) -> Any:
+        """Return the values at all the places that a sparse `mask` stores, in its layout."""
+        return lookup.sparse_mask(self, dispatch.borrowed(mask))
 
     # Tracking.
 
@@ -202,40 +238,15 @@ class Tensor(Variable, Methods):
         its own gradient, and with `retain_grads` so does every other in the graph, until it next
         enters a recorded computation.
         """
-        seed = np.ones_like(self._array)
-        if grad is not None:
-            given = dispatch.plain(grad, "backward")._array
-            if not dispatch.broadcasts(given.shape, self.shape):
-                raise ValueError(f"grad must have shape {self.shape}, but has {given.shape}.")
-            seed[...] = given
-        shares = self._gradients(seed, retain_graph=retain_graph, keep_all=retain_grads)
-        with _accumulating, np.errstate(all="ignore"):
-            for holder, share in shares:
-                holder._receive(share)
+        gradients.backward(self, grad, retain_graph, retain_grads)
 
-    def _receive(self, share: Array) -> None:
-        if self._grad is None or not self._accumulates:
-            self._grad = self._sibling(share)
-        else:
-            self._grad._array += share
-            self._grad._shared_storage().count_write()
+    _receive, _current_grad = gradients.receive, gradients.current
 
     def retain_grads(self) -> None:
         """Make this tensor, or a view's base, accumulate its gradient as a leaf does."""
         if not self._is_tracked():
             raise RuntimeError("An untracked tensor gets no gradient; set requires_grad first.")
         self._grad_holder()._accumulates = True
-
-    def _current_grad(self) -> Tensor | None:
-        holder = self._grad_holder()
-        if holder._grad is None:
-            return None
-        holder._grad.requires_grad = False  # Even after `w.grad += decay * w`.
-        if holder is self:
-            return holder._grad
-        grad = dispatch.view(holder._grad, Region(self._array, holder._array).forward)
-        grad._read_only = overlaps_itself(self._array)
-        return grad
 
     @property
     def grad(self) -> Tensor | None:
@@ -252,25 +263,17 @@ class Tensor(Variable, Methods):
 
     @grad.setter
     def grad(self, values: Any) -> None:
-        holder = self._grad_holder()
         if values is None:
-            holder._grad = None
+            self._grad_holder()._grad = None
         elif values is not self._grad:  # `t.grad *= 2` hands the same tensor back.
-            values = _of_shape(values, self.shape, "grad")._zero_filled()
-            if overlaps_itself(self._array) or overlaps_itself(holder._array):
-                raise ValueError("A broadcast's gradient is read-only; assign to its base's.")
-            if holder is not self and (own := self._current_grad()) is not None:
-                own.data = values
-                return
-            whole = zeros_like_strided(holder._array)
-            Region(self._array, holder._array).forward(whole)[...] = values._array
-            holder._grad = None
-            holder._receive(whole)
+            gradients.assign(self, _of_shape(values, self.shape, "grad"))
 
     def gradient(self) -> NDArray[Any] | None:
-        """Return a copy of the gradient as a host array, or None. This never warns."""
+        """Return a copy of the gradient as a dense host array, or None. This never warns."""
         grad = self._current_grad()
-        return None if grad is None else np.array(to_host(grad._array))
+        if grad is None:
+            return None
+        return np.array(to_host(dispatch.zero_filled(grad.to_dense())._array))
 
     # Plain conversion, which gives untracked values.
 
@@ -334,7 +337,10 @@ class Tensor(Variable, Methods):
         if not self.is_leaf:
             raise RuntimeError("Copying or pickling would lose this tensor's history; detach() it.")
         mask = None if self._valid is None else to_host(self._valid)
-        state = to_host(self._array), mask, self.requires_grad, self._name
+        places = None
+        if (pattern := self._pattern) is not None:
+            places = pattern.shape, to_host(pattern.positions), self._layout
+        state = to_host(self._array), mask, places, self.requires_grad, self._name
         return creation.rebuild, (type(self), *state)
 
     # Other libraries' protocols.

@@ -8,13 +8,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from fastgrad.autograd.mode import no_grad
 from fastgrad.autograd.variable import blank
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import checked_dtype, is_writable, split_mask, to_backend, to_host
+from fastgrad.backend.arrays import (
+    checked_dtype,
+    is_scipy_sparse,
+    is_writable,
+    split_mask,
+    to_backend,
+    to_host,
+)
 from fastgrad.backend.choice import library
-from fastgrad.backend.memory import overlaps_itself
-from fastgrad.tensor import core
-from fastgrad.tensor.dispatch import bare, holds_tensor, operand, wrap
+from fastgrad.backend.memory import Shape, overlaps_itself
+from fastgrad.backend.pattern import Pattern
+from fastgrad.tensor.dispatch import bare, borrowed, dress, holds_tensor, operand, wrap
 from fastgrad.tensor.shapes import astype, broadcast_to, copy
 
 if TYPE_CHECKING:
@@ -49,11 +57,13 @@ def tensor(
 ) -> Tensor:
     """Return a leaf with a copy of `data`.
 
-    A `numpy.ma` array gives a MaskedTensor. Missing values in a pandas table become NaN.
+    A `numpy.ma` array gives a MaskedTensor, and a SciPy sparse array a SparseTensor. Missing
+    values in a pandas table become NaN.
     """
     source: Tensor = operand(data) if holds_tensor(data) else asarray(data, dtype)
     source._check_convertible()
-    values = source._array.astype(source.dtype if dtype is None else checked_dtype(dtype), "K")
+    with no_grad():
+        values = astype(source, source.dtype if dtype is None else dtype)._array
     leaf = source._sibling(values)
     leaf._name = name
     return leaf.requires_grad_(requires_grad)
@@ -62,15 +72,18 @@ def tensor(
 def asarray(data: Any, dtype: DTypeLike | None = None) -> Tensor:
     """Return `data` as a tensor, on the same memory if it is a NumPy, CuPy or DLPack array.
 
-    Writes through the original array are then neither recorded nor counted.
+    Writes through the original array are then neither recorded nor counted. A SciPy sparse array
+    is copied into a SparseTensor.
     """
-    if holds_tensor(data):
+    if holds_tensor(data) or is_scipy_sparse(data):
         result: Tensor = operand(data)
         return result if dtype is None else astype(result, dtype, copy=False)
     data, valid = split_mask(data)
+    if valid is not None and dtype is not None:
+        return astype(asarray(np.ma.array(data, mask=~valid)), dtype, copy=False)
     result = wrap(to_backend(data, dtype).view())
     result._read_only = not is_writable(result._array) or overlaps_itself(result._array)
-    return result if valid is None else result._masked_by(to_backend(valid))
+    return result if valid is None else dress(result, to_backend(valid))
 
 
 def array(nested: Any, dtype: DTypeLike | None = None) -> Tensor:
@@ -84,12 +97,16 @@ def rebuild(
     kind: type[Tensor],
     values: NDArray[Any],
     mask: NDArray[Any] | None,
+    places: tuple[Shape, NDArray[Any], str] | None,
     requires_grad: bool,
     name: str | None,
 ) -> Tensor:
     """Unpickle a tensor."""
     valid = None if mask is None else to_backend(mask).copy("K")
     result = blank(kind, to_backend(values).copy("K"), valid)
+    if places is not None:
+        shape, positions, layout = places
+        dress(result, valid, Pattern.from_positions(shape, to_backend(positions).copy()), layout)
     result._name = name
     return result.requires_grad_(requires_grad)
 
@@ -126,13 +143,13 @@ def full(
 
 
 def _like(x: Any, dtype: DTypeLike | None) -> Array:
-    x = operand(x)
-    data = x._array if isinstance(x, core.Tensor) else x
-    return np.zeros_like(data, None if dtype is None else checked_dtype(dtype))
+    x = borrowed(x)
+    dtype = x.dtype if dtype is None else checked_dtype(dtype)
+    return np.zeros_like(x._array, dtype) if x._pattern is None else library().zeros(x.shape, dtype)
 
 
 def zeros_like(x: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
-    """Return plain zeros with the shape, memory order and by default the dtype of `x`."""
+    """Return plain, strided zeros with the shape, memory order and by default the dtype of `x`."""
     return _leaf(_like(x, dtype), requires_grad)
 
 

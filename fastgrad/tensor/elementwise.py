@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from fastgrad.ops import elementwise as ops
+from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
-from fastgrad.tensor.dispatch import apply, deliver, operand
+from fastgrad.ops.elementwise import cast
+from fastgrad.ops.elementwise import where as choose
+from fastgrad.tensor.dispatch import apply, operand
+from fastgrad.tensor.writes import deliver
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
 
-__all__ = ["around", "clamp", "clip", "logit", "nan_to_num", "round", "where"]
+__all__ = ["around", "clamp", "clip", "divmod", "logit", "nan_to_num", "round", "where"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -51,6 +54,7 @@ def _finish(result: Tensor, out: Any) -> Tensor:
 
 def _publish(function: F, op: Op, meaning: str) -> F:
     function.__name__ = function.__qualname__ = op.name
+    function.__code__ = function.__code__.replace(co_name=op.name)  # For tracebacks.
     function.__module__ = "fastgrad"
     function.__doc__ = (
         f"Return {meaning or f'`numpy.{op.name}`'}, entry by entry, or write it to `out`."
@@ -77,7 +81,7 @@ def clip(
         low = None if type(low) is int and low <= limits.min else low
         high = None if type(high) is int and high >= limits.max else high
     if low is None and high is None:
-        x = apply(ops.cast(x.dtype, "K"), x)
+        x = apply(cast(x.dtype, "K"), x)
     if low is not None:
         x = apply(ops.clip_below, x, low)
     return _finish(x if high is None else apply(ops.clip_above, x, high), out)
@@ -92,6 +96,11 @@ def round(x: Any, decimals: int = 0, out: Any = None) -> Tensor:
 
 
 around = round
+
+
+def divmod(x: Any, y: Any, /) -> tuple[Tensor, Tensor]:
+    """Return `floor_divide(x, y)` and `remainder(x, y)`."""
+    return apply(ops.floor_divide, x, y), apply(ops.remainder, x, y)
 
 
 def logit(x: Any, eps: float | None = None, *, out: Any = None) -> Tensor:
@@ -116,4 +125,4 @@ def where(condition: Any, x: Any, y: Any, /, *, out: Any = None) -> Tensor:
     condition = operand(condition)
     if condition.dtype != bool:
         condition = apply(ops.not_equal, condition, 0)
-    return _finish(apply(ops.where, condition, x, y), out)
+    return _finish(apply(choose, condition, x, y), out)

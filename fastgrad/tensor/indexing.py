@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastgrad.backend.arrays import as_array
+from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.indexing import Selection
 from fastgrad.tensor import core
-from fastgrad.tensor.dispatch import apply, plain, view, write
+from fastgrad.tensor.dispatch import apply, view
 from fastgrad.tensor.shapes import copy
+from fastgrad.tensor.sparse.movement import rows
+from fastgrad.tensor.writes import write
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -20,8 +23,9 @@ _BASIC = frozenset({int, slice, type(None), type(...)})
 
 
 def getitem(tensor: Any, key: Any) -> Tensor:
-    tensor = plain(tensor, "indexing")
     key, basic = _parse(key)
+    if tensor._pattern is not None:
+        return rows(tensor, key)
     if not basic:
         return apply(Selection(key, tensor.shape), tensor)
     result = _basic_view(tensor, key)
@@ -30,12 +34,19 @@ def getitem(tensor: Any, key: Any) -> Tensor:
 
 
 def setitem(tensor: Any, key: Any, value: Any) -> None:
-    tensor = plain(tensor, "assignment")
     key, basic = _parse(key)
-    if basic:
-        write(_basic_view(tensor, key), value)
-    else:
-        write(tensor, value, Selection(key, tensor.shape, for_writing=True))
+    if tensor._pattern is not None:
+        raise takes_no_sparse("Assignment by index")
+    target = _basic_view(tensor, key) if basic else tensor
+    entries = None if basic else Selection(key, tensor.shape, for_writing=True)
+    if (valid := target._valid) is not None:
+        shape = valid.shape if entries is None else entries.result_shape(valid)
+        if not shape and not (valid if entries is None else entries.forward(valid)):
+            raise ValueError(
+                "This entry is hidden, and a tensor's mask never changes. Build a tensor in which "
+                "it is valid with where(condition, value, tensor)."
+            )
+    write(target, value, entries)
 
 
 def _basic_view(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
@@ -60,6 +71,8 @@ def _part(part: Any) -> Any:
             raise TypeError(
                 "A masked tensor cannot be an index; use its filled(False) or the like."
             )
+        if part._pattern is not None:
+            raise takes_no_sparse("An index")
         return part._array
     if type(part) in _BASIC:
         return part

@@ -1,25 +1,34 @@
 """MaskedTensor: values, and a mask that says which of them are valid."""
 
 import warnings
-from typing import Any, Self
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgrad.autograd.graph import Node
-from fastgrad.autograd.mode import mode
-from fastgrad.autograd.variable import blank
-from fastgrad.backend import Array, Statistic
-from fastgrad.backend.arrays import to_host
+from fastgrad.backend import Array
+from fastgrad.backend.arrays import is_scipy_sparse, to_host
 from fastgrad.backend.choice import library
-from fastgrad.backend.memory import compact_copy
-from fastgrad.ops.reductions import Moment
+from fastgrad.backend.masks import both, stretched
+from fastgrad.backend.memory import compact, compact_copy
+from fastgrad.backend.pattern import Pattern
+from fastgrad.ops.elementwise import where
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.creation import asarray
-from fastgrad.tensor.dispatch import broadcasts, plain, view, wrap
-from fastgrad.tensor.elementwise import where
+from fastgrad.tensor.dispatch import (
+    SCALAR_TYPES,
+    borrowed,
+    broadcasts,
+    dress,
+    evaluate,
+    plain,
+    view_through,
+    wrap,
+)
+from fastgrad.tensor.shapes import broadcast_to
+from fastgrad.tensor.sparse.lookup import at, looked_up, lookup_for, pattern_of, to_dense
 
-__all__ = ["MaskedTensor", "as_masked_tensor", "masked_nan", "masked_tensor"]
+__all__ = ["MaskedTensor", "as_masked_tensor", "intersect_masks", "masked_nan", "masked_tensor"]
 
 
 class MaskedTensor(Tensor):
@@ -32,74 +41,53 @@ class MaskedTensor(Tensor):
     _valid: Array
 
     def __init__(self, data: Any, mask: Any = None, requires_grad: bool = False) -> None:
-        values, valid = _checked(data, mask)
-        if values.requires_grad:
+        source = as_masked_tensor(data, mask)
+        if (data if isinstance(data, Tensor) else source).requires_grad:
             warnings.warn(
                 "It is not recommended to create a MaskedTensor with a tensor that requires_grad. "
                 "This copy passes it no gradient; as_masked_tensor does.",
                 stacklevel=3,
             )
-        self._array, self._valid = values._array.copy("K"), compact_copy(valid)
-        self.requires_grad = requires_grad
-
-    def _sibling(self, data: Array) -> Tensor:
-        return blank(MaskedTensor, data, self._valid)
-
-    def _zero_filled(self) -> Tensor:
-        return self.filled(self.dtype.type(0))
-
-    def _grad_holder(self) -> Self:
-        return self  # Its base's gradient has another mask, or none.
-
-    def _enter(self) -> Node | None:
-        node = super()._enter()
-        if node is not None and not self._accumulates:
-            self._grad = None
-        return node
-
-    def _receive(self, share: Array) -> None:
-        share[...] = np.where(self._valid, share, 0)
-        super()._receive(share)
-
-    def _moment(
-        self, name: Statistic, axes: tuple[int, ...], keepdims: bool, ddof: float
-    ) -> Tensor:
-        op = Moment(name, axes, keepdims, ddof, self._valid)
-        values = op.forward(self._array)
-        result = blank(MaskedTensor, values, library().asarray(op.counts > ddof))
-        if mode.recording and values.dtype.kind == "f":
-            result._record(op, [self])
-        return result
+        self._array = source._array.copy("K")
+        dress(self, source._valid, source._pattern, source.layout).requires_grad = requires_grad
 
     def get_data(self) -> Tensor:
         """Return the values as a plain, differentiable view. Hidden ones are unspecified."""
-        return view(self, lambda array: array.view())
+        return dress(view_through(self, self._valid), None, self._pattern, self.layout)
 
     def get_mask(self) -> Tensor:
-        """Return the mask as a read-only tensor; True means valid."""
-        mask = wrap(np.broadcast_to(self._valid, self.shape))
+        """Return the mask as a read-only tensor in this one's layout; True means valid."""
+        mask = wrap(np.broadcast_to(self._valid, self._valid.shape))
         mask._read_only = True
-        return mask
+        return dress(mask, None, self._pattern, self.layout)
 
     def filled(self, value: Any) -> Tensor:
-        """Return a plain, differentiable tensor with `value` in the hidden places."""
-        # Not a view, whose gradient would go straight to the base and miss this tensor's own.
-        values = wrap(self._array)
-        values._node = self._enter() if mode.recording else None
-        return where(self.get_mask(), values, value)
+        """Return a plain, dense, differentiable tensor with `value` in the hidden places."""
+        if type(value) not in SCALAR_TYPES:
+            value = plain(value, "filled")
+            if not broadcasts(value.shape, self.shape):
+                raise ValueError(f"A value of shape {value.shape} does not fit {self.shape}.")
+        dense = self.to_dense()
+        return evaluate(where, wrap(dense._valid), dense, value)
 
     def keep(self, condition: Any) -> "MaskedTensor":
-        """Return a view in which entries stay valid only where `condition` holds."""
-        narrower = plain(condition, "keep's condition")._array
-        _require_boolean(narrower)
-        if not broadcasts(narrower.shape, self.shape):
-            raise ValueError(f"A condition of shape {narrower.shape} does not fit {self.shape}.")
-        return masked_view(self, library().asarray(self._valid & narrower))
+        """Return a view in which entries stay valid only where `condition` holds, and is valid."""
+        condition = borrowed(condition)
+        _require_boolean(condition)
+        if not broadcasts(condition.shape, self.shape):
+            raise ValueError(f"A condition of shape {condition.shape} does not fit {self.shape}.")
+        return _under(self, both(self._valid, _where_holds(condition, self)))
 
     def to_numpy_ma(self) -> "np.ma.MaskedArray[Any, Any]":
         """Return an untracked copy as a `numpy.ma` array, in whose mask True means hidden."""
         self._check_convertible()
-        return np.ma.MaskedArray(to_host(self._array), ~to_host(self._valid), copy=True)
+        dense = self.detach().to_dense()
+        return np.ma.MaskedArray(to_host(dense._array), ~to_host(dense._valid), copy=True)
+
+    @property
+    def _mask(self) -> NDArray[np.bool_]:
+        """How `numpy.ma` reads a mask."""
+        return np.asarray(~to_host(self.get_mask().to_dense()._array))
 
     def _values(self) -> NDArray[Any]:
         if self.size == 1 and not to_host(self._valid).all():
@@ -111,17 +99,26 @@ class MaskedTensor(Tensor):
         raise TypeError("A plain array would lose the mask; use filled(value) or to_numpy_ma().")
 
 
-def masked_view(tensor: Tensor, mask: Array) -> MaskedTensor:
-    """Return the view of all of `tensor` under `mask`, which nobody may write to."""
-    result = blank(MaskedTensor, tensor._array.view(), mask)
-    result._become_view_of(tensor)  # type: ignore[arg-type]
-    return result
+def _under(tensor: Tensor, valid: Array) -> MaskedTensor:
+    """Return the view of `tensor` under a mask that lies within its own, and is never written."""
+    result = view_through(tensor, valid)
+    result._covers = tensor.base is None
+    return cast(MaskedTensor, dress(result, valid, tensor._pattern, tensor.layout))
+
+
+def _where_holds(condition: Tensor, tensor: Tensor) -> Array:
+    """Return, as a private mask for `tensor`'s values, where `condition` is valid and true."""
+    pattern = tensor._pattern
+    listed = condition.to_dense() if pattern is None else at(condition, pattern)
+    holds = both(compact_copy(listed._array), listed._valid)
+    return stretched(holds, tensor._array.shape)
 
 
 def masked_tensor(data: Any, mask: Any = None, requires_grad: bool = False) -> MaskedTensor:
     """Return a leaf with copies of `data` and of `mask`, in which True means valid.
 
-    A `numpy.ma` array brings its own mask, which `mask` may narrow.
+    A `numpy.ma` array brings its own mask, which `mask` may narrow. With sparse data and no mask,
+    the stored entries are the valid ones.
     """
     return MaskedTensor(data, mask, requires_grad)
 
@@ -129,48 +126,122 @@ def masked_tensor(data: Any, mask: Any = None, requires_grad: bool = False) -> M
 def as_masked_tensor(data: Any, mask: Any = None) -> MaskedTensor:
     """Return a differentiable view of `data` under `mask`, in which True means valid.
 
-    `data` is not copied. The mask is, since a tensor's mask never changes.
+    The mask is copied, since a tensor's mask never changes. `data` is not, unless it is sparse and
+    stores more or fewer entries than the mask, whose places then rule.
     """
-    values, valid = _checked(data, mask)
-    return masked_view(values, compact_copy(valid))
+    values, given = _checked(data, mask)
+    if given is None:
+        return _under(
+            values, values._valid if values._pattern is None else values._pattern.everything
+        )
+    if (pattern := given._pattern) is None:
+        return _under(values, both(values._valid, _where_holds(given, values)))
+    valid = pattern.everything if given._array.all() else given._array.copy()
+    if pattern.nnz == len(values._array):
+        result = _under(values, valid)
+        result._pattern = pattern  # Tensors under one mask then match by identity.
+        return result
+    lookup = lookup_for(values, pattern)
+    lookup.cover = _where_holds(given, values) if values.requires_grad else None
+    copy = evaluate(lookup, values)
+    copy._read_only = True  # A write would not reach `data`.
+    return cast(MaskedTensor, dress(copy, valid, pattern, given.layout))
 
 
 def masked_nan(data: Any) -> MaskedTensor:
-    """Return a differentiable view of `data` with its NaN entries hidden."""
+    """Return a differentiable view of `data` with its NaN entries, and absent ones, hidden."""
     values = asarray(data)
-    valid = library().asarray(values._array == values._array)
-    return masked_view(
-        values, valid if values._valid is None else library().asarray(valid & values._valid)
-    )
+    return _under(values, both(values._valid, library().asarray(values._array == values._array)))
 
 
-def _checked(data: Any, mask: Any) -> tuple[Tensor, Array]:
-    """Return the values, and the mask as an array of their shape."""
+def intersect_masks(a: Any, b: Any) -> tuple[MaskedTensor, MaskedTensor]:
+    """Return `a` and `b`, broadcast together, under the mask that holds where both of theirs do.
+
+    They are views, but for one that has to be looked up at the other's sparse places.
+    """
+    a, b = asarray(a), asarray(b)
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    hosts = [x for x in (a, b) if x._pattern is not None and x._valid is not None]
+    if not hosts:
+        a, b = (x if x.shape == shape else broadcast_to(x, shape) for x in map(to_dense, (a, b)))
+        valid = stretched(both(a._valid, b._valid), shape)
+        return _under(a, valid), _under(b, valid)
+    host = next((x for x in hosts if x.shape == shape), None)
+    host = broadcast_to(hosts[0], shape) if host is None else host
+    pattern = pattern_of(host)
+    a, b = (x if x._pattern is pattern else looked_up(x, pattern, host.layout) for x in (a, b))
+    valid = both(a._valid, b._valid)
+    return _under(a, valid), _under(b, valid)
+
+
+def _checked(data: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
+    """Return the data and the mask as tensors; None for a mask that the data stands in for."""
     if _is_refused(data):
         raise TypeError("data must be a Tensor, an array or nested lists, and not yet masked.")
+    layout = _layout(data)
+    if mask is not None and not _is_refused(mask) and _layout(mask) != layout:
+        raise TypeError(
+            f"data and mask must have the same layout, but are {layout} and {_layout(mask)}. "
+            "data.sparse_mask(mask) picks the values at a sparse mask's places."
+        )
+    if mask is not None and _is_refused(mask):
+        raise _not_a_mask()
+    if layout not in ("strided", "sparse_coo", "sparse_csr"):
+        raise TypeError(f"data layout of {layout} is not supported; convert it with tocsr().")
     values = asarray(data)
-    if mask is None and values._valid is not None:
-        return values, values._valid
-    if _is_refused(mask):
-        raise TypeError("mask must be a Tensor, an array or nested lists, and not itself masked.")
-    given = asarray(mask)
-    _require_boolean(given._array)
-    if given.ndim != values.ndim or given.shape != values.shape:
+    if mask is None:
+        if values._valid is None and values._pattern is None:
+            raise _not_a_mask()
+        return values, None
+    if type(mask) is np.ndarray and 0 in mask.strides:  # An upload would expand a broadcast.
+        mask = broadcast_to(compact(mask), mask.shape)
+    given = asarray(mask, bool if isinstance(mask, list) and not np.size(mask) else None)
+    if layout != "strided":
+        _require_same_places(pattern_of(values), pattern_of(given), layout)
+    _require_boolean(given)
+    if given.shape != values.shape:
         what = "dim" if given.ndim != values.ndim else "size"
         raise ValueError(
             f"data.{what}() must equal mask.{what}(), but the shapes are {values.shape} and "
             f"{given.shape}; stretch the mask with broadcast_to."
         )
-    valid = given._array
-    for own in (values._valid, given._valid):  # Those of numpy.ma arrays.
-        valid = valid if own is None else library().asarray(valid & own)
-    return values, valid
+    return values, given
+
+
+def _layout(value: Any) -> str:
+    if is_scipy_sparse(value):
+        return f"sparse_{value.format}"
+    return value.layout if isinstance(value, Tensor) else "strided"
+
+
+def _require_same_places(data: Pattern, mask: Pattern, layout: str) -> None:
+    if data is mask or data.nnz != mask.nnz or not data.nnz:
+        return
+    if len(data.shape) != len(mask.shape) or not all(
+        np.array_equal(data.coordinates(i), mask.coordinates(i)) for i in range(len(data.shape))
+    ):
+        problem = (
+            "COO tensors but do not have the same indices."
+            if layout == "sparse_coo"
+            else "CSR tensors but do not share either crow or col indices."
+        )
+        raise ValueError(
+            f"data and mask are both sparse {problem} If that is meant, take the data at the "
+            "mask's places with data.sparse_mask(mask)."
+        )
 
 
 def _is_refused(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float) or isinstance(value, MaskedTensor)
 
 
-def _require_boolean(mask: Array) -> None:
+def _not_a_mask() -> TypeError:
+    return TypeError(
+        "mask must be a Tensor, an array or nested lists, and not itself masked. "
+        "To hide the NaN entries, use masked_nan(data)."
+    )
+
+
+def _require_boolean(mask: Tensor) -> None:
     if mask.dtype != bool:
         raise TypeError(f"A mask must be boolean, True where valid, but this is {mask.dtype}.")

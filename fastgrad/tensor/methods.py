@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fastgrad.ops import elementwise as ops
+import numpy as np
+
+from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
 from fastgrad.tensor import elementwise, indexing, products, reductions, shapes
-from fastgrad.tensor.dispatch import apply, deliver, write
+from fastgrad.tensor.dispatch import apply
+from fastgrad.tensor.routines import picking, repeating
+from fastgrad.tensor.writes import deliver, write
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -65,6 +70,7 @@ class Methods:
     __xor__, __rxor__, __ixor__ = _arithmetic(_binary(ops.bitwise_xor))
     __lshift__, __rlshift__, __ilshift__ = _arithmetic(_binary(ops.left_shift))
     __rshift__, __rrshift__, __irshift__ = _arithmetic(_binary(ops.right_shift))
+    __divmod__ = elementwise.divmod
     __lt__, __le__ = _binary(ops.less), _binary(ops.less_equal)
     __gt__, __ge__ = _binary(ops.greater), _binary(ops.greater_equal)
     __eq__, __ne__ = _equality(ops.equal), _equality(ops.not_equal)
@@ -76,7 +82,7 @@ class Methods:
     exp, log, sin, cos = _unary(ops.exp), _unary(ops.log), _unary(ops.sin), _unary(ops.cos)
     relu, sigmoid, tanh = _unary(ops.relu), _unary(ops.sigmoid), _unary(ops.tanh)
     clip, round, __round__ = elementwise.clip, elementwise.round, elementwise.round
-    dot = products.dot
+    dot, conjugate = products.dot, conj
 
     sum, prod, count = reductions.sum, reductions.prod, reductions.count
     mean, var, std, norm = reductions.mean, reductions.var, reductions.std, reductions.norm
@@ -88,6 +94,21 @@ class Methods:
 
     astype, ravel, diagonal = shapes.astype, shapes.ravel, shapes.diagonal
     squeeze, swapaxes = shapes.squeeze, shapes.swapaxes
+    take, trace, repeat = picking.take, picking.trace, repeating.repeat
+    argsort, nonzero = picking.argsort, picking.nonzero
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return elementwise.divmod(other, self)
+
+    @property
+    def real(self) -> Tensor:
+        """This very tensor, as no dtype is complex."""
+        return shapes.real(self)
+
+    @property
+    def itemsize(self: Any) -> int:
+        """The number of bytes that an entry takes."""
+        return int(self.dtype.itemsize)
 
     @property
     def T(self) -> Tensor:
@@ -116,6 +137,21 @@ class Methods:
         return shapes.copy(self, order)
 
     clone = copy
+
+    def sort(
+        self: Any,
+        axis: int = -1,
+        kind: str | None = None,
+        order: None = None,
+        *,
+        stable: bool | None = None,
+    ) -> None:
+        """Sort along `axis`, in place."""
+        write(self, picking.sort(self, operator.index(axis), kind, order, stable=stable))
+
+    def searchsorted(self: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
+        """Return, as a host array, where each of `v` would go in this rising vector."""
+        return np.searchsorted(self, v, side, sorter)
 
     def fill(self: Any, value: Any) -> None:
         """Assign `value` to every entry."""

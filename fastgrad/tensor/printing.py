@@ -15,10 +15,19 @@ _IMPLIED_DTYPES = (bool, np.int64, np.float64)
 
 
 def to_repr(tensor: Tensor) -> str:
-    prefix = f"{type(tensor).__name__}("
-    parts = [_entries(tensor, ", ", prefix)]
-    if tensor.size > np.get_printoptions()["threshold"] or (not tensor.size and tensor.ndim > 1):
-        parts.append(f"shape={tensor.shape}")
+    sparse = tensor._pattern is not None
+    prefix = f"{'MaskedTensor' if tensor._valid is not None else type(tensor).__name__}("
+    if sparse:
+        indent = " " * len(prefix)
+        indices = _entries(tensor.indices(), ", ", f"{indent}indices=")
+        values = _entries(tensor, ", ", f"{indent}values=")
+        shape = f"shape={tensor.shape}, layout={tensor.layout!r}"
+        parts = [f"indices={indices},\n{indent}values={values},\n{indent}{shape}"]
+    else:
+        parts = [_entries(tensor, ", ", prefix)]
+        summarised = tensor.size > np.get_printoptions()["threshold"]
+        if summarised or (not tensor.size and tensor.ndim > 1):
+            parts.append(f"shape={tensor.shape}")
     if tensor.dtype not in _IMPLIED_DTYPES or not tensor.size:
         parts.append(f"dtype={tensor.dtype}")
     if tensor.requires_grad:
@@ -27,7 +36,9 @@ def to_repr(tensor: Tensor) -> str:
 
 
 def to_str(tensor: Tensor) -> str:
-    return _entries(tensor, " ", "") if tensor.ndim else to_format(tensor, "")
+    if not tensor.ndim:
+        return to_format(tensor, "")
+    return _entries(tensor, " ", "") if tensor._pattern is None else to_repr(tensor)
 
 
 def to_format(tensor: Tensor, spec: str) -> str:
@@ -35,6 +46,7 @@ def to_format(tensor: Tensor, spec: str) -> str:
         if spec:
             raise TypeError(f"Only a 0-d tensor takes a format, but this has shape {tensor.shape}.")
         return to_str(tensor)
+    tensor = tensor.detach().to_dense()
     if tensor._valid is not None and not to_host(tensor._valid):
         return "--"
     value = to_host(tensor._array)[()]

@@ -5,24 +5,99 @@ from __future__ import annotations
 import string
 from typing import TYPE_CHECKING, Any
 
-from fastgrad.backend.memory import window
-from fastgrad.ops.elementwise import multiply
+from fastgrad.autograd.mode import mode
+from fastgrad.backend import Array
+from fastgrad.backend.masks import both, is_surely_full, stretched
+from fastgrad.backend.memory import compact, compact_copy, window
+from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.products import Einsum, Matmul
-from fastgrad.tensor.dispatch import apply, deliver, operand, plain, view
+from fastgrad.ops.ufuncs import multiply
+from fastgrad.tensor.dispatch import (
+    apply,
+    borrowed,
+    dress,
+    is_masked,
+    is_sparse,
+    operand,
+    owned,
+    view,
+)
 from fastgrad.tensor.shapes import copy
+from fastgrad.tensor.sparse import products as sparse
+from fastgrad.tensor.writes import deliver
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
 
-__all__ = ["dot", "einsum", "matmul"]
+__all__ = ["dot", "einsum", "masked_matmul", "matmul"]
 
 _LABELS = string.ascii_uppercase + string.ascii_lowercase
 
 
 def matmul(a: Any, b: Any, /, out: Any = None) -> Tensor:
-    """Return the matrix product `a @ b`."""
+    """Return the matrix product `a @ b`.
+
+    Terms with a hidden factor are skipped, and a result that has no other is hidden.
+    """
     a, b = operand(a), operand(b)
-    return deliver(apply(Matmul(a.shape, b.shape), a, b), out)
+    product = Matmul(a.shape, b.shape)
+    if is_sparse(a) or is_sparse(b):
+        return deliver(sparse.matmul(*_tensors(a, b)), out)
+    if is_masked(a) or is_masked(b):
+        a, b = _tensors(a, b)
+        result = sparse.skipping(product, a, b)
+        return deliver(dress(result, stretched(_has_terms(a, b), result.shape)), out)
+    return deliver(apply(product, a, b), out)
+
+
+def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:
+    """Return `a @ b` at the places where `mask` holds, as a MaskedTensor in the mask's layout.
+
+    With a sparse mask, nothing else is computed. A MaskedTensor stands for its own mask.
+    """
+    (a, b), mask = _tensors(a, b), borrowed(mask)
+    product = Matmul(a.shape, b.shape)
+    if is_sparse(a) or is_sparse(b):
+        raise takes_no_sparse("masked_matmul, but for its mask,")
+    if mask._valid is None and mask.dtype != bool:
+        raise TypeError(
+            f"A mask must be boolean, True where valid, but this is {mask.dtype}. For the places "
+            "that a sparse tensor stores, pass masked_tensor(sparse)."
+        )
+    if mask.shape != product.result_shape():
+        raise ValueError(
+            f"The mask must have the product's shape, {product.result_shape()}, but has shape "
+            f"{mask.shape}."
+        )
+    valid = mask._valid if mask.dtype != bool else both(mask._valid, _private(mask))
+    if mask._pattern is not None:
+        return sparse.sampled(a, b, mask._pattern, valid, mask.layout)
+    result = sparse.skipping(product, a, b)
+    if is_masked(a) or is_masked(b):
+        valid = both(valid, stretched(_has_terms(a, b), result.shape))
+    return dress(result, valid)
+
+
+def _private(mask: Tensor) -> Array:
+    """Return the values of a boolean tensor as a mask that no later write can change."""
+    whole = mask._pattern is not None and is_surely_full(mask._array)
+    return stretched(None, mask._array.shape) if whole else compact_copy(mask._array)
+
+
+def _tensors(*values: Any) -> list[Tensor]:
+    """Return the factors as tensors, copying bare arrays only if backward will need them."""
+    operands = list(map(operand, values))
+    saved = mode.recording and any(getattr(x, "requires_grad", False) for x in operands)
+    return list(map(owned if saved else borrowed, operands))
+
+
+def _has_terms(a: Tensor, b: Tensor) -> Array:
+    """Return, in a shape that broadcasts, which results of `a @ b` have a valid term."""
+    if is_masked(a) and is_masked(b):
+        return sparse.has_terms(Matmul(a.shape, b.shape), a, b)
+    if is_masked(a):
+        return compact(a._valid).any(-1, keepdims=b.ndim > 1)
+    return compact(b._valid).any(max(b.ndim - 2, 0), keepdims=a.ndim > 1 and b.ndim > 1)
 
 
 def dot(a: Any, b: Any, out: Any = None) -> Tensor:
@@ -57,16 +132,19 @@ def einsum(*arguments: Any, out: Any = None, optimize: Any = None) -> Tensor:
 
 def _relabel(value: Any, term: str, result: str) -> Tensor:
     """Return the view with one axis for each label of `result`; repeated ones run diagonally."""
-    tensor = plain(value, "einsum")
-    shape, strides = [], []
-    for label in result:
-        axes = [axis for axis, own in enumerate(term) if own == label]
-        lengths = {tensor.shape[axis] for axis in axes}
-        if len(lengths) > 1:
+    tensor = owned(value)
+    if is_sparse(tensor):
+        raise takes_no_sparse("einsum")
+    groups = [[axis for axis, own in enumerate(term) if own == label] for label in result]
+    for label, axes in zip(result, groups, strict=True):
+        if len(lengths := {tensor.shape[axis] for axis in axes}) > 1:
             raise ValueError(f"einsum label {label!r} is on axes of lengths {sorted(lengths)}.")
-        shape.append(lengths.pop())
-        strides.append(sum(tensor._array.strides[axis] for axis in axes))
-    return view(tensor, lambda array: window(array, 0, tuple(shape), tuple(strides)))
+
+    def relabelled(array: Array) -> Array:
+        strides = tuple(sum(array.strides[axis] for axis in axes) for axes in groups)
+        return window(array, 0, tuple(array.shape[axes[0]] for axes in groups), strides)
+
+    return view(tensor, relabelled)
 
 
 def _from_sublists(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

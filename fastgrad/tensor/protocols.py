@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,30 +12,84 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend.arrays import read_only, to_host
-from fastgrad.tensor import core
-from fastgrad.tensor.dispatch import bare
+from fastgrad.ops.base import takes_no_sparse
+from fastgrad.tensor import core, elementwise, ufuncs
+from fastgrad.tensor.dispatch import bare, operand
+from fastgrad.tensor.shapes import astype
 
 _OVERRIDES: dict[Any, Callable[..., Any]] = {}
 
-# These only answer a question, and so lose nothing: the first need no values at all.
-_DESCRIPTIONS = (np.shape, np.ndim, np.size, np.result_type)
-_QUESTIONS = (np.allclose, np.array_equal, np.isclose, np.argsort, np.nonzero)
+# These give positions, counts or truth, and so lose no gradient. The first need no values at all.
+_DESCRIPTIONS = (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
+_QUESTIONS = {
+    *(np.allclose, np.array_equal, np.array_equiv, np.isclose, np.isin, np.isneginf, np.isposinf),
+    *(np.argpartition, np.argwhere, np.digitize, np.flatnonzero, np.lexsort, np.searchsorted),
+    *(np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
+    *(np.count_nonzero, np.linalg.matrix_rank),
+}
 _WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
+_UFUNC_METHODS = ("accumulate", "at", "outer", "reduce")
+
+# The ufuncs of `scipy.special` that fastgrad has, and their names here.
+_SPECIAL = {name: name for name in ("erf", "erfc", "erfinv", "expit", "gammaln", "logit", "xlogy")}
+_SPECIAL["psi"] = "digamma"
 
 
-def override_namesakes(*modules: ModuleType) -> None:
+def override_namesakes(*modules: ModuleType, within: ModuleType = np) -> None:
     """Make NumPy's functions, given a tensor, run the public ones of the same name here."""
     for module in modules:
         for name in getattr(module, "__all__", vars(module)):
-            if not name.startswith("_") and name in vars(np):
-                _OVERRIDES[getattr(np, name)] = getattr(module, name)
+            if not name.startswith("_") and name in vars(within):
+                theirs, ours = getattr(within, name), getattr(module, name)
+                _OVERRIDES[theirs] = ours
+                for method in vars(ours).keys() & _UFUNC_METHODS:
+                    _OVERRIDES[getattr(theirs, method)] = getattr(ours, method)
 
 
 @functools.cache
-def _keywords(function: Callable[..., Any]) -> frozenset[str]:
-    spec = inspect.getfullargspec(function)
+def _parameters(function: Callable[..., Any]) -> tuple[int, frozenset[str]]:
+    """Return how many arguments one of fastgrad's functions takes by position, and its keywords."""
+    spec = inspect.getfullargspec(inspect.unwrap(function))
     options = ("keepdims", "dtype", "out") if spec.varkw else ()  # Only reductions take **options.
-    return frozenset((*spec.args, *spec.kwonlyargs, *options))
+    count = sys.maxsize if spec.varargs else len(spec.args)
+    return count, frozenset((*spec.args, *spec.kwonlyargs, *options))
+
+
+@functools.cache
+def _defaults(function: Any) -> dict[str, Any]:
+    """Return the parameters of one of NumPy's functions, in order, if it says what they are."""
+    try:
+        return {name: p.default for name, p in inspect.signature(function).parameters.items()}
+    except ValueError:
+        return {}
+
+
+def _by_name(function: Any, count: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return the arguments after the first `count` as keywords, less those at their defaults."""
+    defaults = _defaults(function)
+    named = dict(zip(list(defaults)[count : len(args)], args[count:], strict=True)) | kwargs
+    return {
+        name: value
+        for name, value in named.items()
+        if name not in defaults
+        or type(value) is not type(defaults[name])
+        or value != defaults[name]
+    }
+
+
+def _special(function: Any) -> Any:
+    """Return fastgrad's form of one of SciPy's ufuncs, if it has one, without importing SciPy."""
+    name = function.__name__
+    if name not in _SPECIAL or function is not getattr(sys.modules.get("scipy.special"), name, 0):
+        return None
+    return (vars(ufuncs) | vars(elementwise))[_SPECIAL[name]]
+
+
+def _in_scipys_dtype(ufunc: np.ufunc, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the operands in the dtype that a ufunc of SciPy's would compute in."""
+    values = [x if type(x) in (int, float) else operand(x) for x in args]
+    dtype = ufunc.resolve_dtypes((*(getattr(x, "dtype", type(x)) for x in values), None))[-1]
+    return tuple(x if type(x) in (int, float) else astype(x, dtype, copy=False) for x in values)
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -42,17 +97,31 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function is np.where and len(args) == 1:  # This form is another name for nonzero.
         function = np.nonzero
     ours = _OVERRIDES.get(function)
-    if ours is not None and (not kwargs or _keywords(ours).issuperset(kwargs)):
-        return ours(*args, **kwargs)
+    if ours is None and (ours := _special(function)) is not None:
+        args = _in_scipys_dtype(function, args)
+    if ours is not None:
+        count, keywords = _parameters(ours)
+        if len(args) <= count and (not kwargs or keywords.issuperset(kwargs)):
+            return ours(*args, **kwargs)
+        named = _by_name(function, count, args, kwargs)
+        if keywords.issuperset(named):
+            return ours(*args[:count], **named)
     if function in _DESCRIPTIONS and args:
-        return function(*(x._array if isinstance(x, core.Tensor) else x for x in args), **kwargs)
+        return function(*map(_outline, args), **kwargs)
     module = getattr(function, "__module__", None) or "numpy"
     name = f"{module}.{function.__name__}".removeprefix("numpy.")
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
         name = f"{ufunc.__name__}.{function.__name__}"
     if ours is not None:
-        name += f" with {', '.join(sorted(kwargs.keys() - _keywords(ours)))}="
+        name += f" with {', '.join(sorted(named.keys() - keywords))}="
     return _on_raw_data(function, name, args, kwargs)
+
+
+def _outline(value: Any) -> Any:
+    """Return an array with a tensor's shape and dtype, and no memory to speak of."""
+    if not isinstance(value, core.Tensor):
+        return value
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape)
 
 
 def _on_raw_data(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -63,6 +132,8 @@ def _on_raw_data(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
             return type(value)(map(raw, value))
         if not isinstance(value, core.Tensor):
             return value
+        if value._pattern is not None:
+            raise takes_no_sparse(f"NumPy's {name}")
         if value._valid is not None or (value.requires_grad and function not in _QUESTIONS):
             raise TypeError(
                 f"fastgrad has no {name}, and NumPy's would lose this tensor's gradient or mask. "

@@ -3,35 +3,43 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
+from fastgrad.backend import Array
 from fastgrad.backend.arrays import as_array, checked_dtype
 from fastgrad.backend.memory import Shape, may_overlap
+from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.movement import Concatenate, Reshape, Stack
 from fastgrad.tensor import core
-from fastgrad.tensor.dispatch import apply, deliver, operand, plain, view
+from fastgrad.tensor.dispatch import apply, operand, owned, view
+from fastgrad.tensor.sparse import movement as sparse
+from fastgrad.tensor.writes import deliver
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
 
 __all__ = [
     "astype",
+    "broadcast_arrays",
     "broadcast_to",
     "concatenate",
     "copy",
     "diagonal",
     "expand_dims",
     "flip",
+    "fliplr",
+    "flipud",
     "matrix_transpose",
     "may_share_memory",
     "moveaxis",
     "ravel",
+    "real",
     "reshape",
     "shares_memory",
     "squeeze",
@@ -40,7 +48,7 @@ __all__ = [
     "transpose",
 ]
 
-Order: TypeAlias = Literal["C", "F"]
+Order: TypeAlias = Literal["C", "F", "A", "K"]
 Axes: TypeAlias = int | Sequence[int]
 
 
@@ -58,44 +66,74 @@ def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
     return apply(cast(dtype, "K"), x)
 
 
-def _lengths(shape: Any) -> Shape:
+def real(val: Any) -> Tensor:
+    """Return the tensor itself, as no dtype is complex."""
+    return owned(val)
+
+
+def as_lengths(shape: Any) -> Shape:
+    """Return one integer, or several, as a tuple."""
     return tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
 
 
 def reshape(x: Any, shape: Axes, order: Order = "C") -> Tensor:
     """Return the entries in another shape: a view if the strides allow one, else a copy."""
-    x, lengths = plain(x, "reshape"), _lengths(shape)
+    x, lengths = owned(x), as_lengths(shape)
+    if order == "A":
+        flags = x._array.flags
+        order = "F" if flags.f_contiguous and not flags.c_contiguous else "C"
     if order not in ("C", "F"):
-        raise ValueError(f'order must be "C" or "F", got {order!r}.')
+        raise ValueError(f'order must be "C", "F" or "A", or for ravel "K", got {order!r}.')
+    if x._pattern is not None:
+        return sparse.reshape(x, lengths, order)
     data = x._array.reshape(lengths, order=order)
     if data.size == 0 or may_overlap(data, x._array):
-        return view(x, lambda _: data)
+        return view(x, lambda array: array.reshape(lengths, order=order))
     return apply(Reshape(data, order), x)
 
 
 def ravel(x: Any, order: Order = "C") -> Tensor:
     """Return the entries along one axis: a view if they are contiguous in that order."""
-    x = plain(x, "ravel")
+    x = owned(x)
+    if order == "K":
+        return ravel(_as_in_memory(x))
     flags = x._array.flags
-    contiguous = flags.f_contiguous if order == "F" else flags.c_contiguous
+    contiguous = (flags.c_contiguous and order != "F") or (flags.f_contiguous and order != "C")
     return reshape(x, -1, order) if contiguous else flatten(x, order)
 
 
 def flatten(x: Any, order: Order = "C") -> Tensor:
     """Return a copy with one axis."""
-    flat = reshape(x, -1, order)
-    return flat if flat.base is None else copy(flat)
+    flat = reshape(_as_in_memory(owned(x)), -1) if order == "K" else reshape(x, -1, order)
+    return flat if flat.base is None and flat._pattern is None else copy(flat)
+
+
+def _as_in_memory(x: Tensor) -> Tensor:
+    """Return the view with the longest strides first. As in NumPy, a broadcast axis has no say."""
+    if x._pattern is not None:
+        return x
+    steps = [abs(stride) * (n > 1) for stride, n in zip(x._array.strides, x.shape, strict=True)]
+    axes: list[int] = []
+    for axis in reversed(range(x.ndim)):
+        longer = [i for i, other in enumerate(axes, 1) if steps[other] > steps[axis] > 0]
+        axes.insert(max(longer, default=0), axis)
+    return transpose(x, axes)
+
+
+def _rearranged(x: Any, function: Callable[[Array], Array]) -> Tensor:
+    x = owned(x)
+    return view(x, function) if x._pattern is None else sparse.rearrange(x, function)
 
 
 def transpose(x: Any, axes: Axes | None = None) -> Tensor:
     """Return the view with its axes in this order, by default reversed."""
-    order = () if axes is None else (_lengths(axes),)
-    return view(plain(x, "transpose"), lambda array: array.transpose(*order))
+    order = () if axes is None else (as_lengths(axes),)
+    return _rearranged(x, lambda array: array.transpose(*order))
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
     """Return the view with two axes swapped."""
-    return view(plain(x, "swapaxes"), lambda array: array.swapaxes(axis1, axis2))
+    return _rearranged(x, lambda array: array.swapaxes(axis1, axis2))
 
 
 def matrix_transpose(x: Any) -> Tensor:
@@ -105,35 +143,58 @@ def matrix_transpose(x: Any) -> Tensor:
 
 def moveaxis(x: Any, source: Axes, destination: Axes) -> Tensor:
     """Return the view with some axes moved, and the others in their old order."""
-    return view(plain(x, "moveaxis"), lambda array: np.moveaxis(array, source, destination))
+    return _rearranged(x, lambda array: np.moveaxis(array, source, destination))
 
 
 def squeeze(x: Any, axis: int | tuple[int, ...] | None = None) -> Tensor:
     """Return the view without these axes of length 1, by default all of them."""
-    return view(plain(x, "squeeze"), lambda array: array.squeeze(axis))
+    return _rearranged(x, lambda array: array.squeeze(axis))
 
 
 def expand_dims(x: Any, axis: Axes) -> Tensor:
     """Return the view with new axes of length 1 at these positions."""
-    return view(plain(x, "expand_dims"), lambda array: np.expand_dims(array, axis))
+    return _rearranged(x, lambda array: np.expand_dims(array, axis))
 
 
 def flip(x: Any, axis: int | tuple[int, ...] | None = None) -> Tensor:
     """Return the view that runs backwards along these axes, by default all of them."""
-    x = plain(x, "flip")
-    return view(x, lambda array: np.flip(array, axis)) if x.ndim else copy(x)
+    x = operand(x)
+    axes = None if axis is None else normalize_axis_tuple(axis, x.ndim)
+    return _rearranged(x, lambda array: np.flip(array, axes)) if x.ndim else copy(x)
+
+
+def flipud(m: Any) -> Tensor:
+    """Return the view that runs backwards along the first axis."""
+    return flip(m, 0)
+
+
+def fliplr(m: Any) -> Tensor:
+    """Return the view that runs backwards along the second axis."""
+    return flip(m, 1)
 
 
 def broadcast_to(x: Any, shape: Axes) -> Tensor:
     """Return a read-only view stretched to `shape`."""
-    result = view(plain(x, "broadcast_to"), lambda array: np.broadcast_to(array, _lengths(shape)))
+    x, lengths = owned(x), as_lengths(shape)
+    if x._pattern is not None:
+        return sparse.broadcast_to(sparse.reshape(x, x.shape), lengths)
+    result = view(x, lambda array: np.broadcast_to(array, lengths))
     result._read_only = True
     return result
 
 
+def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
+    """Return each tensor, or a read-only view of it, in the shape that they broadcast to."""
+    tensors = list(map(owned, args))
+    shape = np.broadcast_shapes(*(x.shape for x in tensors))
+    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)
+
+
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """Return a read-only view of a diagonal. `einsum("ii->i", x)` gives a writable one."""
-    result = view(plain(x, "diagonal"), lambda array: array.diagonal(offset, axis1, axis2))
+    if (x := owned(x))._pattern is not None:
+        raise takes_no_sparse("diagonal")
+    result = view(x, lambda array: array.diagonal(offset, axis1, axis2))
     result._read_only = True
     return result
 
@@ -145,9 +206,15 @@ def _parts(tensors: Iterable[Any], function: str) -> list[Any]:
     return parts
 
 
-def concatenate(tensors: Iterable[Any], axis: int | None = 0, out: Any = None) -> Tensor:
+def concatenate(
+    tensors: Iterable[Any], axis: int | None = 0, out: Any = None, *, dtype: DTypeLike | None = None
+) -> Tensor:
     """Join tensors along an axis that they have, or flattened if `axis` is None."""
     parts = _parts(tensors, "concatenate")
+    if dtype is not None:
+        if not all(np.can_cast(part.dtype, dtype, "same_kind") for part in parts):
+            raise TypeError(f"Not every part is of the kind of {np.dtype(dtype)}; use astype.")
+        parts = [astype(part, dtype, copy=False) for part in parts]
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
     if any(part.ndim == 0 for part in parts):

@@ -1,169 +1,198 @@
-"""Reading a reduction's input 16 entries at a time, and keeping its states."""
+"""A block is a few reads of 16 lanes: little enough to be passed over again in the L1 cache.
 
+Its lanes run `Along` one slice, or `Across` 16 neighbouring ones. Reducers see no difference,
+except that what they fold comes to a scalar in the first case and to lanes in the second.
+"""
+
+import abc
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+import numpy as np
 
-from ..interface import Array
-from . import half
-from .intrinsics import Lowering, element_pointer, element_type, intrinsic, per_line, prefetch
-from .jit import inline
-from .lanes import WIDTH, Lanes, constant, convert, splat
+from .flow import Variable, span, when
+from .memory import Memory, first_lanes, working_type
+from .packing import SQUARE, pack, unpack
+from .values import (
+    WIDTH,
+    Number,
+    Value,
+    as_value,
+    fence,
+    fold_lanes,
+    lane_numbers,
+    larger,
+    opaque,
+    smaller,
+    spread,
+    where,
+)
 
-_INT = ir.IntType(64)
-
-
-class Block(NamedTuple):
-    """A few reads that are summarised together. Pairs are for the values, then the mask."""
-
-    values: Array
-    mask: Any  # An array; or NaN to hide NaN; or None to hide nothing.
-    start: tuple[int, int]
-    step: tuple[int, int]  # From one read to the next.
-    stride: tuple[int, int] | None  # From one lane to the next. None means neighbours.
-    reads: int
-    lanes: int  # How many entries there are for each read; it takes 16 at most.
-    ahead: tuple[int, int]  # From a read to the memory that is asked for meanwhile.
+_MOST_READS = 64
 
 
-@inline
-def read(block: Block, i: int, zero: Any) -> tuple[Any, Any]:
-    """Return the lanes of the `i`-th read, in the type of `zero`, and which of them are valid."""
-    at = block.start[0] + i * block.step[0], block.start[1] + i * block.step[1]
-    result: tuple[Any, Any] = _read(block.values, block.mask, at, block.stride, block.lanes, zero)
-    return result
+def most_reads(dtype: np.dtype[Any]) -> int:
+    """Float64 has no wider type to absorb rounding, so no lane may run longer than NumPy's do."""
+    return 16 if dtype.itemsize == 8 else _MOST_READS
 
 
-@inline
-def look_ahead(block: Block, i: int) -> None:
-    """Ask for memory that a later block needs: the hardware's own prefetch stops at each page."""
-    at = block.start[0] + i * block.step[0] + block.ahead[0]
-    for line in range(0, WIDTH, per_line(block.values)):
-        prefetch(block.values, at + line)
-    prefetch(block.mask, block.start[1] + i * block.step[1] + block.ahead[1])
+class Entries(NamedTuple):
+    """The lanes of one read."""
+
+    x: Value
+    valid: Value
+    grad: Any  # A value, if the kernel has a gradient for each entry.
+    position: Value  # In the block, as int32.
 
 
-@intrinsic
-def _read(_: Any, values: Any, mask: Any, at: Any, stride: Any, count: Any, zero: Any) -> Lowering:
-    wide = getattr(zero, "dtype", zero)
-    result = types.Tuple([Lanes(wide), Lanes(types.boolean)])
+class Fold(NamedTuple):
+    """A way to combine terms, in the dtype of `identity`. A hidden entry's term must be that."""
 
-    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        starts = cgutils.unpack_tuple(builder, args[2])
-        strides = [None] * 2 if stride == types.none else cgutils.unpack_tuple(builder, args[3])
-
-        def entries(count: Any) -> tuple[Any, Any, Any]:
-            raw = _load(context, builder, values, args[0], starts[0], strides[0], count)
-            if isinstance(values.dtype, types.Record):
-                raw = half.widen(context, builder, raw)
-            valid = _first(builder, count)
-            if isinstance(mask, types.Array):
-                flags = _load(context, builder, mask, args[1], starts[1], strides[1], count)
-                valid = builder.and_(valid, builder.icmp_unsigned("!=", flags, flags.type(None)))
-            elif mask != types.none and isinstance(element_type(values), types.Float):
-                valid = builder.and_(valid, builder.fcmp_ordered("ord", raw, raw))
-            if values.dtype == types.boolean:
-                raw = builder.icmp_unsigned("!=", raw, raw.type(None))
-            return convert(builder, raw, element_type(values), wide), valid, builder.block
-
-        with builder.if_else(builder.icmp_signed(">=", args[4], _INT(WIDTH)), True) as (
-            full,
-            short,
-        ):
-            with full:
-                *whole, whole_end = entries(None)
-            with short:
-                *part, part_end = entries(args[4])
-        joined = [builder.phi(vector.type) for vector in whole]
-        for phi, from_whole, from_part in zip(joined, whole, part, strict=True):
-            phi.add_incoming(from_whole, whole_end)
-            phi.add_incoming(from_part, part_end)
-        return context.make_tuple(builder, result, joined)
-
-    return result(values, mask, at, stride, types.intp, zero), lower
+    term: Callable[[Entries], Value]
+    identity: np.generic
+    combine: Callable[[Value, Value], Value] = operator.add
 
 
-def _first(builder: Any, count: Any) -> Any:
-    """Return which lanes are among the first `count`; None means all."""
-    if count is None:
-        return constant(ir.IntType(1), [1] * WIDTH)
-    bits = builder.sub(builder.shl(_INT(1), count), _INT(1))
-    positions = constant(ir.IntType(16), [1 << lane for lane in range(WIDTH)])
-    chosen = builder.and_(splat(builder, builder.trunc(bits, ir.IntType(16))), positions)
-    return builder.icmp_unsigned("!=", chosen, chosen.type(None))
+class Operand(NamedTuple):
+    """Where a block lies in an array. Distances count elements."""
+
+    start: Memory
+    stride: Number  # From one lane to the next.
+    step: Number  # From one read to the next.
+    ahead: Number = 0  # From a read to the memory that is asked for meanwhile.
 
 
-def _load(
-    context: Any, builder: Any, kind: Any, array: Any, at: Any, stride: Any, count: Any
-) -> Any:
-    """Load `count` elements, or a full vector, touching no memory beyond them."""
+class Sources(NamedTuple):
+    """What a block is read from. The mask may be NaN, to hide NaN, or None."""
 
-    def pointer(lane: Any) -> Any:
-        index = builder.add(at, lane if stride is None else builder.mul(lane, stride))
-        return element_pointer(context, builder, kind, array, index)
-
-    last = _INT(WIDTH - 1) if count is None else builder.sub(count, _INT(1))
-    first, _ = pointer(_INT(0)), pointer(last)  # Both ends meet the bounds check, if it is on.
-    vector = ir.VectorType(first.type.pointee, WIDTH)(None)
-    if stride is not None:
-        for lane in map(_INT, range(WIDTH)):
-            clamped = builder.select(builder.icmp_signed("<", lane, last), lane, last)
-            vector = builder.insert_element(vector, builder.load(pointer(clamped)), lane)
-        return vector
-    address = builder.bitcast(first, vector.type.as_pointer())
-    if count is None:
-        return builder.load(address, align=1)
-    operands = address, ir.IntType(32)(1), _first(builder, count), vector
-    name = f"llvm.masked.load.v{WIDTH}{first.type.pointee.intrinsic_name}.p0"
-    signature = ir.FunctionType(vector.type, [operand.type for operand in operands])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+    values: Operand
+    mask: Operand | float | None
+    grads: Operand | None
 
 
-TILE = 5120
-"""The number of states in a tile."""
+class Block(abc.ABC):
+    def __init__(self, sources: Sources, first: Number, reads: Value, lanes: Value, last: Value):
+        self.dtype = working_type(sources.values.start.dtype)
+        self._flag_type = np.dtype(np.int64 if self.dtype.itemsize == 8 else np.int32)
+        self.first = first  # The position in its slice of the first entry.
+        self._reads, self._lanes, self._last = reads, lanes, last
+        self._sources = sources
+        self._packed = [self._readable(s) if isinstance(s, Operand) else None for s in sources]
 
-# The padding keeps a state's fields out of each other's cache sets.
-_FIELD_STRIDE = TILE + WIDTH
+    def fold(self, *folds: Fold) -> list[Value]:
+        """Work out several folds in one pass."""
+        # Counting in lanes as wide as the values saves repacking the conditions.
+        kinds = [
+            self._flag_type if f.identity.dtype == np.int32 else f.identity.dtype for f in folds
+        ]
+        running = [
+            Variable(spread(f.identity.astype(k))) for f, k in zip(folds, kinds, strict=True)
+        ]
+        for _, entries, _ in self._pass():
+            for fold, kind, so_far in zip(folds, kinds, running, strict=True):
+                so_far.set(fold.combine(so_far.get(), fold.term(entries).to(kind)))
+        ends = zip(folds, running, strict=True)
+        return [self._settle(f.combine, so_far.get()).to(f.identity.dtype) for f, so_far in ends]
+
+    def write(self, out: Operand, formula: Callable[[Entries], Value], fill: Value) -> None:
+        """Write `formula` of the valid entries to `out`, and `fill` for the others."""
+        dtype, in_place = working_type(out.start.dtype), as_value(out.stride) == 1
+        buffer = Memory.on_stack(out.start.dtype, _MOST_READS * WIDTH)
+        target = buffer.unless(in_place, out.start)
+        step = where(in_place, out.step, WIDTH)
+        for i, entries, count in self._pass():
+            result = where(entries.valid, formula(entries).to(dtype), fill.to(dtype))
+            (target + i * step).store(result, count)
+        with when(~in_place):
+            self._copy(unpack, buffer, out, self._reads)
+
+    @abc.abstractmethod
+    def _pass(self) -> Iterator[tuple[Value, Entries, Value | None]]:
+        """Loop over the reads: the number of each, its entries, and how many, if maybe not 16."""
+
+    @abc.abstractmethod
+    def _settle(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
+        """Return one value for each slice."""
+
+    def _readable(self, source: Operand) -> tuple[Memory, Value]:
+        """Return where whole lanes of `source` can be read, and the step between them there.
+
+        Lanes may run on past the block, as long as they stay inside the array.
+        """
+        start, stride, step, _ = source
+        reach = larger((self._reads - 1) * step, 0) + WIDTH
+        in_place = (as_value(stride) == 1) & start.holds(reach)
+        buffer = Memory.on_stack(start.dtype, _MOST_READS * WIDTH)
+        with when(~in_place):
+            squares = (self._reads + (SQUARE - 1)) & -SQUARE
+            room = start.holds(larger((self._lanes - 1) * stride, 0) + squares)
+            self._copy(
+                pack, buffer, source, where((as_value(step) == 1) & room, squares, self._reads)
+            )
+        return buffer.unless(in_place, start), where(in_place, step, WIDTH)
+
+    def _copy(self, copy: Any, buffer: Memory, operand: Operand, reads: Value) -> None:
+        start, stride, step, _ = operand
+        for row, lanes in (0, where(reads > 1, self._lanes, self._last)), (reads - 1, self._last):
+            for lane in 0, lanes - 1:
+                (start + as_value(step) * row + as_value(stride) * lane).check(
+                    smaller(lanes * reads, 1)
+                )
+        bits = np.dtype(f"u{start.dtype.itemsize}")
+        copy(bits, buffer.address, start.address, stride, step, reads, self._lanes, self._last)
+
+    def _read(self, i: Value, position: Value, count: Value | None = None) -> Entries:
+        """Return the `i`-th read. With a `count`, the lanes after so many are hidden."""
+        x, flags, grad = (p and (p[0] + i * p[1]).load() for p in self._packed)
+        assert x is not None
+        if self._sources.values.start.dtype == bool:
+            x = smaller(x, 1)  # Any byte but 0 means True.
+        if flags is not None:
+            floor = opaque(0, self._flag_type)
+            if count is not None:
+                floor = larger(lane_numbers() + 1 - count.to(np.int32) << 8, floor)
+            valid = flags.to(self._flag_type) > floor
+        elif self._sources.mask is None or self.dtype.kind != "f":
+            valid = spread(True) if count is None else first_lanes(count)
+        else:
+            x = x if count is None else fence(where(first_lanes(count), x, np.nan))
+            valid = x == x
+        for source in self._sources:  # The hardware's own prefetch stops at each page.
+            if isinstance(source, Operand):
+                pace = where(as_value(source.step) == 1, WIDTH, source.step)  # As if transposed.
+                (source.start + source.ahead + i * pace).prefetch()
+        return Entries(x, valid, grad, position)
 
 
-@intrinsic
-def new_tile(_: Any, state: Any) -> Lowering:
-    """Room on the stack for `TILE` tuples like `state`, stored field by field."""
+class Along(Block):
+    """`size` entries of one slice, which may be none. A step is 16 strides."""
 
-    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        field = context.get_data_type(state.dtype)
-        tile = cgutils.alloca_once(builder, field, size=_FIELD_STRIDE * state.count)
-        tile.align = 64
-        return tile
+    def __init__(self, sources: Sources, first: Number, size: Value) -> None:
+        whole = (size - 1) // WIDTH
+        super().__init__(sources, first, whole + 1, as_value(WIDTH), size - whole * WIDTH)
 
-    return types.CPointer(state.dtype)(state), lower
+    def _pass(self) -> Iterator[tuple[Value, Entries, Value | None]]:
+        def read(i: Value, count: Value | None) -> tuple[Value, Entries, Value | None]:
+            return i, self._read(i, lane_numbers() + i.to(np.int32) * WIDTH, count), count
 
+        for i in span(0, self._reads - 1):
+            yield read(i, None)
+        yield read(self._reads - 1, self._last)
 
-def _fields(context: Any, builder: Any, tile: Any, index: Any, state: Any) -> list[Any]:
-    first, field = builder.gep(tile, [index], True), context.get_value_type(state.dtype)
-    pointers = (builder.gep(first, [_INT(i * _FIELD_STRIDE)], True) for i in range(state.count))
-    return [builder.bitcast(pointer, field.as_pointer()) for pointer in pointers]
-
-
-@intrinsic
-def get_state(_: Any, tile: Any, index: Any, like: Any) -> Lowering:
-    """`tile[index]`; or 16 states from there, if the fields of `like` are lanes."""
-
-    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        fields = _fields(context, builder, args[0], args[1], like)
-        return context.make_tuple(builder, like, [builder.load(f, align=8) for f in fields])
-
-    return like(tile, types.intp, like), lower
+    def _settle(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
+        return fold_lanes(combine, lanes)
 
 
-@intrinsic
-def set_state(_: Any, tile: Any, index: Any, state: Any) -> Lowering:
-    """Undo `get_state`."""
+class Across(Block):
+    """`size` entries of each of `slices` slices. Lanes beyond those hold anything."""
 
-    def lower(context: Any, builder: Any, _: Any, args: Any) -> None:
-        for i, field in enumerate(_fields(context, builder, args[0], args[1], state)):
-            builder.store(builder.extract_value(args[2], i), field, align=8)
+    def __init__(self, sources: Sources, first: Number, size: Value, slices: Value) -> None:
+        super().__init__(sources, first, size, slices, slices)
 
-    return types.void(tile, types.intp, state), lower
+    def _pass(self) -> Iterator[tuple[Value, Entries, Value | None]]:
+        for i in span(0, self._reads):
+            yield i, self._read(i, spread(i.to(np.int32))), self._lanes
+
+    def _settle(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
+        return lanes

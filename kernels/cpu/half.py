@@ -1,57 +1,49 @@
-"""Conversions between float32 and the bits of a float16, as LLVM instructions.
+"""Conversions between float32 and the bits of a float16, which Numba lacks.
 
-Where the CPU lacks them, LLVM would call a runtime library that Numba does not link, so
-arithmetic stands in.
+Where the CPU has no instruction for them, LLVM would call a runtime library that Numba does not
+link, so arithmetic stands in.
 """
 
-import math
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+
+from .values import Value, current, llvm_type, smaller, where
+
+_INFINITY, _NAN, _SIGN, _LEAST_NORMAL = 0x7C00, 0x7E00, 0x8000, 0x0400
+_PLACES = 13  # How much longer the fraction of a float32 is.
+_BIAS = (127 - 15) << 23  # And how much larger its exponent, in place.
 
 
-def _is_native(context: Any) -> bool:
-    triple, _, features = context.codegen().magic_tuple()
+def widen(bits: Value) -> Value:
+    if _is_native():
+        halves = current.builder.bitcast(bits.llvm, _halves(bits.lanes))
+        wide = llvm_type(np.dtype(np.float32), bits.lanes)
+        return Value(current.builder.fpext(halves, wide), np.float32)
+    bits = bits.to(np.int32)
+    size = bits & (_SIGN - 1)
+    normal = (size << _PLACES) + where(size < _INFINITY, np.int32(_BIAS), 2 * _BIAS)
+    subnormal = (size.to(np.float32) * 2.0**-24).view(np.int32)
+    return (where(size < _LEAST_NORMAL, subnormal, normal) | (bits ^ size) << 16).view(np.float32)
+
+
+def narrow(value: Value) -> Value:
+    """Undo `widen`, rounding to the nearest, and a tie to the even one."""
+    if _is_native():
+        halves = current.builder.fptrunc(value.llvm, _halves(value.lanes))
+        return Value(halves, np.float16).view(np.uint16)
+    size = abs(value).view(np.uint32)
+    normal = smaller(size - _BIAS + 0xFFF + (size >> _PLACES & 1) >> _PLACES, _INFINITY)
+    subnormal = (abs(value) + 0.5).view(np.uint32) & 0xFFFF  # That sum rounds to 2**-24.
+    bits = where(value == value, where(abs(value) < 2.0**-14, subnormal, normal), _NAN)
+    return (bits | value.view(np.uint32) >> 16 & _SIGN).to(np.uint16)
+
+
+def _is_native() -> bool:
+    triple, _, features = current.context.codegen().magic_tuple()
     return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
 
 
-def widen(context: Any, builder: Any, bits: Any) -> Any:
-    """Convert one value, or a vector of them."""
-    if not isinstance(bits.type, ir.VectorType):
-        if _is_native(context):
-            return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
-        return context.compile_internal(builder, _from_bits, types.float32(types.uint16), [bits])
-    floats = ir.VectorType(ir.FloatType(), bits.type.count)(None)
-    if _is_native(context):
-        halves = builder.bitcast(bits, ir.VectorType(ir.HalfType(), bits.type.count))
-        return builder.fpext(halves, floats.type)
-    for lane in map(ir.IntType(32), range(bits.type.count)):
-        value = widen(context, builder, builder.extract_element(bits, lane))
-        floats = builder.insert_element(floats, value, lane)
-    return floats
-
-
-def narrow(context: Any, builder: Any, value: Any) -> Any:
-    if _is_native(context):
-        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
-    return context.compile_internal(builder, _to_bits, types.uint16(types.float32), [value])
-
-
-def _from_bits(bits: int) -> float:
-    exponent, fraction = (bits >> 10) & 31, bits & 1023
-    if exponent == 31:
-        size = math.nan if fraction else math.inf
-    else:
-        size = math.ldexp(float(fraction + 1024 * (exponent > 0)), max(exponent, 1) - 25)
-    return -size if bits >> 15 else size
-
-
-def _to_bits(value: float) -> int:
-    if math.isnan(value):
-        return 0x7E00
-    sign = 0x8000 if math.copysign(1.0, value) < 0 else 0
-    size = min(abs(value), 65536.0)  # That rounds to infinity.
-    exponent = math.frexp(max(size, 2.0**-14))[1]
-    # The leading one, and any carry from rounding, add to the exponent's field.
-    return sign | (((exponent + 13) << 10) + round(math.ldexp(size, 11 - exponent)))
+def _halves(lanes: int | None) -> Any:
+    return ir.HalfType() if lanes is None else ir.VectorType(ir.HalfType(), lanes)

@@ -9,33 +9,19 @@ import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, cast
 
 import numba
 from numba.core import serialize
 from numba.core.caching import FunctionCache
 
 P = ParamSpec("P")
-R = TypeVar("R")
 
-# Kernels allocate nothing, so they need no reference counts. NumPy's error model drops the check
-# for division by zero, which would stop loops from vectorising.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_INLINE = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
+# Kernels allocate nothing, so they need no reference counts.
+_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True}
 
 
-def inline(function: Callable[P, R], variant: str = "") -> Callable[P, R]:
-    """Compile a piece of a kernel, with its arithmetic exactly as written. See `kernel`."""
-    function.__qualname__ += variant
-    return cast(Callable[P, R], numba.njit(fastmath=False, **_INLINE)(function))
-
-
-def inline_sum(function: Callable[P, R]) -> Callable[P, R]:
-    """Compile a piece whose sums may be regrouped into vector lanes. NaN keeps its meaning."""
-    return cast(Callable[P, R], numba.njit(fastmath={"reassoc", "nsz"}, **_INLINE)(function))
-
-
-def kernel(function: Callable[P, None], variant: str = "") -> Callable[P, None]:
+def kernel(function: Callable[P, None], variant: str) -> Callable[P, None]:
     """Compile an entry point, lazily for each signature.
 
     A closure must spell out what it captured in `variant`: the name is all that tells it from its
@@ -47,7 +33,17 @@ def kernel(function: Callable[P, None], variant: str = "") -> Callable[P, None]:
         dispatcher._cache = cache = FunctionCache(function)
         cache._cache_file = _Entries(Path(cache.cache_path), function.__qualname__)
         cache._index_key = lambda signature, codegen: (signature, codegen.magic_tuple())
+        # Numba would first import all that it can compile, which finished code does not need.
+        cache.load_overload = cache._load_overload
     return cast(Callable[P, None], dispatcher)
+
+
+def optimize_once(context: Any) -> None:
+    """Spare the kernel being written Numba's passes over each function by itself.
+
+    Its passes over the whole module repeat them, and they take a quarter of the time to compile.
+    """
+    context.active_code_library._optimize_functions = lambda module: None
 
 
 class _Entries:

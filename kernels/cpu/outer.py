@@ -2,8 +2,10 @@
 
 from .. import threads
 from ..interface import Array
-from .intrinsics import claim, load, readable, store
-from .jit import kernel
+from .memory import Memory
+from .runs import claimed, run
+from .tracing import launch
+from .values import Value, as_value
 
 # Fresh memory is faulted in by huge pages of 2 MB. Threads that share one wait for each other.
 _CHUNK_BYTES = 1 << 22
@@ -12,20 +14,19 @@ _CHUNK_BYTES = 1 << 22
 def outer(left: Array, right: Array, out: Array) -> None:
     height, width = out.shape[1:]
     rows = max(_CHUNK_BYTES // (width * out.itemsize), 1)
-    factors = readable(left.reshape(-1)), readable(right.reshape(-1))
-    workers = threads.threads_for(out.nbytes)
-    threads.run(_outer, workers, *factors, out.reshape(-1), height, width, rows)
+    launch(_outer, (), threads.threads_for(out.nbytes), left, right, out, height, width, rows)
 
 
-@kernel
 def _outer(
-    ticket: Array, left: Array, right: Array, out: Array, height: int, width: int, rows: int
+    ticket: Memory,
+    left: Memory,
+    right: Memory,
+    out: Memory,
+    height: Value,
+    width: Value,
+    rows: Value,
 ) -> None:
-    first = claim(ticket) * rows
-    while first < len(left):
-        for row in range(first, min(first + rows, len(left))):
-            factor = load(left, row)
-            start = row // height * width
-            for j in range(width):
-                store(out, row * width + j, factor * load(right, start + j))
-        first = claim(ticket) * rows
+    for row in claimed(ticket, left.size(), rows):
+        factor, source, target = left[row], right + row // height * width, out + row * width
+        for at, count in run(as_value(0), width):
+            (target + at).store(factor * (source + at).load(count=count), count)

@@ -1,18 +1,23 @@
 """Chooses a launch's shape from the problem's. Needs no device."""
 
+import functools
 import math
 from typing import NamedTuple
 
 BLOCK = 256  # Threads in every block.
+WARP = 32
 PACK_BYTES = 16
+GATHERED = 8  # Entries in a tile whose rows are looked up, as in segments.cuh.
 
-_WARP = 32
 _PACKS_PER_LINE = 128 // PACK_BYTES
 # Twice what can be resident, so that the last blocks to finish leave little of the device idle.
 _BLOCKS_PER_MULTIPROCESSOR = 16
 # With less work than this, a thread would spend more on merging its result than on reading.
 _PACKS_PER_THREAD = 4
 _TILES_PER_THREAD = 8
+# With more than this, what the resident threads have read would not stay in the L2 cache.
+_TILES_TO_REREAD = 4
+_FEW_PIECES = 32  # As in stretches.cuh.
 
 
 class Tile(NamedTuple):
@@ -42,6 +47,21 @@ class Split(NamedTuple):
         return ceil_divide(self.groups * self.lanes, BLOCK), self.pieces
 
 
+class Teams(NamedTuple):
+    """A grid with teams of two sizes. Up to `blocks`, it mirrors the struct in stretches.cuh."""
+
+    side: int
+    copies: int
+    lanes: int
+    long_lanes: int
+    long_blocks: int
+    blocks: int
+
+    @property
+    def grid(self) -> tuple[int]:
+        return ((self.long_blocks + self.blocks) * self.copies,)
+
+
 def ceil_divide(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -52,28 +72,43 @@ def flat_blocks(packs: int, multiprocessors: int) -> int:
     return min(ceil_divide(packs, BLOCK * _PACKS_PER_THREAD), enough)
 
 
-def choose_tile(kept: tuple[int, int], reduced: tuple[int, int], itemsize: int) -> Tile:
-    """Lay packs along the denser of the two innermost axes, each given as (length, stride)."""
+def choose_tile(kept: tuple[int, int], reduced: tuple[int, int], itemsize: int, reads: int) -> Tile:
+    """Lay packs along the denser of the two innermost axes, each given as (length, stride).
+
+    A kernel `reads` one or two arrays besides the mask.
+    """
 
     def gap(length: int, stride: int) -> float:
         return abs(stride) if length > 1 and stride else math.inf
 
-    width = PACK_BYTES // itemsize
     if gap(*kept) < gap(*reduced):
-        return Tile(True, min(width, 4), 4)  # Each slice's state takes up to a dozen registers.
+        # Each slice's state takes up to a dozen registers.
+        return Tile(True, min(PACK_BYTES // itemsize, 4), 4 // reads)
+    return along(itemsize)
+
+
+def along(itemsize: int) -> Tile:
+    """Return the tile whose packs lie along a slice. `PackedWalk` has the same."""
+    width = PACK_BYTES // itemsize
     return Tile(False, width, 2 if width <= 4 else 1)
 
 
 def split(
-    kept: tuple[int, ...], reduced: tuple[int, ...], tile: Tile, lead: int, multiprocessors: int
+    kept: tuple[int, ...],
+    reduced: tuple[int, ...],
+    tile: Tile,
+    lead: int,
+    multiprocessors: int,
+    rereads: bool,
 ) -> Split:
     """Give each group a thread, several, a block or several blocks, until the device is full.
 
-    The packs of a run along a slice may start up to `lead` entries before it.
+    The packs of a run along a slice may start up to `lead` entries before it. A kernel that
+    `rereads` its slices holds fewer of them at a time.
     """
     if tile.across:
         groups_per_run, packs = ceil_divide(kept[-1], tile.width), reduced[-1]
-        side = min(_power_of_two_above(groups_per_run), _WARP)
+        side = min(_power_of_two_above(groups_per_run), WARP)
     else:
         groups_per_run, packs = kept[-1], ceil_divide(reduced[-1] + lead, tile.width)
         side = 1
@@ -82,7 +117,9 @@ def split(
 
     to_fill_device = ceil_divide(multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * BLOCK, groups)
     to_fill_cache_lines = min(_PACKS_PER_LINE // side, tiles // 2)
-    threads = max(min(to_fill_device, tiles // _TILES_PER_THREAD), to_fill_cache_lines, 1)
+    to_stay_cached = min(tiles // _TILES_TO_REREAD, BLOCK // side) if rereads else 0
+    worth_having = min(to_fill_device, tiles // _TILES_PER_THREAD)
+    threads = max(worth_having, to_fill_cache_lines, to_stay_cached, 1)
     lanes = min(_power_of_two_below(threads), BLOCK // side)
     return Split(groups, groups_per_run, tiles, tiles_per_run, side, lanes, threads // lanes)
 
@@ -90,6 +127,35 @@ def split(
 def finishing_lanes(pieces: int) -> int:
     """Return how many threads merge the pieces of one slice."""
     return min(_power_of_two_above(ceil_divide(pieces, _PACKS_PER_THREAD)), BLOCK)
+
+
+@functools.lru_cache(maxsize=256)
+def split_groups(groups: int, entries: int, columns: int, at_once: int) -> tuple[int, Teams, Teams]:
+    """Return the length of a chunk, the teams that read, and those that merge their pieces.
+
+    A team is sized for a group of mean length, of which each thread gets one or two tiles.
+    """
+    side = min(_power_of_two_above(columns), WARP)
+    most = BLOCK // side
+
+    def teams(tasks: int, lanes: int, long_tasks: int, long_lanes: int) -> Teams:
+        blocks = ceil_divide(long_tasks * long_lanes, most), ceil_divide(tasks * lanes, most)
+        return Teams(side, ceil_divide(columns, side), lanes, long_lanes, *blocks)
+
+    lanes = min(_power_of_two_above(ceil_divide(entries, 2 * groups * at_once)), WARP, most)
+    long_lanes = max(lanes, _PACKS_PER_LINE)
+    chunk = long_lanes * _TILES_PER_THREAD * at_once
+    chunks = ceil_divide(entries, chunk) if entries > chunk else 0
+    mergers = teams(chunks, 4, ceil_divide(chunks, _FEW_PIECES), most)
+    return chunk, teams(groups, lanes, chunks, long_lanes), mergers
+
+
+def dot_lanes(teams: int, packs: int, multiprocessors: int) -> int:
+    """Return how many threads share dot products of this many packs."""
+    to_fill_cache_lines = min(_power_of_two_above(ceil_divide(packs, 2)), _PACKS_PER_LINE)
+    to_fill_device = ceil_divide(multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * BLOCK, teams)
+    worth_having = min(to_fill_device, packs // _PACKS_PER_THREAD, BLOCK)
+    return _power_of_two_below(max(to_fill_cache_lines, worth_having))
 
 
 def _power_of_two_above(n: int) -> int:

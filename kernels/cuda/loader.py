@@ -31,6 +31,12 @@ def c_type(array: Any) -> str:
     return C_TYPES[array.dtype.str[1:]]
 
 
+def specialised(template: str, array: Any) -> str:
+    """Fill in `{entry}`, the array's type, and `{real}`, the float in which to work on it."""
+    entry = c_type(array)
+    return template.format(entry=entry, real="float" if entry in ("__half", "float") else "double")
+
+
 def options(folder: Path = FOLDER) -> tuple[str, ...]:
     # CuPy's disk cache is keyed by the source and the options, and does not read headers.
     headers = b"".join(path.read_bytes() for path in sorted(folder.glob("*.cuh")))

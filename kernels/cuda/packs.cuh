@@ -47,15 +47,31 @@ __device__ Pack<T, WIDTH> load(const T* from, unsigned present, Index step = 1) 
 }
 
 template <typename T, int WIDTH>
-__device__ void store(T* to, const Pack<T, WIDTH>& pack, unsigned present) {
+__device__ void store(T* to, const Pack<T, WIDTH>& pack, unsigned present, Index step = 1) {
     using P = Pack<T, WIDTH>;
-    if (present == P::WHOLE && is_aligned<P>(to)) {
+    if (present == P::WHOLE && step == 1 && is_aligned<P>(to)) {
         *reinterpret_cast<P*>(to) = pack;
         return;
     }
     #pragma unroll
-    for (int v = 0; v < WIDTH; ++v)
-        if (present >> v & 1) to[v] = pack.at[v];
+    for (int v = 0; v < WIDTH; ++v, to += step)
+        if (present >> v & 1) *to = pack.at[v];
+}
+
+template <int BYTES> struct Word;
+template <> struct Word<4> { using Type = unsigned; };
+template <> struct Word<8> { using Type = uint2; };
+template <> struct Word<16> { using Type = uint4; };
+
+// Stores what will not be read again soon, and so leaves the cache to what will.
+template <typename T, int WIDTH>
+__device__ void stream_out(T* to, const Pack<T, WIDTH>& pack, unsigned present, Index step = 1) {
+    using P = Pack<T, WIDTH>;
+    if (present != P::WHOLE || step != 1 || !is_aligned<P>(to))
+        return store(to, pack, present, step);
+    typename Word<sizeof(P)>::Type word;
+    memcpy(&word, &pack, sizeof word);
+    __stcs(reinterpret_cast<decltype(word)*>(to), word);
 }
 
 // A half converts to other types by way of float.

@@ -1,9 +1,25 @@
-// What one thread of a reduction reads at once: ROWS packs, which lie along one slice or ACROSS as
-// many slices as they have entries.
+// What one thread reads or writes at once: ROWS packs, which lie along one slice or ACROSS as many
+// slices as they have entries. Bit `row * WIDTH + v` of a set of entries is for entry v of a row.
 #pragma once
 
+#include "batches.cuh"
 #include "packs.cuh"
-#include "reducers.cuh"
+
+// The arrays that a kernel may walk together. They have one shape, and strides of their own.
+enum Operand { VALUES, MASK, GRADS, OUT };
+
+// A distance in each of them, in entries.
+struct Offsets {
+    Index values, mask, grads, out;
+
+    __device__ Offsets plus(Index times, const Offsets& step) const {
+        return {values + times * step.values, mask + times * step.mask, grads + times * step.grads,
+                out + times * step.out};
+    }
+    __device__ Index operator[](Operand operand) const {
+        return operand == VALUES ? values : operand == MASK ? mask : operand == GRADS ? grads : out;
+    }
+};
 
 // Gathers a bit from each of four bytes: whether it is not zero.
 __device__ inline unsigned nonzero_bytes(unsigned word) {
@@ -17,43 +33,90 @@ template <> struct MaskWords<2> { using Type = Pack<unsigned short, 1>; };
 
 template <typename T, bool ACROSS, int WIDTH, int ROWS> struct TileOf {
     using Row = Pack<T, WIDTH>;
+    static constexpr int SIZE = ROWS * WIDTH;
     static constexpr int SLICES = ACROSS ? WIDTH : 1;
     static constexpr int SPAN = WIDTH / SLICES;  // a row's entries in one slice
-    static constexpr unsigned WHOLE = (1u << ROWS * WIDTH) - 1;
+    static constexpr unsigned WHOLE = (1u << SIZE) - 1;
+    static constexpr unsigned FIRST_SLICE = WHOLE / ((1u << SLICES) - 1);  // every SLICES-th bit
 
-    Row rows[ROWS];
-    unsigned valid;  // bit `row * WIDTH + v` is for `rows[row].at[v]`
+    struct Entries {
+        Row rows[ROWS];
 
-    // The rows start `gap` apart from `first` on, in a run of `length`.
-    __device__ TileOf(Index first, Index gap, Index length, unsigned slices) : valid(WHOLE) {
+        __device__ auto operator[](int i) const { return widen(rows[i / WIDTH].at[i % WIDTH]); }
+    };
+
+    Offsets start, step, jump;  // to the first entry, between entries, and between rows
+    Index position, gap;        // in a slice: of the first entry, and between rows
+    unsigned present;
+
+    // Which entries exist, for rows from `first` on in a run of `length`, and a set of slices.
+    __device__ void clip(Index first, Index length, unsigned slices) {
+        present = WHOLE;
         bool has_all_slices = slices == (1u << SLICES) - 1;
         if (has_all_slices && first >= 0 && first <= length - SPAN - (ROWS - 1) * gap) return;
-        valid = 0;
+        present = 0;
         #pragma unroll
         for (int row = 0; row < ROWS; ++row)
-            valid |= slices * present_from<SPAN>(first + row * gap, length) << row * WIDTH;
+            present |= slices * present_from<SPAN>(first + row * gap, length) << row * WIDTH;
     }
 
-    // Entries lie `step` apart in memory, and rows `jump` apart. One branch serves all the rows of
-    // a whole tile, so that their loads are in flight together.
-    __device__ void read(const T* from, Index step, Index jump) {
-        if (is_whole<Row>(from, step, jump)) {
+    // One branch serves all the rows of a whole tile, so that their loads are in flight together.
+    __device__ Entries read(const T* array, Operand operand) const {
+        const T* from = array + start[operand];
+        Entries entries;
+        if (is_whole<Row>(from, operand)) {
             #pragma unroll
-            for (int row = 0; row < ROWS; ++row, from += jump)
-                rows[row] = *reinterpret_cast<const Row*>(from);
+            for (int row = 0; row < ROWS; ++row, from += jump[operand])
+                entries.rows[row] = *reinterpret_cast<const Row*>(from);
         } else {
             #pragma unroll
-            for (int row = 0; row < ROWS; ++row, from += jump)
-                rows[row] = load<WIDTH>(from, valid >> row * WIDTH & Row::WHOLE, step);
+            for (int row = 0; row < ROWS; ++row, from += jump[operand])
+                entries.rows[row] = load<WIDTH>(from, present_in(row), step[operand]);
+        }
+        return entries;
+    }
+
+    // Stores `entry(i)` in each place that is present.
+    template <typename Entry> __device__ void write(T* out, Entry entry) const {
+        T* to = out + start.out;
+        #pragma unroll
+        for (int row = 0; row < ROWS; ++row, to += jump.out) {
+            Row pack;
+            #pragma unroll
+            for (int v = 0; v < WIDTH; ++v) pack.at[v] = entry(row * WIDTH + v);
+            stream_out(to, pack, present_in(row), step.out);
         }
     }
 
-    __device__ void hide_masked(const unsigned char* from, Index step, Index jump) {
+    // Returns the entries that are there, and hidden neither by the mask, if any, nor as NaN.
+    __device__ unsigned valid(const Entries& values, const unsigned char* mask,
+                              bool hides_nan) const {
+        unsigned shown = mask ? shown_by(mask + start.mask) : present;
+        if (hides_nan) {
+            #pragma unroll
+            for (int i = 0; i < SIZE; ++i)
+                if (values[i] != values[i]) shown &= ~(1u << i);
+        }
+        return shown;
+    }
+
+    // Returns `entry(i)` for those of one slice.
+    template <typename Entry> __device__ auto batch(int slice, unsigned valid, Entry entry) const {
+        BatchOf<decltype(entry(0)), ROWS * SPAN, SPAN, SLICES> batch;
+        batch.valid = valid >> slice & FIRST_SLICE;
+        batch.position = position;
+        batch.gap = gap;
+        #pragma unroll
+        for (int i = 0; i < ROWS * SPAN; ++i) batch.values[i] = entry(i * SLICES + slice);
+        return batch;
+    }
+
+    __device__ unsigned shown_by(const unsigned char* from) const {
         using Words = typename MaskWords<WIDTH>::Type;
         unsigned shown = 0;
-        if (is_whole<Words>(from, step, jump)) {
+        if (is_whole<Words>(from, MASK)) {
             #pragma unroll
-            for (int row = 0; row < ROWS; ++row, from += jump) {
+            for (int row = 0; row < ROWS; ++row, from += jump.mask) {
                 Words words = *reinterpret_cast<const Words*>(from);
                 #pragma unroll
                 for (int v = 0; v < WIDTH; v += 4)
@@ -61,33 +124,19 @@ template <typename T, bool ACROSS, int WIDTH, int ROWS> struct TileOf {
             }
         } else {
             #pragma unroll
-            for (int i = 0; i < ROWS * WIDTH; ++i) {
-                unsigned char byte = valid >> i & 1 ? from[i / WIDTH * jump + i % WIDTH * step] : 0;
+            for (int i = 0; i < SIZE; ++i) {
+                Index at = i / WIDTH * jump.mask + i % WIDTH * step.mask;
+                unsigned char byte = present >> i & 1 ? from[at] : 0;
                 shown |= unsigned(byte != 0) << i;
             }
         }
-        valid = shown;
+        return shown;
     }
 
-    __device__ void hide_nan() {
-        #pragma unroll
-        for (int i = 0; i < ROWS * WIDTH; ++i)
-            if (entry(i) != entry(i)) valid &= ~(1u << i);
-    }
+    __device__ unsigned present_in(int row) const { return present >> row * WIDTH & Row::WHOLE; }
 
-    template <typename Reducer> __device__ void feed(Reducer& state, int slice) const {
-        constexpr int SIZE = ROWS * SPAN;
-        BatchOf<typename Reducer::Value, SIZE, SLICES> batch;
-        batch.valid = valid >> slice & WHOLE / ((1u << SLICES) - 1);  // every SLICES-th bit
-        #pragma unroll
-        for (int i = 0; i < SIZE; ++i) batch.values[i] = entry(i * SLICES + slice);
-        state.count += batch.count();
-        if (batch.valid) state.add(batch);
-    }
-
-    __device__ auto entry(int i) const { return widen(rows[i / WIDTH].at[i % WIDTH]); }
-
-    template <typename P> __device__ bool is_whole(const void* from, Index step, Index jump) const {
-        return (valid == WHOLE) & (step == 1) & (jump % WIDTH == 0) & is_aligned<P>(from);
+    template <typename P> __device__ bool is_whole(const void* from, Operand operand) const {
+        bool is_packed = (step[operand] == 1) & (jump[operand] % WIDTH == 0);
+        return (present == WHOLE) & is_packed & is_aligned<P>(from);
     }
 };

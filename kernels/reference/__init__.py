@@ -1,7 +1,12 @@
 """The kernels in plain NumPy: the oracle for tests, and a debugging aid."""
 
-from .outer import outer
-from .reduce import reduce
-from .wngrad import paper_wngrad, sparse_wngrad, wngrad
-
-__all__ = ["outer", "paper_wngrad", "reduce", "sparse_wngrad", "wngrad"]
+from .layers import *
+from .noise import add_noise as add_noise
+from .outer import outer as outer
+from .reduce import reduce as reduce
+from .reduce_gradient import reduce_gradient as reduce_gradient
+from .select import select as select
+from .softmax import softmax as softmax
+from .softmax import softmax_gradient as softmax_gradient
+from .sparse import *
+from .update import *

@@ -219,14 +219,18 @@ def test_a_training_loop_has_flat_memory_with_no_collector(no_collector, rng):
             fg.nn.functional.cross_entropy(logits, y).backward()
             optimizer.step()
             optimizer.zero_grad()
+
+    def memory_after(steps):
+        train(steps)
         arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
         size = sum(
             trace.size for trace in tracemalloc.take_snapshot().filter_traces([arrays]).traces
         )
         return len(gc.get_objects()), size
 
+    train(1)  # Compiling is slow while memory is traced.
     tracemalloc.start()
-    (objects, size), (later_objects, later_size) = train(10), train(100)
+    (objects, size), (later_objects, later_size) = memory_after(10), memory_after(100)
     tracemalloc.stop()
     assert later_objects - objects < 50
     assert later_size == size
@@ -234,13 +238,19 @@ def test_a_training_loop_has_flat_memory_with_no_collector(no_collector, rng):
 
 def test_filling_and_reading_rows_never_forms_a_whole_gradient_for_each(monkeypatch):
     buffers, zeros = [], Node.zeros
-    monkeypatch.setattr(Node, "zeros", lambda node: buffers.append(node.shape) or zeros(node))
+
+    def counted(node, dtype=None):
+        buffers.append((node.shape, dtype == np.dtype(bool)))
+        return zeros(node, dtype)
+
+    monkeypatch.setattr(Node, "zeros", counted)
     x, out = fg.ones((50, 4), requires_grad=True), fg.zeros((50, 4))
     for i in range(50):
         out[i] = np.sin(x.T.T[i]) * out[i - 1] + x[[i]]
         out[[i]] *= 0.5
     out.sum().backward()
-    assert buffers.count((50, 4)) == 2
+    assert buffers.count(((50, 4), False)) == 2
+    assert buffers.count(((50, 4), True)) == 1  # The mask of the entries that were kept.
 
 
 def test_threads_differentiate_separate_graphs_that_share_a_leaf():
@@ -258,3 +268,13 @@ def test_threads_differentiate_separate_graphs_that_share_a_leaf():
         for scale, gradient in enumerate(pool.map(work, range(4))):
             assert_close(gradient, np.array([100, 200, 300]) * scale)
     assert_close(shared.grad, [600, 1200, 1800])
+
+
+@pytest.mark.parametrize("shape", [(260, 270), (3, 22_000), (20, 70, 50)])
+def test_a_large_gradient_in_another_memory_order_arrives_whole(rng, shape):
+    seed = rng.normal(size=shape)
+    x, y = (fg.tensor(np.ones(shape, order=order), requires_grad=True) for order in "FC")
+    x.backward(seed)
+    (y.T * np.ascontiguousarray(seed.T)).sum().backward()
+    assert_equal(x.grad, seed)
+    assert_equal(y.grad, seed)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
+from fastgrad.autograd.storage import Storage
 from tests.support import assert_close, assert_equal
 
 STALE = "received tensor_version:{} != wrapper_version_snapshot:{}"
@@ -185,9 +186,9 @@ def test_a_scalar_index_gives_a_copy_as_in_numpy():
         (lambda x: x.__setitem__([0, 1], [1, 2, 3]), ValueError),
         (lambda x: x.__setitem__(..., [1, 2, 1000]), OverflowError),
         (lambda x: x.__setitem__(..., leaf()), RuntimeError),
-        (lambda x: x.__setitem__(..., np.ma.array([1, 2, 3], mask=[0, 1, 0])), TypeError),
+        (lambda x: x.__setitem__(..., np.ma.array([1, 2, 3], mask=[0, 1, 0])), ValueError),
         (lambda x: np.sum(fg.ones(3, np.int8), out=x), ValueError),
-        (lambda x: np.add.at(x, [0], 1), TypeError),
+        (lambda x: np.maximum.at(x, [0], 1), TypeError),
         (lambda x: np.copyto(x, 1), TypeError),
         (lambda x: x.__setitem__(0, np.float64("nan")), ValueError),
     ],
@@ -222,3 +223,32 @@ def test_data_is_the_uncounted_door():
     assert w.inplace_version == 1
     with pytest.raises(ValueError, match="shape"):
         w.data = [1]
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_gradients_own_graph_sees_later_writes_to_what_it_saved(recorded):
+    x, data = leaf(), fg.tensor([[1.0, 2, 3], [4, 5, 6]])
+    slope = fg.grad(lambda x: ((data @ x) ** 2).sum())(x)
+    if recorded:
+        data[0] = x * 0
+        slope.sum().backward()
+        assert_equal(x.grad, [132, 174, 216])
+    else:
+        data[0] = 0
+        with pytest.raises(RuntimeError, match=STALE.format(1, 0)):
+            slope.sum().backward()
+
+
+def test_a_write_is_seen_while_another_thread_takes_the_first_view(monkeypatch):
+    x, watch = fg.tensor([2.0]), Storage.watch
+    y = x * fg.ones(1, requires_grad=True)
+
+    def interrupted(storage, saved):
+        monkeypatch.undo()
+        x.fill(5)
+        watch(storage, saved)
+
+    monkeypatch.setattr(Storage, "watch", interrupted)
+    x.detach()
+    with pytest.raises(RuntimeError, match="overwritten"):
+        y.backward()

@@ -64,3 +64,12 @@ def test_importing_and_the_numpy_backend_load_numpy_alone():
         print({"numba", "scipy", "cupy", "torch", "pandas", "kernels"} & set(sys.modules))
     """
     assert run_python(code, FASTGRAD_BACKEND="numpy") == "set()"
+
+
+def test_a_bad_choice_is_refused_by_a_call_that_needs_no_kernel():
+    code = """
+        import pytest, fastgrad as fg
+        with pytest.raises(ValueError, match="FASTGRAD_BACKEND"):
+            fg.masked.sum([1.0])
+    """
+    run_python(code, FASTGRAD_BACKEND="tpu")

@@ -8,38 +8,92 @@ import typing
 import numpy as np
 import pytest
 
-from fastgrad.backend import Hidden, Statistic
+from fastgrad.backend import Statistic, gather, layers, norms, products
+from fastgrad.backend.convolve import Direct
+from fastgrad.backend.groups import Axes
 from fastgrad.backend.outer import outer
-from fastgrad.backend.reduce import reduce
+from fastgrad.backend.partition import Partition
+from fastgrad.backend.segments import Segments
+from fastgrad.backend.select import select
+from fastgrad.backend.windows import Slide, Windows
 from fastgrad.kernels import cuda, interface
+from tests.kernels.updates import DTYPES, SWEEPS
 from tests.support import put
 
-from .launches import on_cuda, recorded_launches
+from .launches import GRADIENTS, on_cuda, recorded_launches
 from .nvrtc import ARCHITECTURES, compile_kernels
 
 pytestmark = on_cuda
 
 SOURCES = sorted(path.name for path in cuda.loader.FOLDER.glob("*.cu"))
-# Across slices a thread takes four entries at most, which in these types are under 16 bytes.
-NARROW_AND_ACROSS = re.compile(r"reduce<(\w* ?(char|short)|__half), \w+, true")
+WITHOUT_PACKS = re.compile(
+    r"""finish | gather< | expand<  # They read a few states or offsets.
+    | \w+<GatheringWalk | move_rows<(?!uint4)  # Each entry has a row of its own.
+    | \w+<SliceWalk<(\w*\ ?(char|short)|__half),\ true  # Four slices of these are under 16 bytes.
+    """,
+    re.VERBOSE,
+)
+WITH_FEW_RESULTS = ("update<Squares", "update<WngradGrowth", "reduce<", "compress<")
+
+
+def call_reductions(values):
+    select(values == 0, values)
+    rows = Partition.from_offsets(put([0, len(values)]), len(values))
+    for groups, entries in [
+        *((Axes(values.shape, axes, mask=values == 0), values) for axes in [(0,), (1,), (0, 1)]),
+        (Segments(rows), values[:, 0]),
+        (Segments(rows, rest=values.shape[1:]), values),
+    ]:
+        for statistic in typing.get_args(Statistic):
+            result = groups.reduce(statistic, entries).values
+        if values.dtype.kind == "f":
+            groups.softmax_gradient(groups.softmax(entries, False, 0), entries, False)
+            for statistic in GRADIENTS:
+                groups.reduce_gradient(statistic, entries, result, 0)
+
+
+def call_products_and_conversions():
+    rows = Partition(1, put(np.zeros(4096, int)))
+    for dtype in ("f4", "f8", "i8"):
+        dense = put(np.zeros((1, 4), dtype))
+        products.sparse_product(
+            products.sampled_product(dense, rows, dense, rows), rows, dense, rows
+        )
+    for width in (1, 2, 4, 8, 16):
+        gather.take(put(np.zeros((1, width), "u1")), rows.labels)
+    for dtype in ("i4", "i8"):
+        cuda.expand(put([0, 1]), put(np.zeros(1, dtype)))
+        cuda.compress(put([[True]]), put([0, 1]), put(np.zeros(1, dtype)))
+
+
+def call_layers(x):
+    for name in typing.get_args(layers.Activation):
+        layers.activate(name, x, layers.activate(name, x))
+    norm = norms.Norm(1, 0.0, True), (1,)
+    norms.standardize_gradient(
+        *norm, norms.standardize(*norm, x, 1, 0), 1, layers.dropout(x, 0, 0.5)
+    )
+    windows = Windows((Slide(1, 1, 1, 1, 0, 0),))
+    for groups in (1, 2):
+        Direct(windows, groups).forward(x, x, None)
+    windows.spread(*windows.max(windows.sum(x)))
 
 
 @pytest.fixture(scope="module")
 def launches():
     """Calls each launcher with every dtype and in every way, on arrays that need several blocks."""
     with recorded_launches(run=False) as launches:
-        for dtype, statistic in itertools.product(cuda.loader.C_TYPES, typing.get_args(Statistic)):
-            values = put(np.zeros((512, 512), dtype))
-            for axes in [(0,), (1,), (0, 1)]:
-                reduce(statistic, values, Hidden.NOTHING, axes)
+        for dtype in cuda.loader.C_TYPES:
+            call_reductions(put(np.zeros((4096, 64), dtype)))
+        call_products_and_conversions()
         for dtype in ("f4", "f8"):
+            call_layers(put(np.zeros((1, 1, 1), dtype)))
             outer(*[put(np.zeros((1, 1, 1), dtype))] * 2)
-        for dtypes in [("f2", "f2"), ("f2", "f4"), ("f4", "f4"), ("f8", "f8")]:
-            param, grad = (put(np.zeros((512, 64), dtype)) for dtype in dtypes)
-            step = interface.Step(put([1.0]), 1.0, 0.0)
-            cuda.wngrad(param.ravel(), grad.ravel(), step, None)
-            cuda.paper_wngrad(param.ravel(), grad.ravel(), step)
-            cuda.sparse_wngrad(param, put(np.arange(512)), grad, step)
+            cuda.add_noise(put(np.zeros(1, dtype)), interface.Stream(0, 0, 0), 1.0, 1.0)
+        for dtypes, (sweep, _) in itertools.product(DTYPES, SWEEPS.values()):
+            param, grad = (put(np.zeros((1, 1), dtype)) for dtype in dtypes)
+            job = interface.Job(param, [], put([1.0]), grad.strides)
+            cuda.update_batch([job], [grad]).sweep(sweep)
     return launches
 
 
@@ -60,9 +114,8 @@ def test_kernels_stay_in_registers_and_move_16_bytes(launches, file, architectur
     assert [name for name in names if kernels[name].spilled_bytes] == []
     assert [name for name in names if kernels[name].local_bytes] == []
 
-    streaming = [name for name in names if not name.startswith("finish")]
-    reading = [name for name in streaming if not NARROW_AND_ACROSS.match(name)]
-    writing = [name for name in streaming if not name.startswith("reduce")]
+    reading = [name for name in names if not WITHOUT_PACKS.match(name)]
+    writing = [name for name in reading if not name.startswith(WITH_FEW_RESULTS)]
     assert reading
     assert [name for name in reading if not kernels[name].has_128_bit_loads] == []
     assert [name for name in writing if not kernels[name].has_128_bit_stores] == []

@@ -1,4 +1,4 @@
-"""What is particular to reductions on CUDA: launch shapes, alignment and repeatability."""
+"""What is particular to reductions on CUDA: alignment, accuracy and repeatability."""
 
 import math
 from fractions import Fraction
@@ -9,19 +9,12 @@ import pytest
 from fastgrad.backend import Hidden
 from fastgrad.backend.reduce import reduce
 from fastgrad.kernels import cuda
-from tests.kernels.test_reduce import expected
+from tests.kernels.test_reduce import check
 from tests.support import assert_close, assert_equal, get, put
 
-from .launches import on_cuda, recorded_launches, reduce_launcher
+from .launches import on_cuda
 
 pytestmark = on_cuda
-
-
-def check(statistic, values, valid, axes, rtol=1e-7):
-    result, counts = reduce(statistic, values, valid, axes, fill=-1, count=True)
-    want, want_counts = expected(statistic, get(values), get(valid), axes)
-    assert_close(result, want, rtol=rtol)
-    assert_equal(counts, want_counts)
 
 
 def masked_normal(rng, shape, dtype=np.float32):
@@ -29,45 +22,12 @@ def masked_normal(rng, shape, dtype=np.float32):
     return put(np.where(valid, rng.normal(3, size=shape), np.nan).astype(dtype)), put(valid)
 
 
-def who_reduces_a_slice(tile, split):
-    if split.pieces > 1:
-        team = "blocks"
-    elif split.lanes == 1:
-        team = "thread"
-    else:
-        team = "warp" if split.side * split.lanes <= 32 else "block"
-    return f"{'across' if tile.across else 'along'}: {team}"
-
-
 @pytest.mark.parametrize("statistic", ["sum", "var"])
 @pytest.mark.parametrize(
-    ("shape", "axes", "team"),
-    [
-        ((700, 8), (1,), "along: thread"),
-        ((70, 100), (1,), "along: warp"),
-        ((9, 4099), (1,), "along: block"),
-        ((3, 50_001), (1,), "along: blocks"),
-        ((1, 600_000), (1,), "along: blocks"),
-        ((900, 3, 41), (0, 2), "along: blocks"),
-        ((5, 1100), (0,), "across: thread"),
-        ((40, 100, 4), (1,), "across: warp"),
-        ((200, 260), (0,), "across: block"),
-        ((200, 259), (0,), "across: block"),
-        ((20_000, 8), (0,), "across: blocks"),
-        ((1000, 300), (0,), "across: blocks"),
-        ((50, 3, 70, 22), (0, 2), "across: blocks"),
-    ],
-    ids=str,
+    ("shape", "axes"), [((1, 600_000), (1,)), ((200, 260), (0,)), ((1000, 300), (0,))], ids=str
 )
-def test_every_launch_shape_is_taken_and_right(rng, monkeypatch, statistic, shape, axes, team):
-    plans, plan = [], reduce_launcher.plan
-    monkeypatch.setattr(reduce_launcher, "plan", lambda *key: plans.append(plan(*key)) or plans[-1])
-    with recorded_launches() as launches:
-        check(statistic, *masked_normal(rng, shape), axes)
-    [(tile, split, _)] = plans
-    assert who_reduces_a_slice(tile, split) == team
-    assert launches[0].grid == split.grid
-    assert len(launches) == 1 + team.endswith("blocks")
+def test_many_blocks_and_many_pieces(rng, statistic, shape, axes):
+    check(statistic, *masked_normal(rng, shape), axes, rtol=1e-7)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -99,8 +59,8 @@ def test_any_byte_but_zero_is_true():
 
 def test_many_axes_that_cannot_be_merged(rng):
     values, valid = masked_normal(rng, (3, 2) * 4)
-    check("var", values[::-1], valid, (0, 2, 4, 6))
-    check("var", values, valid[:, ::-1], (1, 3, 5, 7))
+    check("var", values[::-1], valid, (0, 2, 4, 6), rtol=1e-7)
+    check("var", values, valid[:, ::-1], (1, 3, 5, 7), rtol=1e-7)
 
 
 @pytest.mark.parametrize("place", [0, 7, 40_000])

@@ -80,6 +80,7 @@ def test_results_are_numpys_but_stay_on_the_device(code):
         "special.expit(x.astype(np.float16)).dtype == np.float64",
         "cupyx.scipy.special.polygamma(i[0], x).dtype == np.float64",
         "np.maximum.at(x, i, np.nan); not np.isnan(x.get()).any()",
+        "(xp.arange(-2, 3) ** xp.asarray([-1, -3, -1, -2, 2])).tolist() == [0, -1, 0, 1, 4]",
         "np.result_type(x, 1.0) == np.float32 and np.may_share_memory(x, x[0]) is True",
     ],
 )

@@ -32,3 +32,25 @@ STEPS = """
 
 def test_a_clipped_wngrad_step_never_waits_for_the_host():
     assert run_python(STEPS, FASTGRAD_BACKEND="cuda") == "[] True True"
+
+
+MASKED_STEPS = """
+    from tests.cuda import standin
+    standin.install()
+    import numpy as np, fastgrad as fg
+
+    rng = np.random.default_rng(0)
+    table = fg.masked_tensor(rng.normal(size=(60, 40)), rng.random((60, 40)) < 0.5)
+    bias = fg.tensor(rng.normal(size=40), requires_grad=True)
+    for target in (table, table.to_sparse_csr()):
+        with standin.host_waits() as waits:
+            errors = target - bias
+            weights = fg.softmax(errors - errors.mean(axis=0), axis=1)
+            (weights.std(axis=0).sum() + errors.max()).backward()
+        print(waits, end=" ")
+    print(bool(bias.gradient().any()))
+"""
+
+
+def test_masked_and_sparse_reductions_never_wait_for_the_host():
+    assert run_python(MASKED_STEPS, FASTGRAD_BACKEND="cuda") == "[] [] True"

@@ -47,8 +47,8 @@ def test_damage_and_edits_to_any_kernel_file_cause_a_recompile(checkout):
     (entry,) = checkout.rglob("*.nbc")
     entry.write_bytes(entry.read_bytes()[:100])
     assert run_python(SUMS, checkout, AXES="1") == first
-    source = checkout / "kernels/cpu/reducers.py"
-    source.write_text(source.read_text().replace("totals + (values", "totals - (values"))
+    source = checkout / "kernels/cpu/blocks.py"
+    source.write_text(source.read_text().replace("= operator.add", "= operator.sub"))
     assert run_python(SUMS, checkout, AXES="1") != first
 
 
@@ -63,9 +63,33 @@ def test_no_writable_folder(checkout, sums):
 
 def test_a_cpu_without_float16_instructions():
     code = """
-        from tests.kernels import test_reduce, test_wngrad
+        from tests.kernels import test_reduce, test_update
         test_reduce.test_every_float16_is_read_exactly()
-        test_wngrad.test_float16_rounds_once_to_nearest_even()
+        test_update.test_float16_rounds_once_to_nearest_even()
         print("exact")
     """
     assert run_python(code, NUMBA_CPU_NAME="generic") == "exact"
+
+
+def test_loops_stay_in_bounds_and_the_check_of_that_can_fail():
+    code = """
+        import numpy as np, pytest
+        from fastgrad.kernels import cpu
+        from tests.kernels import slices, test_products, test_segments, test_softmax, test_update
+
+        rng = np.random.default_rng(0)
+        for shape, axes in slices.SHAPES:
+            test_softmax.check(*slices.sample(rng, "softmax", shape, "f4"), axes, False, 2e-6)
+        for layout in test_segments.LAYOUTS:
+            test_segments.test_reduce_in_every_layout(rng, "sum", layout)
+        test_products.test_sparse_product(rng, "ragged", True, 20, np.float32, np.int32)
+        test_update.test_every_rule(rng, "wngrad", ("f4", "f4"))
+        for place in np.s_[:, :], np.s_[:, ::2]:
+            stray = test_update.Problem(rng, (3, 40), ("f4", "f4"), 0, rows=[3], place=place)
+            with pytest.raises(IndexError, match="out of bounds"):
+                test_update.outcome(cpu, np.array, [stray], test_update.SWEEPS["wngrad"][0])
+        with pytest.raises(IndexError, match="out of bounds"):
+            cpu.take(np.zeros((5, 1)), np.array([5]), np.zeros((1, 1)))
+        print("checked")
+    """
+    assert run_python(code, NUMBA_BOUNDSCHECK=1) == "checked"

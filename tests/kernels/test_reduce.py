@@ -1,4 +1,4 @@
-"""The backend's reduction kernel against exact arithmetic and against the reference."""
+"""The backend's reduction kernel against NumPy on each compacted slice, and exact arithmetic."""
 
 import math
 from fractions import Fraction
@@ -6,59 +6,118 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
+from scipy.special import logsumexp
 
 from fastgrad.backend import Hidden
 from fastgrad.backend.reduce import reduce
+from tests.kernels.slices import LOOPS, SHAPES, as_rows, layouts, sample, special_rows
 from tests.support import assert_close, assert_equal, get, put
 
-# Together these take every loop: along and across, short and long, one piece and several.
-SHAPES = [
-    ((1, 1), (1,)),
-    ((37, 5), (1,)),
-    ((37, 5), (0,)),
-    ((9, 1031), (1,)),
-    ((19, 2100), (0,)),
-    ((300, 600), (0,)),
-    ((300, 600), (1,)),
-    ((300, 600), (0, 1)),
-    ((70_001, 3), (0,)),
-    ((3, 17, 40), (1,)),
-    ((6, 5, 300), (0, 2)),
-    ((4, 9, 3, 20), (0, 2)),
-    ((5, 7), ()),
-]
+FORMULAS = {
+    "sum": np.sum,
+    "mean": np.mean,
+    "var": np.var,
+    "std": np.std,
+    "sum_squares": lambda x: np.sum(x * x),
+    "norm": np.linalg.norm,
+    "prod": np.prod,
+    "logsumexp": logsumexp,
+    "max": np.max,
+    "min": np.min,
+    "argmax": np.argmax,
+    "argmin": np.argmin,
+    "all": np.all,
+    "any": np.any,
+}
+EXACT = ("sum", "prod", "max", "min", "argmax", "argmin", "all", "any")  # For integers.
 
 
-def expected(statistic, values, valid, axes, ddof=0):
-    hidden = np.ma.array(values.astype(np.longdouble), mask=~valid)
-    count = valid.sum(axes)
-    total = hidden.filled(0).sum(axes, keepdims=True)
-    with np.errstate(all="ignore"):
-        mean = total / valid.sum(axes, keepdims=True)
-        variance = np.where(valid, (hidden.data - mean) ** 2, 0).sum(axes) / (count - ddof)
-        result = {
-            "sum": total.reshape(count.shape),
-            "mean": mean.reshape(count.shape),
-            "sum_squares": (hidden.filled(0) ** 2).sum(axes),
-            "var": variance,
-            "std": np.sqrt(variance),
-        }[statistic]
-    return np.where(count > ddof, result, -1).astype(np.float64), count
+@np.errstate(all="ignore")
+def check(statistic, values, mask, axes, rtol, atol=0, ddof=0):
+    """Compare with NumPy, and return the result. Empty slices are filled with 1."""
+    result, counts = reduce(statistic, values, mask, axes, fill=1, ddof=ddof, count=True)
+    values = get(values)
+    valid = (values == values) | (mask is Hidden.NOTHING) if isinstance(mask, Hidden) else get(mask)
+    exact = values.dtype.kind != "f" and statistic in EXACT
+    rows = as_rows(values if exact else values.astype(np.float64), axes)
+    want = np.ones(len(rows), result.dtype)
+    for i, (row, keep) in enumerate(zip(rows, as_rows(valid, axes), strict=True)):
+        if keep.sum() > ddof:
+            found = FORMULAS[statistic](row[keep], **({"ddof": ddof} if ddof else {}))
+            want[i] = np.flatnonzero(keep)[found] if statistic.startswith("arg") else found
+    assert_equal(counts, valid.sum(axes))
+    if result.dtype.kind == "f":
+        assert_close(result, want.reshape(counts.shape), rtol, atol)
+    else:
+        assert_equal(result, want.reshape(counts.shape))
+    return result
 
 
 @pytest.mark.parametrize(("shape", "axes"), SHAPES, ids=str)
-@pytest.mark.parametrize("statistic", ["sum", "mean", "var", "std"])
-@pytest.mark.parametrize("source", ["mask", "nan"])
-def test_every_loop(rng, shape, axes, statistic, source):
-    valid = rng.random(shape) < 0.6
-    values = np.where(valid, rng.normal(3, size=shape), np.nan).astype(np.float32)
-    mask = put(valid) if source == "mask" else Hidden.NAN
-    result, counts = reduce(statistic, put(values), mask, axes, fill=-1, count=True)
-    want, want_counts = expected(statistic, values, valid, axes)
-    assert result.dtype == np.float32
-    assert_close(result, want, rtol=1e-7)
-    assert_equal(counts, want_counts)
+@pytest.mark.parametrize("statistic", FORMULAS)
+def test_every_loop(rng, shape, axes, statistic):
+    values, valid = sample(rng, statistic, shape, np.float32)
+    check(statistic, put(values), put(valid), axes, rtol=3e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize(("shape", "axes"), LOOPS, ids=str)
+@pytest.mark.parametrize(
+    ("statistic", "dtype", "mask"),
+    [
+        ("mean", np.float32, Hidden.NAN),
+        ("argmin", np.float16, Hidden.NAN),
+        ("logsumexp", np.float16, Hidden.NAN),
+        ("max", np.float32, Hidden.NOTHING),
+    ],
+)
+def test_without_a_mask(rng, shape, axes, statistic, dtype, mask):
+    values, valid = sample(rng, statistic, shape, dtype)
+    values = values if mask is Hidden.NAN else np.where(valid, values, -5)
+    result = check(statistic, put(values), mask, axes, rtol=2 * np.finfo(dtype).eps, atol=1e-7)
+    assert result.dtype == (np.int64 if statistic == "argmin" else dtype)
+
+
+@pytest.mark.parametrize(("shape", "axes"), LOOPS, ids=str)
+@pytest.mark.parametrize("along", [0, 1])
+def test_a_broadcast_mask(rng, shape, axes, along):
+    valid = put(rng.random((shape[0], 1) if along else shape[1]) < 0.6)
+    check("sum", put(rng.normal(size=shape)), np.broadcast_to(valid, shape), axes, 1e-13, 1e-14)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("statistic", FORMULAS)
+def test_special_values(rng, statistic, axis):
+    values, valid = special_rows(rng, axis)
+    check(statistic, put(values), put(valid), (axis,), rtol=1e-14, atol=1e-15)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 140_000), 1), ((70_001, 2), 0)], ids=str)
+@pytest.mark.parametrize("statistic", ["argmax", "argmin", "max", "logsumexp"])
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+def test_special_values_far_apart_in_a_long_slice(shape, axis, statistic, special):
+    values, valid = np.zeros(shape), np.ones(shape, bool)
+    rows, flags = (values, valid) if axis else (values.T, valid.T)
+    rows[0, 40_000::9000], rows[1], rows[1, -1], flags[:, :3000] = special, special, 2, False
+    check(statistic, put(values), put(valid), (axis,), rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("statistic", "dtype", "axis"),
+    [
+        *[(statistic, np.int64, 1) for statistic in ("sum", "prod", "max", "argmin", "var")],
+        *[(statistic, np.uint64, 0) for statistic in ("max", "min", "argmax", "norm")],
+        *[(statistic, bool, 1) for statistic in ("all", "any", "argmax", "min")],
+        ("prod", np.int8, 0),
+        ("min", np.int16, 1),
+        ("logsumexp", np.uint8, 1),
+        ("max", np.uint32, 1),
+    ],
+)
+def test_integers_at_their_limits(rng, statistic, dtype, axis):
+    low, high = (0, 1) if dtype is bool else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    choices = np.array([low, low + 1, 0, 1, high - 1, high], dtype)
+    values, valid = special_rows(rng, axis, choices)
+    check(statistic, put(values), put(valid), (axis,), rtol=1e-14, atol=1e6 * (statistic == "var"))
 
 
 @pytest.mark.parametrize("axes", [(0,), (1,)])
@@ -68,26 +127,21 @@ def test_squares_of_everything_have_the_range_of_float64(rng, axes):
     assert_close(result, (values.astype(np.float64) ** 2).sum(axes), rtol=1e-14)
 
 
-@given(st.data())
-def test_any_axes_and_strides(data):
-    shape = data.draw(st.lists(st.integers(0, 11), max_size=4).map(tuple))
-    axes = tuple(axis for axis in range(len(shape)) if data.draw(st.booleans()))
-    rng = np.random.default_rng(data.draw(st.integers(0, 99)))
+@pytest.mark.parametrize(("statistic", "ddof"), [("var", 1), ("argmax", 0)])
+@given(layouts())
+def test_any_axes_and_strides(statistic, ddof, layout):
+    axes, scattered = layout
+    values = scattered(lambda rng, size: rng.normal(size=size).round(1))
+    valid = scattered(lambda rng, size: rng.random(size) < 0.7)
+    check(statistic, values, valid, axes, rtol=1e-13, atol=1e-14, ddof=ddof)
 
-    def scattered(make):
-        order = data.draw(st.permutations(range(len(shape))))
-        steps = [data.draw(st.sampled_from([1, 1, 1, -1, 2, 0])) for _ in shape]
-        sizes = [n * abs(step) if step else 1 for n, step in zip(shape, steps, strict=True)]
-        whole = put(make([sizes[axis] for axis in order])).transpose(np.argsort(order).tolist())
-        return np.broadcast_to(whole[(*(slice(None, None, s or 1) for s in steps), ...)], shape)
 
-    values = scattered(lambda size: rng.normal(size=size))
-    valid = scattered(lambda size: rng.random(size) < 0.7)
-    statistic, ddof = data.draw(st.sampled_from([("sum", 0), ("var", 0), ("var", 1)]))
-    result, counts = reduce(statistic, values, valid, axes, fill=-1, ddof=ddof, count=True)
-    want, want_counts = expected(statistic, get(values), get(valid), axes, ddof)
-    assert_close(result, want, rtol=1e-13, atol=1e-14)
-    assert_equal(counts, want_counts)
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("statistic", ["var", "argmax"])
+@pytest.mark.parametrize("shape", [(37, 150), (19, 9000)], ids=str)
+def test_a_mask_in_another_memory_order(rng, shape, statistic, axis):
+    values, valid = sample(rng, statistic, shape, np.float32)
+    check(statistic, put(values), put(np.asfortranarray(valid)), (axis,), rtol=3e-7, atol=1e-7)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -2,22 +2,40 @@
 
 import hashlib
 import os
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import fastgrad as fg
+from fastgrad.backend.partition import Partition
+from fastgrad.backend.products import sparse_product
+from fastgrad.backend.segments import Segments
+from fastgrad.kernels import threads
 from tests.support import run_python
+
+
+def _of_a_sparse_matrix(rng, data):
+    values, count = data.reshape(-1), 300
+    rows = Partition(count, np.sort(rng.zipf(1.1, data.size) % count), is_sorted=True)
+    columns = Partition(len(data), rng.integers(len(data), size=data.size))
+    sums = [Segments(groups).reduce("sum", values).values for groups in (rows, columns)]
+    return [*sums, columns.order, sparse_product(values, rows, data[:, :16], columns)]
 
 
 def fingerprint():
     """Run every kernel at a size that takes several chunks, on host arrays; hash the results."""
     rng = np.random.default_rng(0)
-    data, mask = rng.normal(size=(700, 900)), rng.random((700, 900)) < 0.5
+    data, mask = rng.normal(size=(700, 1170)), rng.random((700, 1170)) < 0.5
     results = [
         f(data, axis, where=mask) for f in (fg.masked.sum, fg.masked.var) for axis in (0, 1, None)
     ]
+    results += [
+        fg.masked.softmax(data.reshape(-1, 90), axis, where=mask.reshape(-1, 90)) for axis in (0, 1)
+    ]
+    results += _of_a_sparse_matrix(rng, data)
     results.append(fg.per_sample.outer(data[:3], data[3:6]))
     results += fg.optim.wngrad(data.copy(), np.ones(1), data, 0.1)
     results += fg.optim.sparse_wngrad(
@@ -88,3 +106,16 @@ def test_a_bad_limit_raises():
         fg.set_num_threads(0)
     with pytest.raises(AssertionError, match="FASTGRAD_NUM_THREADS must be a positive integer"):
         run_python("import fastgrad as fg; fg.get_num_threads()", FASTGRAD_NUM_THREADS="all")
+
+
+def test_a_worker_that_never_started_holds_no_arrays(monkeypatch):
+    release, array = threading.Event(), np.zeros(1)
+    alive = weakref.ref(array)
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(threads, "_pool", lambda limit: pool)
+        pool.submit(release.wait)
+        threads.run(lambda ticket, array: None, 2, array)
+        del array
+        is_freed = alive() is None
+        release.set()
+    assert is_freed

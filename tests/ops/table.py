@@ -1,77 +1,44 @@
 """One row for each way of calling an operation. Every generic test runs over all of them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
 
 import numpy as np
 import scipy.special
 
 import fastgrad as fg
 from fastgrad.nn import functional
-
-BATCH = 3
-MATRIX = (BATCH, 4)
-CUBE = (BATCH, 3, 4)  # An axis as long as the batch catches rules that go by length.
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str  # The public function, then optionally a colon and what is special about this row.
-    ours: Callable
-    reference: Callable
-    shapes: tuple = (MATRIX,)
-    domain: tuple = (-2.0, 2.0)  # Integer bounds give integer inputs.
-    per_sample: bool = True  # The first axis of the result follows that of the first input.
-
-    def inputs(self, rng, dtype=np.float64):
-        if isinstance(self.domain[0], int):
-            return [rng.integers(*self.domain, shape) for shape in self.shapes]
-        return [np.asarray(rng.uniform(*self.domain, shape), dtype) for shape in self.shapes]
-
-    def __str__(self):
-        return self.name
-
-
-def numpy_row(name, call=None, *shapes, **options):
-    """A row whose `call` is plain NumPy code, which reaches fastgrad through NumPy's protocols."""
-    call = call or getattr(np, name)
-    return Row(name, call, call, shapes or (MATRIX,), **options)
-
-
-def own_row(name, reference, *shapes, ours=None, **options):
-    return Row(name, ours or getattr(fg, name), reference, shapes or (MATRIX,), **options)
-
-
-def each(names, *shapes, **options):
-    return [numpy_row(name, None, *shapes, **options) for name in names.split()]
+from tests.ops import table_layers, table_numpy
+from tests.ops.rows import BATCH, CUBE, MATRIX, Row, each, numpy_row, own_row
+from tests.support import CONVERSIONS
 
 
 def over_axes(name, reference=None, axes=(None, 1, -1, (1, 2)), **keywords):
-    def row(axis, keepdims):
+    def row(axis, keepdims, shape=CUBE):
         def call(function):
             return lambda x: function(x, axis=axis, keepdims=keepdims, **keywords)
 
         theirs = call(reference or getattr(np, name))
-        label = f"{name}: {axis} {keepdims} {keywords or ''}"
+        label = f"{name}: {axis} {keepdims} {shape} {keywords or ''}"
         ours = call(getattr(fg, name)) if reference else theirs
-        return Row(label, ours, theirs, (CUBE,), per_sample=axis is not None)
+        return Row(label, ours, theirs, (shape,))
 
-    return [row(axis, keepdims) for axis in axes for keepdims in (False, True)]
+    rows = [row(axis, keepdims) for axis in axes for keepdims in (False, True)]
+    return [*rows, row(0, False, MATRIX), row(1, False, MATRIX)]
 
 
-def einsum_row(subscripts, *shapes, per_sample=False):
+def einsum_row(subscripts, *shapes):
     def call(*operands):
         return np.einsum(subscripts, *operands)
 
-    return numpy_row(f"einsum: {subscripts} {shapes}", call, *shapes, per_sample=per_sample)
+    return numpy_row(f"einsum: {subscripts} {shapes}", call, *shapes)
 
 
-def matmul_row(a, b, per_sample=True):
-    return numpy_row(f"matmul: {a} {b}", lambda x, y: x @ y, a, b, per_sample=per_sample)
+def matmul_row(a, b):
+    return numpy_row(f"matmul: {a} {b}", lambda x, y: x @ y, a, b)
 
 
-def index_row(label, key, per_sample=False):
-    return numpy_row(f"indexing: {label}", lambda x: x[key], CUBE, per_sample=per_sample)
+def index_row(label, key):
+    return numpy_row(f"indexing: {label}", lambda x: x[key], CUBE)
 
 
 def assignment_row(label, key, shape):
@@ -80,7 +47,7 @@ def assignment_row(label, key, shape):
         x[key] = value
         return x
 
-    return numpy_row(f"assignment: {label}", call, CUBE, shape, per_sample=False)
+    return numpy_row(f"assignment: {label}", call, CUBE, shape)
 
 
 def norm(x, axis, keepdims):
@@ -96,9 +63,36 @@ def cross_entropy(logits, labels):
     return -picked[:, 0]
 
 
+def grouped_row(op):
+    return own_row(
+        f"group_reduce: {op}",
+        lambda x: np.stack([getattr(np, op)(x[:, label == GROUPS], 1) for label in (0, 1)], 1),
+        ours=lambda x: fg.group_reduce(x, GROUPS, op, axis=1).filled(0),
+    )
+
+
+def group_softmax(x):
+    shares = (np.exp(x) * (label == GROUPS) for label in (0, 1))
+    return sum(share / share.sum(1, keepdims=True) for share in shares)
+
+
+def layout_row(label, ours, reference, *shapes):
+    """A row that passes through a sparse layout, and ends in a plain, dense tensor."""
+    return own_row(label, reference, *shapes, ours=ours)
+
+
+def scattered(values):
+    return np.array([[values[1], 0], [0, values[0] + values[2]]], values.dtype)
+
+
 POSITIVE, UNIT, INTEGERS = (0.2, 3.0), (-0.9, 0.9), (0, 6)
 PAIR = (MATRIX, (4,))
 LABELS, LABEL_MAP = np.array([3, 0, 3]), np.arange(12).reshape(MATRIX) % 3
+GROUPS = np.array([1, 0, -1, 1])
+NAN_FUNCTIONS = """
+    nansum nanmean nanprod nanmax nanmin nanargmax nanargmin nanvar nanstd nanmedian nancumsum
+    nancumprod
+"""
 CHECKERED = np.indices(MATRIX).sum(0) % 2 == 0
 
 ELEMENTWISE = [
@@ -127,6 +121,11 @@ ELEMENTWISE = [
         lambda x: scipy.special.logit(x.clip(0.2, 0.8)),
         ours=lambda x: fg.logit(x, eps=0.2),
     ),
+    numpy_row("expit: SciPy's", scipy.special.expit),
+    numpy_row("erf: SciPy's", scipy.special.erf),
+    numpy_row("gammaln: SciPy's", scipy.special.gammaln, domain=POSITIVE),
+    own_row("xlogy", scipy.special.xlogy, *PAIR, domain=POSITIVE),
+    numpy_row("xlogy: SciPy's", scipy.special.xlogy, *PAIR, domain=POSITIVE),
     own_row("frac", lambda x: np.modf(x)[0]),
     own_row("relu", lambda x: x * (x > 0)),
     own_row("rsqrt", lambda x: x**-0.5, domain=POSITIVE),
@@ -154,7 +153,30 @@ REDUCTIONS = [
     *over_axes("norm", norm),
     *over_axes("count", count),
     *over_axes("logsumexp", scipy.special.logsumexp),
-    numpy_row("quantile: several", lambda x: np.quantile(x, [0.2, 1.0], 1), per_sample=False),
+    *(
+        numpy_row(name, functools.partial(getattr(np, name), axis=1))
+        for name in NAN_FUNCTIONS.split()
+    ),
+    numpy_row("nanquantile", lambda x: np.nanquantile(x, 0.3, 1)),
+    numpy_row("percentile", lambda x: np.percentile(x, 30, 1)),
+    numpy_row("nanpercentile", lambda x: np.nanpercentile(x, 30, 1)),
+    numpy_row("average", lambda x, w: np.average(x, 1, w), *PAIR, domain=POSITIVE),
+    numpy_row(
+        "average: full",
+        lambda x, w: np.average(x, None, w),
+        MATRIX,
+        MATRIX,
+        domain=POSITIVE,
+    ),
+    numpy_row("average: unweighted", lambda x: np.average(x, 1)),
+    own_row(
+        "softmax: columns",
+        lambda x: scipy.special.softmax(x, 0),
+        ours=lambda x: x.softmax(0),
+    ),
+    own_row("log_softmax: rows", lambda x: scipy.special.log_softmax(x, 1), ours=fg.log_softmax),
+    numpy_row("cumsum: rows", lambda x: np.cumsum(x, 1)),
+    numpy_row("quantile: several", lambda x: np.quantile(x, [0.2, 1.0], 1)),
     own_row("softmax", lambda x: scipy.special.softmax(x, -1), CUBE),
     own_row(
         "log_softmax",
@@ -164,8 +186,8 @@ REDUCTIONS = [
     ),
     numpy_row("cumsum", lambda x: np.cumsum(x, 1), CUBE),
     numpy_row("cumprod", lambda x: np.cumprod(x, 1), (BATCH, 7)),
-    numpy_row("cumsum: flattened", np.cumsum, per_sample=False),
-    numpy_row("cumprod: down the samples", lambda x: np.cumprod(x, 0), per_sample=False),
+    numpy_row("cumsum: flattened", np.cumsum),
+    numpy_row("cumprod: down the samples", lambda x: np.cumprod(x, 0)),
 ]
 
 PRODUCTS = [
@@ -174,11 +196,11 @@ PRODUCTS = [
     matmul_row(CUBE, (4, 2)),
     matmul_row(CUBE, (4,)),
     matmul_row(CUBE, (BATCH, 4, 2)),
-    matmul_row((3,), (3, 3), per_sample=False),
-    matmul_row((3,), (3,), per_sample=False),
-    matmul_row((3,), CUBE, per_sample=False),
-    matmul_row((3, 3), CUBE, per_sample=False),
-    matmul_row((3, 1, 2, 4), (2, 4, 2), per_sample=False),
+    matmul_row((3,), (3, 3)),
+    matmul_row((3,), (3,)),
+    matmul_row((3,), CUBE),
+    matmul_row((3, 3), CUBE),
+    matmul_row((3, 1, 2, 4), (2, 4, 2)),
     matmul_row((3, 0), (0, 2)),
     numpy_row("matmul: shared on the left", lambda x, w: w @ x, CUBE, (2, 3)),
     numpy_row("matmul: shared vector on the left", lambda x, w: w @ x, CUBE, (3,)),
@@ -189,7 +211,7 @@ PRODUCTS = [
     own_row("linear: sequence", lambda x, w: x @ w.T, CUBE, (2, 4), ours=functional.linear),
     numpy_row("dot", None, MATRIX, (4, 2)),
     numpy_row("dot: scalar", np.dot, MATRIX, ()),
-    numpy_row("dot: stacks", np.dot, CUBE, (2, 4, 2), per_sample=False),
+    numpy_row("dot: stacks", np.dot, CUBE, (2, 4, 2)),
     einsum_row("ij,jk->ik", MATRIX, (4, 2)),
     einsum_row("ij,kj", MATRIX, (2, 4)),
     einsum_row("ij,k->i", MATRIX, (2,)),
@@ -204,7 +226,6 @@ PRODUCTS = [
         "einsum: sublists",
         lambda x, y: np.einsum(x, [0, ...], y, [...], [0, ...]),
         *PAIR,
-        per_sample=False,
     ),
 ]
 
@@ -212,10 +233,10 @@ MOVEMENT = [
     numpy_row("reshape: view", lambda x: np.reshape(x, (BATCH, -1)), CUBE),
     numpy_row("reshape: copy", lambda x: x.swapaxes(1, 2).reshape(BATCH, 12), CUBE),
     numpy_row("reshape: Fortran", lambda x: x.reshape(BATCH, 12, order="F"), CUBE),
-    numpy_row("reshape: samples split", lambda x: x.reshape(4, 3).T, per_sample=False),
-    numpy_row("ravel", per_sample=False),
-    numpy_row("ravel: strided", lambda x: np.ravel(x[:, ::2]), per_sample=False),
-    numpy_row("ravel: flatten", lambda x: x.flatten(), per_sample=False),
+    numpy_row("reshape: samples split", lambda x: x.reshape(4, 3).T),
+    numpy_row("ravel"),
+    numpy_row("ravel: strided", lambda x: np.ravel(x[:, ::2])),
+    numpy_row("ravel: flatten", lambda x: x.flatten()),
     numpy_row("transpose", lambda x: np.transpose(x, (0, 2, 1)), CUBE),
     numpy_row("transpose: samples swapped out", lambda x: x.transpose(1, 0, 2), CUBE),
     numpy_row("matrix_transpose", None, CUBE),
@@ -224,17 +245,13 @@ MOVEMENT = [
     numpy_row("squeeze", None, (BATCH, 1, 4)),
     numpy_row("expand_dims", lambda x: np.expand_dims(x, (1, 3))),
     numpy_row("flip", lambda x: np.flip(x, 1)),
-    numpy_row("flip: samples", np.flip, per_sample=False),
+    numpy_row("flip: samples", np.flip),
     numpy_row("broadcast_to", lambda x: np.broadcast_to(x, CUBE), (BATCH, 1, 4)),
     numpy_row("broadcast_to: shared", lambda x, w: x * np.broadcast_to(w, MATRIX), *PAIR),
-    numpy_row(
-        "broadcast_to: indexed", lambda x: np.broadcast_to(x, CUBE)[[0, 2, 2]], per_sample=False
-    ),
+    numpy_row("broadcast_to: indexed", lambda x: np.broadcast_to(x, CUBE)[[0, 2, 2]]),
     numpy_row("diagonal", lambda x: np.diagonal(x, 1, 1, 2), CUBE),
     numpy_row("concatenate", lambda x, y: np.concatenate([x, y, x], -1), MATRIX, (BATCH, 2)),
-    numpy_row(
-        "concatenate: flat", lambda x, y: np.concatenate([x, y], None), *PAIR, per_sample=False
-    ),
+    numpy_row("concatenate: flat", lambda x, y: np.concatenate([x, y], None), *PAIR),
     numpy_row("stack", lambda x, y: np.stack([x, y, x], 1), MATRIX, MATRIX),
     own_row(
         "array",
@@ -242,10 +259,9 @@ MOVEMENT = [
         (),
         (),
         ours=lambda x, y: fg.array([[x, y], [y, x]]),
-        per_sample=False,
     ),
-    index_row("slices", np.s_[:, 1:, ::-2], per_sample=True),
-    index_row("new axis", np.s_[..., None, 2], per_sample=True),
+    index_row("slices", np.s_[:, 1:, ::-2]),
+    index_row("new axis", np.s_[..., None, 2]),
     index_row("one sample", np.s_[1]),
     index_row("scalar", np.s_[1, -1, 2]),
     index_row("repeats", np.s_[[0, 0, -1]]),
@@ -273,11 +289,53 @@ LOSSES = [
         "cross_entropy: mean",
         lambda x: cross_entropy(x, LABELS).mean(),
         ours=lambda x: functional.cross_entropy(x, LABELS),
-        per_sample=False,
     ),
 ]
 
-TABLE = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *MOVEMENT, *LOSSES]
+LABELLED = [
+    *map(grouped_row, ("sum", "mean", "max", "min", "var", "std")),
+    own_row(
+        "group_softmax",
+        group_softmax,
+        ours=lambda x: fg.group_softmax(x, GROUPS, axis=1).filled(0),
+    ),
+]
+
+LAYOUTS = [
+    layout_row(
+        "sparse_coo_tensor",
+        lambda v: fg.sparse_coo_tensor([[1, 0, 1], [1, 0, 1]], v, (2, 2)).to_dense(),
+        scattered,
+        (3,),
+    ),
+    layout_row(
+        "sparse_csr_tensor",
+        lambda v: fg.sparse_csr_tensor([0, 1, 3], [0, 1, 1], v[[1, 0, 2]], (2, 2)).to_dense(),
+        scattered,
+        (3,),
+    ),
+    layout_row(
+        "sparse_mask",
+        lambda x: x.sparse_mask(fg.tensor(CHECKERED).to_sparse()).to_dense(),
+        lambda x: x * CHECKERED,
+    ),
+    *(
+        layout_row(
+            f"masked_matmul: {layout}",
+            lambda a, b, to=to: fg.masked_matmul(a, b, to(fg.tensor(CHECKERED))).filled(0),
+            lambda a, b: a @ b * CHECKERED,
+            (BATCH, 2),
+            (2, 4),
+        )
+        for layout, to in CONVERSIONS.items()
+    ),
+]
+
+ACTIVATIONS = [Row(*row) for row in table_layers.ACTIVATIONS]
+LAYERS = [*ACTIVATIONS, *LOSSES, *(Row(*row) for row in table_layers.OTHERS)]
+
+TABLE = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *PRODUCTS, *MOVEMENT, *LAYOUTS, *LAYERS]
+TABLE += table_numpy.ROWS
 DIFFERENTIABLE = [
     row
     for row in TABLE

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
-from tests.support import assert_close, assert_equal
+from tests.support import assert_close, assert_equal, raises_by_next_download
 
 inf, nan = np.inf, np.nan
 
@@ -99,3 +99,15 @@ def test_float16_products_and_repeated_indices_accumulate_wide():
     x.grad = None
     x[np.zeros(5000, int)].backward()
     assert_equal(x.grad, [5000, 0, 0, 0])
+
+
+def test_cumprods_gradient_survives_partial_products_that_overflow():
+    x = np.float32([1, 1e-20, 1e-10, 1e30, 1e10, 1e-10, 1])
+    assert_close(fg.grad(lambda x: x.cumprod()[-1])(x), 1 / x, rtol=1e-6, atol=0)
+    gradient = fg.grad(lambda x: x.cumprod().sum())(np.array([1.0, 0] + [2] * 3000))
+    assert gradient[:3].tolist() == [1, np.inf, 0]
+
+
+def test_an_integers_negative_power_is_refused():
+    with raises_by_next_download(ValueError, "negative integer powers"):
+        fg.tensor([2, 2]) ** fg.tensor([1, -1])

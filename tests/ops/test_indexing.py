@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastgrad as fg
-from tests.support import assert_equal, raises_by_next_download
+from tests.support import assert_close, assert_equal, raises_by_next_download
 
 SHAPE = (3, 4, 3, 4)
 
@@ -90,3 +90,16 @@ def test_changing_an_index_afterwards_does_not_change_the_gradient(convert):
     index[:] = 2
     picked.backward()
     assert_equal(x.grad, [2, 0, 0])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_many_repeated_rows_add_their_gradients_where_they_are_kept(rng, axis):
+    values, picks = rng.random((300, 300)), rng.integers(-300, 200, 500)
+    key = (slice(None),) * axis + (picks,)
+    kept, seed = rng.random(values[key].shape) < 0.5, rng.normal(size=values[key].shape)
+    totals, reads = np.zeros((2, 300, 300))
+    np.add.at(totals, key, seed * kept)
+    np.add.at(reads, key, kept)
+    x = fg.tensor(np.where(reads, values, 0), requires_grad=True)  # The root's slope is inf at 0.
+    np.where(kept, np.sqrt(x)[key], 0).backward(seed)
+    assert_close(x.grad, totals / (2 * np.sqrt(values)))

@@ -5,7 +5,7 @@ import pytest
 
 import fastgrad as fg
 from tests.ops.table import BATCH, DIFFERENTIABLE, ELEMENTWISE, TABLE
-from tests.support import assert_close, assert_equal, gradients_one_by_one
+from tests.support import assert_close, assert_equal, assert_per_sample, assert_second_derivatives
 
 
 @pytest.mark.parametrize("row", TABLE, ids=str)
@@ -66,24 +66,34 @@ def test_later_writes_never_change_a_gradient(rng, row):
 
 
 @pytest.mark.parametrize("row", DIFFERENTIABLE, ids=str)
-def test_per_sample_gradients_are_right_or_refused(rng, row):
+def test_second_derivatives_match_finite_differences(rng, row):
+    assert_second_derivatives(row.ours, row.inputs(rng))
+
+
+ACROSS_SAMPLES = ("softmax: columns", "cumprod: down the samples", "cumsum: flattened")
+ACROSS_SAMPLES += ("sort: flattened",)
+
+
+@pytest.mark.parametrize("row", DIFFERENTIABLE, ids=str)
+@pytest.mark.parametrize("computed", ["none", "first", "all"])
+def test_per_sample_gradients_equal_one_pass_for_each(rng, row, computed):
     params = [fg.tensor(array, requires_grad=True) for array in row.inputs(rng)]
-    result = row.ours(+params[0], *params[1:])
-    if result.shape[:1] != (BATCH,):
-        result = result.sum() * np.arange(1.0, BATCH + 1)
+    count = {"none": 0, "first": 1, "all": len(params)}[computed]
+    result = row.ours(*(+param for param in params[:count]), *params[count:])
+    if result.shape[:1] != (BATCH,):  # Then the samples take turns.
+        result = (result * np.arange(result.size).reshape(result.shape)).reshape(-1)
+        result = np.concatenate([result, np.zeros(-result.size % BATCH)]).reshape(-1, BATCH).T
     losses = (result * rng.normal(size=result.shape)).sum(tuple(range(1, result.ndim)))
     try:
         grads = fg.per_sample_grads(losses, params)
-    except RuntimeError:
-        assert not row.per_sample
-        return
-    expected = gradients_one_by_one(losses, params)
-    norms = np.sqrt(sum((rows**2).reshape(BATCH, -1).sum(1) for rows in expected))
-    weights = rng.normal(size=BATCH)
-    assert_close(grads.norms(), norms)
-    for param, total, rows in zip(params, grads.weighted_sum(weights), expected, strict=True):
-        assert_close(grads[param], rows)
-        assert_close(total, np.tensordot(weights, rows, 1))
+    except RuntimeError as error:
+        grads = str(error)
+    if isinstance(grads, str):
+        assert "mixes samples" in grads
+        assert count
+        assert row.name in ACROSS_SAMPLES
+    else:
+        assert_per_sample(grads, losses, params)
 
 
 OPERANDS_ONLY = vars(fg).keys() - {"astype", "copy", "where"}
@@ -103,9 +113,12 @@ def test_out_receives_the_result(rng, row):
 def test_every_public_operation_has_a_row():
     not_operations = """
         arange asarray empty empty_like eye full full_like linspace ones ones_like tensor zeros
-        zeros_like as_masked_tensor masked_nan masked_tensor check_grad grad value_and_grad
-        per_sample_grads may_share_memory shares_memory get_backend get_num_threads set_num_threads
-        get_rng_state manual_seed set_rng_state
+        zeros_like as_masked_tensor intersect_masks masked_nan masked_tensor
+        check_grad custom_vjp hessian hvp jacobian
+        grad value_and_grad
+        per_sample_grads call_for_per_sample_grads
+        may_share_memory shares_memory get_backend get_num_threads set_num_threads
+        get_rng_state manual_seed set_rng_state load save
     """
     names = {row.name.partition(":")[0] for row in TABLE} | set(not_operations.split())
     covered = {getattr(fg, name, None) for name in names}

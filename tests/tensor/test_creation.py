@@ -4,7 +4,6 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import fastgrad as fg
 from tests.support import assert_equal, put
@@ -26,8 +25,12 @@ def test_tensor_of_a_tracked_tensor_is_a_new_leaf():
     assert fg.tensor([x, x], np.float32, requires_grad=True).is_leaf
 
 
-def test_dlpack_objects_are_taken():
+def test_dlpack_objects_such_as_torchs_are_taken():
+    import torch
+
     assert_equal(fg.asarray(torch.ones(2, requires_grad=True)), np.float32([1, 1]))
+    with pytest.raises(TypeError, match="resolve_neg"):
+        fg.tensor(torch.tensor([1 + 2j]).conj().imag)
 
 
 def test_a_read_only_or_self_overlapping_array_gives_a_read_only_tensor():

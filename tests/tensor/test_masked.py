@@ -1,8 +1,9 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import fastgrad as fg
-from tests.support import assert_close, assert_equal, put
+from tests.support import assert_equal, put, raises_by_next_download
 
 VALID = np.array([[True, False, True, True], [False] * 4, [False, True, False, False]])
 
@@ -12,41 +13,10 @@ def masked_leaf(hidden=np.nan):
     return fg.masked_tensor(values, VALID, requires_grad=True)
 
 
-@pytest.mark.parametrize("axis", [None, 0, -1, (0, 1)])
-@pytest.mark.parametrize("hidden", [np.nan, np.inf, 1e308])
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("sum", {}), ("mean", {}), ("var", {}), ("var", {"ddof": 1}), ("std", {"ddof": 1})],
-)
-def test_reductions_match_numpy_ma_whatever_is_hidden(name, options, hidden, axis):
-    x = masked_leaf(hidden)
-    result = getattr(np, name)(x, axis, keepdims=True, **options)
-    expected = getattr(masked_leaf(0).to_numpy_ma(), name)(axis, keepdims=True, **options)
-    assert_equal(result.get_mask(), VALID.sum(axis, keepdims=True) > options.get("ddof", 0))
-    assert_close(result.filled(-1), np.ma.filled(expected, -1))
-
-    def f(data):
-        return getattr(fg.as_masked_tensor(data, VALID), name)(axis, **options)
-
-    clean = masked_leaf(0).get_data().numpy()
-    fg.check_grad(f, clean)
-    result.backward()
-    assert_close(x.gradient(), fg.grad(lambda data: f(data).filled(0).sum())(clean))
-    assert_equal(x.grad.get_mask(), VALID)
-    assert not x.gradient()[~VALID].any()
-
-
-def test_std_of_equal_values_has_zero_gradient():
-    x = fg.masked_tensor([5.0, 5, 1], [True, True, False], requires_grad=True)
-    x.std().backward()
-    assert (x.std().item(), x.gradient().tolist()) == (0, [0, 0, 0])
-
-
 def test_reductions_chain_and_count():
     x = masked_leaf()
     assert x.sum(1).mean().item() == (13 + 81) / 2
     assert_equal(x.count(1), [3, 0, 1])
-    assert fg.masked_tensor(np.int32([2e9, 2e9]), [True, True]).sum().item() == 4 * 10**9
 
 
 def test_a_hidden_scalar_has_no_item_and_zero_gradients():
@@ -91,8 +61,9 @@ def test_as_masked_tensor_follows_its_data_and_keeps_its_mask(convert):
         x.get_mask()[0] = False
 
 
-def test_a_broadcast_mask_is_not_expanded():
-    x = fg.masked_tensor(fg.ones((4, 2)), fg.broadcast_to([True, False], (4, 2)))
+@pytest.mark.parametrize("broadcast_to", [fg.broadcast_to, np.broadcast_to])
+def test_a_broadcast_mask_is_not_expanded(broadcast_to):
+    x = fg.masked_tensor(fg.ones((4, 2)), broadcast_to([True, False], (4, 2)))
     assert x.get_mask().data.strides == (0, 1)
     assert x.sum().item() == 4
 
@@ -118,13 +89,10 @@ def test_numpy_ma_masks_are_flipped_at_every_door():
     "call",
     [
         np.asarray,
-        np.exp,
-        np.max,
+        np.unique,
         fg.Tensor.tolist,
-        lambda x: x.T,
-        lambda x: x[0],
+        lambda x: np.einsum("ij,kj", x, x),
         lambda x: fg.ones(3)[x],
-        lambda x: fg.ones(4) + x.to_numpy_ma(),
         lambda x: np.ma.ones(4) + x,
         lambda _: np.ma.ones(4) * fg.ones(4, requires_grad=True),
     ],
@@ -140,7 +108,7 @@ def test_what_would_lose_the_mask_raises(call):
     [
         (1.0, True, TypeError, "data must be a Tensor"),
         ([1.0], True, TypeError, "mask must be a Tensor"),
-        ([1.0], None, TypeError, "mask must be a Tensor"),
+        ([1.0], None, TypeError, "mask must be a Tensor.*masked_nan"),
         ([1.0], [[1]], TypeError, "boolean"),
         ([1.0], [[True]], ValueError, r"data.dim\(\) must equal mask.dim\(\)"),
         ([1.0, 2.0], [True], ValueError, r"data.size\(\) must equal mask.size\(\).*broadcast_to"),
@@ -151,3 +119,150 @@ def test_construction_errors(make, data, mask, error, phrase):
         make(data, mask)
     with pytest.raises(TypeError, match="data must be a Tensor"):
         make(masked_leaf(), VALID)
+
+
+def test_masks_of_one_shape_must_match_and_others_intersect():
+    a, b = masked_leaf(), fg.masked_tensor(np.ones((3, 4)), VALID[::-1])
+    with raises_by_next_download(ValueError, "Input masks must match.*intersect_masks"):
+        a + b
+    assert_equal(fg.add(*fg.intersect_masks(a, b)).get_mask(), VALID & VALID[::-1])
+    assert_equal((a + masked_leaf()).get_mask(), VALID)
+    assert_equal((a - b[0]).get_mask(), VALID & VALID[-1])
+    assert_equal((a - a.mean(axis=0)).filled(-1), np.where(VALID, 0, -1))
+    assert_equal((fg.ones(4) + a.to_numpy_ma()).get_mask(), VALID)
+
+
+def test_where_is_hidden_where_its_condition_is():
+    x = masked_leaf()
+    assert_equal(fg.where(x > 3, 1.0, 2.0).filled(0), [[2, 0, 1, 1], [0] * 4, [0, 1, 0, 0]])
+
+
+def test_a_valid_entry_still_warns_and_a_hidden_one_does_not():
+    x = fg.masked_tensor([-1.0, 0.0, 1.0], [False, True, True])
+    if fg.get_backend() != "cuda":  # A device flags nothing.
+        with pytest.warns(RuntimeWarning, match="divide by zero") as caught:
+            np.log(x)
+        assert len(caught) == 1
+    assert_equal(np.log(x[::2]).filled(7), [7, 0])
+    assert_equal((2 ** fg.masked_tensor([-1, 3], [False, True])).filled(0), [0, 8])
+    assert_equal(fg.masked_nan([np.nan, 2.5]).astype(int).filled(0), [0, 2])
+    assert_equal(fg.tensor(np.ma.masked_invalid([np.nan, 2.5]), int).filled(0), [0, 2])
+
+
+def test_keep_narrows_the_mask_and_the_gradient():
+    x = masked_leaf()
+    x.keep(x > 3).sum().backward()
+    assert_equal(x.gradient(), [[0, 0, 1, 1], [0] * 4, [0, 1, 0, 0]])
+    assert_equal(x.grad.get_mask(), VALID)
+
+
+def test_a_views_gradient_is_that_view_of_the_masked_gradient():
+    x = masked_leaf()
+    column = x.T[1]
+    (x * 2).sum().backward()
+    assert column.grad.base is x.grad
+    assert column.grad.to_numpy_ma().tolist() == [None, None, 2]
+
+
+def test_a_plain_leaf_gets_a_masked_gradient_only_straight_from_a_mask():
+    x = fg.tensor([1.0, np.nan, 3, 4], requires_grad=True)
+    first, second = [True, False, False, False], [False, False, True, False]
+    (fg.as_masked_tensor(x, first).sum() * 1).backward()
+    earlier = x.grad
+    assert x[::-1].grad.to_numpy_ma().tolist() == [None, None, None, 1]
+    (fg.as_masked_tensor(x, first).sum() + fg.as_masked_tensor(x, second).sum()).backward()
+    assert x.grad.to_numpy_ma().tolist() == [2, None, 1, None]
+    assert_equal(earlier.get_mask(), first)
+    fg.as_masked_tensor(x * 1, first).sum().backward()
+    assert type(x.grad) is fg.Tensor
+    assert_equal(x.grad, [3, 0, 1, 0])
+
+
+def test_the_masked_view_is_a_non_leaf_like_any_other():
+    x = fg.ones(2, requires_grad=True)
+    view = fg.as_masked_tensor(x, [True, False])
+    view.sum().backward()
+    with pytest.warns(UserWarning, match="not a leaf Tensor"):
+        assert view.grad is None
+
+
+def test_writes_change_the_valid_places_alone():
+    w = fg.tensor([1.0, 2, 3, 4], requires_grad=True)
+    data = +w
+    x = fg.as_masked_tensor(data, [True, False, True, True])
+    x *= 10
+    x[[1, 3, 3]] = w[:3] * 100
+    np.negative(x[:2], out=x[:2])
+    assert_equal(data, [-10, 2, 30, 300])
+    data.sum().backward()
+    assert_equal(w.grad, [-10, 1, 110, 0])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.__setitem__((0, 1), 5),
+        lambda x: x.__setitem__((np.array(0), np.array(1)), 5),
+        lambda x: x.__setitem__(0, x[2]),
+        lambda x: x.__setitem__([0], x[1]),
+        lambda x: x.__iadd__(x[2]),
+        lambda x: x.get_data().__setitem__(..., x),
+    ],
+)
+def test_a_write_that_would_change_a_mask_changes_nothing(write):
+    x = masked_leaf(0).detach()
+    with pytest.raises(ValueError, match="where"):
+        write(x)
+    assert x.inplace_version == 0
+    assert_equal(x.get_data(), masked_leaf(0).get_data())
+
+
+@pytest.mark.parametrize("wild", [np.nan, np.inf, -np.inf])
+def test_a_skipped_term_stays_out_even_if_its_other_factor_is_not_finite(wild):
+    a = fg.masked_tensor([[2.0, 5], [-3, 1]], [[True, False], [True, True]], requires_grad=True)
+    b = fg.tensor([[1.0, 1], [wild, 1]], requires_grad=True)
+    product = a @ b
+    assert_equal(product.filled(0), [[2, 2], [wild, -2]])
+    product.backward([[wild, 1], [1, 1]])
+    assert_equal(b.grad, [[wild, -1], [1, 1]])
+    assert_equal(a.gradient(), [[wild, 0], [2, wild]])
+
+
+def test_pandas_tables_go_both_ways():
+    table = pd.DataFrame({"a": pd.array([1, None], "Int64"), "b": [np.nan, 4.0]})
+    back = pd.DataFrame((fg.masked_nan(table) * 2).to_numpy_ma())
+    assert_equal(back.to_numpy(), [[2, np.nan], [np.nan, 8]])
+
+
+def test_a_recorded_write_through_get_data_cannot_cut_off_the_plain_base():
+    y = +fg.ones(2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="get_data"):
+        fg.as_masked_tensor(y, [True, False]).get_data()[:] *= 2
+    assert y.inplace_version == 0
+
+
+@pytest.mark.parametrize("shape", [(0, 2), (0, 1, 2)])
+def test_what_is_broadcast_against_nothing_is_dropped(shape):
+    w = fg.tensor([0.0, 4], requires_grad=True)
+    (np.sqrt(w) * np.ones(shape)).sum().backward()
+    assert_equal(w.grad, [0, 0])
+
+
+def test_a_hidden_seed_or_value_drops_its_entry():
+    w = fg.tensor([0.0, 4], requires_grad=True)
+    np.sqrt(w).backward(fg.masked_tensor([1.0, 1], [False, True]))
+    assert_equal(w.grad, [0, 0.25])
+    value, gradient = fg.value_and_grad(lambda x: fg.masked_nan(x).sum())(np.array([np.nan]))
+    assert (value is np.ma.masked, gradient.tolist()) == (True, [0])
+
+
+def test_a_fill_is_never_wrapped_or_narrowed():
+    with pytest.raises(OverflowError, match="uint8"):
+        fg.masked_tensor(np.uint8([1]), [False]).filled(-1)
+    assert fg.masked_tensor(np.float32([1]), [False]).filled(np.float64(1e300)).item() == 1e300
+
+
+def test_numpy_ma_sees_the_mask():
+    assert_equal(np.ma.getmaskarray(masked_leaf()), ~VALID)
+    with pytest.raises(TypeError, match="filled"):
+        fg.check_grad(np.sum, masked_leaf().to_numpy_ma())

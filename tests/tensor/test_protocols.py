@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.special
 
 import fastgrad as fg
-from tests.support import assert_equal, put
+from tests.support import assert_close, assert_equal, put
 
 
 def leaf():
@@ -43,9 +44,14 @@ def test_a_missing_function_runs_on_untracked_values_only():
     assert_equal(np.sum(leaf().detach(), where=[True, False, True]), 6)
     for call, name in [
         (np.unique, "unique"),
-        (np.linalg.norm, "linalg.norm"),
-        (np.add.accumulate, "add.accumulate"),
+        (np.linalg.pinv, "linalg.pinv"),
+        (np.maximum.accumulate, "maximum.accumulate"),
         (lambda x: np.sum(x, initial=1), "sum with initial="),
+        (lambda x: np.max(x, 0, None, False, 5), "max with initial="),
+        (lambda x: np.quantile(x, 0.5, 0, None, False, "lower"), "quantile with method="),
+        (lambda x: np.hstack([x], casting="no"), "hstack with casting="),
+        (lambda x: np.multiply.at(+x, [0], 2), "multiply.at"),
+        (scipy.special.gamma, "(scipy.special.)?gamma"),
         (lambda x: np.block([[x]]), "block"),
     ]:
         with pytest.raises(TypeError, match=f"no {name},"):
@@ -54,11 +60,87 @@ def test_a_missing_function_runs_on_untracked_values_only():
         np.unique(fg.masked_nan([1.0]))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.mean(x, 0, np.float32),
+        lambda x: x.mean(0, np.float32),
+        lambda x: x.std(0, np.float32, ddof=1),
+        lambda x: x.cumprod(1, np.float32),
+        lambda x: np.sum(x, 1, None, None, True),
+        lambda x: np.nanstd(x, 1, np.float32, None, 1, True),
+        lambda x: np.max(x, 0, None, True),
+        lambda x: np.cumsum(x, 1, np.float32),
+        lambda x: np.median(x, 1, None, False, True),
+        lambda x: np.quantile(x, 0.3, method="linear"),
+        lambda x: np.nan_to_num(x, True, 1.0),
+    ],
+)
+def test_numpys_positions_and_defaults_are_understood(rng, call):
+    x = rng.normal(size=(3, 4))
+    result = call(fg.tensor(x, requires_grad=True))
+    assert (result.requires_grad, result.dtype) == (True, call(x).dtype)
+    assert_close(result, call(x), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["erf", "erfc", "erfinv", "expit", "gammaln", "logit", "digamma"])
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.float64])
+def test_scipys_special_functions_give_tensors_in_scipys_dtypes(name, dtype):
+    function, x = (
+        getattr(scipy.special, name),
+        np.array([0.5, 1]).astype(dtype) + (dtype == np.int8),
+    )
+    result = function(fg.tensor(x))
+    assert (type(result), result.dtype) == (fg.Tensor, function(x).dtype)
+    assert_close(result, function(x), 1e-6)
+
+
+def test_xlogy_of_zero_is_zero_whatever_the_logarithm():
+    y = fg.tensor([0, 2, np.inf, np.nan, 0], requires_grad=True)
+    result = scipy.special.xlogy([0, 0, 0, 0, 1], y)
+    result.backward()
+    assert_equal(result, [0, 0, 0, np.nan, -np.inf])
+    assert_equal(y.grad, [0, 0, 0, np.nan, np.inf])
+
+
 def test_questions_are_answered_for_tracked_tensors():
     x = leaf()
     assert (np.shape(x), np.ndim(x), np.size(x), np.result_type(x, 1)) == ((3,), 1, 3, float)
     assert np.allclose(x, [3, 1, 3])
     assert (np.shares_memory(x[::2], x[1:2]), np.may_share_memory(x[::2], x[1:2])) == (False, True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(np.argwhere, np.count_nonzero, np.flatnonzero, np.iscomplexobj, np.isposinf),
+        lambda x: np.searchsorted([0, 2, 4], x),
+        lambda x: x[1:].searchsorted([1, 2], "right"),
+        lambda x: np.digitize(x, [2]),
+        lambda x: np.isin(x, [1]),
+        lambda x: np.lexsort([x, -x]),
+        lambda x: np.linalg.matrix_rank(np.outer(x, x)),
+        lambda x: x.itemsize,
+    ],
+)
+def test_what_has_no_gradient_takes_tracked_tensors(call):
+    assert_equal(call(leaf()), call(leaf().numpy()))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: divmod(7, x),
+        lambda x: (x.real, x.conjugate(), np.degrees(x), np.radians(x)),
+        lambda x: [np.delete(x, key) for key in (1, [], np.s_[::2], x > 2)],
+        lambda x: np.meshgrid(x, [1.0, 2], x[:1], indexing="ij"),
+        lambda x: np.meshgrid(x, x[1:], sparse=True, copy=False),
+        lambda x: [np.pad(x, 1, constant_values=None)],
+    ],
+)
+def test_everyday_helpers_give_numpys_values(call):
+    for actual, expected in zip(call(leaf()), call(leaf().numpy()), strict=True):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("convert", [np.array, put])
@@ -122,6 +204,8 @@ def test_reductions_take_both_spellings_and_out():
         lambda x: x @ 2,
         lambda x: x + fg.ones(2),
         lambda x: x.reshape(4),
+        lambda x: np.flip(x[0, 0], 0),
+        lambda x: np.fliplr(x[0]),
         lambda x: np.concatenate([x, fg.ones((1, 2))]),
         lambda x: np.einsum("ii", x),
         lambda x: np.einsum("ij->k", x),

@@ -37,7 +37,7 @@ FUNCTIONS = _rows(
     (Rule(), "argsort cumprod cumsum quantile sort"),
     (Rule(warns=True), "mean median nanmean std var"),
     (Rule(arrays=2), "allclose array_equal dot outer searchsorted take_along_axis tensordot"),
-    (Rule(arrays=2), "put_along_axis"),
+    (Rule(arrays=2), "convolve put_along_axis"),
     (Rule(waits=True), "argwhere bincount flatnonzero nonzero unique"),
     (Rule(arrays=0, on_host=True), "asnumpy can_cast ndim result_type shape size"),
     (Rule(arrays=2, on_host=True), "may_share_memory"),
@@ -56,7 +56,9 @@ METHODS = _rows(
     (Rule(on_host=True, waits=True), "item tobytes tolist"),
 )
 
-LINALG = _rows((Rule(), "norm"))
+LINALG = _rows(
+    (Rule(), "cholesky det eigh eigvalsh inv norm slogdet svd"), (Rule(arrays=2), "solve")
+)
 
 UFUNCS = _names("""
     abs absolute arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil conj conjugate cos cosh

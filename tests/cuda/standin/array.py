@@ -105,7 +105,8 @@ def to_device(values: np.ndarray | np.generic, keep_order: bool = False) -> ndar
 def adopt(result, operands: list[ndarray], keep_order: bool = False):
     """Turn NumPy's result into CuPy's: one of the operands, a view of one, or a new array."""
     if isinstance(result, tuple | list):
-        return type(result)(adopt(item, operands, keep_order) for item in result)
+        kind = list if isinstance(result, list) else tuple  # NumPy's named tuples become plain.
+        return kind(adopt(item, operands, keep_order) for item in result)
     if result is None or isinstance(result, ndarray):
         return result
     for operand in operands:

@@ -38,7 +38,7 @@ _CONTENTS = {
         "as_strided": offer("cupy.lib.stride_tricks.as_strided", departures.as_strided, Rule()),
     },
     "cupy.linalg": dispatch.LINALG,
-    "cupyx": {"empty_pinned": transfers.empty_pinned},
+    "cupyx": {"empty_pinned": transfers.empty_pinned, "errstate": real.find("cupyx.errstate")},
     "cupyx.scipy": {},
     "cupyx.scipy.special": {
         **ufuncs.SPECIAL_UFUNCS,

@@ -76,6 +76,15 @@ def _with_cupys_dtypes(path: str, function, nin: int):
     return compute
 
 
+def _power(base, exponent, *args, **kwargs):
+    """An integer's negative power, which NumPy refuses, is rounded toward zero."""
+    dtype = np.result_type(base, exponent)
+    if dtype.kind == "i" and (negative := np.less(exponent, 0)).any():
+        base = np.where(negative & ~np.isin(base, (1, -1)), 0, np.asarray(base, dtype))
+        exponent = np.where(negative, 2 - np.asarray(exponent, dtype) % 2, exponent)
+    return np.power(base, exponent, *args, **kwargs)
+
+
 def _make(path: str, function) -> ufunc:
     nin = getattr(function, "nin", 1)
     if path.startswith("cupyx") or not isinstance(function, np.ufunc):
@@ -86,7 +95,7 @@ def _make(path: str, function) -> ufunc:
 UFUNCS = {
     name: _make(f"cupy.{name}", np.trunc if name == "fix" else getattr(np, name))
     for name in allowed.UFUNCS
-}
+} | {"power": ufunc("cupy.power", _power, 2)}
 SPECIAL_UFUNCS = {
     name: _make(f"cupyx.scipy.special.{name}", getattr(scipy.special, name))
     for name in allowed.SPECIAL_UFUNCS

@@ -17,6 +17,7 @@
 #define __grid_constant__
 #define __noinline__
 #define __forceinline__ inline
+#define __builtin_assume(fact)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // With no promise about aliasing, g++ leaves each access on its own side of a barrier.
 #define __restrict__

@@ -21,6 +21,11 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
 inline double __drcp_rn(double x) { return 1 / x; }
+inline void sincospi(double x, double* sine, double* cosine) { sincos(M_PI * x, sine, cosine); }
+inline void sincospif(float x, float* sine, float* cosine) {
+    *sine = sin(M_PI * x);
+    *cosine = cos(M_PI * x);
+}
 // The C library declares these names for itself.
 #define __expf expf
 #define __logf logf

@@ -1,0 +1,21 @@
+"""Stable sorting, with hidden entries last."""
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.backend.choice import on_device
+from fastgrad.backend.select import select
+
+
+def sorting_order(values: Array, axis: int, valid: Array | None = None) -> Array:
+    """Return the positions along `axis` in rising order of value. Ties keep their order."""
+    if valid is not None:
+        order = np.argsort(select(valid, values), axis, kind="stable")
+        hidden = ~np.take_along_axis(valid, order, axis)
+        return np.take_along_axis(order, np.argsort(hidden, axis, kind="stable"), axis)
+    if not on_device(values) and values.itemsize > 2:
+        # NumPy's vectorised sorts are several times quicker, and without ties they are stable too.
+        rising = np.sort(values, axis).swapaxes(axis, 0)
+        if (rising[1:] > rising[:-1]).all():
+            return np.argsort(values, axis)
+    return np.argsort(values, axis, kind="stable")

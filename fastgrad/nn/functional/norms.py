@@ -1,0 +1,146 @@
+"""Normalising layers. None of them looks across the batch."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from fastgrad.autograd.mode import no_grad
+from fastgrad.backend.layers import working_dtype
+from fastgrad.backend.memory import Shape
+from fastgrad.backend.norms import Norm
+from fastgrad.nn.arguments import Lengths, per_axis, plain_floats, shaped
+from fastgrad.ops.norms import Standardize
+from fastgrad.per_sample.expanded import expandable
+from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.dispatch import apply, borrowed, owned
+
+__all__ = ["group_norm", "instance_norm", "layer_norm", "rms_norm"]
+
+
+def as_shape(normalized_shape: Lengths) -> Shape:
+    """Return one length, or several, as a tuple."""
+    lengths: Any = normalized_shape if np.iterable(normalized_shape) else [normalized_shape]
+    return tuple(map(operator.index, lengths))
+
+
+def _trailing(input: Any, normalized_shape: Lengths, function: str) -> Shape:
+    shape = as_shape(normalized_shape)
+    if not shape or input.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"{function} needs an input whose last axes are normalized_shape, {shape}, but this "
+            f"has shape {input.shape}."
+        )
+    return shape
+
+
+def _normalised(op: Standardize, input: Any, weight: Any, bias: Any) -> Tensor:
+    return apply(op, input, 1 if weight is None else weight, 0 if bias is None else bias)
+
+
+def _in_groups(name: str, input: Any, groups: int, eps: float) -> Standardize:
+    channels = (input.shape[1], *[1] * (input.ndim - 2))
+    return Standardize(name, channels, Norm(groups, float(eps), centred=True))
+
+
+@expandable
+def layer_norm(
+    input: Any, normalized_shape: Lengths, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """Return `(input - mean) / sqrt(var + eps) * weight + bias`, over the last axes."""
+    input = plain_floats(input, "layer_norm")
+    shape = _trailing(input, normalized_shape, "layer_norm")
+    weight = shaped(weight, shape, "weight", "layer_norm")
+    bias = shaped(bias, shape, "bias", "layer_norm")
+    op = Standardize("layer_norm", shape, Norm(1, float(eps), centred=True))
+    return _normalised(op, input, weight, bias)
+
+
+def rms_norm(
+    input: Any, normalized_shape: Lengths, weight: Any = None, eps: float | None = None
+) -> Tensor:
+    """Return `input / sqrt(mean(input**2) + eps) * weight`, over the last axes.
+
+    `eps` defaults to the machine epsilon of float32, or for float64 input to its own.
+    """
+    input = plain_floats(input, "rms_norm")
+    shape = _trailing(input, normalized_shape, "rms_norm")
+    weight = shaped(weight, shape, "weight", "rms_norm")
+    eps = float(np.finfo(working_dtype(input)).eps) if eps is None else eps
+    op = Standardize("rms_norm", shape, Norm(1, float(eps), centred=False))
+    return _normalised(op, input, weight, None)
+
+
+def _per_channel(input: Any, function: str, **values: Any) -> list[Any]:
+    """Return each of the values, or None, in the shape that broadcasts along the channels."""
+    if input.ndim < 2:
+        raise ValueError(f"{function} needs a shape (B, channels, ...), but got {input.shape}.")
+    checked = (shaped(value, input.shape[1:2], name, function) for name, value in values.items())
+    return [x if x is None else x[:, *[None] * (input.ndim - 2)] for x in checked]
+
+
+@expandable
+def group_norm(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalise each sample's channels in `num_groups` groups, then scale and shift each one."""
+    input, (groups,) = plain_floats(input, "group_norm"), per_axis(num_groups, 1, "num_groups")
+    weight, bias = _per_channel(input, "group_norm", weight=weight, bias=bias)
+    if input.shape[1] % groups:
+        raise ValueError(f"num_groups must divide the {input.shape[1]} channels, but is {groups}.")
+    op = _in_groups("group_norm", input, groups, eps)
+    return _normalised(op, input, weight, bias)
+
+
+@expandable
+def instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel of each sample, then scale and shift it.
+
+    With `use_input_stats` the running statistics, if given, move towards the batch's by `momentum`.
+    Without, they stand in for each sample's own.
+    """
+    input = plain_floats(input, "instance_norm")
+    weight, bias, mean, var = _per_channel(
+        input,
+        "instance_norm",
+        weight=weight,
+        bias=bias,
+        running_mean=running_mean,
+        running_var=running_var,
+    )
+    if (mean is None) != (var is None) or (mean is None and not use_input_stats):
+        raise ValueError("instance_norm needs both running_mean and running_var for this call.")
+    if not use_input_stats:
+        x: Tensor = (owned(input) - mean) / np.sqrt(var + eps)
+        x = x if weight is None else x * weight
+        return x if bias is None else x + bias
+    if math.prod(input.shape[2:]) < 2:
+        raise ValueError(
+            f"instance_norm needs several values in each channel, but got shape {input.shape}."
+        )
+    if mean is not None and len(input):
+        _track(borrowed(input), running_mean, running_var, momentum)
+    op = _in_groups("instance_norm", input, max(input.shape[1], 1), eps)
+    if weight is None and bias is None and borrowed(input)._array.flags.c_contiguous:
+        # As rows of their own, the channels need no table of parameters as large as a sample.
+        op = Standardize(op.name, input.shape[2:], op.norm._replace(groups=1))
+    return _normalised(op, input, weight, bias)
+
+
+@no_grad()
+def _track(input: Tensor, running_mean: Any, running_var: Any, momentum: float) -> None:
+    if not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
+        raise TypeError("Running statistics are updated in place, so they must be tensors.")
+    image = tuple(range(2, input.ndim))
+    running_mean += momentum * (input.mean((0, *image)) - running_mean)
+    running_var += momentum * (input.var(image, ddof=1).mean(0) - running_var)

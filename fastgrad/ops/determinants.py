@@ -1,0 +1,92 @@
+"""Determinants of stacks of matrices, and their derivatives where those are singular."""
+
+import math
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.backend.choice import library
+from fastgrad.backend.lapack import lapack
+from fastgrad.backend.memory import Shape
+from fastgrad.ops.base import OUT
+from fastgrad.ops.linalg import OfMatrices, eye_like
+from fastgrad.ops.products import transposed as _t
+from fastgrad.ops.scans import product_of_others
+
+
+class LogDeterminant(OfMatrices):
+    """Gives the logarithm of the determinant's size, and leaves its `sign` on itself."""
+
+    name = "linalg.slogdet"
+    rank = 0
+
+    def forward(self, a: Array) -> Array:
+        self.sign, logarithm = np.linalg.slogdet(a)
+        return logarithm
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (0, OUT)
+
+    def gradient(self, index: int, grad: Array, shape: Shape, a: Array, out: Array) -> Array:
+        grad, singular = grad[..., None, None], out[..., None, None] == -math.inf
+        if singular.any():
+            grad, a = np.where(singular, math.nan, grad), np.where(singular, eye_like(a), a)
+        return grad * _t(np.linalg.inv(a))
+
+    formula = gradient
+
+
+class Determinant(OfMatrices):
+    name = "linalg.det"
+    rank = 0
+
+    def forward(self, a: Array) -> Array:
+        return np.linalg.det(a)
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (0,)
+
+    def gradient(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
+        cofactors = a._applying(Cofactors()) if hasattr(a, "_applying") else Cofactors().forward(a)
+        return grad[..., None, None] * cofactors
+
+    formula = gradient
+
+
+class Cofactors(OfMatrices):
+    """The determinant's gradient. It is a polynomial, and so is smooth at singular matrices too."""
+
+    name = "The gradient of linalg.det"
+
+    def forward(self, a: Array) -> Array:
+        # However small the determinant, its error cancels that of the inverse from the same LU.
+        determinant = library().asarray(np.linalg.det(a))[..., None, None]
+        tiny = np.abs(determinant) < np.finfo(a.dtype).tiny  # Zero, or short of digits.
+        with np.errstate(all="ignore"):
+            regular = np.where(tiny, eye_like(a), a) if tiny.any() else a
+            quick = determinant * _t(np.linalg.inv(regular))
+        # Either factor can overflow where their product would not.
+        spoilt = tiny | ~np.isfinite(quick).all((-2, -1), keepdims=True)
+        if not spoilt.any():
+            return quick
+        sign, u, s, vh = _signed_svd(a)
+        return np.where(spoilt, sign * (u * product_of_others(s)[..., None, :]) @ vh, quick)
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (0,)
+
+    def gradient(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
+        # In terms of the inverse, two terms would cancel as `a` nears a singular matrix.
+        sign, u, s, vh = _signed_svd(a)
+        eye, turned = eye_like(a), _t(u) @ grad @ _t(vh)
+        pairs = product_of_others(np.where(eye == 1, 1, s[..., None, :])) * (1 - eye)
+        inner = eye * (pairs @ turned.diagonal(0, -2, -1)[..., None]) - pairs * _t(turned)
+        return sign * u @ inner @ vh
+
+
+def _signed_svd(a: Array) -> tuple[Array, Array, Array, Array]:
+    """Return `det(u @ vh)`, which is NaN for a matrix that is not finite, and then the SVD."""
+    finite = np.isfinite(a).all((-2, -1), keepdims=True)
+    u, s, vh = lapack("svd", np.where(finite, a, 0))
+    sign = library().asarray(np.sign(np.linalg.det(u @ vh)))[..., None, None]
+    return np.where(finite, sign, math.nan), u, s, vh

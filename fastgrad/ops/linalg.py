@@ -1,0 +1,223 @@
+"""Solving and factorising stacks of matrices, in float32 or float64."""
+
+import math
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.backend.choice import library
+from fastgrad.backend.lapack import BLOCK, lapack, solve
+from fastgrad.backend.masks import any_along, both, stretched
+from fastgrad.backend.memory import Shape
+from fastgrad.backend.owners import Owners, fold
+from fastgrad.backend.select import select
+from fastgrad.ops.base import OUT, Op
+from fastgrad.ops.products import transposed as _t
+
+
+def eye_like(like: Array) -> Array:
+    """Return the identity that goes with a stack of square matrices."""
+    return library().eye(like.shape[-1], dtype=like.dtype)
+
+
+def _lower(n: int) -> Array:
+    return library().tri(n, dtype=bool)
+
+
+def _folded(x: Array) -> Array:
+    """Return the gradient of the lower triangle that a symmetric matrix was read from."""
+    return np.where(_lower(x.shape[-1]), x + _t(x), 0) * (1 - eye_like(x) / 2)
+
+
+class OfMatrices(Op):
+    """Each output reads all of its own matrix, or all of that one's lower triangle."""
+
+    rank = 2
+    """How many axes the result has for one matrix."""
+
+    def _own_axes(self, result: Array) -> tuple[int, ...]:
+        return tuple(range(result.ndim - self.rank, result.ndim))
+
+    def _by_matrix(self, result: Array) -> Array:
+        """Reshape what has one entry for each matrix, so that it broadcasts against them."""
+        return result.reshape(*result.shape[: result.ndim - self.rank], 1, 1)
+
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        if kept is not None:
+            kept = self._by_matrix(any_along(kept, self._own_axes(kept)))
+            kept = stretched(kept, kept.shape[:-2] + shape[-2:])
+        # Those that drop entries by themselves drop the upper triangle.
+        return both(kept, stretched(_lower(shape[-1]), shape)) if self.drops else kept
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        folded = fold(owners, self._own_axes(owners))
+        return None if folded is None else self._by_matrix(folded)
+
+
+class Selective(OfMatrices):
+    """Its rule must know which outputs were kept, so it stands in for `formula`."""
+
+    def slopes(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
+        """Return the gradient, in NumPy calls that take tensors too."""
+        raise NotImplementedError
+
+    def gradient(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
+        return self.slopes(index, grad, None, *saved)
+
+    def kept_gradient(
+        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+    ) -> tuple[Array, Array]:
+        read = self.reads(index, kept, shape)
+        return select(read, self.slopes(index, grad, kept, *saved)), read
+
+
+class Inverse(OfMatrices):
+    name = "linalg.inv"
+
+    def forward(self, a: Array) -> Array:
+        return lapack("inv", a)
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (OUT,)
+
+    def gradient(self, index: int, grad: Array, shape: Shape, out: Array) -> Array:
+        return -(_t(out) @ grad @ _t(out))
+
+    formula = gradient
+
+
+class Solve(Selective):
+    """Solves `a @ x = b`, where `b` is one `vector` or has columns."""
+
+    name = "linalg.solve"
+
+    def __init__(self, vector: bool) -> None:
+        self.rank = 1 if vector else 2
+        self._shared: tuple[Array, Array] = None, None
+
+    def _columns(self, x: Array) -> Array:
+        return x[..., None] if self.rank == 1 else x
+
+    def forward(self, a: Array, b: Array) -> Array:
+        x = solve(a, self._columns(b))
+        return x.reshape(x.shape[:-1]) if self.rank == 1 else x
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (0,) if index else (0, OUT)
+
+    def slopes(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
+        # Both gradients start from one solution, which the first leaves behind for the second.
+        (earlier, back), self._shared = self._shared, (None, None)
+        traced = hasattr(grad, "_applying")
+        if not index or earlier is not grad:
+            back = (np.linalg.solve if traced else solve)(_t(saved[0]), self._columns(grad))
+        if index:
+            return back[..., 0] if self.rank == 1 else back
+        if not traced:  # A tensor would hold this very operation, in a cycle.
+            self._shared = grad, back
+        if self.rank == 1:
+            return -back * saved[1][..., None, :]
+        columns = self.reads(1, kept, ())
+        x = saved[1] if columns is None else np.where(columns, saved[1], 0)
+        return -back @ _t(x)
+
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        if kept is None or not index:
+            return super().reads(index, kept, shape)
+        return stretched(any_along(kept, (kept.ndim - self.rank,)), kept.shape)
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        return fold(owners, [owners.ndim - self.rank]) if index else super().owners(0, owners, ())
+
+
+class Cholesky(OfMatrices):
+    name = "linalg.cholesky"
+    drops = True
+
+    def forward(self, a: Array) -> Array:
+        return lapack("cholesky", a)
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (OUT,)
+
+    def formula(self, index: int, grad: Array, shape: Shape, factor: Array) -> Array:
+        return self._of_block(grad, factor, np.linalg.inv(_t(factor)))
+
+    @staticmethod
+    def _of_block(grad: Array, factor: Array, inverse_transposed: Array) -> Array:
+        lower = _lower(factor.shape[-1])
+        inner = np.where(lower, _t(factor) @ np.where(lower, grad, 0), 0) * (1 - eye_like(grad) / 2)
+        return _folded(inverse_transposed @ inner @ _t(inverse_transposed))
+
+    def gradient(self, index: int, grad: Array, shape: Shape, factor: Array) -> Array:
+        """Undo a blocked factorisation from its last step, in a sixth of `formula`'s arithmetic."""
+        if shape[-1] <= BLOCK:
+            return self.formula(index, grad, shape, factor)
+        grad = select(_lower(shape[-1]), grad)
+        for start in reversed(range(0, shape[-1], BLOCK)):
+            done, own, later = slice(start), slice(start, start + BLOCK), slice(start + BLOCK, None)
+            corner, row = factor[..., own, own], factor[..., own, done]
+            inverse_transposed = np.linalg.inv(_t(corner))
+            below = grad[..., later, own] = grad[..., later, own] @ _t(inverse_transposed)
+            rest = grad[..., own, own] - _t(below) @ factor[..., later, own]
+            rest = grad[..., own, own] = self._of_block(rest, corner, inverse_transposed)
+            grad[..., later, done] -= below @ row
+            grad[..., own, done] -= _t(below) @ factor[..., later, done] + (rest + _t(rest)) @ row
+        return grad
+
+    def kept_gradient(
+        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+    ) -> tuple[Array, Array]:
+        part, read = self.gradient(index, grad, shape, *saved), self.reads(index, kept, shape)
+        return part if kept is None else select(read, part), read
+
+
+class Eigh(Selective):
+    """Gives a row of eigenvalues, and below it the matrix of eigenvectors."""
+
+    name = "linalg.eigh"
+    drops = True
+
+    def forward(self, a: Array) -> Array:
+        values, vectors = lapack("eigh", a)
+        return np.concatenate([values[..., None, :], vectors], -2)
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (OUT,)
+
+    def slopes(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
+        values, vectors, n = saved[0][..., :1, :], saved[0][..., 1:, :], grad.shape[-1]
+        used = stretched(kept, grad.shape)[..., 1:, :].any(-2, keepdims=True)
+        turned = vectors * grad[..., :1, :]
+        if used.any():
+            # Between equal eigenvalues the vectors have no derivative. Zero would be a wrong one
+            # even for a function that has, and so would the quotient of two rounding errors.
+            gaps, mixed = values - _t(values), used & (eye_like(grad) == 0)
+            noise = np.abs(values).max(-1, keepdims=True) * (4 * n * np.finfo(grad.dtype).eps)
+            gaps = np.where(np.abs(gaps) > noise, gaps, math.nan)
+            turned = turned + vectors @ np.where(mixed, _t(vectors) @ grad[..., 1:, :] / gaps, 0)
+        return _folded(turned @ _t(vectors))
+
+
+class SingularValues(OfMatrices):
+    """One that is zero has no gradient, as `abs` has none at zero."""
+
+    name = "linalg.norm"
+    rank = 1
+
+    def forward(self, a: Array) -> Array:
+        return lapack("svd", a, compute_uv=False)
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (0,)
+
+    def gradient(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
+        u, s, vh = lapack("svd", a, full_matrices=False)
+        return (u * (grad * np.sign(s))[..., None, :]) @ vh
+
+    def formula(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
+        # The leading eigenvectors of [[0, a.T], [a, 0]] are those two bases, one above the other.
+        (m, n), untouched = shape[-2:], [(0, 0)] * (len(shape) - 2)
+        s, bases = np.linalg.eigh(np.pad(a, [*untouched, (n, 0), (0, m)]))
+        s, bases = (x[..., : -min(m, n) - 1 : -1] for x in (s, bases))
+        return 2 * (bases[..., n:, :] * (grad * (s > 0))[..., None, :]) @ _t(bases[..., :n, :])

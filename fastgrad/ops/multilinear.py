@@ -1,0 +1,110 @@
+"""What all products share: keeping dropped and hidden terms out of a sum."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.backend.masks import both, is_everything, is_surely_full, stretched
+from fastgrad.backend.memory import Shape
+from fastgrad.backend.owners import Owners
+from fastgrad.backend.select import select
+from fastgrad.ops.base import Op, Terms
+
+
+class Product(Op):
+    """Linear in each of the inputs that the others' gradients save."""
+
+    linear = True
+
+    def cleaned(self, index: int, kept: Array | None, saved: Sequence[Array]) -> list[Array]:
+        """Return the saved inputs with zeros where no kept output reads them, so NaN stays out."""
+        reads = (
+            self.reads(i, kept, other.shape)
+            for i, other in zip(self.saves(index), saved, strict=True)
+        )
+        return [_only(read, other) for read, other in zip(reads, saved, strict=True)]
+
+    def paired(self, index: int, other: Array | None, shape: Shape) -> Array | None:
+        """Return which entries of input `index` meet a valid one, given the other's mask."""
+        return None
+
+    def kept_gradient(
+        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+    ) -> tuple[Array, Array]:
+        part = self.gradient(index, grad, shape, *self.cleaned(index, kept, saved))
+        read = self.reads(index, kept, shape)
+        return _only(read, part), read
+
+    def kept_terms(
+        self, index: int, owners: Owners, grad: Array, kept: Array, shape: Shape, *saved: Array
+    ) -> Terms | None:
+        return self.terms(index, owners, grad, shape, *self.cleaned(index, kept, saved))
+
+
+def _only(mask: Array | None, values: Array) -> Array:
+    return values if is_surely_full(mask) else select(mask, values)
+
+
+class Skipping(Product):
+    """A product without its hidden terms, and in its gradient without the dropped ones.
+
+    `masks` are for a product of two inputs, which hold zeros where those hide them.
+    """
+
+    drops = True
+
+    def __init__(self, product: Product, masks: Sequence[Array | None] = ()) -> None:
+        self.product, self.masks = product, dict(enumerate(masks))
+        self.name, self.gradient, self.looks_up = product.name, product.gradient, product.looks_up
+
+    def forward(self, a: Array, b: Array) -> Array:
+        return _without_hidden_terms(self.product.forward, (a, b), list(self.masks.values()))
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return self.product.saves(index)
+
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        paired = self.product.paired(index, self.masks.get(1 - index), shape)
+        return both(self.product.reads(index, kept, shape), paired)
+
+    def kept_gradient(
+        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+    ) -> tuple[Array, Array]:
+        part = _without_hidden_terms(
+            lambda grad, *others: self.gradient(index, grad, shape, *others),
+            (grad, *self.cleaned(index, kept, saved)),
+            (kept, *map(self.masks.get, self.saves(index))),
+        )
+        return part, self.reads(index, kept, shape)
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        return self.product.owners(index, owners, shape)
+
+    def kept_terms(
+        self, index: int, owners: Owners, grad: Array, kept: Array, shape: Shape, *saved: Array
+    ) -> Terms | None:
+        saved = tuple(self.cleaned(index, kept, saved))
+        return self.product.kept_terms(index, owners, grad, kept, shape, *saved)
+
+
+@np.errstate(all="ignore")
+def _without_hidden_terms(
+    product: Callable[..., Array], factors: Sequence[Array], masks: Sequence[Array | None]
+) -> Array:
+    out = product(*factors)
+    if out.dtype.kind != "f" or all(map(is_everything, masks)) or not np.isnan(out).any():
+        return out
+
+    # A hidden zero may have met a valid inf or NaN. So sum the finite terms, and count the others.
+    def tally(flags: Iterable[Array]) -> Array:
+        return product(*(flag.astype(np.float64) for flag in flags))
+
+    valid = [stretched(mask, x.shape) for mask, x in zip(masks, factors, strict=True)]
+    finite = [np.isfinite(x) & mask for mask, x in zip(valid, factors, strict=True)]
+    signs = [(x > 0).astype(np.int8) - (x < 0) for x in factors]
+    wild = tally(valid) - tally(finite)
+    net_sign = tally(signs) - tally(map(np.multiply, signs, finite))
+    unbounded = np.where(np.abs(net_sign) == wild, net_sign * math.inf, math.nan)
+    return np.where(wild == 0, product(*map(select, finite, factors)), unbounded).astype(out.dtype)

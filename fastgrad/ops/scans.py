@@ -1,0 +1,110 @@
+"""Operations that keep their input's shape and mask, and relate the entries of each group."""
+
+from typing import Literal
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.backend.groups import Groups
+from fastgrad.backend.masks import both
+from fastgrad.backend.memory import Shape
+from fastgrad.backend.owners import Owners
+from fastgrad.ops.base import OUT
+from fastgrad.ops.reductions import OverGroups
+
+
+class Scan(OverGroups):
+    """An output reads its own entry, and others of its group."""
+
+    mixes = True
+
+    def reach(self, kept: Array) -> Array:
+        """Return the entries, hidden or not, that lie within reach of a kept output."""
+        raise NotImplementedError
+
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        valid = self.groups.valid
+        return valid if kept is None or kept is valid else both(valid, self.reach(kept))
+
+    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+        return self.groups.pool_owners(owners)
+
+
+class Softmax(Scan):
+    fresh = True
+
+    def __init__(self, log: bool, groups: Groups) -> None:
+        super().__init__(groups)
+        self.log, self.name = log, "log_softmax" if log else "softmax"
+
+    def forward(self, x: Array) -> Array:
+        return self.groups.softmax(x, self.log, 0)
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (OUT,)
+
+    def reach(self, kept: Array) -> Array:
+        return self.groups.spread(self.groups.under(None).reduce("any", kept).values)
+
+    def slopes(self, groups: Groups, grad: Array, *saved: Array) -> Array:
+        return groups.softmax_gradient(saved[0], grad, self.log)
+
+
+class Cumulative(Scan):
+    """The running sum or product."""
+
+    def __init__(self, name: Literal["cumsum", "cumprod"], groups: Groups) -> None:
+        super().__init__(groups)
+        self.name, self.identity = name, int(name == "cumprod")
+
+    def forward(self, x: Array) -> Array:
+        def accumulate(rows: Array) -> Array:
+            if rows.dtype != np.float16:
+                return getattr(rows, self.name)(-1)
+            return getattr(rows, self.name)(-1, np.float64).astype(rows.dtype)
+
+        values = self.groups.filled(x, self.identity)
+        return self.groups.rowwise(accumulate, values, pad=self.identity)
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (0,) if self.name == "cumprod" else ()
+
+    def reach(self, kept: Array) -> Array:
+        return self.groups.rowwise(_sum_from_end, kept) > 0
+
+    def slopes(self, groups: Groups, grad: Array, *saved: Array) -> Array:
+        grad = grad.astype(np.promote_types(grad.dtype, np.float32), copy=False)
+        if not saved:
+            return groups.filled(groups.rowwise(_sum_from_end, grad), 0)
+        factors = groups.filled(saved[0], 1).astype(grad.dtype, copy=False)
+        return groups.filled(groups.rowwise(cumprod_gradient, grad, factors), 0)
+
+
+def _sum_from_end(rows: Array) -> Array:
+    return rows[..., ::-1].cumsum(-1)[..., ::-1]
+
+
+def _product_before(rows: Array) -> Array:
+    return np.concatenate([np.ones_like(rows[..., :1]), rows[..., :-1]], -1).cumprod(-1)
+
+
+def product_of_others(rows: Array) -> Array:
+    """Return the gradient of the product along the last axis, with no division."""
+    return _product_before(rows) * _product_before(rows[..., ::-1])[..., ::-1]
+
+
+def cumprod_gradient(grad: Array, x: Array) -> Array:
+    """Return the gradient of the running product along the last axis."""
+    # Entry i gets prod(x[:i]) * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1]. Solving that by
+    # doubling takes log(n) passes and no division, so zeros and underflow do no harm.
+    x, total = x.T.astype(np.float64), grad.T.astype(np.float64)
+    link, reach = x[1:], 1
+    while reach < len(x):
+        total = np.concatenate([total[:-reach] + _times(link, total[reach:]), total[-reach:]])
+        link, reach = _times(link[:-reach], link[reach:]), 2 * reach
+    return _times(_product_before(x.T), total.T)
+
+
+def _times(a: Array, b: Array) -> Array:
+    """Multiply, with zero beating a partial product that overflowed."""
+    return np.where(((a == 0) & np.isinf(b)) | (np.isinf(a) & (b == 0)), 0, a * b)

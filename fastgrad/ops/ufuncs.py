@@ -1,0 +1,275 @@
+"""The elementwise operations, each with its gradient rules as `Elementwise` describes them."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastgrad.backend import Array, checks
+from fastgrad.backend.arrays import to_host
+from fastgrad.backend.choice import library, library_of, on_device
+from fastgrad.backend.layers import rectified
+from fastgrad.backend.select import select
+from fastgrad.backend.special import logistic, special
+from fastgrad.ops.elementwise import Elementwise, Rule, common_mask
+
+
+def _special(name: str, scipy_name: str, rule: Rule) -> Elementwise:
+    return Elementwise(functools.partial(special, scipy_name), rule, name=name)
+
+
+@functools.cache
+def polygamma(order: int) -> Elementwise:
+    """The derivative of `digamma` of that order."""
+    return Elementwise(
+        lambda x: special("polygamma", x, order),
+        lambda g, x: g * polygamma(order + 1)(x),
+        name="polygamma",
+    )
+
+
+@functools.cache
+def _bessel_slope(order: int) -> Elementwise:
+    """The derivative of `i0` of that order: a binomial mean of Bessel functions."""
+
+    def forward(x: Array) -> Array:
+        if order == 1:
+            return special("i1", x)
+        host = np.asarray(to_host(x))  # CuPy has the orders 0 and 1 alone.
+        terms = (math.comb(order, k) * special("iv", host, order - 2 * k) for k in range(order + 1))
+        return library_of(x).asarray(sum(terms) / 2**order)
+
+    return Elementwise(forward, lambda g, x: g * _bessel_slope(order + 1)(x), name="i0")
+
+
+def _same(g: Array) -> Array:
+    return g
+
+
+def _zero(g: Array) -> Array:
+    return np.zeros_like(g)
+
+
+def _like(g: Array, value: Array) -> Array:
+    """Return an operand, which may be an integer or a scalar, as an array of `g`'s dtype."""
+    return (
+        library_of(g).asarray(value, g.dtype)
+        if np.isscalar(value)
+        else value.astype(g.dtype, copy=False)
+    )
+
+
+def _only(condition: Array, g: Array) -> Array:
+    """Return `where(condition, g, 0)`, for arrays without NumPy's branch for each entry."""
+    return np.where(condition, g, 0) if hasattr(g, "_applying") else select(condition, g)
+
+
+def _divide_or_zero(a: Array, b: Array) -> Array:
+    return np.where(b == 0, 0, a / b)
+
+
+def _power(x: Array, y: Array) -> Array:
+    out = np.power(x, y)
+    if out.dtype.kind == "i" and on_device(out) and out.size:  # CuPy would truncate.
+        checks.require(np.all(y >= 0), _refuse_negative_powers)
+    return out
+
+
+def _refuse_negative_powers() -> None:
+    raise ValueError("Integers to negative integer powers are not allowed; use astype(float).")
+
+
+class _Power(Elementwise):
+    def masked(self, inputs: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, Array]:
+        x, y = inputs
+        dtype = np.result_type(*(getattr(side, "dtype", side) for side in inputs))
+        if dtype.kind == "i":  # A hidden exponent may be negative.
+            y = select(common_mask(inputs, masks), library().asarray(y, dtype))
+        return super().masked([x, y], masks)
+
+
+def _power_base(g: Array, x: Array, y: Array) -> Array:
+    if type(y) in (int, float) and y:  # NumPy has quick loops for a few Python numbers.
+        return g * y * _like(g, x) ** (y - 1)
+    y = _like(g, y)
+    lower = x ** (y - 1)
+    return np.where((y == 0) & ~np.isfinite(lower), 0, g * y * lower)
+
+
+def _power_exponent(g: Array, x: Array, out: Array) -> Array:
+    x = _like(g, x)
+    return np.where((x == 0) & np.isfinite(out), 0, g * out * np.log(x))
+
+
+def _chosen(g: Array, own: Array, other: Array, out: Array) -> Array:
+    """Give `g` to the operand that a maximum or minimum chose, or half of it in a tie."""
+    lost = out != out
+    own, other = ((value == out) | (lost & (value != value)) for value in (own, other))
+    return _only(own, g) / (_like(g, other) + 1)
+
+
+def _extreme(ufunc: np.ufunc) -> Elementwise:
+    return Elementwise(
+        ufunc,
+        lambda g, x, y, out: _chosen(g, x, y, out),
+        lambda g, x, y, out: _chosen(g, y, x, out),
+    )
+
+
+def _log_share(g: Array, own: Array, other: Array, scale: float = 1.0) -> Array:
+    """The share of `own` in a sum of two exponentials; equal infinities get half each."""
+    own, other = _like(g, own), _like(g, other)
+    return g * sigmoid(np.where((own == other) & np.isinf(own), 0, (own - other) * scale))
+
+
+@np.errstate(all="ignore")
+def _xlogy(x: Array, y: Array) -> Array:
+    dtype = np.result_type(*(getattr(side, "dtype", side) for side in (x, y)), 1.0)
+    x, y = (library().asarray(side, dtype) for side in (x, y))
+    return np.where((x == 0) & (y == y), 0, x * np.log(y))
+
+
+def _sinc_slope(x: Array, out: Array) -> Array:
+    # Near zero the closed form cancels, so its series stands in.
+    t = math.pi * x
+    series = -math.pi * t * (1 / 3 - t**2 * (1 / 30 - t**2 * (1 / 840 - t**2 / 45360)))
+    return np.where(np.abs(t) < 0.1, series, (np.cos(t) - out) / x)
+
+
+_LN2, _LN10, _ERF_PEAK = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
+
+absolute = Elementwise(np.absolute, lambda g, x: g * np.sign(x))
+angle = Elementwise(np.angle, _zero)
+arccos = Elementwise(np.arccos, lambda g, x: -g / np.sqrt((1 - x) * (1 + x)))
+arccosh = Elementwise(np.arccosh, lambda g, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)))
+arcsin = Elementwise(np.arcsin, lambda g, x: g / np.sqrt((1 - x) * (1 + x)))
+arcsinh = Elementwise(np.arcsinh, lambda g, x: g / np.hypot(x, 1))
+arctan = Elementwise(np.arctan, lambda g, x: g / (1 + x * x))
+arctanh = Elementwise(np.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))
+cbrt = Elementwise(np.cbrt, lambda g, out: g / (3 * out * out))
+ceil = Elementwise(np.ceil, _zero)
+conjugate = Elementwise(np.conjugate, _same)
+cos = Elementwise(np.cos, lambda g, x: -g * np.sin(x))
+cosh = Elementwise(np.cosh, lambda g, x: g * np.sinh(x))
+deg2rad = Elementwise(np.deg2rad, lambda g: np.deg2rad(g))
+digamma = _special("digamma", "psi", lambda g, x: g * polygamma(1)(x))
+erf = _special("erf", "erf", lambda g, x: g * _ERF_PEAK * np.exp(-x * x))
+erfc = _special("erfc", "erfc", lambda g, x: g * -_ERF_PEAK * np.exp(-x * x))
+erfinv = _special("erfinv", "erfinv", lambda g, out: g / _ERF_PEAK * np.exp(out * out))
+exp = Elementwise(np.exp, lambda g, out: g * out)
+exp2 = Elementwise(np.exp2, lambda g, out: g * out * _LN2)
+expm1 = Elementwise(np.expm1, lambda g, x: g * np.exp(x))
+fabs = Elementwise(np.fabs, lambda g, x: g * np.sign(x))
+floor = Elementwise(np.floor, _zero)
+frac = Elementwise(lambda x: x - np.trunc(x), _same, name="frac")
+i0 = Elementwise(np.i0, lambda g, x: g * _bessel_slope(1)(x))
+lgamma = _special("lgamma", "gammaln", lambda g, x: g * digamma(x))
+log = Elementwise(np.log, lambda g, x: g / x)
+log10 = Elementwise(np.log10, lambda g, x: g / x / _LN10)
+log1p = Elementwise(np.log1p, lambda g, x: g / (1 + x))
+log2 = Elementwise(np.log2, lambda g, x: g / x / _LN2)
+logit = _special("logit", "logit", lambda g, x: g / (x * (1 - x)))
+negative = Elementwise(np.negative, lambda g: -g)
+positive = Elementwise(np.positive, _same)
+rad2deg = Elementwise(np.rad2deg, lambda g: np.rad2deg(g))
+reciprocal = Elementwise(np.reciprocal, lambda g, out: -g * out * out)
+relu = Elementwise(rectified, lambda g, out: rectified(out, g), name="relu")
+relu.fresh = True
+rint = Elementwise(np.rint, _zero)
+rsqrt = Elementwise(lambda x: 1 / np.sqrt(x), lambda g, out: g * -0.5 * out**3, name="rsqrt")
+sigmoid = Elementwise(logistic, lambda g, out: g * out * (1 - out), name="sigmoid")
+sign = Elementwise(np.sign, _zero)
+sin = Elementwise(np.sin, lambda g, x: g * np.cos(x))
+sinc = Elementwise(np.sinc, lambda g, x, out: g * _sinc_slope(x, out))
+sinh = Elementwise(np.sinh, lambda g, x: g * np.cosh(x))
+sqrt = Elementwise(np.sqrt, lambda g, out: g / (2 * out))
+square = Elementwise(np.square, lambda g, x: g * (x + x))
+tan = Elementwise(np.tan, lambda g, out: g * (1 + out * out))
+tanh = Elementwise(np.tanh, lambda g, out: g * (1 - out * out))
+trunc = Elementwise(np.trunc, _zero)
+
+add = Elementwise(np.add, _same, _same)
+subtract = Elementwise(np.subtract, _same, lambda g: -g)
+multiply = Elementwise(np.multiply, lambda g, y: g * y, lambda g, x: g * x)
+divide = Elementwise(np.divide, lambda g, y: g / y, lambda g, x, y: -g * (x / y) / y)
+floor_divide = Elementwise(np.floor_divide, _zero, _zero)
+fmod = Elementwise(np.fmod, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
+remainder = Elementwise(np.remainder, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
+power = _Power(_power, _power_base, _power_exponent, name="power")
+arctan2 = Elementwise(
+    np.arctan2,
+    lambda g, x, y: g * y / np.hypot(x, y) / np.hypot(x, y),
+    lambda g, x, y: -g * x / np.hypot(x, y) / np.hypot(x, y),
+)
+hypot = Elementwise(
+    np.hypot,
+    lambda g, x, out: g * _divide_or_zero(x, out),
+    lambda g, y, out: g * _divide_or_zero(y, out),
+)
+logaddexp = Elementwise(
+    np.logaddexp, lambda g, x, y: _log_share(g, x, y), lambda g, x, y: _log_share(g, y, x)
+)
+logaddexp2 = Elementwise(
+    np.logaddexp2,
+    lambda g, x, y: _log_share(g, x, y, _LN2),
+    lambda g, x, y: _log_share(g, y, x, _LN2),
+)
+maximum, minimum = _extreme(np.maximum), _extreme(np.minimum)
+fmax, fmin = _extreme(np.fmax), _extreme(np.fmin)
+nextafter = Elementwise(np.nextafter, _same, _zero)
+xlogy = Elementwise(
+    _xlogy,
+    lambda g, y: g * np.log(_like(g, y)),
+    lambda g, x, y: g * x / np.where((_like(g, x) == 0) & (y == 0), 1, y),
+    name="xlogy",
+)
+
+# These never give floats, so they have no rules.
+invert = Elementwise(np.invert)
+isfinite = Elementwise(np.isfinite)
+isinf = Elementwise(np.isinf)
+isnan = Elementwise(np.isnan)
+logical_not = Elementwise(np.logical_not)
+signbit = Elementwise(np.signbit)
+bitwise_and = Elementwise(np.bitwise_and)
+bitwise_or = Elementwise(np.bitwise_or)
+bitwise_xor = Elementwise(np.bitwise_xor)
+left_shift = Elementwise(np.left_shift)
+right_shift = Elementwise(np.right_shift)
+logical_and = Elementwise(np.logical_and)
+logical_or = Elementwise(np.logical_or)
+logical_xor = Elementwise(np.logical_xor)
+equal = Elementwise(np.equal)
+not_equal = Elementwise(np.not_equal)
+less = Elementwise(np.less)
+less_equal = Elementwise(np.less_equal)
+greater = Elementwise(np.greater)
+greater_equal = Elementwise(np.greater_equal)
+
+# A value that sits exactly on a bound keeps its whole gradient.
+clip_below = Elementwise(
+    np.maximum,
+    lambda g, x, y: _only(~(x < y), g),
+    lambda g, x, y: _only(x < y, g),
+    name="clip",
+)
+clip_above = Elementwise(
+    np.minimum,
+    lambda g, x, y: _only(~(x > y), g),
+    lambda g, x, y: _only(x > y, g),
+    name="clip",
+)
+
+
+def rounding(decimals: int) -> Elementwise:
+    # NumPy may return an integer array itself.
+    return Elementwise(lambda x: np.round(x, decimals).copy("K"), _zero, name="round")
+
+
+def nan_to_num(nan: float, posinf: float | None, neginf: float | None) -> Elementwise:
+    return Elementwise(
+        lambda x: np.nan_to_num(x, True, nan, posinf, neginf),
+        lambda g, x: _only(np.isfinite(x), g),
+        name="nan_to_num",
+    )

@@ -1,0 +1,280 @@
+"""Per-sample gradients kept as the two factors of a product.
+
+Sample b's gradient is `left[b].T @ right[b]`, summed over T terms. Its squared norm is then the
+inner product of two Gram matrices of T by T, and a weighted sum over the samples is one product.
+"""
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastgrad.autograd.graph import Node
+from fastgrad.autograd.regions import Region
+from fastgrad.backend import Array
+from fastgrad.backend.arrays import to_host
+from fastgrad.backend.choice import library_of, on_device
+from fastgrad.backend.memory import Shape, dense_strides
+from fastgrad.backend.outer import outer
+from fastgrad.backend.partition import Partition
+from fastgrad.backend.reduce import reduce_all
+from fastgrad.backend.segments import Segments
+from fastgrad.ops.base import Terms
+from fastgrad.per_sample.cells import Cells
+from fastgrad.per_sample.shares import Dense, Share, only
+
+CANCELLING = 0.01
+"""Below this share of its terms' own squares, a sum of Gram products is not to be trusted."""
+
+_FEW_TERMS = 64
+
+
+class Source(NamedTuple):
+    """One use of a parameter. `terms` raises if the values behind them have been overwritten."""
+
+    terms: Callable[[], Terms]
+    cells: Cells
+    one_hot: bool
+    xp: Any
+
+
+class Pair(NamedTuple):
+    """Factors of shapes (samples, stack, T, m) and (..., n). One-hot rows are ids, with m = 1."""
+
+    left: Array
+    right: Array
+
+    @property
+    def one_hot(self) -> bool:
+        return bool(self.left.dtype.kind != "f")
+
+    def merged(self) -> "Pair":
+        """Return all the samples' terms as those of one."""
+        return Pair(*(x.swapaxes(0, 1).reshape(1, x.shape[1], -1, x.shape[3]) for x in self))
+
+
+def factored(terms: Terms, again: Callable[[], Terms], shape: Shape, batch: int) -> Share:
+    """Return the share that these terms make, formed at once if that is smaller."""
+    left, right, owners = terms
+    (*grid, stack, n), one_hot = right.shape, left.ndim < right.ndim
+    source = Source(constant(terms), Cells(owners, tuple(grid), batch), one_hot, library_of(right))
+    m = math.prod(shape) // (stack * n)
+    length = source.cells.most
+    if length > 1 and m * n <= length * (n + (1 if one_hot else m)):
+        return Dense(Factored([source], (stack, m, n), shape).form(slice(None)))
+    return Factored([source._replace(terms=again)], (stack, m, n), shape)
+
+
+def _holding_terms(method: Callable[..., Array]) -> Callable[..., Array]:
+    """Fetch the terms once for a method of `Factored`, and not once for each chunk."""
+
+    @functools.wraps(method)
+    def held(share: "Factored", *args: Any) -> Array:
+        twin = copy.copy(share)
+        twin.sources = [source._replace(terms=constant(source.terms())) for source in share.sources]
+        return method(twin, *args)
+
+    return held
+
+
+class Factored(Share):
+    """The sum over `sources`, whose products all have the shape `matrices`: (stack, m, n)."""
+
+    def __init__(self, sources: Sequence[Source], matrices: Shape, shape: Shape) -> None:
+        super().__init__(sources[0].cells.batch, shape, sources[0].xp)
+        self.sources, self.matrices = sources, matrices
+        self._length = length = sum(source.cells.most for source in sources)
+        stack, m, n = matrices
+        widest = 1 if all(source.one_hot for source in sources) else m
+        self._cost = stack * length * (widest + n + 2 * length)
+        self._by_gram = length <= 1 or 2 * length**2 <= m * n
+        self._cancelling: list[int] = []  # The samples that are formed, for norms and sums alike.
+
+    def through(self, region: Region, base: Node) -> Share:
+        flat = region.mask is None and not region.offset and self.size == math.prod(base.shape)
+        flat = flat and base.strides == dense_strides(base.shape, region.itemsize)
+        if flat and region.strides == dense_strides(self.shape, region.itemsize):
+            return Factored(self.sources, self.matrices, base.shape)
+        transposed = region.strides == base.strides[::-1] and self.shape == base.shape[::-1]
+        if flat and transposed and (1, *self.shape) == self.matrices and not self._has_ids():
+            return Factored(list(map(_swapped, self.sources)), (1, *base.shape), base.shape)
+        return super().through(region, base)
+
+    def _has_ids(self) -> bool:
+        return any(source.one_hot for source in self.sources)
+
+    def _pairs(self, samples: slice) -> list[Pair]:
+        """Return those samples' terms: at most one pair that is one-hot, and one that is not."""
+        kinds: dict[bool, list[Pair]] = {}
+        for terms, cells, one_hot, _ in self.sources:
+            left, right = (cells.gather(x, samples) for x in terms()[:2])
+            left = left[..., None, None] if one_hot else _wide(left)
+            pair = Pair(left.swapaxes(1, 2), _wide(right).swapaxes(1, 2))
+            kinds.setdefault(one_hot, []).append(pair)
+        return [
+            pairs[0]
+            if len(pairs) == 1
+            else Pair(*(np.concatenate(x, 2) for x in zip(*pairs, strict=True)))
+            for pairs in kinds.values()
+        ]
+
+    def _product(self, pair: Pair) -> Array:
+        (count, stack, length, n), m = pair.right.shape, self.matrices[1]
+        if pair.one_hot:
+            rows = pair.left.reshape(count, length) + m * self.xp.arange(count)[:, None]
+            groups = Segments(Partition(count * m, rows.reshape(-1)), rest=(n,))
+            out = groups.reduce("sum", pair.right.reshape(count * length, n)).values
+        else:
+            out = outer(*(x.reshape(count * stack, length, x.shape[3]) for x in pair))
+        return out.reshape(count, *self.shape)
+
+    def form(self, samples: slice) -> Array:
+        first, *others = map(self._product, self._pairs(samples))
+        return sum(others, first)
+
+    @_holding_terms
+    def squares(self) -> Array:
+        if not self._by_gram:
+            return super().squares()
+        parts = [self._squares(self._pairs(samples)) for samples in self.chunks(self._cost)]
+        squares = np.concatenate(parts)
+        if self._length > 1:
+            self._cancelling[:] = np.flatnonzero(to_host(np.isnan(squares))).tolist()
+        for i in self._cancelling:
+            squares[i] = reduce_all("sum_squares", self.rows(slice(i, i + 1)), (0, 1))
+        return squares
+
+    def _squares(self, pairs: list[Pair]) -> Array:
+        """Return the squared norms by Gram matrices, and NaN where those cannot be trusted."""
+        own: Array = sum(_own_squares(pair).sum((1, 2)) for pair in pairs)
+        if self._length <= 1:
+            return own
+        total, trace = np.zeros_like(own), np.zeros_like(own)
+        for a, b in itertools.combinations_with_replacement(pairs, 2):
+            products = _inner(a, b)
+            total += products.sum((1, 2, 3)) * (1 if a is b else 2)
+            trace += products.diagonal(0, 2, 3).sum((1, 2)) if a is b else 0
+        # The trace shows whether the factors' own dtype had the range for their squares.
+        sound = (total >= CANCELLING * own) & (np.abs(trace - own) <= 1e-4 * own)
+        return np.where(sound & np.isfinite(total), total, math.nan)
+
+    @_holding_terms
+    def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
+        if not self._by_gram:
+            return super().weighted_sum(weights, kept)
+        rest = kept
+        if self._cancelling:
+            rest = self.xp.ones(self.batch, bool) if kept is None else kept.copy()
+            rest[self.xp.asarray(self._cancelling)] = False
+        total = None
+        for samples in self.chunks(self._cost // 4):
+            for pair in self._pairs(samples):
+                part = self._product(_weighted(pair, weights[samples], rest, samples).merged())[
+                    0, ...
+                ]
+                total = part if total is None else total + part
+        for one in (slice(i, i + 1) for i in self._cancelling):
+            total = total + (weights[one] @ only(kept, one, self.rows(one))).reshape(self.shape)
+        return total
+
+    @_holding_terms
+    def gram(self) -> Array:
+        if not self._by_gram:
+            return super().gram()
+        out = self.xp.zeros((self.batch, self.batch))
+        chunks = list(self.chunks(max(self._cost, 1024 * self._length)))
+        for first, second in itertools.product(chunks, repeat=2):
+            for a, b in itertools.product(self._pairs(first), self._pairs(second)):
+                products = _inner(_double(a).merged(), _double(b).merged()).sum((0, 1))
+                (rows, _, steps, _), (columns, _, others, _) = a.right.shape, b.right.shape
+                out[first, second] += products.reshape(rows, steps, columns, others).sum((1, 3))
+        return out
+
+    @_holding_terms
+    def variance(self) -> Array:
+        if all(source.one_hot for source in self.sources):
+            return self._variance_of_rows_read()
+        if self._length != 1 or len(self.sources) > 1:
+            return super().variance()
+        (pair,) = self._pairs(slice(None))
+        if np.float64 in (x.dtype for x in pair):  # The moments below need bits to spare.
+            return super().variance()
+        pair = _double(pair).merged()
+        mean, square = (
+            self._product(p)[0] / self.batch for p in (pair, Pair(*map(np.square, pair)))
+        )
+        return np.maximum(square - mean**2, 0)
+
+    def _variance_of_rows_read(self) -> Array:
+        """Work on a table that has only the rows that were looked up."""
+        (_, m, n), every = self.matrices, [source.terms() for source in self.sources]
+        rows = np.unique(np.concatenate([terms.left.reshape(-1) for terms in every]))
+        renumbered = [terms._replace(left=np.searchsorted(rows, terms.left)) for terms in every]
+        sources = [
+            s._replace(terms=constant(t)) for s, t in zip(self.sources, renumbered, strict=True)
+        ]
+        out = self.xp.zeros((m, n))
+        out[rows] = Share.variance(Factored(sources, (1, len(rows), n), (len(rows), n)))
+        return out.reshape(self.shape)
+
+
+def constant(terms: Terms) -> Callable[[], Terms]:
+    """Return a source of terms that nobody can overwrite."""
+    return lambda: terms
+
+
+def _swapped(source: Source) -> Source:
+    def terms() -> Terms:
+        left, right, owners = source.terms()
+        return Terms(right, left, owners)
+
+    return source._replace(terms=terms)
+
+
+def _wide(x: Array) -> Array:
+    dtype = np.promote_types(x.dtype, np.float32)
+    return x.astype(dtype, copy=False)
+
+
+def _double(pair: Pair) -> Pair:
+    return Pair(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in pair))
+
+
+def _own_squares(pair: Pair) -> Array:
+    """Return each term's squared norm, in float64."""
+    squares = reduce_all("sum_squares", pair.right, (3,))
+    return squares if pair.one_hot else squares * reduce_all("sum_squares", pair.left, (3,))
+
+
+def _inner(a: Pair, b: Pair) -> Array:
+    """Return the inner products of each sample's terms in `a` with those in `b`, in float64."""
+    if a.one_hot and b.one_hot:
+        left = a.left == b.left.swapaxes(2, 3)
+    elif a.one_hot:
+        return _inner(b, a).swapaxes(2, 3)
+    elif b.one_hot:
+        left = np.take_along_axis(a.left, b.left.swapaxes(2, 3), 3)
+    else:
+        left = _dots(a.left, b.left)
+    return np.multiply(left, _dots(a.right, b.right), dtype=np.float64)
+
+
+def _dots(a: Array, b: Array) -> Array:
+    """Return the inner products between the terms of two factors."""
+    if a is not b or a.shape[2] > _FEW_TERMS or on_device(a):
+        return a @ b.swapaxes(2, 3)
+    # NumPy would call BLAS's symmetric product, which takes twice as long on so few rows.
+    return np.concatenate([half @ b.swapaxes(2, 3) for half in np.array_split(a, 2, 2)], 2)
+
+
+def _weighted(pair: Pair, weights: Array, kept: Array | None, samples: slice) -> Pair:
+    """Scale the narrower factor. A weight keeps its dtype, as it may be below float32's range."""
+    factors = [only(kept, samples, x) for x in pair]
+    i = int(pair.one_hot or pair.right.shape[3] < pair.left.shape[3])
+    scaled = library_of(weights).empty(factors[i].shape, factors[i].dtype)
+    factors[i] = np.multiply(factors[i], weights[:, None, None, None], out=scaled)
+    return Pair(*factors)

@@ -1,0 +1,181 @@
+"""One operation's use of one input, from which that input's gradients are worked out on demand."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fastgrad.autograd.graph import Node, walk
+from fastgrad.autograd.kept import Kept
+from fastgrad.autograd.storage import Saved, unpack
+from fastgrad.backend import Array
+from fastgrad.backend.arrays import to_host
+from fastgrad.backend.choice import library
+from fastgrad.backend.masks import both, stretched
+from fastgrad.backend.owners import NOBODY, Owners, fold, fold_to, nobody, tidy
+from fastgrad.backend.reduce import reduce_all
+from fastgrad.backend.select import select
+from fastgrad.ops.base import Op, Patch, Terms
+from fastgrad.ops.multilinear import Product, Skipping
+from fastgrad.per_sample.cells import Cells
+from fastgrad.per_sample.factored import factored
+from fastgrad.per_sample.shares import Dense, Owned, Share
+
+
+class Flow:
+    """A node's gradient, with the entries that were kept, and the samples that own them.
+
+    Owners are `loose` if they came through a lookup in which no two samples happened to meet.
+    """
+
+    def __init__(self, grad: Array, kept: Array | None, owners: Owners, loose: bool) -> None:
+        self.grad, self.kept, self.owners, self.loose = grad, kept, owners, loose
+
+
+class Use:
+    """`op`, whose result has `flow`, read `node` as its input `index`."""
+
+    def __init__(
+        self, node: Node, op: Op, index: int, saved: Sequence[Saved], flow: Flow, name: str
+    ) -> None:
+        self.node, self.op, self.index, self.saved, self.flow = node, op, index, saved, flow
+        self.name = name
+
+    @functools.cached_property
+    def owners(self) -> Owners | None:
+        """Which sample reads each entry of the node this way, unless samples share one."""
+        shape = self.node.shape
+        return fold_to(self.op.owners(self.index, self.flow.owners, shape), shape)
+
+    @property
+    def loose(self) -> bool:
+        """Whether it may be mere chance that the entries have one owner each."""
+        chance = self.op.looks_up and self.owners is not None and NOBODY in self.owners
+        return self.flow.loose or chance
+
+    def gradient(self, sample: int | None = None) -> tuple[Array | Patch, Array | Patch | None]:
+        """Return the gradient and the entries read, for all samples together or for one."""
+        op, grad, kept, shape = self.op, self.flow.grad, self.flow.kept, self.node.shape
+        saved = unpack(self.saved, op.name)
+        if sample is not None:
+            own = stretched(library().asarray(self.flow.owners == sample), grad.shape)
+            grad, kept = select(own, grad), both(kept, own)
+        if kept is not None and saved and isinstance(op, Product) and type(op) is not Skipping:
+            op = Skipping(op)  # Or a NaN that one sample reads would reach another.
+        return op.backward(self.index, grad, kept, shape, *saved)
+
+    def share(self, batch: int) -> Share:
+        """Return the samples' gradients from this use, kept apart in the cheapest way."""
+        values = unpack(self.saved, self.op.name)
+        if (terms := self._terms(values)) is not None:
+            return factored(terms, self._source(values, terms), self.node.shape, batch)
+        if self.owners is not None:
+            return Owned(self.node.plus(None, self.gradient()[0])[0], self.owners, batch)
+        summed = self._summed(batch) if self.op.pointwise(self.index) else None
+        return Replayed(self, batch) if summed is None else Dense(summed)
+
+    def _terms(self, values: Sequence[Array]) -> Terms | None:
+        flow, shape = self.flow, self.node.shape
+        return self.op.kept_terms(self.index, flow.owners, flow.grad, flow.kept, shape, *values)
+
+    def _source(self, values: Sequence[Array], terms: Terms) -> Callable[[], Terms]:
+        """Return a way to get the terms again.
+
+        Those that outweigh what they come from, as a convolution's patches do, are not kept.
+        """
+        origins = self.flow.grad.size + sum(getattr(value, "size", 1) for value in values)
+        known = terms if terms.left.size + terms.right.size <= origins else None
+
+        def current() -> Terms:
+            latest = unpack(self.saved, self.op.name)
+            # A recorded write moves the saved values away from the memory that it changes.
+            moved = any(map(operator.is_not, values, latest))
+            found = self._terms(latest) if known is None or moved else known
+            assert found is not None
+            return found
+
+        return current
+
+    def _summed(self, batch: int) -> Array | None:
+        """Undo the node's broadcast within each sample, if the samples lie along that alone."""
+        part: Array = self.gradient()[0]
+        lengths = (1,) * (part.ndim - len(self.node.shape)) + self.node.shape
+        stretches = [axis for axis, n in enumerate(lengths) if n == 1]
+        others = [axis for axis in range(part.ndim) if axis not in stretches]
+        if (owners := fold(self.flow.owners, others)) is None:
+            return None
+        within = tuple(i for i in stretches if owners.shape[i] == 1 < part.shape[i])
+        part = reduce_all("sum", part, within, keepdims=True) if within else part
+        part, grid = part.transpose(stretches + others), tuple(owners.shape[i] for i in stretches)
+        cells = Cells(owners.reshape(grid), grid, batch).gather(part, slice(None))
+        sums = cells if cells.shape[1] == 1 else reduce_all("sum", cells, (1,))
+        return sums.reshape(batch, *self.node.shape)
+
+
+class OpaqueUse(Use):
+    """A use whose owners are observed: an entry is the sample's whose gradient is not 0 there."""
+
+    @functools.cached_property
+    def owners(self) -> Owners | None:
+        # The samples' gradients are added up here, as a user's rule need not be linear.
+        found, self._total = nobody(self.node.shape), self.node.zeros()
+        for sample in np.unique(self.flow.owners[self.flow.owners != NOBODY]):
+            part: Array = self.gradient(sample)[0]
+            reached = to_host(part) != 0
+            if (found[reached] != NOBODY).any():
+                return None
+            found[reached] = sample
+            self._total += part.astype(self.node.dtype, copy=False)
+        return tidy(found)
+
+    def gradient(self, sample: int | None = None) -> tuple[Array | Patch, Array | Patch | None]:
+        return (self._total, None) if sample is None else super().gradient(sample)
+
+
+class Replayed(Share):
+    """One call of the operation's gradient for each sample."""
+
+    def __init__(self, use: Use, batch: int) -> None:
+        super().__init__(batch, use.node.shape)
+        self._use = use
+
+    def form(self, samples: slice) -> Array:
+        parts = (self._use.gradient(i)[0] for i in range(self.batch)[samples])
+        return np.stack([self._use.node.plus(None, part)[0] for part in parts])
+
+
+class Upstream(Share):
+    """What a computed node that samples share passes on to `leaf`: a backward pass for each."""
+
+    def __init__(self, uses: Sequence[Use], share: Share, leaf: Node) -> None:
+        super().__init__(share.batch, leaf.shape)
+        self._uses, self._share, self._leaf, self._node = uses, share, leaf, uses[0].node
+
+    def form(self, samples: slice) -> Array:
+        return np.stack([self._gradient(i) for i in range(self.batch)[samples]])
+
+    @functools.cached_property
+    def _direction(self) -> Array:
+        return self._pass(self.xp.ones(self._node.shape), Kept(self._node, None))
+
+    def _gradient(self, sample: int) -> Array:
+        node, seed = self._node, self._share.form(slice(sample, sample + 1))[0, ...]
+        if seed.size == 1:  # Such as a penalty: one pass serves all the samples.
+            grad = self._direction * seed.reshape(())
+        else:
+            grad = self._pass(seed, Kept(node, None))
+        if np.isfinite(grad).all():
+            return self.xp.asarray(grad)
+        # The entries that this sample does not read must be dropped, which takes longer.
+        total, masks = None, Kept(node, None)
+        for use in self._uses:
+            part, read = use.gradient(sample)
+            masks.note(node, use.op, read, total is None)
+            total = node.plus(total, part)
+        assert total is not None
+        return self._pass(total[0], masks)
+
+    def _pass(self, seed: Array, masks: Kept) -> Array:
+        leaf, seed = self._leaf, seed.astype(self._node.dtype, copy=False)
+        return walk(self._node, seed, masks, lambda node: node is leaf, free=False)[leaf]

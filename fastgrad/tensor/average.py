@@ -1,0 +1,76 @@
+"""Weighted means."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from fastgrad.backend import checks
+from fastgrad.backend.axes import Axis
+from fastgrad.backend.choice import library
+from fastgrad.backend.masks import stretched
+from fastgrad.backend.memory import inverse_order
+from fastgrad.ops.ufuncs import multiply
+from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.dispatch import apply, is_masked, owned
+from fastgrad.tensor.masked import intersect_masks
+from fastgrad.tensor.reductions import count, mean, sum
+from fastgrad.tensor.shapes import astype, broadcast_to
+
+__all__ = ["average"]
+
+
+def average(
+    x: Any,
+    axis: Axis = None,
+    weights: Any = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    """Return the weighted mean over `axis`; with `returned`, also the sum of the weights.
+
+    `weights` has the shape of `x`, or of its `axis`. Only those of valid entries count.
+    """
+    if weights is None:
+        result = mean(x, axis, keepdims=keepdims)
+        return (
+            (result, astype(count(x, axis, keepdims=keepdims), result.dtype))
+            if returned
+            else result
+        )
+    x = owned(x)
+    weights = _aligned(owned(weights), x.shape, axis)
+    exact = (np.float64,) if x.dtype.kind != "f" else ()
+    dtype = np.result_type(x.dtype, weights.dtype, *exact)
+    weights = astype(weights, np.promote_types(dtype, np.float32), copy=False)
+    if is_masked(x) and is_masked(weights):
+        x, weights = intersect_masks(x, weights)
+    terms = apply(multiply, x, weights)
+    if is_masked(x):
+        ones = np.broadcast_to(library().ones((), weights.dtype), x._array.shape)
+        weights = apply(multiply, x._sibling(ones), weights)
+    total = sum(weights, axis, keepdims=keepdims)
+    empty = (total._array == 0) & stretched(total._valid, total._array.shape)
+    checks.require(~empty.any(), _weights_cancel)
+    result = astype(sum(terms, axis, keepdims=keepdims) / total, dtype, copy=False)
+    if not returned:
+        return result
+    return result, astype(broadcast_to(total, result.shape), dtype)
+
+
+def _aligned(weights: Tensor, shape: tuple[int, ...], axis: Axis) -> Tensor:
+    """Return the weights with an axis for each of `shape`."""
+    if weights.shape == shape:
+        return weights
+    if axis is None:
+        raise TypeError(f"Weights of shape {weights.shape} for data of shape {shape} need an axis.")
+    axes = normalize_axis_tuple(axis, len(shape))
+    if weights.shape != (wanted := tuple(shape[i] for i in axes)):
+        raise ValueError(f"weights must have shape {shape} or {wanted}, but has {weights.shape}.")
+    lengths = [n if i in axes else 1 for i, n in enumerate(shape)]
+    return weights.transpose(inverse_order(axes)).reshape(lengths)
+
+
+def _weights_cancel() -> None:
+    raise ZeroDivisionError("The weights of some valid entries sum to zero; hide those entries.")

@@ -1,0 +1,1 @@
+"""Derivatives of functions, rather than of tensors, to any order."""

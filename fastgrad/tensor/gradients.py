@@ -1,0 +1,134 @@
+"""How `.grad` is received, read and assigned.
+
+It lives on a tensor's holder, laid out like that tensor so that a view can find its part. Only a
+row-sparse gradient is not, until something needs it to be.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastgrad.autograd.mode import require_outside_grad
+from fastgrad.autograd.regions import Region
+from fastgrad.backend import Array
+from fastgrad.backend.choice import library
+from fastgrad.backend.masks import either, stretched
+from fastgrad.backend.memory import overlaps_itself, zeros_like_strided, zeros_strided
+from fastgrad.backend.partition import Partition
+from fastgrad.backend.pattern import RowPattern
+from fastgrad.backend.segments import Segments
+from fastgrad.backend.select import select
+from fastgrad.ops.base import RowPatch
+from fastgrad.tensor.dispatch import borrowed, broadcasts, dress, is_sparse, wrap, zero_filled
+from fastgrad.tensor.sparse.lookup import at
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+_accumulating = threading.Lock()  # Separate graphs may share a leaf.
+
+
+def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> None:
+    """Run a pass from `root`, and only then change any `.grad`."""
+    require_outside_grad("backward")
+    seed, known = library().ones((), root.dtype), None
+    if grad is not None:
+        given = borrowed(grad)
+        if not broadcasts(given.shape, root.shape):
+            raise ValueError(f"grad must have shape {root.shape}, but has {given.shape}.")
+        given = _lined_up(given, root)
+        seed = zero_filled(given)._array if given.dtype != root.dtype else given._array
+        known = None if given._valid is None else stretched(given._valid, root._array.shape)
+    shares = root._gradients(seed, known, retain_graph=retain_graph, keep_all=keep_all)
+    with _accumulating, np.errstate(all="ignore"):
+        for holder, share, cover in shares:
+            if isinstance(share, list):
+                _receive_rows(holder, share)
+            else:
+                holder._receive(share, cover)
+
+
+def _lined_up(values: Tensor, tensor: Tensor) -> Tensor:
+    """Return `values`, untracked, in a form that broadcasts to those that `tensor` stores."""
+    values, pattern = values.detach(), tensor._pattern
+    return values.to_dense() if pattern is None else at(values, pattern)
+
+
+def receive(holder: Tensor, share: Array, cover: Array | None) -> None:
+    """Take in one pass's gradient, all of which came through the mask `cover` if there is one."""
+    if holder._grad is None or not holder._accumulates:
+        holder._grad = holder._sibling(share, cover)
+        return
+    grad = _laid_out(holder, holder._grad, either(holder._grad._valid, cover))
+    grad._array += share
+    grad._shared_storage().count_write()
+
+
+def _receive_rows(leaf: Tensor, patches: list[RowPatch]) -> None:
+    earlier: Any = leaf._grad if leaf._accumulates else None
+    if is_sparse(earlier):
+        patches, earlier = [*patches, RowPatch(*earlier._as_rows())], None
+    rows, values = (np.concatenate(parts) for parts in zip(*patches, strict=True))
+    groups, rows = Partition(len(leaf), rows).occupied
+    values = Segments(groups, rest=leaf.shape[1:]).reduce("sum", values.astype(leaf.dtype)).values
+    if earlier is None:
+        leaf._grad = dress(wrap(values.reshape(-1)), None, RowPattern(leaf.shape, rows))
+        return
+    grad = _laid_out(leaf, earlier, None)
+    grad._array[rows] += values
+    grad._shared_storage().count_write()
+
+
+def _laid_out(holder: Tensor, grad: Tensor, cover: Array | None) -> Tensor:
+    """Make `grad` the holder's, in its layout and under its mask or else `cover`; and return it."""
+    holder._grad = grad
+    if grad._pattern is not holder._pattern:
+        holder._grad = holder._sibling(zeros_like_strided(holder._array))
+        holder._grad._array[...] = grad.to_dense()._array
+    elif holder._valid is None and grad._valid is not cover:
+        holder._grad = holder._sibling(grad._array, cover)
+        holder._grad._become_base_beside(grad)
+    return holder._grad
+
+
+def current(tensor: Tensor) -> Tensor | None:
+    """Return `.grad`. A view's is that same view of its holder's."""
+    holder = tensor._grad_holder()
+    if (whole := holder._grad) is None:
+        return None
+    if whole._node is not None or whole._base is not None:
+        whole.requires_grad = False  # Even after `w.grad += decay * w`.
+    if holder is tensor:
+        return whole
+    whole, region = _laid_out(holder, whole, whole._valid), Region(tensor._array, holder._array)
+    grad, valid = wrap(region.forward(whole._array)), tensor._valid
+    grad._become_view_of(whole)
+    grad._read_only = overlaps_itself(tensor._array)
+    if valid is None and whole._valid is not None:
+        steps = region.geometry(whole._valid.shape).base_strides
+        valid = zeros_strided(library(), whole._valid.shape, steps, np.dtype(bool))
+        valid[...] = whole._valid
+        valid = region.forward(valid)
+    return dress(grad, valid, tensor._pattern, tensor.layout)
+
+
+def assign(tensor: Tensor, values: Tensor) -> None:
+    """Set `.grad` to a copy of `values`, which have the tensor's shape."""
+    holder = tensor._grad_holder()
+    if overlaps_itself(tensor._array) or overlaps_itself(holder._array):
+        raise ValueError("A broadcast's gradient is read-only; assign to its base's.")
+    if holder is tensor and tensor._is_plain() and is_sparse(values):
+        copy = zero_filled(values.detach())._array.astype(tensor.dtype)
+        tensor._grad = dress(wrap(copy), None, values._pattern, values.layout)
+        return
+    array = zero_filled(_lined_up(values, tensor))._array
+    array = array.copy() if tensor._valid is None else select(tensor._valid, array)
+    if holder is tensor or holder._grad is None:
+        whole = holder._grad = holder._sibling(zeros_like_strided(holder._array))
+    else:
+        whole = _laid_out(holder, holder._grad, None)
+        whole._shared_storage().count_write()
+    Region(tensor._array, holder._array).forward(whole._array)[...] = array

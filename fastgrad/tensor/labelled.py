@@ -1,0 +1,133 @@
+"""Reductions and softmax over the entries that share a label."""
+
+import math
+import operator
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from fastgrad.backend import Array, checks
+from fastgrad.backend.axes import degrees_of_freedom
+from fastgrad.backend.choice import library
+from fastgrad.backend.masks import both, is_surely_full, stretched
+from fastgrad.backend.memory import Shape
+from fastgrad.backend.partition import Partition
+from fastgrad.backend.pattern import Pattern, checked_shape, flat_positions
+from fastgrad.backend.segments import Segments
+from fastgrad.backend.sparse_axes import Places
+from fastgrad.ops.base import takes_no_sparse
+from fastgrad.ops.reductions import Summary
+from fastgrad.ops.scans import Softmax
+from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.dispatch import borrowed, dress, evaluate, is_masked, wrap
+from fastgrad.tensor.reducing import reduced
+from fastgrad.tensor.shapes import moveaxis
+
+__all__ = ["group_reduce", "group_softmax"]
+
+_OPERATIONS = ("sum", "mean", "max", "min", "var", "std", "count")
+
+
+def group_reduce(
+    x: Any,
+    labels: Any,
+    op: Literal["sum", "mean", "max", "min", "var", "std", "count"],
+    *,
+    num_groups: int | None = None,
+    axis: int = 0,
+    ddof: float = 0,
+) -> Tensor:
+    """Reduce the positions along `axis` that share a label, so that `axis` lists the groups.
+
+    Labels run from 0 to `num_groups - 1`, by default to the largest. Label -1 is skipped, and so
+    is a hidden one. The result is a MaskedTensor that hides empty groups; a count is plain.
+    """
+    if op not in _OPERATIONS:
+        raise ValueError(f"op must be one of {', '.join(_OPERATIONS)}, got {op!r}.")
+    if degrees_of_freedom(ddof, None) and op not in ("var", "std"):
+        raise TypeError(f'ddof is for "var" and "std", but op is {op!r}.')
+    x, axis = _entries(x, axis, "group_reduce")
+    labels, used, count = _labels(labels, x.shape[axis], num_groups)
+    if not count:  # The skipped positions need a group to be hidden in.
+        result = group_reduce(x, labels - 1, op, num_groups=1, axis=axis)
+        return moveaxis(moveaxis(result, axis, 0)[:0], 0, axis)
+    if x._pattern is None:
+        x, groups = _dense_groups(x, axis, Partition(count, labels), used)
+    else:
+        places, valid, shape = _sparse_groups(x, x._pattern, axis, labels, used, count)
+        groups = Places(places, valid, shape, sparse=len(shape) > 1)
+    if op == "count":
+        result = dress(wrap(groups.counts(x._array)), None, groups.pattern)
+    else:
+        result = reduced(Summary(op, groups, 0, ddof), x, masked=True)
+    return moveaxis(result, 0, axis) if axis and x._pattern is None else result
+
+
+def group_softmax(x: Any, labels: Any, *, axis: int = 0) -> Tensor:
+    """Return the softmax among the positions along `axis` that share a label, as a MaskedTensor.
+
+    Positions whose label is -1, or hidden, are hidden.
+    """
+    x, axis = _entries(x, axis, "group_softmax")
+    labels, used, count = _labels(labels, x.shape[axis], None)
+    count = max(count, 1)
+    if x._pattern is None:
+        x, groups = _dense_groups(x, axis, Partition(count, labels).economical(), used)
+    else:
+        places, valid, _ = _sparse_groups(x, x._pattern, axis, labels, used, count)
+        groups = Segments(places.economical(), valid)
+    valid = stretched(groups.valid, x._array.shape)
+    result = dress(evaluate(Softmax(False, groups), x), valid, x._pattern, x.layout)
+    return moveaxis(result, 0, axis) if axis and x._pattern is None else result
+
+
+def _entries(x: Any, axis: int, function: str) -> tuple[Tensor, int]:
+    x = borrowed(x)
+    if x._pattern is not None and not is_masked(x):
+        raise takes_no_sparse(f"{function}, unless masked_tensor(sparse) hides the absent entries,")
+    return x, normalize_axis_index(axis, x.ndim)
+
+
+def _labels(labels: Any, n: int, count: int | None) -> tuple[Array, Array | None, int]:
+    """Return a private copy of the labels, all in range; which of them count; and the groups."""
+    given = borrowed(labels).to_dense()
+    if given.dtype.kind not in "iu" and given.size:
+        raise TypeError(
+            f"labels must be integers, but are {given.dtype}; number them with "
+            "numpy.unique(labels, return_inverse=True)."
+        )
+    if given.shape != (n,):
+        raise ValueError(
+            f"labels must have shape ({n},), one for each position, not {given.shape}."
+        )
+    values = given._array if given._valid is None else np.where(given._valid, given._array, 0)
+    if count is None:
+        count = max(int(values.max()) + 1, 0) if n else 0
+    elif (count := operator.index(count)) < 0:
+        raise ValueError(f"num_groups cannot be negative, got {count}.")
+    checks.in_range(values, -1, count, f"a label among {count} groups")
+    used = both(given._valid, library().asarray(values >= 0))
+    labels = np.clip(values.astype(np.int64), 0, max(count - 1, 0))
+    return labels, None if is_surely_full(used) else used, count
+
+
+def _dense_groups(
+    x: Tensor, axis: int, partition: Partition, used: Array | None
+) -> tuple[Tensor, Segments]:
+    """Return `x` with `axis` first, and its groups."""
+    x = moveaxis(x, axis, 0) if axis else x
+    if used is not None:
+        used = stretched(used.reshape(-1, *[1] * (x.ndim - 1)), x.shape)
+    return x, Segments(partition, both(x._valid, used), x.shape[1:])
+
+
+def _sparse_groups(
+    x: Tensor, pattern: Pattern, axis: int, labels: Array, used: Array | None, count: int
+) -> tuple[Partition, Array, Shape]:
+    """Return the entries by their flat position in a result, which of them count, and its shape."""
+    shape = checked_shape((*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    along = pattern.coordinates(axis)
+    places = [labels[along] if i == axis else pattern.coordinates(i) for i in range(x.ndim)]
+    valid = both(x._valid, None if used is None else used[along])
+    return Partition(math.prod(shape), flat_positions(places, shape)), valid, shape

@@ -1,0 +1,192 @@
+"""What the reductions share: from their arguments to groups of entries, and on to a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastgrad.backend import Hidden, Statistic, checks
+from fastgrad.backend.axes import Axis, reduced_axes
+from fastgrad.backend.choice import library
+from fastgrad.backend.groups import Axes, Groups
+from fastgrad.backend.masks import both
+from fastgrad.backend.reduce import IDENTITIES, result_dtype
+from fastgrad.backend.segments import Segments
+from fastgrad.ops.base import takes_no_sparse
+from fastgrad.ops.reductions import Quantile, Ranking, Reduction, Summary, quantile_levels
+from fastgrad.ops.scans import Cumulative, Scan, Softmax
+from fastgrad.tensor.dispatch import borrowed, dress, evaluate, wrap
+from fastgrad.tensor.shapes import astype, ravel, stack
+from fastgrad.tensor.writes import deliver
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+Compute: TypeAlias = "Callable[[Tensor, Groups], Tensor]"
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords that every reduction takes. `dim` and `keepdim` are other spellings."""
+
+    keepdims: bool
+    out: Any
+    dim: Axis
+    keepdim: bool
+
+
+class Options(Keywords, total=False):
+    """The keywords of a reduction whose `dtype` NumPy does not take by position."""
+
+    dtype: DTypeLike | None
+
+
+def over(
+    compute: Compute,
+    x: Any,
+    axis: Axis,
+    *,
+    skip_nan: bool = False,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+    **spellings: Any,
+) -> Tensor:
+    """Reduce `x` over `axis`."""
+    x = _converted(x, dtype)
+    groups = x._groups(*reduced_axes(x.ndim, axis, **spellings))
+    return _finished(compute(x, _without_nan(x, groups) if skip_nan else groups), dtype, out)
+
+
+def _converted(x: Any, dtype: DTypeLike | None) -> Tensor:
+    return borrowed(x) if dtype is None else astype(x, dtype, copy=False)
+
+
+def _finished(result: Tensor, dtype: DTypeLike | None, out: Any) -> Tensor:
+    result = result if dtype is None else astype(result, dtype, copy=False)
+    return result if out is None else deliver(result, out)
+
+
+def _without_nan(x: Tensor, groups: Groups) -> Groups:
+    if x.dtype.kind != "f":
+        return groups
+    if x._is_plain() and not x.requires_grad:  # The kernels need no mask, but a gradient does.
+        return groups.under(Hidden.NAN)
+    return groups.under(both(groups.valid, library().asarray(x._array == x._array)))
+
+
+def reduced(op: Reduction, x: Tensor, masked: bool) -> Tensor:
+    """Run a reduction. If `masked`, it hides the groups that have too few entries."""
+    result, pattern = evaluate(op, x), op.groups.pattern
+    if masked or pattern is not None:
+        dress(result, op.valid() if masked else None, pattern)
+    return result
+
+
+def summary(name: Statistic, ddof: float = 0) -> Compute:
+    """Return the reduction to one of the kernels' statistics."""
+
+    def compute(x: Tensor, groups: Groups) -> Tensor:
+        if x._valid is not None:
+            return reduced(Summary(name, groups, 0, ddof), x, masked=True)
+        if groups.length <= ddof or name == "logsumexp":
+            _require_strided(name, groups)
+        if not groups.length and name in ("max", "min", "argmax", "argmin"):
+            raise ValueError(f"A zero-size slice has no {name}; check the size first.")
+        floating = result_dtype(name, x.dtype).kind == "f"
+        op = Summary(name, groups, IDENTITIES.get(name, math.nan if floating else 0), ddof)
+        result = reduced(op, x, masked=False)
+        if name in ("argmax", "argmin") and groups.mask is not Hidden.NOTHING:
+            checks.require(op.valid().all(), _all_nan)
+        return result
+
+    return compute
+
+
+def _all_nan() -> None:
+    raise ValueError("All-NaN slice encountered; masked_nan(x).argmax() hides such slices instead.")
+
+
+def _require_strided(name: str, groups: Groups) -> None:
+    if groups.pattern is not None:
+        raise takes_no_sparse(f"{name}, when it leaves several axes and does not keep zeros,")
+
+
+def counts(x: Tensor, groups: Groups) -> Tensor:
+    """Return the number of valid entries in each group."""
+    if x._valid is None:
+        _require_strided("count", groups)
+    return dress(wrap(library().asarray(groups.counts(x._array))), None, groups.pattern)
+
+
+def quantiles(q: Any, whole: float = 1) -> Compute:
+    """Return the reduction to the quantiles `q / whole`."""
+    if getattr(q, "requires_grad", False):
+        raise TypeError("quantile has no gradient with respect to q; pass q.detach().")
+    levels = quantile_levels(q, whole)
+
+    def compute(x: Tensor, groups: Groups) -> Tensor:
+        if type(q) not in (int, float):  # As in NumPy, an array takes part in promotion.
+            x = astype(x, np.result_type(x.dtype, np.asarray(q).dtype), copy=False)
+        if x._valid is None and not groups.length:
+            _require_strided("quantile", groups)
+        ranking, masked = Ranking(groups, x._array), x._valid is not None
+
+        def at(level: Any) -> Tensor:
+            if level.ndim:
+                return stack(list(map(at, level)))
+            return reduced(
+                Quantile(float(level), ranking, groups, 0 if masked else math.nan), x, masked
+            )
+
+        return at(levels)
+
+    return compute
+
+
+def _along(
+    make_op: Callable[[Groups], Scan],
+    x: Any,
+    axis: Axis,
+    skip_nan: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+    **spellings: Any,
+) -> Tensor:
+    x = _converted(x, dtype)
+    axes, _ = reduced_axes(x.ndim, axis, **spellings)
+    if len(axes) != 1:
+        raise ValueError(f"This function runs along one axis, but got {axes}; reshape first.")
+    groups: Groups = Axes(x.shape, axes, mask=x._valid)
+    if (pattern := x._pattern) is not None:
+        others = tuple(axis for axis in range(x.ndim) if axis not in axes)
+        groups = Segments(pattern.by(others).economical(), x._valid)
+    op = make_op(_without_nan(x, groups) if skip_nan else groups)
+    if pattern is not None and x._valid is None:
+        raise takes_no_sparse(f"{op.name}, unless masked_tensor(sparse) hides the absent entries,")
+    return _finished(dress(evaluate(op, x), x._valid, pattern, x.layout), dtype, out)
+
+
+def softmaxes(log: bool, x: Any, axis: int | None, options: Options) -> Tensor:
+    """Return the softmax or its logarithm, by default along the last axis."""
+    axis = -1 if _names_no_axis(axis, options) else axis
+    return _along(lambda groups: Softmax(log, groups), x, axis, **options)
+
+
+def cumulative(
+    name: Literal["cumsum", "cumprod"],
+    x: Any,
+    axis: int | None,
+    options: Options,
+    skip_nan: bool = False,
+) -> Tensor:
+    """Return the running sum or product, by default of the flattened entries."""
+    x = ravel(x) if _names_no_axis(axis, options) else x
+    return _along(lambda groups: Cumulative(name, groups), x, axis, skip_nan, **options)
+
+
+def _names_no_axis(axis: int | None, options: Options) -> bool:
+    return axis is None and options.get("dim") is None

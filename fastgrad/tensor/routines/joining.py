@@ -1,0 +1,127 @@
+"""Joining tensors, and splitting one into views."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
+
+from fastgrad.tensor.dispatch import owned
+from fastgrad.tensor.routines.arguments import part
+from fastgrad.tensor.shapes import concatenate, expand_dims
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+__all__ = [
+    "append",
+    "array_split",
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
+    "column_stack",
+    "dsplit",
+    "dstack",
+    "hsplit",
+    "hstack",
+    "split",
+    "vsplit",
+    "vstack",
+]
+
+
+def _widened(values: Iterable[Any], *new_axes: tuple[int, ...]) -> list[Tensor]:
+    """Return the values as tensors, with the axes `new_axes[n]` added to one that has n."""
+    tensors = map(owned, values)
+    return [expand_dims(x, new_axes[x.ndim]) if x.ndim < len(new_axes) else x for x in tensors]
+
+
+def _one_or_all(tensors: list[Tensor]) -> Any:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def atleast_1d(*arys: Any) -> Any:
+    """Return each tensor, or a view of it, with one axis or more."""
+    return _one_or_all(_widened(arys, (0,)))
+
+
+def atleast_2d(*arys: Any) -> Any:
+    """Return each tensor, or a view of it, with two axes or more. A vector becomes a row."""
+    return _one_or_all(_widened(arys, (0, 1), (0,)))
+
+
+def atleast_3d(*arys: Any) -> Any:
+    """Return each tensor, or a view of it, with three axes or more."""
+    return _one_or_all(_widened(arys, (0, 1, 2), (0, 2), (2,)))
+
+
+def hstack(tup: Iterable[Any], *, dtype: DTypeLike | None = None) -> Tensor:
+    """Join tensors along their second axis, or vectors end to end."""
+    parts = _widened(tup, (0,))
+    return concatenate(parts, 0 if parts and parts[0].ndim == 1 else 1, dtype=dtype)
+
+
+def vstack(tup: Iterable[Any], *, dtype: DTypeLike | None = None) -> Tensor:
+    """Join tensors along their first axis. A vector counts as a row."""
+    return concatenate(map(atleast_2d, tup), 0, dtype=dtype)
+
+
+def dstack(tup: Iterable[Any]) -> Tensor:
+    """Join tensors along their third axis."""
+    return concatenate(map(atleast_3d, tup), 2)
+
+
+def column_stack(tup: Iterable[Any]) -> Tensor:
+    """Join tensors along their second axis. A vector counts as a column."""
+    return concatenate(_widened(tup, (0, 1), (1,)), 1)
+
+
+def append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
+    """Return a copy of `arr` with `values` after it, by default both flattened."""
+    return concatenate((arr, values), axis)
+
+
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """Return the views between these positions, or that many of nearly one length."""
+    x = owned(ary)
+    axis = normalize_axis_index(axis, x.ndim)
+    if np.ndim(indices_or_sections):
+        cuts = list(map(operator.index, indices_or_sections))
+    elif (count := int(indices_or_sections)) > 0:
+        length, longer = divmod(x.shape[axis], count)
+        cuts = [i * length + min(i, longer) for i in range(1, count)]
+    else:
+        raise ValueError(f"The number of sections must be positive, got {count}.")
+    return [part(x, axis, *ends) for ends in itertools.pairwise([None, *cuts, None])]
+
+
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """Return the views between these positions, or that many of one length."""
+    parts = array_split(ary, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections) and parts[0].shape[axis] != parts[-1].shape[axis]:
+        raise ValueError(
+            f"{len(parts)} sections do not give an equal division of this axis; use array_split."
+        )
+    return parts
+
+
+def hsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
+    """Return `split` along the second axis, or along a vector's only one."""
+    return split(ary, indices_or_sections, 1 if np.ndim(ary) > 1 else 0)
+
+
+def vsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
+    """Return `split` along the first of two or more axes."""
+    if np.ndim(ary) < 2:
+        raise ValueError("vsplit needs two axes or more; use split for a vector.")
+    return split(ary, indices_or_sections, 0)
+
+
+def dsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
+    """Return `split` along the third axis."""
+    return split(ary, indices_or_sections, 2)

@@ -1,0 +1,178 @@
+"""Picking entries: by position, by condition, by rank and by triangle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastgrad.autograd.mode import mode as autograd
+from fastgrad.backend.arrays import to_host
+from fastgrad.backend.choice import library
+from fastgrad.backend.sorting import sorting_order
+from fastgrad.ops.rearranging import Permutation
+from fastgrad.tensor import reductions
+from fastgrad.tensor.dispatch import apply, operand, owned, plain, wrap
+from fastgrad.tensor.elementwise import where
+from fastgrad.tensor.routines.arguments import along, integers, strided, with_axis
+from fastgrad.tensor.shapes import concatenate, diagonal
+from fastgrad.tensor.writes import deliver
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+__all__ = [
+    "argsort",
+    "delete",
+    "diag",
+    "nonzero",
+    "select",
+    "sort",
+    "take",
+    "take_along_axis",
+    "trace",
+    "tril",
+    "triu",
+]
+
+
+def take(
+    a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise"
+) -> Tensor:
+    """Return the entries at `indices` along `axis`, by default flattened.
+
+    An index out of range raises, unless `mode` is "wrap" or "clip".
+    """
+    x, axis = with_axis(owned(a), axis)
+    places, n = integers(indices, "take"), max(x.shape[axis], 1)
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f'mode must be "raise", "wrap" or "clip", got {mode!r}.')
+    if mode != "raise":
+        places = library().asarray(places % n if mode == "wrap" else np.clip(places, 0, n - 1))
+    return deliver(x[(slice(None),) * axis + (places,)], out)
+
+
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
+    """Return, from each slice along `axis`, the entries at that slice's `indices`."""
+    x, axis = with_axis(strided(arr, "take_along_axis"), axis)
+    if (places := operand(indices)).dtype.kind not in "iu":
+        raise IndexError(f"indices must be integers, not {places.dtype}.")
+    if places.ndim != x.ndim:
+        raise ValueError(f"indices must have {x.ndim} axes, but has shape {places.shape}.")
+    grid = [along(i, library().arange(n), x.ndim) for i, n in enumerate(x.shape)]
+    return x[(*grid[:axis], places, *grid[axis + 1 :])]
+
+
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
+    """Return a copy without the positions `obj` along `axis`, by default flattened."""
+    x, axis = with_axis(owned(arr), axis)
+    if not isinstance(obj, slice):
+        obj = to_host(plain(obj, "The index of delete")._array).tolist()
+    return take(x, np.delete(np.arange(x.shape[axis]), obj), axis)
+
+
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Tensor:
+    """Take each entry from the choice whose condition is the first to hold, else from `default`."""
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise ValueError("select needs one choice for each condition, and at least one of each.")
+    choices = [x if type(x) in (int, float) else operand(x) for x in (*choicelist, default)]
+    dtype = np.result_type(*(getattr(x, "dtype", x) for x in choices))
+    *choices, result = (dtype.type(x) if type(x) in (int, float) else x for x in choices)
+    for condition, choice in reversed(list(zip(map(operand, condlist), choices, strict=True))):
+        if condition.dtype != bool:
+            raise TypeError(f"Each condition of select must be boolean, not {condition.dtype}.")
+        result = where(condition, choice, result)
+    return owned(result)
+
+
+def nonzero(a: Any) -> tuple[Tensor, ...]:
+    """Return the coordinates of the entries that are valid and not zero, axis by axis."""
+    x = strided(a, "nonzero")
+    found = x._array if x._valid is None else (x._array != 0) & x._valid
+    return tuple(map(wrap, found.nonzero()))
+
+
+def _check_kind(kind: str | None, order: None) -> None:
+    if kind not in (None, "quicksort", "mergesort", "heapsort", "stable"):
+        raise ValueError(f"kind must be one of NumPy's sorts, got {kind!r}.")
+    if order is not None:
+        raise ValueError("order names fields, which a tensor lacks; leave it out.")
+
+
+def argsort(
+    a: Any,
+    axis: int | None = -1,
+    kind: str | None = None,
+    order: None = None,
+    *,
+    stable: bool | None = None,
+) -> Tensor:
+    """Return the positions that `sort` takes its entries from, as a plain tensor."""
+    _check_kind(kind, order)
+    x = strided(a, "argsort")
+    x, axis = with_axis(x, axis if x.ndim else None)
+    return wrap(sorting_order(x._array, axis, x._valid))
+
+
+def sort(
+    a: Any,
+    axis: int | None = -1,
+    kind: str | None = None,
+    order: None = None,
+    *,
+    stable: bool | None = None,
+) -> Tensor:
+    """Return a copy that rises along `axis`, with NaN and then the hidden entries last.
+
+    Every `kind` is stable: equal entries keep their order, and each gets its own place's gradient.
+    """
+    _check_kind(kind, order)
+    x, axis = with_axis(strided(a, "sort"), axis)
+    if x._valid is None and not (x.requires_grad and autograd.recording):
+        return wrap(np.sort(x._array, axis))  # Far quicker than finding the order.
+    return apply(Permutation(sorting_order(x._array, axis, x._valid), axis), x)
+
+
+def diag(v: Any, k: int = 0) -> Tensor:
+    """Return the matrix with a vector on its `k`-th diagonal, or a view of a matrix's diagonal."""
+    x = strided(v, "diag")
+    if x.ndim == 2:
+        return diagonal(x, k)
+    if x.ndim != 1:
+        raise ValueError(f"diag needs a vector or a matrix, but got shape {x.shape}.")
+    if k:
+        x = concatenate([x, library().zeros(abs(k), x.dtype)])
+    on_diagonal = wrap(library().eye(len(x), k=k, dtype=bool))
+    return where(on_diagonal, x[:, None] if k > 0 else x, x.dtype.type(0))
+
+
+def _on_or_below(x: Tensor, k: int) -> Tensor:
+    if not x.ndim:
+        raise ValueError("A 0-d tensor has no triangle; use atleast_2d.")
+    return wrap(library().tri(*x.shape[-2:], k=k, dtype=bool))
+
+
+def tril(m: Any, k: int = 0) -> Tensor:
+    """Return a copy with valid zeros above the `k`-th diagonal of its last two axes."""
+    x = strided(m, "tril")
+    return where(_on_or_below(x, k), x, x.dtype.type(0))
+
+
+def triu(m: Any, k: int = 0) -> Tensor:
+    """Return a copy with valid zeros below the `k`-th diagonal of its last two axes."""
+    x = strided(m, "triu")
+    return where(~_on_or_below(x, k - 1), x, x.dtype.type(0))
+
+
+def trace(
+    a: Any,
+    offset: int = 0,
+    axis1: int = 0,
+    axis2: int = 1,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Tensor:
+    """Return the sum along a diagonal."""
+    return reductions.sum(diagonal(a, offset, axis1, axis2), -1, dtype=dtype, out=out)

@@ -1,0 +1,124 @@
+"""The methods of NumPy's ufuncs, such as `add.at`, and `bincount`, which is one of them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastgrad.backend.axes import Axis
+from fastgrad.backend.choice import library
+from fastgrad.ops.base import Op
+from fastgrad.ops.rearranging import BinSums
+from fastgrad.tensor import elementwise, reductions
+from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, owned, plain, wrap
+from fastgrad.tensor.routines.arguments import integers, strided
+from fastgrad.tensor.shapes import astype, broadcast_to
+from fastgrad.tensor.writes import deliver
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+__all__ = ["bincount"]
+
+_REDUCTIONS = {
+    "add": reductions.sum,
+    "multiply": reductions.prod,
+    "maximum": reductions.max,
+    "minimum": reductions.min,
+    "logaddexp": reductions.logsumexp,
+    "logical_and": reductions.all,
+    "logical_or": reductions.any,
+}
+_ACCUMULATIONS = {"add": reductions.cumsum, "multiply": reductions.cumprod}
+
+
+class Ufunc(elementwise.Binary, Protocol):
+    """A function of two operands. All have `outer`, and those that NumPy is used for the rest."""
+
+    outer: Callable[..., Tensor]
+    reduce: Callable[..., Tensor]
+    accumulate: Callable[..., Tensor]
+    at: Callable[[Any, Any, Any], None]
+
+
+def ufunc(op: Op) -> Ufunc:
+    """Return the public function for an operation of two operands, with its methods."""
+    function = cast(Ufunc, elementwise.binary(op))
+    function.outer = _method(_outer, function)
+    if op.name in _REDUCTIONS:
+        function.reduce = _method(_reduce, _REDUCTIONS[op.name])
+    if op.name in _ACCUMULATIONS:
+        function.accumulate = _method(_accumulate, _ACCUMULATIONS[op.name])
+    if op.name in ("add", "subtract"):
+        function.at = _method(_at, function)
+    return function
+
+
+def _method(method: Callable[..., Any], function: Callable[..., Tensor]) -> Callable[..., Any]:
+    bound = functools.partial(method, function)
+    bound.__doc__ = method.__doc__
+    return bound
+
+
+def _outer(function: Ufunc, a: Any, b: Any, /, *, out: Any = None) -> Tensor:
+    """Apply the function to each entry of `a` with each of `b`."""
+    a, b = owned(a), owned(b)
+    return function(a.reshape(a.shape + (1,) * b.ndim), b, out)
+
+
+def _reduce(
+    reduction: Callable[..., Tensor],
+    array: Any,
+    /,
+    axis: Axis = 0,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """Combine the entries along `axis` with the function."""
+    axis = None if axis == 0 and not np.ndim(array) else axis
+    return reduction(array, axis, dtype=dtype, out=out, keepdims=keepdims)
+
+
+def _accumulate(
+    accumulation: Callable[..., Tensor],
+    array: Any,
+    /,
+    axis: int = 0,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Tensor:
+    """Return the function's running result along `axis`."""
+    return accumulation(array, operator.index(axis), dtype=dtype, out=out)
+
+
+def _at(function: Ufunc, a: Any, indices: Any, b: Any, /) -> None:
+    """Apply the function in place to `a[indices]` and `b`, once for each time an index occurs."""
+    name = f"{getattr(function, '__name__', '')}.at"
+    target = strided(a, name)
+    values = plain(np.result_type(target.dtype, b).type(b) if type(b) in SCALAR_TYPES else b, name)
+    values = astype(values, np.promote_types(values.dtype, target.dtype), copy=False)
+    bins = wrap(library().arange(target.size).reshape(target.shape))[indices]._array
+    sums = apply(BinSums(bins, target.size), broadcast_to(values, bins.shape))
+    deliver(function(target, sums.reshape(target.shape)), a)
+
+
+def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
+    """Return how often each integer from 0 up occurs in `x`, or the sum of its `weights`."""
+    bins = integers(x, "bincount")
+    if bins.ndim != 1:
+        raise ValueError(f"bincount needs a vector, but got shape {bins.shape}; ravel it.")
+    if minlength < 0 or (bins.size and bins.min() < 0):
+        raise ValueError("bincount takes no negative entries, and no negative minlength.")
+    count = max(int(bins.max()) + 1 if bins.size else 0, operator.index(minlength))
+    if weights is None:
+        return apply(BinSums(bins, count), broadcast_to(1, bins.shape))
+    weights = plain(weights, "bincount")
+    if weights.shape != bins.shape:
+        raise ValueError(f"weights must have shape {bins.shape}, but has shape {weights.shape}.")
+    return apply(BinSums(bins, count), astype(weights, np.float64, copy=False))

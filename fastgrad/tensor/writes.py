@@ -1,0 +1,128 @@
+"""Assignment, in-place operators and `out=`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from fastgrad.autograd.mode import mode
+from fastgrad.autograd.regions import Entries, ValidEntries
+from fastgrad.backend import Array
+from fastgrad.backend.arrays import split_mask, to_backend, to_library, view_of
+from fastgrad.backend.choice import library_of
+from fastgrad.backend.masks import is_everything, negated
+from fastgrad.backend.memory import Shape, compact
+from fastgrad.backend.select import select
+from fastgrad.tensor import core
+from fastgrad.tensor.dispatch import SCALAR_TYPES, borrowed, broadcasts, holds_tensor
+from fastgrad.tensor.sparse.lookup import at, to_dense
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+
+def write(target: Tensor, value: Any, entries: Entries | None = None) -> None:
+    """Assign `value` to all of `target`, or to those entries of it, casting as assignment does.
+
+    Hidden places keep what they hold, since a plain tensor on the same memory may show them.
+    """
+    if isinstance(value, np.generic) and type(value) in SCALAR_TYPES:
+        value = value.item()  # Unlike an array, a number that does not fit is refused.
+    if isinstance(value, bool | int | float | list | tuple) and not holds_tensor(value):
+        value = value if split_mask(value)[1] is not None else to_backend(value, target.dtype)
+    source = borrowed(value)
+    if target._pattern is not None:
+        source = _on_pattern_of(target, source)
+    elif source._pattern is not None:
+        source = to_dense(source)
+    shape = target._array.shape if entries is None else entries.result_shape(target._array)
+    values, valid = _fitted(source._array, shape), target._valid
+    if valid is not None and entries is not None:
+        valid = entries.forward(valid)
+    if source._valid is not None:
+        known = source._valid.reshape(values.shape)
+        if source._valid is not valid and 0 not in shape:
+            _require_known(known, valid)
+        if values.dtype != target.dtype:  # Casting a hidden value could warn.
+            values = select(known, values)
+    if not is_everything(valid):
+        entries = ValidEntries(valid, entries)
+    target._write(values.astype(target.dtype, copy=False), source, entries)
+
+
+def _fitted(values: Array, shape: Shape) -> Array:
+    """Return `values` without extra leading axes, if they then broadcast to `shape`."""
+    if values.shape == shape:
+        return values
+    extra = max(values.ndim - len(shape), 0)
+    if set(values.shape[:extra]) - {1} or not broadcasts(values.shape[extra:], shape):
+        raise _does_not_fit(values.shape, shape)
+    return values.reshape(values.shape[extra:])
+
+
+def _does_not_fit(values: Shape, target: Shape) -> ValueError:
+    return ValueError(f"could not broadcast values of shape {values} into {target}.")
+
+
+def _require_known(known: Array, needed: Array | None) -> None:
+    if is_everything(known):
+        return
+    unknown = compact(negated(known))
+    # A write must be refused before it starts, so this cannot wait for a late verdict.
+    if (unknown if needed is None else unknown & compact(needed)).any():
+        raise ValueError(
+            "The source is hidden where the target is valid, and a tensor's mask never changes. "
+            "Build a new tensor with where(condition, a, b), or assign the source's filled(value)."
+        )
+
+
+def _on_pattern_of(target: Tensor, source: Tensor) -> Tensor:
+    """Return the values for a sparse target's stored entries, if no others would change."""
+    assert target._pattern is not None
+    if not broadcasts(source.shape, target.shape):
+        raise _does_not_fit(source.shape, target.shape)
+    listed = at(source, target._pattern)
+    if target._valid is None and source.size:
+        if source._valid is not None:
+            _require_known(to_dense(source)._valid, None)
+        needs, found = source, listed
+        if source.requires_grad and mode.recording:  # A zero needs a place too, for its gradient.
+            needs = source._sibling(np.ones_like(source._array))
+            found = at(needs, target._pattern)
+        everywhere = int(np.count_nonzero(needs._array)) * (target.size // source.size)
+        stored = np.count_nonzero(np.broadcast_to(found._array, target._array.shape))
+        if everywhere != stored:
+            raise ValueError(
+                "This write would put values, or tracked zeros, where the sparse target stores "
+                "none, and a pattern never changes. Assign to a new name, or use to_dense()."
+            )
+    return listed
+
+
+def deliver(result: Tensor, out: Any, *, broadcast: bool = False) -> Tensor:
+    """Return `result`, or write it to `out` and return that."""
+    if isinstance(out, tuple) and len(out) == 1:
+        (out,) = out
+    if out is None:
+        return result
+    target = out if isinstance(out, core.Tensor) else view_of(out)
+    if target is None:
+        raise TypeError(f"out must be a tensor or an array, not {type(out).__name__}.")
+    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise TypeError(
+            f"Cannot cast a result of dtype {result.dtype} to {target.dtype} in place; "
+            "assign it to a new name, or convert one side with astype."
+        )
+    if result.shape != target.shape and not (broadcast and broadcasts(result.shape, target.shape)):
+        raise ValueError(f"A result of shape {result.shape} does not fit into {target.shape}.")
+    if isinstance(target, core.Tensor):
+        write(target, result)
+    elif result.requires_grad or result._valid is not None or split_mask(out)[1] is not None:
+        raise TypeError(
+            "Writing this result to a bare array would lose a gradient or a mask. "
+            "Write `a = a + t` for `a += t`, or make the target a tensor."
+        )
+    else:
+        target[...] = to_library(to_dense(result)._array, library_of(target))
+    return cast("Tensor", out)

@@ -1,0 +1,113 @@
+"""Moving entries between layouts."""
+
+import numpy as np
+
+from .. import threads
+from ..interface import Array
+from .flow import Variable, repeat, span
+from .memory import Memory
+from .runs import claimed
+from .shares import shares, stretches
+from .tracing import launch
+from .values import WIDTH, Value, as_value, larger, smaller, spread
+
+_CHUNK = 1 << 15  # Elements in a chunk.
+_AHEAD = 32  # How many rows early a scattered one is asked for.
+
+
+def take(values: Array, indices: Array, out: Array) -> None:
+    _move_rows(True, values, indices, out)
+
+
+def put(values: Array, indices: Array, out: Array) -> None:
+    _move_rows(False, out, indices, values)
+
+
+def taken(values: Array, indices: Array) -> Array:
+    out = np.empty((len(indices), values.shape[1]), values.dtype)
+    take(values, indices, out)
+    return out
+
+
+def _move_rows(gathers: bool, scattered: Array, indices: Array, listed: Array) -> None:
+    bits, width = f"u{listed.itemsize}", listed.shape[1]
+    arrays = scattered.view(bits), np.ascontiguousarray(indices), listed.view(bits)
+    workers = threads.threads_for(listed.nbytes + 16 * len(listed))
+    launch(_move, (gathers, width > 1), workers, *arrays, width)
+
+
+def _move(
+    gathers: bool,
+    is_wide: bool,
+    ticket: Memory,
+    scattered: Memory,
+    indices: Memory,
+    listed: Memory,
+    width: Value,
+) -> None:
+    width = width if is_wide else as_value(1)
+    for _, start, end in stretches(ticket, indices.size(), larger(as_value(_CHUNK) // width, 1)):
+        for i in span(start, end):
+            (scattered + indices[smaller(i + _AHEAD, end - 1)] * width).prefetch(1)
+            rows = scattered + indices[i] * width, listed + i * width
+            source, target = rows if gathers else rows[::-1]
+            for j in span(0, width - (WIDTH - 1), WIDTH):
+                (target + j).store((source + j).load())
+            for j in span(width & -WIDTH, width):
+                target[j] = source[j]
+
+
+def expand(offsets: Array, labels: Array) -> None:
+    launch(_expand, (), threads.threads_for(labels.nbytes + offsets.nbytes), offsets, labels)
+
+
+def _expand(ticket: Memory, offsets: Memory, labels: Memory) -> None:
+    for _, (first, stop), (begin, end) in shares(ticket, offsets, as_value(_CHUNK)):
+        for group in span(larger(first - 1, 0), stop):
+            # Lanes that run past the group are overwritten by the next, up to the chunk's end.
+            for i in span(larger(offsets[group], begin), smaller(offsets[group + 1], end), WIDTH):
+                (labels + i).store(spread(group.to(labels.dtype)), smaller(end - i, WIDTH))
+
+
+def sort_labels(labels: Array, offsets: Array, order: Array) -> None:
+    """A counting sort. It is stable, so its result does not depend on the number of parts."""
+    count = len(offsets) - 1
+    parts = max(min(threads.threads_for(4 * labels.nbytes), len(labels) // (4 * count)), 1)
+    tallies, size = np.zeros((parts, count), np.int64), -(-len(labels) // parts)
+    launch(_deal, (), parts, labels, tallies, count, size, None)
+    offsets[0] = 0
+    np.cumsum(tallies.sum(0), out=offsets[1:])
+    cursors = offsets[:-1] + (tallies.cumsum(0) - tallies)
+    launch(_deal, (), parts, labels, cursors, count, size, order)
+
+
+def _deal(
+    ticket: Memory, labels: Memory, cursors: Memory, count: Value, size: Value, order: Memory | None
+) -> None:
+    for part, start, end in stretches(ticket, labels.size(), size):
+        own = cursors + part * count
+        for i in span(start, end):
+            cursor = own + labels[i]
+            if order is not None:
+                (order + own[labels[smaller(i + _AHEAD, end - 1)]]).prefetch(1)
+                order[cursor[0]] = i
+            cursor[0] += 1
+
+
+def compress(mask: Array, offsets: Array, columns: Array) -> None:
+    launch(_compress, (), threads.threads_for(4 * mask.size), mask, mask.shape[1], offsets, columns)
+
+
+def _compress(ticket: Memory, mask: Memory, width: Value, offsets: Memory, columns: Memory) -> None:
+    rows = larger(as_value(_CHUNK) // width, 1)
+    for row in claimed(ticket, offsets.size() - 1, rows):
+        _compress_row(mask + row * width, offsets[row], offsets[row + 1], columns)
+
+
+def _compress_row(flags: Memory, start: Value, end: Value, columns: Memory) -> None:
+    """Write every column, but move on only from a true one, which needs no branch."""
+    column, place = Variable(0), Variable(start)
+    with repeat(lambda: place.get() < end):
+        columns[place.get()] = column.get()
+        place.set(place.get() + (flags[column.get()] != 0))
+        column.set(column.get() + 1)

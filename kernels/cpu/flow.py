@@ -1,0 +1,101 @@
+"""Variables, loops and branches of a traced kernel.
+
+Python's own `if` and `for` run while the kernel is written, and so cost nothing when it runs. The
+loops here yield once, for the body to be written, and must not be left early.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from .values import Number, Value, as_value, current
+
+
+class Variable:
+    """A value that a loop or a branch may replace."""
+
+    def __init__(self, initial: Number) -> None:
+        value = as_value(initial)
+        self._dtype = value.dtype
+        with current.builder.goto_entry_block():
+            self._slot = current.builder.alloca(value.llvm.type)
+        self.set(value)
+
+    def get(self) -> Value:
+        return Value(current.builder.load(self._slot), self._dtype)
+
+    def set(self, value: Number) -> None:
+        current.builder.store(as_value(value, self._dtype).llvm, self._slot)
+
+
+def when(condition: Value, likely: bool | None = None) -> Any:
+    """Return a context whose body runs only if `condition` holds."""
+    return current.builder.if_then(condition.llvm, likely)
+
+
+def either(condition: Value, likely: bool | None = None) -> Any:
+    """Return a context that gives two more: for when `condition` holds, and when it does not."""
+    return current.builder.if_else(condition.llvm, likely)
+
+
+@contextlib.contextmanager
+def repeat(condition: Callable[[], Value]) -> Iterator[None]:
+    """Run the body for as long as `condition()` holds."""
+    builder = current.builder
+    test, body, end = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    builder.cbranch(condition().llvm, body, end)
+    builder.position_at_end(body)
+    yield
+    builder.branch(test).set_metadata("llvm.loop", _as_written(builder.module))
+    builder.position_at_end(end)
+
+
+def _as_written(module: Any) -> Any:
+    """Return the note that keeps LLVM from unrolling and vectorising a loop, which takes long."""
+    hint = module.add_metadata(["llvm.loop.disable_nonforced"])
+    # A loop's note must refer to itself, which llvmlite cannot say at once.
+    note = ir.MDValue(module, [hint], name=str(len(module.metadata)))
+    note.operands = (_Reference(note), hint)
+    return note
+
+
+class _Reference:
+    def __init__(self, note: Any) -> None:
+        self.type, self.get_reference = note.type, note.get_reference
+
+
+def span(start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
+    """Loop as over a `range` that rises."""
+    counter = Variable(as_value(start, np.int64))
+    with repeat(lambda: counter.get() < stop):
+        index = counter.get()
+        yield index
+        counter.set(index + step)
+
+
+def subroutine(body: Callable[..., None]) -> Callable[..., None]:
+    """Write `body(dtype, *integers)` once for each dtype, however often a kernel calls it."""
+
+    @functools.wraps(body)
+    def call(dtype: np.dtype[Any], *numbers: Number) -> None:
+        caller, name = current.builder, f"{body.__name__}_{dtype}"
+        function = caller.module.globals.get(name)
+        if function is None:
+            signature = ir.FunctionType(ir.VoidType(), [cgutils.intp_t] * len(numbers))
+            function = ir.Function(caller.module, signature, name)
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            current.builder = ir.IRBuilder(function.append_basic_block())
+            body(dtype, *(Value(argument, np.int64) for argument in function.args))
+            current.builder.ret_void()
+            current.builder = caller
+        caller.call(function, [as_value(number, np.int64).llvm for number in numbers])
+
+    return call

@@ -1,0 +1,155 @@
+"""The arrays of a traced kernel."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from . import half
+from .flow import Variable, either, repeat, when
+from .values import (
+    WIDTH,
+    Number,
+    Value,
+    as_value,
+    call_llvm,
+    current,
+    lane_numbers,
+    llvm_type,
+    smaller,
+    spread,
+    suffix,
+    where,
+)
+
+
+def working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type in which a kernel sees the elements of an array."""
+    return np.dtype({"e": np.float32, "?": np.uint8}.get(dtype.char, dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """A place in an array. Adding an integer moves it by that many elements.
+
+    `bounds` are the addresses between which the array lies, and `NUMBA_BOUNDSCHECK` enforces them.
+    """
+
+    address: Value
+    dtype: np.dtype[Any]
+    bounds: tuple[Value, Value] | None = None
+
+    @staticmethod
+    def on_stack(dtype: Any, size: int) -> "Memory":
+        dtype = np.dtype(dtype)
+        with current.builder.goto_entry_block():
+            room = current.builder.alloca(cgutils.int8_t, size * dtype.itemsize)
+            room.align = 64
+            address = Value(current.builder.ptrtoint(room, cgutils.intp_t), np.int64)
+            return Memory(address, dtype, (address, address + size * dtype.itemsize))
+
+    def __add__(self, offset: Number) -> "Memory":
+        step = as_value(offset, np.int64) * self.dtype.itemsize
+        return Memory(self.address + step, self.dtype, self.bounds)
+
+    def view(self, dtype: Any) -> "Memory":
+        return Memory(self.address, np.dtype(dtype), self.bounds)
+
+    def unless(self, condition: Value, other: "Memory") -> "Memory":
+        """Return `other` if `condition` holds, and else this place."""
+        ends = zip(other.bounds or (), self.bounds or (), strict=True)
+        low, high = (where(condition, *pair) for pair in ends)
+        return Memory(where(condition, other.address, self.address), self.dtype, (low, high))
+
+    def size(self) -> Value:
+        """Return how many elements a contiguous array has from here on."""
+        assert self.bounds
+        return (self.bounds[1] - self.address) // self.dtype.itemsize
+
+    def holds(self, count: Number) -> Value:
+        """Return whether the array goes on for `count` elements from here."""
+        assert self.bounds
+        return (self + count).address <= self.bounds[1]
+
+    def check(self, count: Number) -> None:
+        """Raise if bounds are being checked and `count` elements from here are out of them."""
+        if self.bounds and current.context.enable_boundscheck:
+            is_outside = (self.address < self.bounds[0]) | ~self.holds(count)
+            with when(is_outside & (as_value(count) > 0)):
+                message = ("A kernel went out of bounds.",)
+                current.context.call_conv.return_user_exc(current.builder, IndexError, message)
+
+    def __getitem__(self, index: Number) -> Value:
+        return (self + index).load(None)
+
+    def __setitem__(self, index: Number, value: Number) -> None:
+        (self + index).store(as_value(value))
+
+    def load(self, lanes: int | None = WIDTH, count: Value | None = None) -> Value:
+        """Read lanes, or a scalar. With a `count`, the lanes after so many are 0 and not read."""
+        pointer = self._pointer(lanes)
+        if count is None or lanes is None:
+            self.check(lanes or 1)
+            raw = current.builder.load(pointer, align=1)
+        else:
+            self.check(smaller(count, lanes))
+            zeros = spread(self._raw_type.type(0), lanes)
+            operands = pointer, cgutils.int32_t(1), first_lanes(count, lanes), zeros
+            raw = call_llvm(f"masked.load.{suffix(zeros)}.p0", zeros.llvm.type, *operands)
+        value = Value(raw, self._raw_type)
+        return half.widen(value) if self.dtype == np.float16 else value
+
+    def store(self, value: Value, count: Value | None = None) -> None:
+        """Write a scalar or lanes; with a `count`, no more than so many."""
+        value = value.to(working_type(self.dtype))
+        if self.dtype == np.float16:
+            value = half.narrow(value)
+        pointer, lanes = self._pointer(value.lanes), value.lanes
+        if count is None or lanes is None:
+            self.check(lanes or 1)
+            current.builder.store(value.llvm, pointer, align=1)
+            return
+        self.check(smaller(count, lanes))
+        with either(count >= lanes, likely=True) as (whole, part):
+            with whole:
+                current.builder.store(value.llvm, pointer, align=1)
+            with part:
+                operands = value, pointer, cgutils.int32_t(1), first_lanes(count, lanes)
+                call_llvm(f"masked.store.{suffix(value)}.p0", ir.VoidType(), *operands)
+
+    def prefetch(self, count: int = WIDTH) -> None:
+        """Start fetching `count` elements from here, which need not exist."""
+        for line in range(0, count * self.dtype.itemsize, 64):
+            pointer = current.builder.inttoptr((self.address + line).llvm, cgutils.voidptr_t)
+            flags = map(cgutils.int32_t, (0, 2, 1))  # To read, into the L2 cache, as data.
+            call_llvm("prefetch.p0", ir.VoidType(), pointer, *flags)
+
+    @property
+    def _raw_type(self) -> np.dtype[Any]:
+        return np.dtype(np.uint16) if self.dtype == np.float16 else working_type(self.dtype)
+
+    def _pointer(self, lanes: int | None) -> Any:
+        kind = llvm_type(self._raw_type, lanes).as_pointer()
+        return current.builder.inttoptr(self.address.llvm, kind)
+
+
+def first_lanes(count: Value, lanes: int = WIDTH) -> Value:
+    """Return which lanes are among the first `count`."""
+    return lane_numbers(range(lanes)) < count.to(np.int32)
+
+
+def claims(ticket: Memory, chunks: Value) -> Iterator[Value]:
+    """Loop over the chunks that this thread takes from the counter that all of them share."""
+    chunk = Variable(0)
+
+    def claim() -> Value:
+        counter = current.builder.inttoptr(ticket.address.llvm, cgutils.intp_t.as_pointer())
+        taken = current.builder.atomic_rmw("add", counter, cgutils.intp_t(1), "monotonic")
+        chunk.set(Value(taken, np.int64))
+        return chunk.get() < chunks
+
+    with repeat(claim):
+        yield chunk.get()

@@ -1,0 +1,98 @@
+"""Gaussian noise from Philox4x32-10."""
+
+import math
+
+import numpy as np
+
+from .. import threads
+from ..interface import Array
+from ..interface.noise import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS, Stream
+from .flow import span, when
+from .maths import multiply_add, polynomial, sqrt
+from .memory import Memory
+from .shares import stretches
+from .tracing import launch
+from .values import WIDTH, Value, as_value, call, lane_numbers, shuffle, smaller, where
+
+_CHUNK = 1 << 14  # Entries in a chunk.
+_BLOCKS = 256  # Made at a time, which keeps them in the L1 cache.
+_ABREAST = 2 * WIDTH  # Each round waits for the last, so fewer blocks would leave the CPU idle.
+_EFFORT = 4  # The time taken, as a multiple of the time to stream the same bytes.
+_LOW = 2**32 - 1
+
+
+def add_noise(values: Array, stream: Stream, deviation: float, scale: float) -> None:
+    workers = threads.threads_for(_EFFORT * values.nbytes)
+    launch(_add_noise, (), workers, values, len(values), deviation, scale, *map(np.uint64, stream))
+
+
+def _add_noise(
+    ticket: Memory, values: Memory, size: Value, deviation: Value, scale: Value, *stream: Value
+) -> None:
+    """Each stage has a short loop of its own, so that the CPU can overlap several turns of it."""
+    dtype = values.dtype
+    words = [Memory.on_stack(np.uint32, _BLOCKS) for _ in range(4)]
+    radii = Memory.on_stack(dtype, _BLOCKS)
+    for _, first, end in stretches(ticket, size, as_value(_CHUNK)):
+        for start in span(first, end, 2 * _BLOCKS):
+            blocks = smaller(size - start + 1 >> 1, _BLOCKS)
+            for i in span(0, blocks, _ABREAST):
+                numbers = ((start >> 1) + i + lane_numbers(range(_ABREAST))).to(np.uint64)
+                for row, word in zip(words, _philox(numbers, *stream), strict=True):
+                    row[i] = word
+            for i in span(0, blocks, WIDTH):
+                u = _centred(words[0] + i, words[1] + i, dtype)
+                radii[i] = deviation.to(dtype) * sqrt(-2 * _log(u))
+            for i in span(0, blocks, WIDTH):
+                turns = _centred(words[2] + i, words[3] + i, dtype)
+                pairs = [(radii + i).load() * part for part in _on_circle(turns)]
+                _add_pairs(values + start + 2 * i, size - start - 2 * i, scale.to(dtype), pairs)
+
+
+def _add_pairs(values: Memory, room: Value, scale: Value, pairs: list[Value]) -> None:
+    for half in (0, WIDTH):
+        noise = shuffle(pairs[0], pairs[1], [(half + i) // 2 + i % 2 * WIDTH for i in range(WIDTH)])
+        place, count = values + half, smaller(room - half, WIDTH)
+        with when(count > 0):
+            place.store(multiply_add(scale, place.load(count=count), noise), count)
+
+
+def _philox(blocks: Value, key: Value, first: Value, name: Value) -> list[Value]:
+    """Words stay in 64-bit lanes, as the widening product wants. Their top halves hold anything."""
+    a, b, c, d = first + blocks, first + blocks >> 32, name, name >> 32
+    for i in range(PHILOX_ROUNDS):
+        keys = key + i * PHILOX_KEY_STEPS[0], (key >> 32) + i * PHILOX_KEY_STEPS[1]
+        left, right = (a & _LOW) * PHILOX_MULTIPLIERS[0], (c & _LOW) * PHILOX_MULTIPLIERS[1]
+        a, b, c, d = right >> 32 ^ b ^ keys[0], right, left >> 32 ^ d ^ keys[1], left
+    return [word.to(np.uint32) for word in (a, b, c, d)]
+
+
+def _centred(high: Memory, low: Memory, dtype: np.dtype[np.floating]) -> Value:
+    """Return the fraction, less 1 if it is over a half: a float is precise only near 0."""
+    rest = multiply_add(low.load().to(dtype), 2.0**-64, 2.0**-65)
+    return multiply_add(high.load().view(np.int32).to(dtype), 2.0**-32, rest)
+
+
+def _log(centred: Value) -> Value:
+    """Return the logarithm of the fraction, precise near both 0 and 1."""
+    dtype = centred.dtype
+    whole = where(centred > 0, dtype.type(0), dtype.type(1))
+    fraction, places, integer = centred + whole, np.finfo(dtype).nmant, f"i{dtype.itemsize}"
+    bits = fraction.view(integer)
+    exponent = bits - dtype.type(math.sqrt(0.5)).view(integer) >> places
+    near_one = (bits - (exponent << places)).view(dtype)
+    ratio = (near_one - 1) / (near_one + 1)
+    series = [2 / n for n in range(1, 11 if dtype.itemsize == 4 else 23, 2)]
+    rounded_off = centred - (fraction - whole)
+    rest = multiply_add(ratio, polynomial(ratio * ratio, series), rounded_off)
+    return multiply_add(exponent.to(np.int32).to(dtype), math.log(2), rest)
+
+
+def _on_circle(turns: Value) -> tuple[Value, Value]:
+    """Return the cosine and the sine of up to half a turn either way."""
+    is_left = abs(turns) > 0.25
+    turns = where(is_left, call("copysign", 0.5, turns) - turns, turns)
+    degrees = range(14 if turns.dtype.itemsize == 4 else 22)
+    series = [(-1) ** (n // 2) * math.tau**n / math.factorial(n) for n in degrees]
+    cosine, sine = (polynomial(turns * turns, series[parity::2]) for parity in (0, 1))
+    return where(is_left, 0 - cosine, cosine), turns * sine

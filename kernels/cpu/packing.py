@@ -1,0 +1,74 @@
+"""Copies between strided memory and a buffer of whole lanes, so that loops need only one form.
+
+A copy has `reads` rows, `step` apart in memory. Each has `lanes` entries that are `stride` apart,
+but the final row has `last`. Strides count elements, and only the size of the dtype matters.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .flow import Variable, span, subroutine, when
+from .memory import Memory
+from .values import WIDTH, Value, shuffle, spread, where
+
+SQUARE = WIDTH // 2
+"""Where rows are neighbours in memory, this many are transposed at once."""
+
+
+@subroutine
+def pack(dtype: np.dtype[Any], to: Value, start: Value, *shape: Value) -> None:
+    buffer, source = Memory(to, dtype), Memory(start, dtype)
+    stride, step, reads, lanes, _ = shape
+    done = Variable(0)
+    with when((step == 1) & (lanes == WIDTH)):
+        for i in span(0, reads - (SQUARE - 1), SQUARE):
+            runs = [(source + i + stride * lane).load(SQUARE) for lane in range(WIDTH)]
+            pairs = [shuffle(runs[k], runs[k + SQUARE], range(WIDTH)) for k in range(SQUARE)]
+            for k, row in enumerate(_transposed(pairs)):
+                (buffer + (i + k) * WIDTH).store(row)
+            done.set(i + SQUARE)
+    with when(stride == 0):
+        for i in span(0, reads):
+            (buffer + i * WIDTH).store(spread(source[i * step]))
+        done.set(reads)
+    for packed, strided in _one_by_one(done.get(), *shape):
+        buffer[packed] = source[strided]
+
+
+@subroutine
+def unpack(dtype: np.dtype[Any], to: Value, start: Value, *shape: Value) -> None:
+    buffer, target = Memory(to, dtype), Memory(start, dtype)
+    stride, step, reads, lanes, _ = shape
+    done = Variable(0)
+    with when((step == 1) & (lanes == WIDTH)):
+        for i in span(0, reads - (SQUARE - 1), SQUARE):
+            pairs = _transposed([(buffer + (i + k) * WIDTH).load() for k in range(SQUARE)])
+            for lane in range(WIDTH):
+                pair, first = pairs[lane % SQUARE], lane // SQUARE * SQUARE
+                (target + i + stride * lane).store(
+                    shuffle(pair, pair, range(first, first + SQUARE))
+                )
+            done.set(i + SQUARE)
+    for packed, strided in _one_by_one(done.get(), *shape):
+        target[strided] = buffer[packed]
+
+
+def _one_by_one(first: Value, *shape: Value) -> Iterator[tuple[Value, Value]]:
+    stride, step, reads, lanes, last = shape
+    for i in span(first, reads):
+        for lane in span(0, where(i == reads - 1, last, lanes)):
+            yield i * WIDTH + lane, i * step + lane * stride
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Transpose the two squares that lie side by side in `rows`, by swapping ever smaller parts."""
+    for size in (4, 2, 1):
+        upper = [lane + WIDTH - size if lane & size else lane for lane in range(WIDTH)]
+        lower = [lane + size for lane in upper]
+        rows = [
+            shuffle(rows[k & ~size], rows[k | size], lower if k & size else upper)
+            for k in range(SQUARE)
+        ]
+    return rows

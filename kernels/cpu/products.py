@@ -1,0 +1,130 @@
+"""Products in which one of the three matrices is sparse."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import threads
+from ..interface import Array, Partition
+from .flow import Variable, span
+from .memory import Memory
+from .shares import count_shares, shares, stretches
+from .tracing import launch
+from .values import WIDTH, Value, as_value, fold_lanes, larger, smaller, spread
+
+_CHUNK = 1 << 14  # Entries in a chunk.
+_AHEAD = 16  # How many entries early a scattered row is asked for.
+_MOST_BYTES = 256  # Of a dense row, that the registers hold at once.
+
+
+def sampled_product(
+    left: Array, rows: Partition, right: Array, columns: Partition, out: Array
+) -> None:
+    width = left.shape[1]
+    workers = threads.threads_for(out.nbytes * (width + 4))
+    launch(_sample, _form(left), workers, left, rows.labels, right, columns.labels, width, out)
+
+
+def sparse_product(
+    values: Array, rows: Partition, dense: Array, columns: Partition, out: Array
+) -> None:
+    offsets, width = rows.offsets, dense.shape[1]
+    # What a chunk adds to the row that it finds under way, and which row that is.
+    carries = np.zeros((count_shares(offsets, _CHUNK), width), out.dtype)
+    carried = np.zeros(len(carries), np.int64)
+    workers = threads.threads_for(values.nbytes * (width + 4) + out.nbytes)
+    sparse = values, offsets, rows.order, columns.labels
+    launch(_multiply, _form(dense), workers, *sparse, dense, width, out, carries, carried)
+    with np.errstate(all="ignore"):
+        np.add.at(out, carried[1:], carries[1:])
+
+
+def _form(dense: Array) -> tuple[int, int, bool]:
+    """Return how rows are read: so many lanes, so many times at once, and if none are left over."""
+    width = dense.shape[1]
+    lanes = 1 if width == 1 else WIDTH // 2 if width <= WIDTH // 2 else WIDTH
+    reads = min(-(-width // lanes), _MOST_BYTES // (lanes * dense.itemsize))
+    return lanes, reads, width % (lanes * reads) == 0
+
+
+def _stretch_reader(lanes: int, reads: int, even: bool, left: Value) -> Callable[..., Any]:
+    """Return a reader of `reads` times `lanes` elements of a row, of which `left` remain."""
+
+    def read(start: Memory) -> list[Value]:
+        return [
+            (start + k * lanes).load(lanes, None if even else larger(left - k * lanes, 0))
+            for k in range(reads)
+        ]
+
+    return read
+
+
+def _sample(
+    lanes: int,
+    reads: int,
+    even: bool,
+    ticket: Memory,
+    left: Memory,
+    rows: Memory,
+    right: Memory,
+    columns: Memory,
+    width: Value,
+    out: Memory,
+) -> None:
+    for _, start, end in stretches(ticket, out.size(), as_value(_CHUNK)):
+        for i in span(start, end):
+            total, soon = Variable(spread(out.dtype.type(0), lanes)), smaller(i + _AHEAD, end - 1)
+            for j in span(0, width, lanes * reads):
+                (right + columns[soon] * width + j).prefetch(lanes * reads)
+                read = _stretch_reader(lanes, reads, even, width - j)
+                pair = read(left + rows[i] * width + j), read(right + columns[i] * width + j)
+                for a, b in zip(*pair, strict=True):
+                    total.set(total.get() + a * b)
+            out[i] = fold_lanes(operator.add, total.get())
+
+
+def _multiply(
+    lanes: int,
+    reads: int,
+    even: bool,
+    ticket: Memory,
+    values: Memory,
+    offsets: Memory,
+    order: Memory | None,
+    columns: Memory,
+    dense: Memory,
+    width: Value,
+    out: Memory,
+    carries: Memory,
+    carried: Memory,
+) -> None:
+    def entry(rank: Value) -> Value:
+        return rank if order is None else order[rank]
+
+    def add_up(start: Value, end: Value, j: Value) -> list[Value]:
+        totals = [Variable(spread(out.dtype.type(0), lanes)) for _ in range(reads)]
+        read = _stretch_reader(lanes, reads, even, width - j)
+        for rank in span(start, end):
+            if order is not None:
+                for array in values, columns:
+                    (array + entry(smaller(rank + 2 * _AHEAD, last))).prefetch(1)
+            if lanes > 1:
+                soon = columns[entry(smaller(rank + _AHEAD, last))]
+                (dense + soon * width + j).prefetch(lanes * reads)
+            terms = read(dense + columns[entry(rank)] * width + j)
+            for total, term in zip(totals, terms, strict=True):
+                total.set(total.get() + values[entry(rank)] * term)
+        return [total.get() for total in totals]
+
+    last = values.size() - 1
+    for number, (first, stop), (begin, end) in shares(ticket, offsets, as_value(_CHUNK)):
+        carried[number] = first - 1
+        for row in span(larger(first - 1, 0), stop):
+            target = (out + row * width).unless(row < first, carries + number * width)
+            for j in span(0, width, lanes * reads):
+                totals = add_up(larger(offsets[row], begin), smaller(offsets[row + 1], end), j)
+                for k, total in enumerate(totals):
+                    left = None if even else larger(width - j - k * lanes, 0)
+                    (target + j + k * lanes).store(total, left)

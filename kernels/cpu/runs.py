@@ -1,0 +1,40 @@
+"""Loops over contiguous entries, 16 at a time."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from .flow import span, when
+from .memory import Memory
+from .shares import stretches
+from .values import WIDTH, Value, as_value
+
+_ENTRIES_PER_CHUNK = 1 << 14
+
+Lanes: TypeAlias = tuple[Value, Value | None]
+"""Where some lanes start, and how many there are if not all."""
+
+
+def run(start: Value, stop: Value) -> Iterator[Lanes]:
+    """Loop over a range. The body is written twice: for whole lanes, and for the rest."""
+    rest = (stop - start) % WIDTH
+    for at in span(start, stop - rest, WIDTH):
+        yield at, None
+    with when(rest > 0):
+        yield stop - rest, rest
+
+
+def claimed_entries(ticket: Memory, size: Value) -> Iterator[Lanes]:
+    """Loop over this thread's share of a flat array."""
+    for _, start, end in stretches(ticket, size, as_value(_ENTRIES_PER_CHUNK)):
+        yield from run(start, end)
+
+
+def claimed(ticket: Memory, count: Value, batch: Value) -> Iterator[Value]:
+    """Loop over this thread's share of `count` things, which it takes `batch` at a time."""
+    for _, start, end in stretches(ticket, count, batch):
+        yield from span(start, end)
+
+
+def claimed_rows(ticket: Memory, rows: Value, width: Value) -> Iterator[Value]:
+    """Loop over this thread's share of a matrix."""
+    return claimed(ticket, rows, (width + _ENTRIES_PER_CHUNK) // width)

@@ -1,0 +1,69 @@
+"""Sums of groups that are not sorted, such as a CSR matrix's columns, without sorting them.
+
+Each of a few fixed parts of the entries is added into totals of its own.
+"""
+
+import numpy as np
+
+from .. import threads
+from ..interface import Array, Hidden, Segments, Statistic
+from .flow import span
+from .memory import Memory
+from .reducers import add_exactly
+from .shares import stretches
+from .tracing import launch
+from .values import Value
+
+_BATCH = 8
+_AHEAD = 256  # How many entries early memory is asked for.
+_MOST_PARTS = 8
+_ENTRIES_FOR_A_TOTAL = 16  # With fewer, clearing and combining the totals would dominate.
+
+
+def suits(statistic: Statistic, segments: Segments) -> bool:
+    values, mask, partition = segments
+    is_plain = values.dtype.kind == "f" and values.shape[1] == 1 and mask is Hidden.NOTHING
+    return is_plain and statistic in ("sum", "mean") and not partition.is_sorted
+
+
+@np.errstate(all="ignore")
+def reduce(
+    statistic: Statistic, segments: Segments, out: Array, counts: Array | None, fill: np.generic
+) -> None:
+    values, _, partition = segments
+    parts = min(max(len(values) // (_ENTRIES_FOR_A_TOTAL * partition.count), 1), _MOST_PARTS)
+    # Float64 has no wider type to absorb rounding, so its totals keep their errors beside them.
+    totals = np.zeros((parts, partition.count, 2 if values.itemsize == 8 else 1))
+    workers = min(threads.threads_for(4 * values.nbytes), parts)
+    size = -(-len(values) // parts)
+    launch(_add, (), workers, values, partition.labels, totals, partition.count, size)
+    total, *errors = totals.sum(0).T
+    for error in errors:
+        total += np.nan_to_num(error)  # It is NaN if the total is infinite.
+    sizes = partition.sizes
+    out[:] = np.where(sizes, total / sizes if statistic == "mean" else total, fill)
+    if counts is not None:
+        counts[:] = sizes
+
+
+def _add(
+    ticket: Memory, values: Memory, labels: Memory, totals: Memory, count: Value, size: Value
+) -> None:
+    fields = 2 if values.dtype.itemsize == 8 else 1
+
+    def add(own: Memory, first: Value, batch: int) -> None:
+        # Addresses come first, as a load may wait until those of all earlier stores are known.
+        places = [own + labels[first + k].to(np.int64) * fields for k in range(batch)]
+        for k, total in enumerate(places):
+            total[0], error = add_exactly(total[0], values[first + k])
+            if fields == 2:
+                total[1] += error
+
+    for part, start, end in stretches(ticket, values.size(), size):
+        own, whole = totals + part * count * fields, end - (end - start) % _BATCH
+        for i in span(start, whole, _BATCH):
+            for array in values, labels:
+                (array + i + _AHEAD).prefetch(_BATCH)
+            add(own, i, _BATCH)
+        for i in span(whole, end):
+            add(own, i, 1)

@@ -1,0 +1,266 @@
+"""Applies an update rule to a table of parameters, dense or by rows, in one call."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from .. import job_table, threads
+from ..interface import Array, Job, Sweep, UpdateRule
+from .flow import Variable, either, repeat, span, when
+from .memory import Memory
+from .runs import claimed, run
+from .tiles import TILE, Matrix
+from .tracing import launch
+from .update_rules import RULES, Rule, Values
+from .values import WIDTH, Value, as_value, fold_lanes, smaller, spread, where
+
+__all__ = ["update_batch"]
+
+_CHUNK = 1 << 16  # Entries.
+_CLAIMS = 64  # Threads take chunks in about so many turns,
+_MOST_TOGETHER = 8  # but no more than this at once.
+_BYTES_AHEAD = 2048  # How early a stream is asked for.
+_ROWS_AHEAD = 8  # And a scattered row.
+_ROW_BYTES = 512  # How much of that row; the processor follows a longer one by itself.
+_MATRICES = "param", "moment0", "moment1", "moment2"
+_ARRAYS = *_MATRICES, "grad", "scalar", "rows", "order"
+
+
+class _Batch:
+    def __init__(self, jobs: Sequence[Job], grads: Sequence[Array]) -> None:
+        self._owners = jobs, grads  # The table does not keep their memory alive.
+        self._table, self._chunks = job_table.build(jobs, grads, _CHUNK)
+        self._bounds = _bounds(jobs, grads) if numba.config.BOUNDSCHECK else None
+        job = jobs[0]
+        self._dtypes = job.param.dtype, grads[0].dtype
+        arrays = 2 + sum(moment is not None for moment in job.moments)
+        cost = 1 if job.rows is None else 2  # A scattered row costs more than its bytes.
+        self._bytes = sum([grad.nbytes for grad in grads]) * arrays * cost
+
+    def sweep(self, sweep: Sweep) -> Array:
+        form, squares = (sweep.rule, *self._dtypes), np.empty(self._chunks)
+        numbers = sweep.lr, sweep.decay, sweep.scale, *sweep.options
+        arguments = self._table, self._bounds, squares, sweep.advances, sweep.merges, *numbers
+        workers = min(threads.threads_for(self._bytes), self._chunks)
+        launch(_update, form, workers, False, *arguments)
+        if sweep.advances:
+            launch(_update, form, 1, True, *arguments)
+        return squares
+
+
+def update_batch(jobs: Sequence[Job], grads: Sequence[Array]) -> _Batch:
+    return _Batch(jobs, grads)
+
+
+def _bounds(jobs: Sequence[Job], grads: Sequence[Array]) -> Array:
+    """Return the addresses between which each of each job's `_ARRAYS` lies."""
+    arrays = [
+        (job.param, *[*job.moments, None, None, None][:3], grad, job.scalar, job.rows, job.order)
+        for job, grad in zip(jobs, grads, strict=True)
+    ]
+    return np.array([(0, 0) if a is None else byte_bounds(a) for row in arrays for a in row])
+
+
+class _Job:
+    """A row of the table."""
+
+    def __init__(self, table: Memory, bounds: Memory | None, number: Value) -> None:
+        self._words = table + number * len(job_table.FIELDS)
+        self._bounds = bounds and bounds + number * (2 * len(_ARRAYS))
+
+    def __getitem__(self, name: str) -> Value:
+        return self._field(name)[0]
+
+    def array(self, name: str, dtype: Any, is_used: Value | None = None) -> Memory:
+        address = self[name] if is_used is None else where(is_used, self[name], 0)
+        if self._bounds is None:
+            return Memory(address, np.dtype(dtype), (address, address))
+        ends = self._bounds + 2 * _ARRAYS.index(name)
+        return Memory(address, np.dtype(dtype), (ends[0], ends[1]))
+
+    def matrix(self, name: str, dtype: Any, is_used: Value | None = None) -> Matrix:
+        return Matrix(self.array(name, dtype, is_used), self._field(name)[1], self._field(name)[2])
+
+    def _field(self, name: str) -> Memory:
+        return self._words + job_table.FIELDS.index(name)
+
+
+def _update(
+    name: UpdateRule,
+    param_dtype: np.dtype[Any],
+    grad_dtype: np.dtype[Any],
+    ticket: Memory,
+    finishes: Value,
+    table: Memory,
+    bounds: Memory | None,
+    squares: Memory,
+    advances: Value,
+    merges: Value,
+    lr: Value,
+    decay: Value,
+    scale: Value,
+    *options: Value,
+) -> None:
+    """Sweep the chunks. A second call, which `finishes`, advances the scalars that they shared."""
+    rule, number = RULES[name](lr, options), Variable(0)
+    with either(finishes) as (finish, sweep):
+        with finish:
+            for j in span(0, table.size() // len(job_table.FIELDS)):
+                _finish(rule, _Job(table, bounds, j), squares)
+        with sweep:
+            for chunk in _chunks(ticket, squares.size()):
+                with repeat(lambda: chunk >= _end(_Job(table, None, number.get()))):  # noqa: B023
+                    number.set(number.get() + 1)
+                job = _Job(table, bounds, number.get())
+                walk = _Walk(rule, job, param_dtype, grad_dtype, decay, scale, merges)
+                squares[chunk] = walk.update(chunk - job["first_chunk"], advances)
+
+
+def _chunks(ticket: Memory, count: Value) -> Iterator[Value]:
+    """Loop over this thread's chunks. If there are many it takes neighbours, which stream best."""
+    return claimed(ticket, count, smaller(count // _CLAIMS + 1, _MOST_TOGETHER))
+
+
+def _end(job: _Job) -> Value:
+    return job["first_chunk"] + job["chunks"]
+
+
+def _finish(rule: Rule, job: _Job, squares: Memory) -> None:
+    with when(job["per_row"] == 0):
+        total, scalar = Variable(0.0), job.array("scalar", np.float64)
+        for chunk in span(job["first_chunk"], _end(job)):
+            total.set(total.get() + squares[chunk])
+        scalar[0] = rule.advance(scalar[0], total.get())
+
+
+class _Walk:
+    """The loops over one chunk of a job."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        job: _Job,
+        param_dtype: np.dtype[Any],
+        grad_dtype: np.dtype[Any],
+        decay: Value,
+        scale: Value,
+        merges: Value,
+    ) -> None:
+        self.rule, self.job, self.dtype = rule, job, np.promote_types(param_dtype, np.float32)
+        self.decay, self.scale = decay.to(self.dtype), scale.to(self.dtype)
+        self.grad = job.matrix("grad", grad_dtype)
+        self.targets = [
+            job.matrix("param", param_dtype, None if rule.written else decay != 0),
+            *(job.matrix(name, self.dtype) for name in _MATRICES[1 : rule.written]),
+        ]
+        self.rows, self.order = job.array("rows", np.int64), job.array("order", np.int64)
+        self.height, self.is_sparse = job["height"], merges & (job["rows"] != 0)
+        self.squares = Variable(spread(0.0))
+
+    def update(self, chunk: Value, advances: Value) -> Value:
+        """Update the job's chunk of this number, and return its `S`."""
+        job, rule, total = self.job, self.rule, Variable(0.0)
+        height, width, per_row = job["chunk_height"], job["chunk_width"], job["per_row"] != 0
+        across = (job["width"] - 1) // width + 1
+        top, start = chunk // across * height, chunk % across * width
+        bottom, stop = smaller(top + height, self.height), smaller(start + width, job["width"])
+        sharing = where(per_row, 1, bottom - top)  # How many rows have the same scalar.
+        for first in span(top, bottom, sharing):
+            row, is_first = self._row(first)
+            with when(is_first | ~per_row):
+                scalar = job.array("scalar", np.float64) + where(per_row, row, 0)
+                coefficients = [c.to(self.dtype) for c in rule.prepare(scalar[0])]
+                self.squares.set(spread(0.0))
+                for place in span(first, first + sharing):
+                    self._update_place(coefficients, place, start, stop)
+                squares = fold_lanes(operator.add, self.squares.get())
+                total.set(total.get() + squares)
+                with when(per_row & advances):
+                    scalar[0] = rule.advance(scalar[0], squares)
+        return total.get()
+
+    def _row(self, place: Value) -> tuple[Value, Value]:
+        """Return the row at a place in the job, and whether no earlier place has it."""
+        row, is_first = Variable(place), Variable(True)
+        with when(self.is_sparse):
+            row.set(self.rows[place])
+            with when(place > 0):
+                is_first.set(self.rows[place - 1] != row.get())
+        return row.get(), is_first.get()
+
+    def _update_place(self, coefficients: Values, place: Value, start: Value, stop: Value) -> None:
+        """Update some columns of a row. Its first place takes all its gradients."""
+        (row, is_first), source, end = self._row(place), Variable(place), Variable(place + 1)
+        with when(is_first):
+            with when(self.is_sparse):
+                self._ask_for(smaller(place + _ROWS_AHEAD, self.height - 1), start, stop)
+                source.set(self.order[place])
+                last = self.height - 1
+                with repeat(
+                    lambda: (end.get() <= last) & (self.rows[smaller(end.get(), last)] == row)
+                ):
+                    end.set(end.get() + 1)
+            gaps = (matrix.has_gaps for matrix in (self.grad, *self.targets))
+            step = where(functools.reduce(operator.or_, gaps, end.get() > place + 1), TILE, stop)
+            for column in span(start, stop, step):
+                count = smaller(step, stop - column)
+                grads = self.grad.gather(self.grad.at(source.get(), column), count)
+                if self.grad.first.dtype == self.dtype:  # A sparse gradient is never float16.
+                    grads = self._merged(grads, place + 1, end.get(), column, count)
+                homes = [(matrix, matrix.at(row, column)) for matrix in self.targets]
+                targets = [matrix.gather(home, count) for matrix, home in homes]
+                self._stream(coefficients, grads, targets, count)
+                for matrix, home in homes[: self.rule.written]:
+                    matrix.scatter(home, count)
+
+    def _ask_for(self, place: Value, start: Value, stop: Value) -> None:
+        """Start fetching a scattered row of the targets, and the row of its gradient."""
+        firsts = [matrix.at(self.rows[place], start) for matrix in self.targets]
+        firsts.append(self.grad.at(self.order[place], start))
+        line = 64 // self.dtype.itemsize
+        count = smaller(stop - start, _ROW_BYTES // self.dtype.itemsize)
+        for at in span(0, count + (line - 1), line):
+            for matrix, first in zip([*self.targets, self.grad], firsts, strict=True):
+                with when(matrix.exists):
+                    (first + smaller(at, count - 1)).prefetch(1)
+
+    def _merged(
+        self, grads: Memory, first: Value, end: Value, column: Value, count: Value
+    ) -> Memory:
+        """Return where the sum lies of `grads` and of the gradients at these further places."""
+        sums = Memory.on_stack(self.dtype, TILE)
+        for place in span(first - 1, where(first < end, end, 0)):
+            more = self.grad.gather(self.grad.at(self.order[place], column), count)
+            for at in span(0, count, WIDTH):
+                lanes = (more + at).load(count=count - at)
+                sums[at] = where(place < first, lanes, (sums + at).load() + lanes)
+        return grads.unless(first < end, sums)
+
+    def _stream(
+        self, coefficients: Values, grads: Memory, targets: Sequence[Memory], size: Value
+    ) -> None:
+        """Update entries that lie side by side."""
+        pairs = list(zip(self.targets, targets, strict=True))
+        for at, count in run(as_value(0), size):
+            soon = smaller(at + _BYTES_AHEAD // self.dtype.itemsize, size - 1)
+            old = [Variable(spread(self.dtype.type(0))) for _ in pairs]
+            for variable, (matrix, target) in zip(old, pairs, strict=True):
+                with when(matrix.exists):
+                    variable.set((target + at).load(count=count))
+                    (target + soon).prefetch(WIDTH if count is None else 0)
+            (grads + soon).prefetch(WIDTH if count is None else 0)
+            param, *moments = (variable.get() for variable in old)
+            grad = self.scale * (grads + at).load(count=count)
+            grad = where(self.decay != 0, grad + self.decay * param, grad)
+            if self.rule.uses_squares:
+                wide = grad.to(np.float64)
+                self.squares.set(self.squares.get() + wide * wide)
+            new = self.rule.apply(coefficients, param, grad, *moments)
+            for lanes, (matrix, target) in zip(new, pairs[: self.rule.written], strict=True):
+                with when(matrix.exists):
+                    (target + at).store(lanes, count)

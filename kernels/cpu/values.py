@@ -1,0 +1,216 @@
+"""Numbers whose arithmetic writes a kernel's instructions, one number or 16 lanes at a time.
+
+Left to vectorise a masked loop itself, LLVM spends twice the instructions and runs short rows one
+entry at a time. With explicit lanes the order of every sum is also ours, whatever the CPU: LLVM
+only splits them into the registers that it has. See `tracing` for how such a kernel is run.
+"""
+
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+WIDTH = 16
+
+current = SimpleNamespace(context=None, builder=None)
+"""Where instructions go. Numba compiles under a lock, so there is one such place."""
+
+Number: TypeAlias = "Value | float | np.generic"
+_Operator: TypeAlias = Callable[["Value", Number], "Value"]
+
+
+def llvm_type(dtype: np.dtype[Any], lanes: int | None = None) -> Any:
+    if dtype.kind == "f":
+        element = ir.DoubleType() if dtype.itemsize == 8 else ir.FloatType()
+    else:
+        element = ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
+    return element if lanes is None else ir.VectorType(element, lanes)
+
+
+def _arithmetic(real: str, signed: str, unsigned: str = "") -> _Operator:
+    def operate(left: Number, right: Number) -> "Value":
+        a, b = _alike(left, right)
+        name = {"f": real, "i": signed}.get(a.dtype.kind, unsigned or signed)
+        flags = ["contract"] if a.dtype.kind == "f" else []  # A product may fuse with a sum.
+        return Value(getattr(current.builder, name)(a.llvm, b.llvm, flags=flags), a.dtype)
+
+    return operate
+
+
+def _reflected(operate: Callable[[Any, Any], "Value"]) -> _Operator:
+    return lambda right, left: operate(left, right)
+
+
+def _comparison(symbol: str) -> _Operator:
+    def compare(left: "Value", right: Number) -> "Value":
+        a, b = _alike(left, right)
+        real = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
+        name = {"f": real, "i": "icmp_signed"}.get(a.dtype.kind, "icmp_unsigned")
+        return Value(getattr(current.builder, name)(symbol, a.llvm, b.llvm), bool)
+
+    return compare
+
+
+class Value:
+    """A scalar or lanes. They broadcast and promote as in NumPy, but `//` and `%` truncate."""
+
+    __array_ufunc__ = None  # NumPy's scalars then leave their operators to this class.
+
+    def __init__(self, llvm: Any, dtype: Any) -> None:
+        self.llvm = llvm
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.lanes: int | None = getattr(llvm.type, "count", None)
+
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __sub__ = _arithmetic("fsub", "sub")
+    __rsub__ = _reflected(__sub__)
+    __truediv__ = _arithmetic("fdiv", "")
+    __rtruediv__ = _reflected(__truediv__)
+    __floordiv__ = _arithmetic("", "sdiv")
+    __mod__ = _arithmetic("", "srem")
+    __and__ = _arithmetic("", "and_")
+    __or__ = _arithmetic("", "or_")
+    __xor__ = _arithmetic("", "xor")
+    __lshift__ = _arithmetic("", "shl")
+    __rshift__ = _arithmetic("", "ashr", "lshr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    __eq__: _Operator = _comparison("==")  # type: ignore[assignment]
+    __ne__: _Operator = _comparison("!=")  # type: ignore[assignment]
+
+    def __invert__(self) -> "Value":
+        return Value(current.builder.not_(self.llvm), self.dtype)
+
+    def __abs__(self) -> "Value":
+        return call("fabs", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A traced value is not known until the kernel runs; use where or when.")
+
+    def to(self, dtype: Any) -> "Value":
+        """Convert as `astype` does."""
+        old, new = self.dtype, np.dtype(dtype)
+        if new.kind == "b" and old.kind != "b":
+            return self != 0
+        if old.kind == new.kind == "f":
+            name = "fpext" if new.itemsize > old.itemsize else "fptrunc"
+            if name == "fpext" and self.lanes:
+                self = fence(self)
+        elif "f" in (old.kind, new.kind):
+            name = {"f": "fptosi", "i": "sitofp"}.get(old.kind, "uitofp")
+        elif new.itemsize < old.itemsize:
+            name = "trunc"
+        else:
+            name = "sext" if old.kind == "i" else "zext"
+        return Value(getattr(current.builder, name)(self.llvm, llvm_type(new, self.lanes)), new)
+
+    def view(self, dtype: Any) -> "Value":
+        """Read the same bits as another type of that size."""
+        kind = llvm_type(np.dtype(dtype), self.lanes)
+        return Value(current.builder.bitcast(self.llvm, kind), dtype)
+
+
+def as_value(number: Number, dtype: Any = None) -> Value:
+    if isinstance(number, Value):
+        return number if dtype is None else number.to(dtype)
+    constant = np.asarray(number, dtype)
+    return Value(llvm_type(constant.dtype)(constant.item()), constant.dtype)
+
+
+def _alike(*numbers: Number) -> list[Value]:
+    dtype = np.result_type(*(n.dtype if isinstance(n, Value) else n for n in numbers))
+    values = [as_value(number, dtype) for number in numbers]
+    lanes = max(value.lanes or 0 for value in values)
+    return [spread(value, lanes) for value in values] if lanes else values
+
+
+def spread(number: Number, lanes: int = WIDTH) -> Value:
+    """Return lanes that all hold a scalar. Lanes stay as they are."""
+    value = as_value(number)
+    if value.lanes:
+        return value
+    empty = llvm_type(value.dtype, 1)(ir.Undefined)
+    one = Value(current.builder.insert_element(empty, value.llvm, cgutils.int32_t(0)), value.dtype)
+    return shuffle(one, one, [0] * lanes)
+
+
+def zeros_like(value: Value) -> Value:
+    return Value(value.llvm.type(None), value.dtype)
+
+
+def lane_numbers(numbers: Iterable[int] = range(WIDTH)) -> Value:
+    """Return lanes of int32 constants."""
+    elements = [cgutils.int32_t(number) for number in numbers]
+    return Value(ir.VectorType(cgutils.int32_t, len(elements))(elements), np.int32)
+
+
+def shuffle(a: Value, b: Value, order: Iterable[int]) -> Value:
+    """Pick lanes from those of `a` followed by those of `b`."""
+    return Value(current.builder.shuffle_vector(a.llvm, b.llvm, lane_numbers(order).llvm), a.dtype)
+
+
+def fold_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Value:
+    """Combine lanes pairwise into a scalar."""
+    while half := (value.lanes or 0) // 2:
+        value = combine(*(shuffle(value, value, range(i, i + half)) for i in (0, half)))
+    return Value(current.builder.extract_element(value.llvm, cgutils.int32_t(0)), value.dtype)
+
+
+def where(condition: Value, chosen: Number, otherwise: Number) -> Value:
+    """Choose with no branch."""
+    a, b = _alike(chosen, otherwise)
+    if condition.lanes:
+        a, b = spread(a, condition.lanes), spread(b, condition.lanes)
+    return Value(current.builder.select(condition.llvm, a.llvm, b.llvm), a.dtype)
+
+
+def larger(a: Value, b: Number) -> Value:
+    """Return the larger one, or `a` if either is NaN."""
+    return where(a < b, b, a)
+
+
+def smaller(a: Value, b: Number) -> Value:
+    """Return the smaller one, or `a` if either is NaN."""
+    return where(a > b, b, a)
+
+
+def call(name: str, *numbers: Number) -> Value:
+    """Apply one of LLVM's functions of floats, such as sqrt."""
+    values = _alike(*numbers)
+    result = call_llvm(f"{name}.{suffix(values[0])}", values[0].llvm.type, *values)
+    return Value(result, values[0].dtype)
+
+
+# LLVM likes to merge conditions, and to move a choice to where the lanes have another width.
+# Without AVX-512 it must then repack them, which doubles a loop's time. These two prevent that.
+
+
+def fence(value: Value) -> Value:
+    """Return `value`. If it is a float, LLVM cannot look behind it."""
+    return call("arithmetic.fence", value) if value.dtype.kind == "f" else value
+
+
+def opaque(number: int, dtype: Any) -> Value:
+    """Return an integer that LLVM does not know."""
+    signature = ir.FunctionType(cgutils.intp_t, [cgutils.intp_t])
+    with current.builder.goto_entry_block():
+        unknown = current.builder.asm(signature, "", "=r,0", [cgutils.intp_t(number)], False)
+    return Value(unknown, np.int64).to(dtype)
+
+
+def suffix(value: Value) -> str:
+    """Return how the names of LLVM's functions spell the type of `value`."""
+    return f"v{value.lanes}" * bool(value.lanes) + str(llvm_type(value.dtype).intrinsic_name)
+
+
+def call_llvm(name: str, returns: Any, *arguments: Any) -> Any:
+    operands = [a.llvm if isinstance(a, Value) else a for a in arguments]
+    signature = ir.FunctionType(returns, [operand.type for operand in operands])
+    function = cgutils.get_or_insert_function(current.builder.module, signature, f"llvm.{name}")
+    return current.builder.call(function, operands)

@@ -1,0 +1,59 @@
+"""Moving entries and their indices from one layout to another."""
+
+import math
+
+import cupy
+import numpy as np
+
+from ..interface import Array
+from . import grids, loader, plans
+
+_WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
+
+
+def take(values: Array, indices: Array, out: Array) -> None:
+    _move_rows(values, indices, out, None, len(indices))
+
+
+def put(values: Array, indices: Array, out: Array) -> None:
+    _move_rows(values, None, out, indices, len(indices))
+
+
+def _move_rows(
+    values: Array, sources: Array | None, out: Array, targets: Array | None, rows: int
+) -> None:
+    """Copy rows in the widest words that their length and both addresses allow."""
+    row_bytes = values.shape[1] * values.itemsize
+    word = math.gcd(grids.PACK_BYTES, row_bytes, values.data.ptr, out.data.ptr)
+    width = row_bytes // word
+    source = values.data, plans.struct(*plans.indices(sources))
+    target = out.data, plans.struct(*plans.indices(targets))
+    sizes = np.int64(rows * width), np.int64(width)
+    with out.device:
+        grid = (grids.flat_blocks(rows * width, loader.multiprocessors()),)
+        loader.launch("convert.cu", f"move_rows<{_WORDS[word]}>", grid, *source, *target, *sizes)
+
+
+def expand(offsets: Array, labels: Array) -> None:
+    packs = grids.ceil_divide(labels.nbytes, grids.PACK_BYTES)
+    arguments = offsets, np.int64(offsets.size - 1), labels, np.int64(labels.size)
+    with labels.device:
+        grid = (grids.flat_blocks(packs, loader.multiprocessors()),)
+        loader.launch("convert.cu", f"expand<{loader.c_type(labels)}>", grid, *arguments)
+
+
+def sort_labels(labels: Array, offsets: Array, order: Array) -> None:
+    with labels.device:
+        order[...] = cupy.argsort(labels, kind="stable")
+        groups = cupy.arange(offsets.size, dtype=labels.dtype)
+        offsets[...] = cupy.searchsorted(labels[order], groups)
+
+
+def compress(mask: Array, offsets: Array, columns: Array) -> None:
+    blocks = grids.ceil_divide(mask.size, grids.BLOCK * grids.PACK_BYTES)
+    kernel = "convert.cu", f"compress<{loader.c_type(columns)}>", (blocks,)
+    matrix = mask, np.int64(mask.size), np.int64(mask.shape[1])
+    with mask.device:
+        tallies = cupy.empty(blocks * grids.BLOCK // grids.WARP, np.int64)
+        loader.launch(*kernel, *matrix, tallies, None)
+        loader.launch(*kernel, *matrix, tallies.cumsum(), columns)

@@ -1,0 +1,52 @@
+"""What the drivers need to know of a launch, whether it walks slices or segments."""
+
+import functools
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from ..interface import Array, Hidden
+
+_STATE_BYTES = 48  # As in reducers.cuh.
+
+
+class Pieces(NamedTuple):
+    """How to merge the states that teams leave, when several share a slice or a segment."""
+
+    kind: str  # The struct that `layout` is.
+    grid: tuple[int, ...]
+    layout: Array
+    total: int
+    makers: tuple[int, ...]  # The part of the walk's grid that leaves them.
+
+    def states(self, size: int = _STATE_BYTES) -> Any:
+        """Return scratch memory for them."""
+        return cupy.empty(self.total * size, np.uint8).data
+
+
+class Plan(NamedTuple):
+    walk: str  # A struct, with `{entry}` for the type of the values.
+    grid: tuple[int, ...]
+    layout: Array
+    pieces: Pieces | None
+
+
+def address(array: Array | Hidden | None) -> Any:
+    """Return the pointer that a kernel takes for an array with any strides, or for none."""
+    return None if array is None or isinstance(array, Hidden) else array.data
+
+
+def indices(array: Array | None) -> tuple[int, int]:
+    """Return the words of the `Indices` in indices.cuh."""
+    return (0, 0) if array is None else (array.data.ptr, array.itemsize)
+
+
+def struct(*words: int) -> Array:
+    """Return what a kernel takes as a struct that is nothing but 8-byte integers and pointers."""
+    return np.array(words, np.int64).view(_struct_of(len(words)))
+
+
+@functools.cache
+def _struct_of(length: int) -> np.dtype[Any]:
+    return np.dtype([("words", np.int64, (length,))])

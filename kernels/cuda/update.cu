@@ -1,0 +1,222 @@
+// Applies an update rule to a table of parameters, dense or by rows, in one launch. A block takes a
+// chunk, and a team of its threads takes a row. Every block of a job reads the old scalar, so a
+// later launch of `finish` writes the new one; a row's own scalar is written by its team.
+#include "combine.cuh"
+#include "packs.cuh"
+#include "update_rules.cuh"
+
+// These two are mirrored in job_table.py.
+struct Matrix {
+    void* address;  // null if there is none
+    Index row_stride, column_stride;
+
+    template <typename T> __device__ T* entry(Index row, Index column) const {
+        return address ? static_cast<T*>(address) + row * row_stride + column * column_stride
+                       : nullptr;
+    }
+    // Whether every row, from its first column, can be moved in packs.
+    template <typename T> __device__ bool is_packed(Index height) const {
+        return !address || (column_stride == 1 && is_aligned<Pack<T, PACK_WIDTH<T>>>(address) &&
+                            (height == 1 || row_stride % PACK_WIDTH<T> == 0));
+    }
+};
+
+struct Job {
+    Matrix param, moments[3];
+    double* scalar;
+    Index per_row;
+    Matrix grad;
+    const Index *rows, *order;  // null if the gradient is dense
+    Index height, width, chunk_height, chunk_width, chunks, first_chunk;
+};
+
+// And this in update.py.
+struct Sweep {
+    const bool* gate;                        // may be null
+    const double *device_lr, *device_scale;  // null if the host's value holds
+    double host_lr, host_scale, decay;
+    Options options;
+    int advances, merges;
+
+    __device__ bool is_refused() const { return gate && !*gate; }
+    __device__ double lr() const { return device_lr ? *device_lr : host_lr; }
+    __device__ double scale() const { return device_scale ? *device_scale : host_scale; }
+};
+
+struct SumOfSquares {
+    double total = 0;
+
+    template <typename T, int WIDTH> __device__ void add(const Pack<T, WIDTH>& grad) {
+        double fresh = 0;
+        #pragma unroll
+        for (int v = 0; v < WIDTH; ++v) fresh += double(grad.at[v]) * grad.at[v];
+        total += fresh;
+    }
+    __device__ void merge(const SumOfSquares& other) { total += other.total; }
+};
+
+// The type in which entries are computed, and moments kept.
+template <typename P> using Computed = decltype(widen(P()));
+
+// Returns the first position from `low` up to `high` that is past the answer, by bisection.
+template <typename Past> __device__ Index first_past(Index low, Index high, Past is_past) {
+    while (low < high) {
+        const Index middle = (low + high) / 2;
+        if (is_past(middle)) high = middle;
+        else low = middle + 1;
+    }
+    return low;
+}
+
+// A row of the target, and the places in the job that hold its gradients.
+struct Place {
+    Index row, first, end;
+    bool is_sparse = true;
+};
+
+// A row's first place takes all its gradients, so repeated rows cannot race: the rest get none.
+__device__ inline Place place_at(const Job& job, const Sweep& sweep, Index i) {
+    if (!job.rows || !sweep.merges) return {i, i, i + 1, false};
+    const Index row = job.rows[i];
+    if (i > 0 && job.rows[i - 1] == row) return {row, i, i};
+    if (i + 1 == job.height || job.rows[i + 1] != row) return {row, i, i + 1};
+    return {row, i, first_past(i, job.height, [&](Index k) { return job.rows[k] > row; })};
+}
+
+// The compiler cannot tell that an address from the table is in global memory.
+template <int WIDTH, typename T> __device__ Pack<T, WIDTH>& pack_at(T* address) {
+    __builtin_assume(__isGlobal(address));
+    return *reinterpret_cast<Pack<T, WIDTH>*>(address);
+}
+
+// Updates a row's packs of WIDTH entries at `start`, `start + step` ... up to `stop`.
+template <typename P, typename G, int WIDTH, typename Rule, typename T>
+__device__ void update_packs(const Job& job, const Place& place, const Rule& rule, T scale, T decay,
+                             Index start, Index stop, int step, SumOfSquares& squares) {
+    auto along = [](const Matrix& matrix, Index columns) {
+        return WIDTH > 1 ? columns : columns * matrix.column_stride;
+    };
+    P* const params = job.param.entry<P>(place.row, 0);
+    G* const grads = job.grad.entry<G>(place.is_sparse ? job.order[place.first] : place.first, 0);
+    T* kept[3] = {};
+    #pragma unroll
+    for (int m = 0; m < Rule::WRITTEN - 1; ++m) kept[m] = job.moments[m].entry<T>(place.row, 0);
+
+    #pragma unroll 1
+    for (Index column = start; column < stop; column += step) {
+        // All the loads come before any use, so that they wait for memory together.
+        Pack<P, WIDTH> param = {};
+        Pack<T, WIDTH> moments[3] = {}, grad;
+        const Pack<G, WIDTH> first = pack_at<WIDTH>(grads + along(job.grad, column));
+        if (Rule::WRITTEN || decay != 0) param = pack_at<WIDTH>(params + along(job.param, column));
+        #pragma unroll
+        for (int m = 0; m < 3; ++m)
+            if (kept[m]) moments[m] = pack_at<WIDTH>(kept[m] + along(job.moments[m], column));
+        #pragma unroll
+        for (int v = 0; v < WIDTH; ++v) grad.at[v] = widen(first.at[v]);
+        #pragma unroll 2
+        for (Index k = place.first + 1; k < place.end; ++k) {
+            const Pack<G, WIDTH> more = pack_at<WIDTH>(job.grad.entry<G>(job.order[k], column));
+            #pragma unroll
+            for (int v = 0; v < WIDTH; ++v) grad.at[v] += widen(more.at[v]);
+        }
+
+        #pragma unroll
+        for (int v = 0; v < WIDTH; ++v) {
+            T entry = widen(param.at[v]);
+            T own[3] = {moments[0].at[v], moments[1].at[v], moments[2].at[v]};
+            grad.at[v] *= scale;
+            if (decay != 0) grad.at[v] += decay * entry;
+            rule.apply(entry, grad.at[v], own);
+            param.at[v] = P(entry);
+            #pragma unroll
+            for (int m = 0; m < 3; ++m) moments[m].at[v] = own[m];
+        }
+        if (Rule::USES_SQUARES) squares.add(grad);
+
+        if (Rule::WRITTEN) pack_at<WIDTH>(params + along(job.param, column)) = param;
+        #pragma unroll
+        for (int m = 0; m < 3; ++m)
+            if (kept[m]) pack_at<WIDTH>(kept[m] + along(job.moments[m], column)) = moments[m];
+    }
+}
+
+template <template <typename> class RuleOf, typename P, typename G>
+__global__ void __launch_bounds__(BLOCK, 2)
+    update(const Job* __restrict__ jobs, Index count, const Sweep sweep,
+           double* __restrict__ partials) {
+    using T = Computed<P>;
+    using Rule = RuleOf<T>;
+    // Registers let few threads run at once, so each keeps two 16-byte loads of an array in flight.
+    constexpr int WIDTH = 2 * PACK_WIDTH<T>;
+    if (sweep.is_refused()) return;
+    // In shared memory, the job costs no registers.
+    __shared__ Job job;
+    if (threadIdx.x < sizeof(Job) / sizeof(Index)) {
+        auto is_later = [&](Index j) { return jobs[j].first_chunk > blockIdx.x; };
+        const Job* own = jobs + first_past(1, count, is_later) - 1;
+        reinterpret_cast<Index*>(&job)[threadIdx.x] =
+            reinterpret_cast<const Index*>(own)[threadIdx.x];
+    }
+    __syncthreads();
+    const unsigned chunk = blockIdx.x - job.first_chunk;
+    const unsigned across = (job.width - 1) / job.chunk_width + 1;
+    const Index top = chunk / across * job.chunk_height, start = chunk % across * job.chunk_width;
+    const Index bottom = min(top + job.chunk_height, job.height);
+    const Index stop = min(start + job.chunk_width, job.width);
+    const Index rows = job.rows ? 2 : job.height;  // A sparse job may name any row.
+    bool is_packed = job.param.is_packed<P>(rows) && job.grad.is_packed<G>(rows);
+    #pragma unroll
+    for (int m = 0; m < Rule::WRITTEN - 1; ++m) is_packed &= job.moments[m].is_packed<T>(rows);
+    const Index middle = is_packed ? stop - (stop - start) % WIDTH : start;
+    int lanes = 1;
+    while (lanes < BLOCK && lanes * (is_packed ? WIDTH : 1) < stop - start) lanes *= 2;
+    const int team = threadIdx.x / lanes, lane = threadIdx.x % lanes;
+
+    const double lr = sweep.lr();
+    const T scale = sweep.scale(), decay = sweep.decay;
+    Rule rule(job.per_row ? 1 : *job.scalar, lr, sweep.options);
+    SumOfSquares squares, of_rows;
+    #pragma unroll 1
+    for (Index first = top; first < bottom; first += BLOCK / lanes) {
+        const Place place = first + team < bottom ? place_at(job, sweep, first + team) : Place{};
+        const bool has_work = place.first < place.end;
+        double scalar = 0;
+        if (has_work) {
+            if (job.per_row) rule = Rule(scalar = job.scalar[place.row], lr, sweep.options);
+            update_packs<P, G, WIDTH>(job, place, rule, scale, decay, start + lane * WIDTH, middle,
+                                      lanes * WIDTH, squares);
+            update_packs<P, G, 1>(job, place, rule, scale, decay, middle + lane, stop, lanes,
+                                  squares);
+        }
+        if (job.per_row) {
+            of_rows.merge(squares);
+            combine(squares, 1, lanes);
+            __syncthreads();  // The whole team has read the scalar.
+            if (has_work && lane == 0 && sweep.advances)
+                job.scalar[place.row] = Rule::advance(scalar, lr, sweep.options, squares.total);
+            squares = {};
+        }
+    }
+    if (!Rule::USES_SQUARES) return;
+    squares.merge(of_rows);
+    combine(squares, 1, BLOCK);
+    if (threadIdx.x == 0) partials[blockIdx.x] = squares.total;
+}
+
+// Runs a block for each job.
+template <template <typename> class RuleOf>
+__global__ void __launch_bounds__(BLOCK)
+    finish(const Job* __restrict__ jobs, const Sweep sweep, const double* __restrict__ partials) {
+    using Rule = RuleOf<double>;
+    const Job& job = jobs[blockIdx.x];
+    if (sweep.is_refused() || job.per_row) return;
+    SumOfSquares squares;
+    if (Rule::USES_SQUARES) {
+        for (Index i = threadIdx.x; i < job.chunks; i += BLOCK)
+            squares.total += partials[job.first_chunk + i];
+        combine(squares, 1, BLOCK);
+    }
+    if (threadIdx.x == 0)
+        *job.scalar = Rule::advance(*job.scalar, sweep.lr(), sweep.options, squares.total);
+}

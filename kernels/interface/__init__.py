@@ -1,0 +1,27 @@
+"""What a backend's kernels provide, and the canonical form in which they get their arrays.
+
+Kernels check nothing. Every array that reaches one is aligned, in native byte order, not empty,
+and lives where the kernel runs; inputs do not overlap outputs.
+"""
+
+from typing import Protocol
+
+from .arrays import Array as Array
+from .arrays import address as address
+from .layers import *
+from .layers import LayerKernels
+from .noise import NoiseKernels
+from .noise import Stream as Stream
+from .reduce import *
+from .reduce import ReduceKernels
+from .sparse import *
+from .sparse import SparseKernels
+from .update import *
+from .update import UpdateKernels
+
+
+class Kernels(LayerKernels, NoiseKernels, ReduceKernels, SparseKernels, UpdateKernels, Protocol):
+    """Implemented by the `reference`, `cpu` and `cuda` packages."""
+
+    def outer(self, left: Array, right: Array, out: Array) -> None:
+        """`out[b, i, j] = left[b, i] * right[b, j]`; all C-contiguous, float32 or float64 alike."""

@@ -1,0 +1,113 @@
+"""Kernels over a list of entries that fall into groups, such as the rows of a sparse matrix."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from .arrays import Array
+from .reduce import Hidden, Statistic
+
+
+class Partition(Protocol):
+    """Which of `count` groups, some of them empty, each entry belongs to.
+
+    Its arrays are made on first use and then kept, so a kernel reads only those that it needs.
+    """
+
+    count: int
+
+    is_sorted: bool
+    """Whether the entries already lie group by group."""
+
+    @property
+    def labels(self) -> Array:
+        """Each entry's group, as int32 or int64."""
+
+    @property
+    def sizes(self) -> Array:
+        """How many entries each group has, as int64."""
+
+    @property
+    def order(self) -> Array | None:
+        """The entries group by group and otherwise as they were, as int32 or int64.
+
+        It is None if they are sorted. Otherwise making it, or `offsets`, costs a sort.
+        """
+
+    @property
+    def offsets(self) -> Array:
+        """Where each group starts in that order, and where the last ends, as int64."""
+
+
+class Segments(NamedTuple):
+    """`values` has one row for each entry. A segment is one column of one group's rows.
+
+    `mask` has the shape of `values`, and True means valid.
+    """
+
+    values: Array
+    mask: Array | Hidden
+    partition: Partition
+
+
+class SparseKernels(Protocol):
+    """Every array is C-contiguous. Work is shared out by entries, however they fall into groups.
+
+    The first four mean what their namesakes in `ReduceKernels` do, with segments for slices. Flat
+    arrays list those group by group, arrays of entries have the shape of `values`, and the mask is
+    never NAN.
+    """
+
+    def segment_reduce(
+        self,
+        statistic: Statistic,
+        segments: Segments,
+        out: Array,
+        counts: Array | None,
+        fill: np.generic,
+        ddof: float,
+    ) -> None:
+        """A position is the number of a row of `values`."""
+
+    def segment_reduce_gradient(
+        self, statistic: Statistic, segments: Segments, grad: Array, out: Array, ddof: float
+    ) -> None: ...
+
+    def segment_softmax(self, segments: Segments, out: Array, log: bool, fill: float) -> None: ...
+
+    def segment_softmax_gradient(
+        self, segments: Segments, grad: Array, out: Array, log: bool
+    ) -> None: ...
+
+    # Products, of arrays that are all float32, all float64 or all int64.
+
+    def sampled_product(
+        self, left: Array, rows: Partition, right: Array, columns: Partition, out: Array
+    ) -> None:
+        """For each entry, write the dot product of its group's row in `left` and in `right`."""
+
+    def sparse_product(
+        self, values: Array, rows: Partition, dense: Array, columns: Partition, out: Array
+    ) -> None:
+        """Write to each row of `out` a sum over its group in `rows`, which may be empty.
+
+        An entry's term is its value, in flat `values`, times its `columns` group's row of `dense`.
+        """
+
+    # Conversions. Values are matrices of unsigned integers, whatever their bits mean; indices are
+    # flat, in range, and int32 or int64; offsets are int64.
+
+    def take(self, values: Array, indices: Array, out: Array) -> None:
+        """`out[i] = values[indices[i]]`."""
+
+    def put(self, values: Array, indices: Array, out: Array) -> None:
+        """`out[indices[i]] = values[i]`. No index repeats."""
+
+    def expand(self, offsets: Array, labels: Array) -> None:
+        """`labels[offsets[g] : offsets[g + 1]] = g`."""
+
+    def sort_labels(self, labels: Array, offsets: Array, order: Array) -> None:
+        """Write the `offsets` and the `order` of the partition that has these labels."""
+
+    def compress(self, mask: Array, offsets: Array, columns: Array) -> None:
+        """Write where each row of a boolean matrix holds to `columns`, from that row's offset."""

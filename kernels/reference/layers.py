@@ -1,0 +1,17 @@
+"""The kernels behind the layers of a network."""
+
+from .activate import activate
+from .convolve import convolve
+from .dropout import dropout
+from .standardize import standardize, standardize_gradient
+from .windows import window_max, window_sum
+
+__all__ = [
+    "activate",
+    "convolve",
+    "dropout",
+    "standardize",
+    "standardize_gradient",
+    "window_max",
+    "window_sum",
+]

@@ -1,0 +1,62 @@
+"""The kernels that move entries between layouts, against NumPy's indexing and sorting."""
+
+import numpy as np
+import pytest
+
+from fastgrad.backend import gather
+from fastgrad.backend.choice import kernels_for
+from tests.kernels.groups import LENGTHS, labels_of
+from tests.support import assert_equal, get, put
+
+each_index_type = pytest.mark.parametrize("index", [np.int32, np.int64])
+
+
+def offsets_of(lengths):
+    return np.cumsum([0, *lengths], dtype=np.int64)
+
+
+@pytest.mark.parametrize("shape", [(1,), (70_001,), (300, 3), (50, 2, 35)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "index"),
+    [(np.int8, np.int32), (np.float16, np.int64), (np.float32, np.int32), (np.float64, np.int64)],
+)
+def test_take_and_put_copy_any_bits(rng, shape, dtype, index):
+    values = np.frombuffer(rng.bytes(np.prod(shape) * np.dtype(dtype).itemsize), dtype)
+    values = values.reshape(shape)
+    picks = rng.integers(len(values), size=len(values) + 9).astype(index)
+    assert get(gather.take(put(values), put(picks))).tobytes() == values[picks].tobytes()
+
+    want = np.ones((len(picks), *shape[1:]), dtype)
+    places = rng.permutation(len(want))[: len(values)].astype(index)
+    result = gather.put(put(values), put(places), put(want))
+    want[places] = values
+    assert get(result).tobytes() == want.tobytes()
+
+
+@each_index_type
+@pytest.mark.parametrize("name", LENGTHS)
+def test_expand(rng, name, index):
+    want = labels_of(rng, LENGTHS[name], True)
+    labels = put(np.full(len(want), -1, index))
+    kernels_for(labels).expand(put(offsets_of(LENGTHS[name])), labels)
+    assert_equal(labels, want)
+
+
+@each_index_type
+@pytest.mark.parametrize("lengths", [*LENGTHS.values(), [90_000, 0, 7, 70_000]], ids=len)
+def test_sort_labels_keeps_the_order_within_a_group(rng, lengths, index):
+    labels = labels_of(rng, lengths, False).astype(index)
+    offsets, order = put(np.zeros(len(lengths) + 1, np.int64)), put(np.full_like(labels, -1))
+    kernels_for(order).sort_labels(put(labels), offsets, order)
+    assert_equal(offsets, offsets_of(lengths))
+    assert_equal(order, np.argsort(labels, kind="stable"))
+
+
+@each_index_type
+@pytest.mark.parametrize("shape", [(1, 1), (300, 7), (40, 333), (2, 70_001)], ids=str)
+def test_compress(rng, shape, index):
+    mask = rng.random(shape) < rng.choice([0, 0.02, 0.5, 1], (shape[0], 1))
+    mask[-1, -1] = True
+    columns = put(np.full(mask.sum(), -1, index))
+    kernels_for(columns).compress(put(mask), put(offsets_of(mask.sum(1))), columns)
+    assert_equal(columns, np.nonzero(mask)[1])

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from fastgrad.backend.norms import Norm, standardize, standardize_gradient
+from tests.support import assert_close, assert_equal, get, put
+
+# Samples, groups, the channels of a group, and pixels.
+SIZES = [(1, 1, 1, 1), (300, 1, 5, 1), (7, 1, 16, 1), (40, 1, 517, 1), (2, 1, 20001, 1)]
+SIZES += [(70, 9, 2, 1), (3, 19, 1, 40), (7, 5, 4, 9), (2, 3, 8, 33), (5, 7, 3, 6), (2, 2, 35, 4)]
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_groups_and_their_gradients_are_right_to_rounding(
+    rng, sizes, dtype, centred, channels_last
+):
+    # With few bits the mean is the same in any order, whose rounding a small variance magnifies.
+    x, grad = np.round(rng.normal(3, 2, (2, *sizes)) * 1024) / 1024
+    weight, bias = np.round(rng.normal(size=(2, *sizes[1:3], 1)) * 8) / 8
+
+    def mean(values):
+        return values.mean((2, 3), keepdims=True)
+
+    def merged(values):
+        return values.reshape(*values.shape[:-3], -1, values.shape[-1])
+
+    def given(values):
+        values = merged(values).astype(dtype)
+        return put(values.mT.copy()).swapaxes(-1, -2) if channels_last else put(values)
+
+    deviations, g = x - centred * mean(x), grad * weight
+    scale = (mean(deviations**2) + 0.01) ** -0.5
+    y, tolerance = deviations * scale, 16 * np.finfo(dtype).eps
+    arguments = Norm(sizes[1], 0.01, centred), merged(weight).shape, given(x), given(weight)
+    result = standardize(*arguments, given(bias))
+    assert result.dtype == dtype
+    assert_close(result, merged(y * weight + bias), tolerance, tolerance)
+
+    part, *sums = standardize_gradient(*arguments, given(grad))
+    expected = scale * (g - centred * mean(g) - y * mean(g * y))
+    assert_close(part, merged(expected), tolerance, 8 * tolerance)
+    for found, terms in zip(sums, (merged(grad * y), merged(grad)), strict=True):
+        bound = tolerance * abs(terms).sum((0, 2)).max()
+        assert_close(get(found).sum((0, 2), float), terms.sum((0, 2)), 0, bound)
+
+
+def test_huge_values_do_not_overflow_and_nan_stays_in_its_group():
+    x = put(np.float32([[3e38, -3e38, 1, np.nan, 0, 2]] * 2))
+    assert_close(
+        standardize(Norm(3, 0.0, True), (6,), x, 1, 0), [[1, -1, np.nan, np.nan, -1, 1]] * 2
+    )
+
+
+def test_the_number_of_threads_changes_no_bit(rng, monkeypatch):
+    monkeypatch.setattr("fastgrad.kernels.threads.SERIAL_BYTES", 1024)
+    x, grad = (put(values) for values in rng.standard_normal((2, 200, 300), np.float32))
+    found = []
+    for threads in (1, 3):
+        monkeypatch.setattr("fastgrad.kernels.threads._limit", threads)
+        found.append(standardize_gradient(Norm(1, 0.1, True), (300,), x, 1, grad))
+    for first, second in zip(*found, strict=True):
+        assert_equal(first, get(second))

@@ -1,0 +1,217 @@
+"""The generic tests of masks and layouts: each runs for every row that takes them."""
+
+import numpy as np
+import pytest
+
+import fastgrad as fg
+from tests.ops import table_numpy
+from tests.ops.table import (
+    ACTIVATIONS,
+    DIFFERENTIABLE,
+    ELEMENTWISE,
+    LABELLED,
+    MOVEMENT,
+    PRODUCTS,
+    REDUCTIONS,
+)
+from tests.support import (
+    assert_close,
+    assert_equal,
+    assert_second_derivatives,
+    in_layout,
+    values_and_mask,
+)
+
+
+def without(rows, *prefixes):
+    return [row for row in rows if not row.name.startswith(prefixes)]
+
+
+MATRIX_PRODUCTS = without(PRODUCTS, "einsum", "dot: stacks")
+MOVERS = [*without(MOVEMENT, "assignment", "broadcast_to: shared"), *table_numpy.MOVERS]
+MASKED = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *MATRIX_PRODUCTS, *MOVERS, *table_numpy.MASKED]
+NOT_BY_ROWS = ("slices", "new axis", "scalar", "arrays apart", "boolean")
+DENSE_ONLY = ("diagonal", *(f"indexing: {label}" for label in NOT_BY_ROWS), "ravel: strided")
+SPARSE = without(MASKED, *DENSE_ONLY, *table_numpy.DENSE_ONLY)
+POISONS = (np.nan, np.inf, -np.inf, 1e308, -1e308, 0)
+
+
+def draw_masks(rng, arrays, every):
+    """Return a mask for the first input, or for all. Inputs of one shape share theirs."""
+    by_shape = {a.shape: np.asarray(rng.random(a.shape) < 0.6) for a in arrays}
+    if arrays[0].ndim > 1:
+        by_shape[arrays[0].shape][1:2] = False  # An empty slice.
+    return [by_shape[a.shape] if every or not i else None for i, a in enumerate(arrays)]
+
+
+def poisoned(rng, array, mask):
+    if mask is None:
+        return array
+    poisons = POISONS if array.dtype.kind == "f" else (-1, 0, 2**62)
+    return np.where(mask, array, rng.choice(poisons, array.shape))
+
+
+def outcome(row, leaves):
+    """Return the valid values, the mask, and the gradients of a weighted sum."""
+    result = row.ours(*leaves)
+    if result.requires_grad:
+        result.backward(np.cos(np.arange(result.size)).reshape(result.shape))
+    gradients = [leaf.gradient() for leaf in leaves if leaf.requires_grad and result.requires_grad]
+    return [*values_and_mask(result), *gradients]
+
+
+def leaves_of(arrays, masks, layout="strided", stored=None):
+    return [
+        in_layout(
+            "strided" if mask is None else layout,
+            array,
+            mask,
+            None if mask is None or stored is None else mask | stored(mask.shape),
+            requires_grad=array.dtype.kind == "f",
+        )
+        for array, mask in zip(arrays, masks, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("row", [*MASKED, *ACTIVATIONS], ids=str)
+@pytest.mark.parametrize("every", [False, True], ids=["first", "all"])
+def test_hidden_values_change_no_value_no_gradient_and_no_warning(rng, row, every):
+    arrays = row.inputs(rng)
+    masks = draw_masks(rng, arrays, every)
+    expected = outcome(row, leaves_of(arrays, masks))
+    for _ in range(2):
+        spoiled = [poisoned(rng, *pair) for pair in zip(arrays, masks, strict=True)]
+        for pair in zip(outcome(row, leaves_of(spoiled, masks)), expected, strict=True):
+            assert_equal(*pair)
+    for gradient, mask in zip(expected[2:], masks, strict=False):
+        assert mask is None or not gradient[~mask].any()
+
+
+@pytest.mark.parametrize("row", [*ELEMENTWISE, *ACTIVATIONS, *MOVERS], ids=str)
+def test_entries_keep_their_value_and_validity(rng, row):
+    arrays = row.inputs(rng)
+    masks = draw_masks(rng, arrays, every=True)
+    values, valid = outcome(row, leaves_of(arrays, masks))[:2]
+    if row in MOVERS or row.name == "where":
+        expected = ~row.reference(*map(np.logical_not, masks)).astype(bool)  # Zeros are valid.
+    else:
+        expected = np.logical_and.reduce(np.broadcast_arrays(*masks))
+    assert_equal(valid, expected)
+    assert_close(values, np.where(valid, row.reference(*arrays), 0))
+
+
+@pytest.mark.parametrize("row", without(MATRIX_PRODUCTS, "linear"), ids=str)
+@pytest.mark.parametrize("every", [False, True], ids=["first", "all"])
+def test_products_skip_hidden_terms(rng, row, every):
+    arrays = row.inputs(rng)
+    masks = draw_masks(rng, arrays, every)
+    values, valid = outcome(row, leaves_of(arrays, masks))[:2]
+    ones = [np.ones(a.shape) if m is None else 1.0 * m for a, m in zip(arrays, masks, strict=True)]
+    assert_equal(valid, row.reference(*ones) > 0)
+    assert_close(values, row.reference(*map(np.multiply, arrays, ones)))
+
+
+@pytest.mark.parametrize("row", [row for row in MASKED if row in DIFFERENTIABLE], ids=str)
+def test_masked_gradient_matches_finite_differences(rng, row):
+    arrays = row.inputs(rng)
+    masks = draw_masks(rng, arrays, every=True)
+    fg.check_grad(lambda *xs: row.ours(*map(fg.as_masked_tensor, xs, masks)), *arrays)
+
+
+@pytest.mark.parametrize("row", [row for row in MASKED if row in DIFFERENTIABLE], ids=str)
+def test_masked_second_derivatives_match_finite_differences(rng, row):
+    arrays = row.inputs(rng)
+    masks = draw_masks(rng, arrays, every=True)
+    holes = [np.where(mask, 0, np.nan) for mask in masks]
+
+    def dense(*xs):
+        return list(map(fg.as_masked_tensor, map(fg.add, xs, holes), masks))
+
+    assert_second_derivatives(lambda *xs: row.ours(*dense(*xs)), arrays)
+    if row in SPARSE and "prod" not in row.name:
+        assert_second_derivatives(
+            lambda *xs: row.ours(*(x.to_sparse() for x in dense(*xs))), arrays
+        )
+
+
+@pytest.mark.parametrize("row", SPARSE, ids=str)
+@pytest.mark.parametrize("case", ["first", "all", "stored False", "no entries"])
+def test_all_layouts_agree(rng, row, case):
+    arrays = row.inputs(rng)
+    masks = draw_masks(rng, arrays, every=case in ("all", "stored False"))
+    if case == "no entries":
+        masks[0] = np.zeros_like(masks[0])
+    if case == "first" and row.domain == (-2.0, 2.0) and arrays[0].size:
+        arrays[0].flat[0], masks[0].flat[0] = 0, True  # A stored zero.
+    stored = (lambda shape: rng.random(shape) < 0.5) if case == "stored False" else None
+    arrays = [poisoned(rng, *pair) for pair in zip(arrays, masks, strict=True)]
+    expected = outcome(row, leaves_of(arrays, masks))
+    for layout in ("sparse_coo", "sparse_csr")[: 1 + (arrays[0].ndim == 2)]:
+        leaves = leaves_of(arrays, masks, layout, stored)
+        for pair in zip(outcome(row, leaves), expected, strict=True):
+            assert_close(*pair)
+        assert leaves[0].grad is None or leaves[0].grad.layout == layout
+
+
+@pytest.mark.parametrize("row", [row for row in MASKED if row not in SPARSE], ids=str)
+def test_what_a_sparse_layout_lacks_points_to_to_dense(rng, row):
+    arrays = row.inputs(rng)
+    with pytest.raises(TypeError, match="to_dense"):
+        row.ours(*leaves_of(arrays, draw_masks(rng, arrays, every=True), "sparse_coo"))
+
+
+@pytest.mark.parametrize("row", SPARSE, ids=str)
+def test_a_plain_sparse_tensor_acts_as_its_dense_form_or_refuses(rng, row):
+    arrays = row.inputs(rng)
+    stored = draw_masks(rng, arrays, every=False)[0]
+    arrays[0] = np.where(stored, arrays[0], 0)
+    leaves, plain = (leaves_of(arrays, [None] * len(arrays)) for _ in range(2))
+    leaves[0] = in_layout("sparse_csr", arrays[0], None, stored, plain[0].requires_grad)
+    with np.errstate(all="ignore"):
+        expected = outcome(row, plain)
+        try:
+            actual = outcome(row, leaves)
+        except TypeError as error:
+            actual = str(error)
+        zeros = np.asarray(row.reference(np.zeros_like(arrays[0]), *arrays[1:]))
+    if isinstance(actual, str):
+        assert "to_dense" in actual
+        assert zeros.any() or row in LABELLED or "cum" in row.name or len(arrays) > 1
+        return
+    if len(expected) > 2:
+        expected[2] = np.where(stored, expected[2], 0)
+    for pair in zip(actual, expected, strict=True):
+        assert_close(*pair)
+
+
+ABSORB_NAN = ("nan", "fmax", "fmin")
+
+
+@pytest.mark.parametrize(
+    "row", without(DIFFERENTIABLE, *ABSORB_NAN, *table_numpy.DEFY_NAN), ids=str
+)
+def test_an_entry_that_no_kept_output_reads_gets_exactly_zero(rng, row):
+    arrays = row.inputs(rng)
+    kept = np.asarray(rng.random(np.shape(row.reference(*arrays))) < 0.3)
+
+    def is_read(index, place):
+        probes = [array.copy() for array in arrays]
+        probes[index][place] = np.nan
+        with fg.no_grad(), np.errstate(all="ignore"):
+            return np.isnan(values_and_mask(row.ours(*map(fg.tensor, probes)))[0])[kept].any()
+
+    def gradients(factors):
+        leaves = [fg.tensor(array, requires_grad=True) for array in arrays]
+        with np.errstate(all="ignore"):
+            result = row.ours(*map(fg.multiply, leaves, factors))
+        fg.as_masked_tensor(result, kept).sum().backward()
+        return [leaf.gradient() for leaf in leaves]
+
+    reads = [
+        np.reshape([is_read(index, place) for place in np.ndindex(array.shape)], array.shape)
+        for index, array in enumerate(arrays)
+    ]
+    spoiled = gradients([np.where(read, 1, np.nan) for read in reads])
+    for actual, expected, read in zip(spoiled, gradients([1] * len(arrays)), reads, strict=True):
+        assert_close(actual, expected)
+        assert not actual[read == 0].any()

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+
+import fastgrad as fg
+from tests.support import assert_close, assert_equal, assert_per_sample
+
+
+def scaled_product(x, y, scale=1):
+    return scale * x * y
+
+
+def its_gradients(grad, out, x, y, scale=1):
+    return grad * scale * y, grad * out / y
+
+
+product = fg.custom_vjp(scaled_product, its_gradients)
+
+
+def test_it_is_an_operation_like_any_other(rng):
+    x, y = rng.normal(size=(2, 3, 2))
+    fg.check_grad(lambda x, y: product(np.sin(x), y, scale=3), x, y)
+    w = fg.tensor([1.0, 2], requires_grad=True)
+    losses = product(x * w, y + w).sum(1)
+    assert_per_sample(fg.per_sample_grads(losses, w), losses, [w])
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [lambda g, out, x: g * (x > 0), lambda g, out, x: g / max(np.linalg.norm(g), 1)],
+    ids=["with zeros", "not linear"],
+)
+def test_per_sample_gradients_pass_a_residual_connection(rng, backward):
+    f, w = fg.custom_vjp(lambda x: x.clip(0), backward), fg.ones((2, 4), requires_grad=True)
+    h = rng.normal(size=(3, 2)) @ (w * rng.normal(size=4))
+    losses = np.sin(f(f(h) + h) * h).sum(1)
+    assert_per_sample(fg.per_sample_grads(losses, w), losses, [w])
+
+
+def test_one_that_mixes_samples_is_named():
+    def centred(x):
+        return x - x.mean(0)
+
+    w = fg.ones(2, requires_grad=True)
+    h = w * np.arange(3)[:, None]
+    losses = (fg.custom_vjp(centred, lambda g, *_: centred(g))(h) + h).sum(1)
+    with pytest.raises(RuntimeError, match="centred mixes samples"):
+        fg.per_sample_grads(losses, w)
+
+
+def test_backward_runs_once_for_each_pass_on_read_only_arrays():
+    seen = []
+    function = fg.custom_vjp(np.add, lambda *arrays: seen.append(arrays) or (arrays[0],) * 2)
+    x = fg.ones(2, requires_grad=True)
+    total = function(x, x)
+    total.backward(retain_graph=True)
+    total.backward([1, 2])
+    assert_equal(x.grad, [4, 6])
+    assert len(seen) == 2
+    assert all(type(array) is np.ndarray and not array.flags.writeable for array in seen[0])
+
+
+def test_a_reused_buffer_does_no_harm():
+    buffer = np.zeros(1)
+    double = fg.custom_vjp(
+        lambda x: np.multiply(x, 2, out=buffer), lambda g, *_: np.multiply(g, 2, out=buffer)
+    )
+    value, gradient = fg.value_and_grad(lambda x: double(x) * double(x + 1))(np.ones(1))
+    assert_close([value[0], gradient[0]], [8, 12])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [lambda x: product(x, x), lambda x: (x * np.ones(2)).to_sparse().prod()],
+)
+def test_what_can_be_differentiated_only_once_says_so(f):
+    assert fg.grad(f)(fg.tensor(3.0, requires_grad=True)).item() == 6
+    with pytest.raises(NotImplementedError, match=r"prod.* can be differentiated only once"):
+        fg.grad(fg.grad(f))(3.0)
+
+
+@pytest.mark.parametrize(
+    ("backward", "error", "phrase"),
+    [
+        (lambda g, *_: g, ValueError, "each of its 2 inputs"),
+        (lambda g, *_: (None, g), RuntimeError, "no gradient for input 0"),
+        (lambda g, *_: (g[:1], g), ValueError, r"shape \(1,\)"),
+    ],
+)
+def test_a_wrong_backward_is_named(backward, error, phrase):
+    x = fg.ones(2, requires_grad=True)
+    with pytest.raises(error, match=phrase):
+        fg.custom_vjp(np.add, backward)(x, np.ones(2)).backward()
+    assert x.grad is None
+
+
+def test_what_would_lose_a_mask_or_a_gradient_is_refused():
+    with pytest.raises(TypeError, match="filled"):
+        product(fg.masked_nan([1.0]), 2)
+    with pytest.raises(TypeError, match="as an input"):
+        fg.custom_vjp(lambda x: x * fg.ones(1, requires_grad=True), len)(1.0)
+    with pytest.raises(TypeError, match="by position"):
+        product(1, 2, scale=fg.ones(1, requires_grad=True))
