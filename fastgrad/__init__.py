@@ -12,6 +12,8 @@ from fastgrad.autograd.mode import no_grad as no_grad
 from fastgrad.backend import get_num_threads as get_num_threads
 from fastgrad.backend import set_num_threads as set_num_threads
 from fastgrad.backend.choice import get_backend as get_backend
+from fastgrad.checkpoint.files import load as load
+from fastgrad.checkpoint.files import save as save
 from fastgrad.nn.expanded import call_for_per_sample_grads as call_for_per_sample_grads
 from fastgrad.per_sample.expanded import ExpandedWeight as ExpandedWeight
 from fastgrad.per_sample.grads import per_sample_grads as per_sample_grads

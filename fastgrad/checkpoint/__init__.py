@@ -1,0 +1,1 @@
+"""Checkpoints: nested state in one safetensors file, with no pickle."""
