@@ -3,6 +3,7 @@
 The public interface is the names here, and those in the modules that are imported first below.
 """
 
+from fastgrad import distributed as distributed
 from fastgrad import linalg as linalg
 from fastgrad import masked as masked
 from fastgrad import nn as nn
