@@ -1,0 +1,34 @@
+"""Checks on the numbers that the guarantee rests on."""
+
+import math
+import numbers
+from typing import Any
+
+
+def real(name: str, value: Any, *, zero: bool = False, below: float = math.inf) -> float:
+    """Return a float that is above 0, or may be `zero`, and is `below` a limit."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
+    number = float(value)
+    if not (0 < number < below or (zero and number == 0)):
+        upper = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(
+            f"{name} must be {'at least' if zero else 'above'} 0 and {upper}, got {value}."
+        )
+    return number
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    """Return an int that is at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")
+    return int(value)
+
+
+def rate(value: Any) -> float:
+    """Return the probability with which a row joins a batch."""
+    if real("sample_rate", value) > 1:
+        raise ValueError(f"sample_rate is batch_size / dataset_size, at most 1, but got {value}.")
+    return float(value)

@@ -1,0 +1,69 @@
+"""What the guarantee rests on: one record more moves the clipped sum by at most `max_norm`."""
+
+import warnings
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastgrad as fg
+from fastgrad.backend import checks
+from fastgrad.nn import functional
+from tests.support import get
+
+STEPS, WIDTH, WORDS = 3, 12, 7
+
+
+def mlp(x, ids, w, b, table):
+    return (fg.tanh(functional.linear(x[:, 0], w, b)) @ table.T).sum(1) ** 2
+
+
+def sequence(x, ids, w, b, table):
+    return (functional.linear(functional.linear(x, w, b).relu(), w) ** 2).sum((1, 2))
+
+
+def tied(x, ids, w, b, table):
+    h = (table[ids] + x) @ w + b
+    return (h @ table.T).logsumexp(2).sum(1)
+
+
+def cancelling(x, ids, w, b, table):
+    """Two nearly equal inputs with opposite gradients, on which a sum of Gram products fails."""
+    pair = np.stack([x[:, 0], x[:, 0] * (1 + 1e-4 * x[:, 1].clip(-1, 1))], 1)
+    h = functional.linear(pair, w)
+    return 1e4 * (h[:, 0] - h[:, 1]).sum(1)
+
+
+def hidden(x, ids, w, b, table):
+    return fg.as_masked_tensor((x @ w + b) ** 2, (x > 0) & (ids[..., None] > 1)).mean((1, 2))
+
+
+@given(
+    model=st.sampled_from([mlp, sequence, tied, cancelling, hidden]),
+    dtype=st.sampled_from([np.float32, np.float64]),
+    others=st.integers(0, 12),
+    scale=st.sampled_from([0, 1e-20, 1e-3, 1, 1e3, 1e8, 1e18, 1e30, np.inf, np.nan]),
+    max_norm=st.sampled_from([1e-3, 1.0, 30.0]),
+    seed=st.integers(0, 2**32),
+)
+def test_one_more_record_moves_the_sum_by_at_most_max_norm(
+    model, dtype, others, scale, max_norm, seed
+):
+    rng = np.random.default_rng(seed)
+    shapes = (WIDTH, WIDTH), (WIDTH,), (WORDS, WIDTH)
+    params = [fg.tensor(rng.normal(size=s).astype(dtype), requires_grad=True) for s in shapes]
+    x = rng.normal(size=(others + 1, STEPS, WIDTH)).astype(dtype)
+    ids, record = rng.integers(WORDS, size=x.shape[:2]), rng.integers(len(x))
+    x[record] *= scale
+
+    def clipped_sum(rows):
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            grads = fg.per_sample_grads(model(x[rows], ids[rows], *params), params)
+            sums = grads.clipped_sum(max_norm)
+            checks.settle()
+        return np.concatenate([get(total).ravel() for total in sums], dtype=np.float64)
+
+    rows = np.arange(len(x))
+    moved = np.linalg.norm(clipped_sum(rows) - clipped_sum(np.delete(rows, record)))
+    # The other samples' gradients are rounded otherwise in a batch of another size.
+    assert moved <= max_norm * (1 + 1000 * len(x) * np.finfo(dtype).eps)
