@@ -3,6 +3,7 @@
 import importlib
 import os
 import platform
+import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +12,22 @@ import fastgrad as fg
 from benchmarks.harness import HEADER
 from fastgrad.backend.choice import _cuda_obstacle
 
-CPU = ("reduce", "wngrad", "outer", "engine", "startup")
+CPU = (
+    "reduce",
+    "reduce_gradient",
+    "shapes",
+    "sparse",
+    "wngrad",
+    "adam",
+    "outer",
+    "layers",
+    "noise",
+    "private",
+    "engine",
+    "value_and_grad",
+    "startup",
+    "scaling",
+)
 PACKAGES = "fastgrad numpy numba torch jax numbagg bottleneck opacus mygrad autograd"
 
 
@@ -33,7 +49,7 @@ def main() -> None:
     names = sys.argv[1:] or [*CPU, "gpu"]
     if unknown := set(names) - {*CPU, "gpu"}:
         sys.exit(f"No benchmark is named {', '.join(unknown)}; choose from {', '.join(CPU)}, gpu.")
-    # Tensors stay on the CPU. The GPU's benchmarks use plain arrays, which run where they live.
+    # A process has one backend, so the GPU's benchmarks get one of their own.
     os.environ["FASTGRAD_BACKEND"] = "cpu"
 
     print(f"{_processor()}, {fg.get_num_threads()} threads, Python {platform.python_version()}")
@@ -44,7 +60,9 @@ def main() -> None:
         for row in importlib.import_module(f"benchmarks.{name}").rows():
             print(row, flush=True)
     if "gpu" in names and not _cuda_obstacle():
-        importlib.import_module("benchmarks.gpu").main()
+        sys.stdout.flush()
+        on_device = {**os.environ, "FASTGRAD_BACKEND": "cuda"}
+        subprocess.run([sys.executable, "-m", "benchmarks.gpu"], env=on_device, check=True)
     elif "gpu" in names:
         print("\nGPU: not run, as CuPy finds no device.")
 

@@ -45,7 +45,7 @@ def _small_operations() -> str:
     )
 
 
-def _fill_and_read(library: object, height: int) -> Callable:
+def fill_and_read(library: object, height: int) -> Callable:
     def gradient() -> object:
         x = library.ones((height, 64), requires_grad=True)
         filled = library.zeros((height, 64))
@@ -57,16 +57,15 @@ def _fill_and_read(library: object, height: int) -> Callable:
     return gradient
 
 
-def _row_by_row() -> Iterator[str]:
-    ours = {f"fastgrad {height}": _fill_and_read(fg, height) for height in (500, 5000)}
-    peers = {"PyTorch": _fill_and_read(torch, 500)} if (torch := peer("torch")) else {}
-    check({**ours, **peers}, np.full(64, 2))
-    times = race({**ours, **peers}, rounds=15, pause=0)
-    few, many = times.pop("fastgrad 500"), times.pop("fastgrad 5000")
-    yield row("fill and read 500 rows of 64 one by one, and backward", few, times, None)
-    yield row("the same for 5,000 rows", many, {"ten times our 500 rows": 10 * few}, 0.8)
+def _row_by_row() -> str:
+    peers = {"PyTorch": fill_and_read(torch, 500)} if (torch := peer("torch")) else {}
+    contenders = {"fastgrad": fill_and_read(fg, 500), **peers}
+    check(contenders, np.full(64, 2))
+    times = race(contenders, rounds=15, pause=0)
+    workload = "fill and read 500 rows of 64 one by one, and backward"
+    return row(workload, times.pop("fastgrad"), times, None)
 
 
 def rows() -> Iterator[str]:
     yield _small_operations()
-    yield from _row_by_row()
+    yield _row_by_row()

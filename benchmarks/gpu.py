@@ -1,4 +1,7 @@
-"""Times the public calls on a GPU, beside PyTorch, plain CuPy and the card's copy bandwidth."""
+"""Times the public calls on a GPU, beside PyTorch, plain CuPy and the card's copy bandwidth.
+
+Tensors must live on the device, so this needs FASTGRAD_BACKEND=cuda.
+"""
 
 import functools
 import statistics
@@ -10,35 +13,12 @@ import cupy
 import numpy as np
 
 import fastgrad as fg
+from benchmarks import gpu_masked, gpu_sparse
+from benchmarks.gpu_workload import Workload
 
 TARGET = 0.8  # Of the copy bandwidth.
 LR, EPSILON = -0.1, 1e-5
 WARM_UP_ROUNDS = 2
-
-
-class Workload(NamedTuple):
-    """Both functions take the arrays and return a tuple; `plain` first takes their library."""
-
-    name: str
-    arrays: tuple[np.ndarray, ...]
-    traffic: int  # The fewest bytes that must be read and written.
-    ours: Callable[..., tuple[Any, ...]]
-    plain: Callable[..., tuple[Any, ...]]
-
-
-def plain_reduction(statistic: str, axis: int, xp: Any, data: Any, mask: Any) -> tuple[Any]:
-    total = xp.where(mask, data, 0).sum(axis, keepdims=True)
-    if statistic == "sum":
-        return (total.squeeze(axis),)
-    count = mask.sum(axis, dtype=data.dtype, keepdims=True)
-    if statistic == "var":
-        deviations = xp.where(mask, data - total / count, 0)
-        total = (deviations * deviations).sum(axis, keepdims=True)
-    return ((total / count).squeeze(axis),)
-
-
-def our_reduction(statistic: str, axis: int, data: Any, mask: Any) -> tuple[Any]:
-    return (getattr(fg.masked, statistic)(data, axis, where=mask),)
 
 
 def plain_wngrad(xp: Any, param: Any, b: Any, grad: Any) -> tuple[Any, Any]:
@@ -59,6 +39,24 @@ def plain_sparse_wngrad(xp: Any, param: Any, b: Any, rows: Any, grad: Any) -> tu
     return param, b
 
 
+def plain_adam(xp: Any, param: Any, mean: Any, square: Any, step: Any, grad: Any) -> tuple[Any]:
+    step += 1
+    if xp.__name__ == "torch":
+        options = {"lr": -LR, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
+        arrays = [param], [grad], [mean], [square], [], [step[0]]
+        xp._fused_adam_(*arrays, **options, amsgrad=False, maximize=False)
+        return (param,)
+    mean += 0.1 * (grad - mean)
+    square += 0.001 * (grad * grad - square)
+    param += LR / (1 - 0.9**step) * mean / (xp.sqrt(square / (1 - 0.999**step)) + 1e-8)
+    return (param,)
+
+
+def our_adam(param: Any, *arrays: Any) -> tuple[Any]:
+    fg.optim.adam_step(param, *arrays, -LR)
+    return (param,)
+
+
 def workloads(shrink: int) -> Iterator[Workload]:
     """Yield the workloads, with each long axis divided by `shrink` or its square."""
     rng = np.random.default_rng(0)
@@ -69,23 +67,8 @@ def workloads(shrink: int) -> Iterator[Workload]:
     def cut(length: int, times: int = 1) -> int:
         return max(length // shrink**times, 2)
 
-    every = ("sum", "mean", "var")
-    for shape, axis, names in [
-        ((cut(4096), cut(4096)), 1, every),
-        ((cut(4000), cut(4100)), 0, every),
-        ((cut(10**6, 2), 8), 1, every),
-        ((cut(10**6, 2), 8), 0, every),
-        ((cut(10**8, 2),), 0, ("sum",)),
-    ]:
-        data, mask = random(*shape), random(*shape) < 0.5
-        for name in names:
-            yield Workload(
-                f"masked {name}, {' x '.join(map(str, shape))}, axis {axis}",
-                (data, mask),
-                data.nbytes + mask.nbytes + data.nbytes // shape[axis],
-                functools.partial(our_reduction, name, axis),
-                functools.partial(plain_reduction, name, axis),
-            )
+    yield from gpu_masked.workloads(rng, cut)
+    yield from gpu_sparse.workloads(rng, cut)
 
     size, b = cut(2**25, 2), np.ones(1, np.float32)
     yield Workload(
@@ -95,6 +78,10 @@ def workloads(shrink: int) -> Iterator[Workload]:
         lambda *arrays: fg.optim.wngrad(*arrays, LR),
         plain_wngrad,
     )
+
+    state = np.zeros(size, np.float32), random(size), np.full(1, 1000, np.float32)
+    arrays = random(size), *state, random(size)
+    yield Workload(f"Adam, {size}", arrays, 7 * 4 * size, our_adam, plain_adam)
 
     count, height = cut(16_384), cut(2**20, 2)
     yield Workload(
@@ -119,14 +106,17 @@ def checked_calls(workload: Workload, torch: Any, device: str) -> dict[str, Call
     """Return each contender's call, on arrays of its own, once its result has proved right."""
     exact = [a.astype(np.float64) if a.dtype.kind == "f" else a for a in workload.arrays]
     with np.errstate(invalid="ignore"):  # A row of 8 may be hidden entirely.
-        expected = workload.plain(np, *exact)
+        expected = workload.plain(np, *workload.prepare(np, *exact))
+    ours, plain = (workload.prepare(xp, *map(cupy.array, workload.arrays)) for xp in (fg, cupy))
     calls = {
-        "fastgrad": functools.partial(workload.ours, *map(cupy.array, workload.arrays)),
-        "CuPy": functools.partial(workload.plain, cupy, *map(cupy.array, workload.arrays)),
+        "fastgrad": functools.partial(workload.ours, *ours),
+        "CuPy": functools.partial(workload.plain, cupy, *plain),
     }
     if torch is not None:
         tensors = [torch.tensor(array, device=device) for array in workload.arrays]
-        calls["PyTorch"] = functools.partial(workload.plain, torch, *tensors)
+        calls["PyTorch"] = functools.partial(
+            workload.plain, torch, *workload.prepare(torch, *tensors)
+        )
     for name, call in calls.items():
         for result, wanted in zip(call(), expected, strict=True):
             found = result.cpu().numpy() if name == "PyTorch" else result.get()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import fastgrad as fg
+from benchmarks.allocation import allocated
 from benchmarks.harness import Contenders, peer, race, row
 
 LR, EPSILON = -0.01, 1e-5
@@ -67,7 +68,8 @@ def _dense() -> Iterator[str]:
     squares = np.square(grad, dtype=np.float64).sum()
     _check_first_step({**ours, **peers}, LR / (1 + EPSILON) * grad, 1 + squares / (1 + EPSILON))
     times = race({**ours, **peers, **limit})
-    yield row("wngrad, 2²⁵ elements", times["fastgrad"], {p: times[p] for p in peers}, 1.5)
+    workload = allocated("wngrad, 2²⁵ elements", ours["fastgrad"], param.nbytes)
+    yield row(workload, times["fastgrad"], {p: times[p] for p in peers}, 1.5)
     workload = "the same, beside a streaming update"
     yield row(workload, times["fastgrad"], {p: times[p] for p in limit}, 0.85)
 
@@ -91,7 +93,8 @@ def _sparse() -> Iterator[str]:
     expected[batches[0]] += LR / (1 + EPSILON) * grad
     _check_first_step({**ours, **peers}, expected, 1 + np.square(grad, dtype=np.float64).sum())
     times = race({**ours, **peers})
-    yield row("sparse_wngrad, 16,384 rows of 2²⁰ x 64", times.pop("fastgrad"), times, 2)
+    workload = allocated("sparse_wngrad, 16,384 rows of 2²⁰ x 64", ours["fastgrad"], grad.nbytes)
+    yield row(workload, times.pop("fastgrad"), times, 2)
 
 
 def rows() -> Iterator[str]:

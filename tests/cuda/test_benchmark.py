@@ -17,10 +17,17 @@ def test_the_table_has_a_row_for_each_workload(capsys):
     lines = capsys.readouterr().out.splitlines()
     header, _, *rows = (line[2:-2].split(" | ") for line in lines if line.startswith("|"))
     layouts = ["40 x 40, axis 1", "40 x 41, axis 0", "100 x 8, axis 1", "100 x 8, axis 0"]
+    statistics = "sum", "mean", "var", "max", "softmax"
+    on_csr = "row sum", "row max", "row softmax", "column sum"
+    on_csr += "masked_matmul, rank 32", "@ 32 columns"
     assert [row[0] for row in rows] == [
-        *(f"masked {name}, {layout}" for layout in layouts for name in ("sum", "mean", "var")),
+        *(f"masked {name}, {layout}" for layout in layouts for name in statistics),
         "masked sum, 10000, axis 0",
+        *(f"masked {name} and its gradient, {layouts[0]}" for name in ("sum", "var", "softmax")),
+        *(f"CSR {name}, {lengths} rows" for lengths in ("even", "power-law") for name in on_csr),
+        "masked to CSR, 40 x 40",
         "wngrad, 3355",
+        "Adam, 3355",
         "sparse_wngrad, 163 rows of 104 x 64",
         "outer, 2 x 5 x 7",
     ]
@@ -29,6 +36,7 @@ def test_the_table_has_a_row_for_each_workload(capsys):
     assert not_run == {not torch.cuda.is_available()}
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 def test_pytorchs_forms_compute_the_same():
     for workload in gpu.workloads(SHRINK):
         assert "PyTorch" in gpu.checked_calls(workload, torch, "cpu")

@@ -1,0 +1,68 @@
+"""Whether ten times the work takes about ten times the time and the memory.
+
+Results stay under the size from which they get memory that `tracemalloc` cannot see.
+"""
+
+import gc
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+import fastgrad as fg
+from benchmarks.allocation import peak_bytes
+from benchmarks.engine import fill_and_read
+from benchmarks.harness import race
+
+Call = Callable[[], object]
+
+
+def _backward(leaf: fg.Tensor, forward: Callable[[], fg.Tensor]) -> Call:
+    def call() -> None:
+        forward().backward()
+        leaf.grad = None
+
+    return call
+
+
+def _variance(n: int) -> Call:
+    data = np.random.default_rng(0).random((n, 1000), np.float32)
+    x = fg.masked_tensor(data, data < 0.5, requires_grad=True)
+    return _backward(x, lambda: x.var(1))
+
+
+def _softmax(n: int) -> Call:
+    rng = np.random.default_rng(0)
+    data = fg.sparse_coo_tensor(rng.integers(0, n, (2, 20 * n)), rng.random(20 * n, "f4"), (n, n))
+    x = fg.masked_tensor(data.to_sparse_csr(), requires_grad=True)
+    return _backward(x, lambda: x.softmax(1))
+
+
+def _clipping(n: int) -> Call:
+    model = fg.nn.Sequential(fg.nn.Linear(256, 256), fg.nn.Tanh(), fg.nn.Linear(256, 1))
+    x = fg.tensor(np.random.default_rng(0).random((n, 256), np.float32))
+    return lambda: fg.per_sample_grads(model(x)[:, 0] ** 2, model.parameters()).clipped_sum(1)
+
+
+def _update(n: int) -> Call:
+    param, grad, b = np.zeros(n, np.float32), np.ones(n, np.float32), np.ones(1)
+    return lambda: fg.optim.wngrad(param, b, grad, -1.0)
+
+
+WORKLOADS = [
+    ("masked var and backward, {:,} rows of 1,000", _variance, 800),
+    ("CSR softmax and backward, {:,} rows of 20 entries", _softmax, 40_000),
+    ("clipped sum of per-sample gradients, batch {:,}", _clipping, 1000),
+    ("wngrad, {:,} elements", _update, 10**7),
+    ("fill and read {:,} rows one by one, and backward", partial(fill_and_read, fg), 500),
+]
+
+
+def rows() -> Iterator[str]:
+    yield "\n| workload | ms | at ten times the size: time | peak memory |\n|---|---|---|---|"
+    gc.freeze()  # Or the cycle collector's passes would be mostly over the peers' modules.
+    for workload, make, n in WORKLOADS:
+        calls = {"small": make(n), "large": make(10 * n)}
+        small, large = race(calls, rounds=9, turn=0.2).values()
+        few, many = map(peak_bytes, calls.values())
+        yield f"| {workload.format(n)} | {small:.3g} | {large / small:.1f}x | {many / few:.1f}x |"
