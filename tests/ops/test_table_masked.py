@@ -1,5 +1,8 @@
 """The generic tests of masks and layouts: each runs for every row that takes them."""
 
+import dataclasses
+import warnings
+
 import numpy as np
 import pytest
 
@@ -73,18 +76,83 @@ def leaves_of(arrays, masks, layout="strided", stored=None):
     ]
 
 
+def assert_blind_to_hidden_values(rng, row, arrays, masks, leaves=leaves_of):
+    """Return the outcome, which poisons must not change. Any warning fails a test."""
+    expected = outcome(row, leaves_of(arrays, masks))
+    spoiled = [poisoned(rng, *pair) for pair in zip(arrays, masks, strict=True)]
+    for pair in zip(outcome(row, leaves(spoiled, masks)), expected, strict=True):
+        assert_equal(*pair)
+    for gradient, mask in zip(expected[2:], masks, strict=False):
+        assert mask is None or not gradient[~mask].any()
+    return expected
+
+
 @pytest.mark.parametrize("row", [*MASKED, *ACTIVATIONS], ids=str)
 @pytest.mark.parametrize("every", [False, True], ids=["first", "all"])
 def test_hidden_values_change_no_value_no_gradient_and_no_warning(rng, row, every):
     arrays = row.inputs(rng)
     masks = draw_masks(rng, arrays, every)
-    expected = outcome(row, leaves_of(arrays, masks))
     for _ in range(2):
-        spoiled = [poisoned(rng, *pair) for pair in zip(arrays, masks, strict=True)]
-        for pair in zip(outcome(row, leaves_of(spoiled, masks)), expected, strict=True):
-            assert_equal(*pair)
-    for gradient, mask in zip(expected[2:], masks, strict=False):
-        assert mask is None or not gradient[~mask].any()
+        assert_blind_to_hidden_values(rng, row, arrays, masks)
+
+
+ODD_MEMORY = {
+    "read-only": lambda a: np.frombuffer(a.tobytes(), a.dtype).reshape(a.shape),
+    "byte-swapped": lambda a: a.astype(a.dtype.newbyteorder()),
+    "unaligned": lambda a: np.ndarray(a.shape, a.dtype, bytearray(1) + a.tobytes(), offset=1),
+}
+
+
+@pytest.mark.parametrize("row", [*MASKED, *ACTIVATIONS], ids=str)
+@pytest.mark.parametrize("memory", ODD_MEMORY)
+def test_odd_memory_changes_nothing(rng, row, memory):
+    def leaves(arrays, masks):
+        pairs = (map(ODD_MEMORY[memory], pair) for pair in zip(arrays, masks, strict=True))
+        tensors = [fg.as_masked_tensor(*pair) for pair in pairs]
+        return [tensor.requires_grad_(tensor.dtype.kind == "f") for tensor in tensors]
+
+    arrays = row.inputs(rng)
+    assert_blind_to_hidden_values(rng, row, arrays, draw_masks(rng, arrays, every=True), leaves)
+
+
+def shrunk(row):
+    """Yield the row on 0-d inputs, then with all the axes of each length made empty."""
+    yield dataclasses.replace(row, shapes=[()] * len(row.shapes))
+    for length in sorted({n for shape in row.shapes for n in shape}):
+        shapes = [tuple(0 if n == length else n for n in shape) for shape in row.shapes]
+        yield dataclasses.replace(row, shapes=shapes)
+
+
+def numpy_answer(row, arrays):
+    """Return the reference's result, or None if it refuses these shapes."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return np.asarray(row.reference(*arrays))
+    except (ValueError, IndexError, TypeError, ZeroDivisionError):
+        return None
+
+
+@pytest.mark.parametrize("row", [*MASKED, *ACTIVATIONS], ids=str)
+def test_empty_0d_and_fully_hidden_inputs(rng, row):
+    for case in (row, *shrunk(row)):
+        arrays = case.inputs(rng)
+        expected = numpy_answer(case, arrays)
+        shown, hidden = ([np.full(a.shape, valid) for a in arrays] for valid in (True, False))
+        try:
+            values, valid = outcome(case, leaves_of(arrays, shown))[:2]
+        except (ValueError, IndexError, TypeError) as error:
+            # NumPy lets some functions take axis 0 of a 0-d array.
+            if expected is None or (type(error) is np.exceptions.AxisError and not arrays[0].ndim):
+                continue
+            raise
+        assert_blind_to_hidden_values(rng, case, arrays, hidden)
+        if expected is None:  # Such as the maximum of nothing.
+            assert not valid.any()
+        else:
+            if row.name.startswith("logsumexp") and not arrays[0].ndim:
+                expected = expected.squeeze()  # SciPy adds an axis.
+            assert_close(values, np.where(valid, expected, 0))
+            assert valid.all() or not all(a.size for a in arrays) or np.isnan(expected).any()
 
 
 @pytest.mark.parametrize("row", [*ELEMENTWISE, *ACTIVATIONS, *MOVERS], ids=str)
