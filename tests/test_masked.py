@@ -1,12 +1,11 @@
 """`fastgrad.masked`, on plain arrays."""
 
-import tracemalloc
-
 import numpy as np
 import pandas as pd
 import pytest
 
 import fastgrad as fg
+from benchmarks.allocation import peak_bytes
 from tests.support import assert_close, assert_equal, put, raises_by_next_download, run_python
 
 nan = np.nan
@@ -86,10 +85,7 @@ def test_the_numba_kernels_allocate_nothing_of_the_inputs_size(monkeypatch, axis
     monkeypatch.setattr("fastgrad.backend.slicing.kernels_for", lambda _: cpu)
     data, mask = np.ones((400, 8, 800))[:, :, ::2], np.ones((8, 400), bool)
     fg.masked.var(data, axis, where=mask)
-    tracemalloc.start()
-    fg.masked.var(data, axis, where=mask)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: fg.masked.var(data, axis, where=mask))
     assert peak < data.size / 4
 
 

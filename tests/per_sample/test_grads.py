@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
+from benchmarks.allocation import peak_bytes
 from fastgrad.backend import checks
 from fastgrad.nn import functional
 from fastgrad.ops.embedding import Embedding
@@ -132,10 +133,7 @@ def test_factors_are_saved_values():
 def test_clipping_never_forms_the_gradients(rng):
     losses, params = mlp_losses(rng, batch=64, width=128)
     fg.per_sample_grads(losses, params).clipped_sum(1)
-    tracemalloc.start()
-    fg.per_sample_grads(losses, params).clipped_sum(1)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: fg.per_sample_grads(losses, params).clipped_sum(1))
     assert peak < 64 * params[0].data.nbytes / 4
 
 
@@ -165,11 +163,8 @@ def lookup(table, ids, padding=None, sparse=False):
 def test_a_lookup_costs_what_its_ids_do(read):
     table = fg.zeros((10**6, 64), np.float32, requires_grad=True)
     losses = read(table, np.array([[5, 5, 9]])).sum((1, 2))
-    fg.per_sample_grads(losses, [table]).norms()
-    tracemalloc.start()
     norms = fg.per_sample_grads(losses, [table]).norms()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: fg.per_sample_grads(losses, [table]).norms())
     assert_close(norms, [320**0.5], rtol=1e-6)
     assert peak < 1e6
 
@@ -308,10 +303,7 @@ def test_a_tied_embedding_is_clipped_without_forming_a_gradient(rng):
     losses = (table[ids] @ table.T).logsumexp(2).sum(1)
     fg.per_sample_grads(losses, table).clipped_sum(1)
     grads = fg.per_sample_grads(losses, table)
-    tracemalloc.start()
-    grads.clipped_sum(1)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: grads.clipped_sum(1))
     assert peak < 64 * table.data.nbytes / 4
 
 
@@ -357,10 +349,7 @@ def test_sparse_inputs_cost_less_than_the_parameter(rng):
     w = leaf(np.ones((512, 256)), np.float32)
     losses = (fg.tensor(rng.random((32, 512)) < 0.5, np.float32).to_sparse_csr() @ w).sum(1)
     fg.per_sample_grads(losses, w).norms()
-    tracemalloc.start()
-    fg.per_sample_grads(losses, w).norms()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: fg.per_sample_grads(losses, w).norms())
     assert peak < 4 * w.nbytes
 
 

@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 import scipy.sparse
@@ -7,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastgrad as fg
+from benchmarks.allocation import peak_bytes
 from tests.support import (
     CONVERSIONS,
     assert_close,
@@ -53,10 +52,8 @@ def test_a_huge_matrix_with_one_entry_takes_a_few_megabytes(layout):
         return total.item(), a.grad.values().tolist(), a.grad.layout
 
     gradient(2000)  # Compiles.
-    tracemalloc.start()
+    peak = peak_bytes(lambda: gradient(100_000))
     assert gradient(100_000) == (4, [2], layout)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     assert peak < 16e6
 
 
