@@ -16,6 +16,8 @@ from benchmarks.harness import race
 
 Call = Callable[[], object]
 
+MOST = 12.5  # Times the cost, for ten times the work.
+
 
 def _backward(leaf: fg.Tensor, forward: Callable[[], fg.Tensor]) -> Call:
     def call() -> None:
@@ -59,10 +61,14 @@ WORKLOADS = [
 
 
 def rows() -> Iterator[str]:
-    yield "\n| workload | ms | at ten times the size: time | peak memory |\n|---|---|---|---|"
+    yield "\n| workload | ms | at ten times the size: time | peak memory | target |"
+    yield "|---|---|---|---|---|"
     gc.freeze()  # Or the cycle collector's passes would be mostly over the peers' modules.
     for workload, make, n in WORKLOADS:
         calls = {"small": make(n), "large": make(10 * n)}
         small, large = race(calls, rounds=9, turn=0.2).values()
         few, many = map(peak_bytes, calls.values())
-        yield f"| {workload.format(n)} | {small:.3g} | {large / small:.1f}x | {many / few:.1f}x |"
+        growths = large / small, many / few
+        verdict = f"within {MOST:g}x, {'met' if max(growths) <= MOST else '**missed**'}"
+        cells = workload.format(n), f"{small:.3g}", *(f"{g:.1f}x" for g in growths), verdict
+        yield f"| {' | '.join(cells)} |"
