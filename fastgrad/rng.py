@@ -1,37 +1,50 @@
 """The random stream behind initialisation and dropout. It is the same on every backend."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+from fastgrad.backend import lock
 
 __all__ = ["get_rng_state", "manual_seed", "set_rng_state"]
 
 
 @functools.cache
-def generator() -> "np.random.Generator":
-    """Return the one generator, seeded by the operating system until `manual_seed` is called."""
+def _generator() -> "np.random.Generator":
     return np.random.default_rng()
+
+
+@contextlib.contextmanager
+def drawing() -> Iterator["np.random.Generator"]:
+    """Lend the one generator, seeded by the operating system until `manual_seed` is called."""
+    with lock:  # A fork must not find the generator's own lock held.
+        yield _generator()
 
 
 def next_key() -> int:
     """Return 64 bits from which a kernel can make a whole array of draws, where that lives."""
-    return int(generator().integers(1 << 64, dtype=np.uint64))
+    with drawing() as generator:
+        return int(generator.integers(1 << 64, dtype=np.uint64))
 
 
 def manual_seed(seed: int) -> None:
     """Make initialisation and dropout repeatable from here on."""
-    generator().bit_generator.state = np.random.default_rng(seed).bit_generator.state
+    set_rng_state(dict(np.random.default_rng(seed).bit_generator.state))
 
 
 def get_rng_state() -> dict[str, Any]:
     """Return a copy of the stream's state, for `set_rng_state`."""
-    return dict(generator().bit_generator.state)
+    with drawing() as generator:
+        return dict(generator.bit_generator.state)
 
 
 def set_rng_state(state: dict[str, Any]) -> None:
     """Return the stream to a state from `get_rng_state`."""
     try:
-        generator().bit_generator.state = state
+        with drawing() as generator:
+            generator.bit_generator.state = state
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError("state must be what get_rng_state() returned.") from error

@@ -10,8 +10,9 @@ except ModuleNotFoundError as error:
         "fastgrad.torch needs PyTorch; install it, or use fastgrad.optim.", name="torch"
     ) from error
 
+from fastgrad.backend import atomic
 from fastgrad.optim import operands, recipes
-from fastgrad.optim.stepper import Stepper, guards, loaded_state
+from fastgrad.optim.stepper import Stepper, loaded_state, policy_of
 
 __all__ = ["WNGrad"]
 
@@ -65,7 +66,7 @@ class WNGrad(torch.optim.Optimizer):
         """Add a group, if its options are good."""
         if isinstance(param_group, dict):
             options = {**self.defaults, **param_group}
-            guards([*self.param_groups, options])
+            policy_of([*self.param_groups, options])
             _recipe(options)
         super().add_param_group(param_group)
 
@@ -73,13 +74,18 @@ class WNGrad(torch.optim.Optimizer):
         """Update each parameter that has a gradient, and return what `closure` returned."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self._step()
+        return loss
+
+    @atomic()
+    def _step(self) -> None:
         groups, memory, started = [], [], {}
         for group in self.param_groups:
             recipe, members = _recipe(group), []
             for param in group["params"]:
                 if param.grad is not None:
                     state = self.state.get(param, {})
-                    for name in recipe.state_names():
+                    for name in recipe.kept_names(param):
                         if name not in state:
                             fresh = recipe.fresh(name, operands.target(param, "param"))
                             state = started[param] = {**state, name: operands.like(param, fresh)}
@@ -88,9 +94,8 @@ class WNGrad(torch.optim.Optimizer):
             groups.append((recipe, members))
         if memory != self._state_memory:  # Anyone may replace or move a PyTorch optimizer's state.
             self._stepper, self._state_memory = Stepper(), memory
-        self._stepper.step(groups, *guards(self.param_groups))
+        self._stepper.step(groups, policy_of(self.param_groups))
         self.state.update(started)  # Only now, so that a refused step leaves none behind.
-        return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take on what `state_dict` returned: all of it, or nothing if it does not fit."""
@@ -116,7 +121,7 @@ class WNGrad(torch.optim.Optimizer):
         saved, options = state_dict.get("param_groups", ()), self.defaults.keys() - _ADDED
         if _sizes(saved) != _sizes(self.param_groups) or any(options - g.keys() for g in saved):
             raise ValueError("This state is not from a WNGrad with the same parameter groups.")
-        guards(saved)
+        policy_of(saved)
         states = {}
         for group, own in zip(saved, self.param_groups, strict=True):
             recipe = _recipe(group)

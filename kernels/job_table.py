@@ -15,7 +15,8 @@ from .interface import Array, Job, address
 # absent, and the strides of its rows and columns, which count entries.
 FIELDS = (
     *("param", "", "", "moment0", "", "", "moment1", "", "", "moment2", "", ""),
-    *("scalar", "per_row", "grad", "", "", "rows", "order", "height", "width"),
+    *("remainder", "", "", "scalar", "scalar_bytes", "per_row", "grad", "", ""),
+    *("rows", "order", "param_height", "height", "width"),
     *("chunk_height", "chunk_width", "chunks", "first_chunk"),
 )
 _GRAD, _CHUNKS, _FIRST_CHUNK = map(FIELDS.index, ("grad", "chunks", "first_chunk"))
@@ -41,15 +42,16 @@ def build(jobs: Sequence[Job], grads: Sequence[Array], chunk: int) -> tuple[Arra
 
 def _packed(job: Job, grad_itemsize: int, chunk: int) -> bytes:
     numbers: list[int] = []
-    for matrix in [job.param, *job.moments, None, None, None][:4]:
+    for matrix in [*[job.param, *job.moments, None, None, None][:4], job.remainder]:
         strides = (0, 0) if matrix is None else (n // matrix.itemsize for n in matrix.strides)
         numbers += 0 if matrix is None else address(matrix), *strides
     (height, width), per_row = job.grad_shape, len(job.scalar) > 1
-    numbers += address(job.scalar), per_row, 0, *(n // grad_itemsize for n in job.grad_strides)
+    numbers += address(job.scalar), job.scalar.itemsize, per_row
+    numbers += 0, *(n // grad_itemsize for n in job.grad_strides)
     numbers += (0, 0) if job.rows is None else (address(job.rows), address(job.order))
     chunk_width = width if per_row else min(width, chunk)  # A row's own S needs the whole row.
     if not per_row and 0 < abs(job.grad_strides[0]) < abs(job.grad_strides[1]):
         chunk_width = min(chunk_width, max(_ACROSS_WIDTH, chunk // height))
     chunk_height = max(chunk // chunk_width, 1)
     chunks = -(-height // chunk_height) * -(-width // chunk_width)
-    return _pack(*numbers, height, width, chunk_height, chunk_width, chunks, 0)
+    return _pack(*numbers, len(job.param), height, width, chunk_height, chunk_width, chunks, 0)

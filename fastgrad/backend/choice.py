@@ -1,14 +1,13 @@
 """Which array library holds the tensors, and which kernels run on an array."""
 
 import functools
-import importlib
 import os
 import sys
 from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, imported, lock
 from fastgrad.kernels import interface
 
 _NAMES = {
@@ -55,7 +54,7 @@ def _cuda_obstacle() -> str | None:
 @functools.cache
 def library() -> Any:
     """Return the module, NumPy or CuPy, whose arrays hold this process's tensors."""
-    return importlib.import_module("cupy") if get_backend() == "cuda" else np
+    return imported("cupy") if get_backend() == "cuda" else np
 
 
 def on_device(array: object) -> bool:
@@ -83,14 +82,15 @@ def reference_kernels() -> interface.Kernels:
 @functools.cache
 def _kernels(name: str) -> interface.Kernels:
     # Imported late, because Numba and CuPy each take longer to load than all the rest.
-    if name == "cuda":
-        from fastgrad.kernels import cuda
+    with lock:
+        if name == "cuda":
+            from fastgrad.kernels import cuda
 
-        return cuda
-    if name == "cpu":
-        from fastgrad.kernels import cpu
+            return cuda
+        if name == "cpu":
+            from fastgrad.kernels import cpu
 
-        return cpu
-    from fastgrad.kernels import reference
+            return cpu
+        from fastgrad.kernels import reference
 
-    return reference
+        return reference

@@ -1,10 +1,8 @@
 """Entries in groups, known by their labels or by where each group starts."""
 
-from functools import cached_property
-
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, cached_property
 from fastgrad.backend.choice import library_of
 from fastgrad.backend.gather import index_dtype
 from fastgrad.backend.slicing import kernels_by_size

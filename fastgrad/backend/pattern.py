@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, cached_property
 from fastgrad.backend.choice import library, library_of
 from fastgrad.backend.gather import index_dtype, take
 from fastgrad.backend.masks import stretched

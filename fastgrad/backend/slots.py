@@ -13,6 +13,8 @@ from fastgrad.backend.matrices import as_matrix, best_split
 from fastgrad.backend.memory import memory_order, overlaps_itself
 from fastgrad.kernels import interface
 
+REMAINDER = "remainder"
+
 
 class Scalar(NamedTuple):
     """The kind of number that an optimizer keeps for a whole parameter."""
@@ -26,10 +28,11 @@ class Scalar(NamedTuple):
             verdict = values.min() >= 0
         else:
             verdict = (values.min() > 0) & (values.max() < np.inf)  # Infinity stops every step.
-        checks.require(verdict, self._refuse)
+        checks.require(verdict, self.refuse)
         return verdict
 
-    def _refuse(self) -> None:
+    def refuse(self) -> None:
+        """Raise for a value that cannot be stepped from."""
         if self.is_count:
             raise ValueError(f"{self.name} must not be negative or NaN. Start it at 0.")
         raise ValueError(
@@ -49,7 +52,8 @@ class Preparation:
 class Slot:
     """A parameter, its moments by name (None where the rule has one to spare), and its scalar.
 
-    Where `valid` is False, the parameter is neither read nor written.
+    Where `valid` is False, the parameter is neither read nor written. A float16 one may have a
+    `remainder`, in which updates too small for it add up.
     """
 
     def __init__(
@@ -59,14 +63,15 @@ class Slot:
         kind: Scalar,
         scalar: Array,
         valid: Array | None = None,
+        remainder: Array | None = None,
     ) -> None:
         check_target("param", param)
         self.param, self.kind, self.scalar = param, kind, scalar
         self.dtype, self.library = checked_dtype(param.dtype), library_of(param)
         self.device: int | None = param.device.id if on_device(param) else None
         self.valid = None if valid is None else to_library(valid, self.library)
-        self._moments = [moment and moment[1] for moment in moments]
-        named = dict(filter(None, moments))
+        self._moments, self._remainder = [moment and moment[1] for moment in moments], remainder
+        named = dict(filter(None, moments)) | ({} if remainder is None else {REMAINDER: remainder})
         self._check_state(named)
         self.written = [("param", param), (kind.name, scalar), *named.items()]
         self._usual: tuple[Any, interface.Job] | None = None  # A gradient's form, and its job.
@@ -109,11 +114,9 @@ class Slot:
         shape = self.param.shape if rows is None else self._shape_for(rows)
         if grad.shape != shape:
             raise ValueError(f"grad must have shape {shape}, but has shape {grad.shape}.")
-        if rows is not None:
-            verdict = checks.in_range(
-                rows, 0, len(self.param), f"a param of {len(self.param)} rows"
-            )
-            preparation.verdicts.append(verdict)
+        # Rows that stay on a device are checked with the job.
+        if rows is not None and not (grad.size and on_device(rows) and self.device is not None):
+            preparation.verdicts.append(check_rows(rows, len(self.param)))
         if not grad.size:
             return None
 
@@ -154,7 +157,8 @@ class Slot:
         order = [*range(first), *memory_order(self.param.strides, range(first, self.param.ndim))]
         param, slopes = self.param.transpose(order), grad.transpose(order)
         valid, *moments = (
-            a if a is None else a.transpose(order) for a in (self.valid, *self._moments)
+            a if a is None else a.transpose(order)
+            for a in (self.valid, *self._moments, self._remainder)
         )
         split = first or best_split([a for a in (param, *moments) if a is not None], slopes)
 
@@ -172,11 +176,16 @@ class Slot:
         scalar = self.scalar
         if not scalar.flags.c_contiguous:
             scalar = _stand_in(scalar, self.library, np.float64, None, preparation)
+        is_native = on_device(scalar) and scalar.dtype == np.float32
+        *moments, remainder = (
+            a if a is None else matrix(a, state_dtype(param), split) for a in moments
+        )
         job = interface.Job(
             matrix(param, self.dtype, split, valid),
-            [a if a is None else matrix(a, state_dtype(param), split) for a in moments],
-            matrix(scalar, np.float64, 0)[0],
+            moments,
+            matrix(scalar, np.float32 if is_native else np.float64, 0)[0],
             view.strides,
+            remainder=remainder,
         )
         if rows is not None:
             job.rows, job.order = _sorted(to_library(rows, self.library), len(param))
@@ -186,6 +195,11 @@ class Slot:
 def state_dtype(param: Array) -> np.dtype[Any]:
     """Return the dtype in which a parameter's steps are computed, and its moments kept."""
     return np.dtype(np.float64 if param.itemsize == 8 else np.float32)
+
+
+def check_rows(rows: Array, height: int) -> Array:
+    """Raise unless a parameter of this height has all of `rows`, and return the verdict."""
+    return checks.in_range(rows, 0, height, f"a param of {height} rows")
 
 
 def check_target(name: str, array: Array, kinds: str = "f") -> None:
@@ -216,7 +230,7 @@ def _stand_in(
 
 def _sorted(rows: Array, height: int) -> tuple[Array, Array]:
     """Return the rows in order, and where each came from. Repeats keep their own order."""
-    rows = rows.astype(np.int64).reshape(-1)
+    rows = rows.astype(np.int64, copy=False).reshape(-1)
     bits = len(rows).bit_length()
     if on_device(rows) or height.bit_length() + bits > 63:
         order = np.argsort(rows, kind="stable")  # A device queues this; the host does not wait.

@@ -1,16 +1,14 @@
 """SciPy's special functions, for arrays on either side, with NumPy's result dtypes."""
 
-import importlib
-
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, imported
 from fastgrad.backend.choice import library_of, on_device
 
 
 def special(name: str, x: Array, order: int | None = None) -> Array:
     """Apply the function of that name in `scipy.special`, with its `order` if it has one."""
-    module = importlib.import_module("cupyx.scipy.special" if on_device(x) else "scipy.special")
+    module = imported("cupyx.scipy.special" if on_device(x) else "scipy.special")
     xp = library_of(x)
     x = xp.asarray(x)
     dtype = np.promote_types(x.dtype, np.float16)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgrad.backend import Array, pool
+from fastgrad.backend import Array, cached_property, pool
 from fastgrad.backend.choice import library, library_of
 from fastgrad.backend.layers import working_dtype
 from fastgrad.backend.memory import Shape
@@ -57,27 +57,27 @@ class Windows:
         if max(self.count * self.taps, math.prod(slide.padded for slide in slides)) >= 1 << 31:
             raise ValueError(f"An image of shape {self.image} is too large; work on tiles of it.")
 
-    @functools.cached_property
+    @cached_property
     def _pixels(self) -> Array:
         return library().asarray(_table(self.slides))
 
-    @functools.cached_property
+    @cached_property
     def _readers(self) -> Array:
         """For each pixel, the taps that lie on it, numbered through all the windows."""
         return library().asarray(_inverse(_table(self.slides).ravel(), math.prod(self.image)))
 
-    @functools.cached_property
+    @cached_property
     def _reading_windows(self) -> Array:
         return self._readers // self.taps
 
-    @functools.cached_property
+    @cached_property
     def _runs(self) -> tuple[Array, int]:
         """The runs of neighbouring taps in a padded image: their first pixels, and their length."""
         *slides, last = (s._replace(length=s.padded, before=0, after=0) for s in self.slides)
         length = last.taps if last.dilation == 1 else 1
         return library().asarray(_table((*slides, last)).reshape(-1, length)[:, :1].copy()), length
 
-    @functools.cached_property
+    @cached_property
     def sizes(self) -> Array:
         """How many pixels each window has, with shape (..., 1), or one number for all."""
         sizes = (_table(self.slides) >= 0).sum(1, np.float32).reshape(*self.shape, 1)

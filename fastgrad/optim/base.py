@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, atomic
 from fastgrad.backend.arrays import is_torch, to_host, view_of
 from fastgrad.backend.choice import on_device
 from fastgrad.backend.slots import check_target
 from fastgrad.optim import operands
 from fastgrad.optim.recipes import Recipe, number
-from fastgrad.optim.stepper import Options, Stepper, guards, loaded_state
+from fastgrad.optim.stepper import Options, Stepper, loaded_state, policy_of
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import is_sparse
 
@@ -22,13 +22,15 @@ class Optimizer:
     """The base of the optimizers.
 
     `params` holds tensors, plain arrays, or groups: dicts with "params" and any options of their
-    own. `max_grad_norm` scales all gradients down together until their norm is at most that, and
-    `skip_nonfinite` makes a step with a NaN or infinite gradient change nothing.
+    own. `max_grad_norm` scales all gradients down together until their norm is at most that.
+
+    A gradient that is not finite, or could overflow the state, raises FloatingPointError and
+    changes nothing. `skip_nonfinite` skips such a step, and `check_finite=False` saves the pass.
     """
 
     _recipe: ClassVar[Callable[..., Recipe]]
 
-    def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
+    def __init__(self, params: Iterable[Any], *, check_finite: bool, **defaults: Any) -> None:
         if isinstance(params, Mapping) or _is_one_param(params):
             raise TypeError("params must be a list of tensors, arrays or groups; wrap one in [ ].")
         given = _in_order(params)
@@ -38,7 +40,7 @@ class Optimizer:
         self.param_groups = [
             _group(group, defaults) for group in (given if grouped else [{"params": given}])
         ]
-        self._params = self._listed()
+        self.check_finite, self._params = check_finite, self._listed()
         if not self._params or len(set(map(id, self._params))) < len(self._params):
             raise ValueError("params must hold at least one parameter, and none of them twice.")
         self._states: list[State] = [{} for _ in self._params]
@@ -53,7 +55,7 @@ class Optimizer:
         return [param for group in self.param_groups for param in group["params"]]
 
     def _checked(self, groups: Sequence[Options]) -> list[Recipe]:
-        guards(groups)
+        policy_of(groups, self.check_finite)
         for group in groups:
             number("lr", group["lr"])
         return [type(self)._recipe(**group) for group in groups]
@@ -70,9 +72,10 @@ class Optimizer:
             for recipe, param, state in zip(
                 self._spread(recipes), self._params, self._states, strict=True
             ):
-                for name in recipe.state_names():
+                array = operands.target(param, "param")
+                for name in recipe.kept_names(array):
                     if name not in state:
-                        state[name] = recipe.fresh(name, operands.target(param, "param"))
+                        state[name] = recipe.fresh(name, array)
             self._complete = needs
         return recipes
 
@@ -83,8 +86,14 @@ class Optimizer:
 
     @property
     def lr(self) -> float:
-        """The first group's learning rate. Setting it sets every group's."""
-        return float(self.param_groups[0]["lr"])
+        """The learning rate that all groups have. Setting it sets every group's."""
+        rates = [float(group["lr"]) for group in self.param_groups]
+        if len(set(rates)) > 1:
+            raise ValueError(
+                f"The groups have different learning rates, {rates}. Read or scale each one: "
+                '`for group in optimizer.param_groups: group["lr"] *= 0.5`.'
+            )
+        return rates[0]
 
     @lr.setter
     def lr(self, lr: float) -> None:
@@ -92,6 +101,7 @@ class Optimizer:
         for group in self.param_groups:
             group["lr"] = lr
 
+    @atomic()
     def step(self, grads: Sequence[Any] | None = None) -> None:
         """Update each parameter that has a gradient: all of them, or none if anything is wrong.
 
@@ -107,7 +117,7 @@ class Optimizer:
             size = len(group["params"])
             groups.append((recipe, [member for member in members[:size] if member[2] is not None]))
             del members[:size]
-        self._stepper.step(groups, *guards(self.param_groups))
+        self._stepper.step(groups, policy_of(self.param_groups, self.check_finite))
 
     def zero_grad(self) -> None:
         """Clear every parameter's gradient."""
@@ -115,6 +125,7 @@ class Optimizer:
             if isinstance(param, Tensor) or hasattr(param, "grad"):
                 param.grad = None
 
+    @atomic()
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the options and the state, in plain values and host arrays."""
         self._recipes()
@@ -129,6 +140,7 @@ class Optimizer:
             ],
         }
 
+    @atomic()
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Take on what `state_dict` returned: all of it, or nothing if it does not fit."""
         if misfit := _misfit(saved, self.param_groups):

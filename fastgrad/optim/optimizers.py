@@ -34,6 +34,7 @@ class WNGrad(Optimizer):
         per_row: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        check_finite: bool = True,
     ) -> None:
         super().__init__(
             params,
@@ -46,6 +47,7 @@ class WNGrad(Optimizer):
             per_row=per_row,
             max_grad_norm=max_grad_norm,
             skip_nonfinite=skip_nonfinite,
+            check_finite=check_finite,
         )
 
 
@@ -72,6 +74,7 @@ class SGD(Optimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        check_finite: bool = True,
     ) -> None:
         super().__init__(
             params,
@@ -83,6 +86,7 @@ class SGD(Optimizer):
             maximize=maximize,
             max_grad_norm=max_grad_norm,
             skip_nonfinite=skip_nonfinite,
+            check_finite=check_finite,
         )
 
 
@@ -113,6 +117,7 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        check_finite: bool = True,
     ) -> None:
         super().__init__(
             params,
@@ -125,6 +130,7 @@ class Adam(Optimizer):
             decoupled_weight_decay=decoupled_weight_decay,
             max_grad_norm=max_grad_norm,
             skip_nonfinite=skip_nonfinite,
+            check_finite=check_finite,
         )
 
 
@@ -148,6 +154,7 @@ class AdamW(Adam):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        check_finite: bool = True,
     ) -> None:
         super().__init__(
             params,
@@ -160,6 +167,7 @@ class AdamW(Adam):
             decoupled_weight_decay=True,
             max_grad_norm=max_grad_norm,
             skip_nonfinite=skip_nonfinite,
+            check_finite=check_finite,
         )
 
 
@@ -186,6 +194,7 @@ class Adagrad(Optimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        check_finite: bool = True,
     ) -> None:
         super().__init__(
             params,
@@ -197,4 +206,5 @@ class Adagrad(Optimizer):
             maximize=maximize,
             max_grad_norm=max_grad_norm,
             skip_nonfinite=skip_nonfinite,
+            check_finite=check_finite,
         )

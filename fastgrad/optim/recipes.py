@@ -12,11 +12,17 @@ import numpy as np
 
 from fastgrad.backend import Array
 from fastgrad.backend.choice import library_of, on_device
-from fastgrad.backend.slots import Scalar, state_dtype
-from fastgrad.backend.update import Sweep
+from fastgrad.backend.slots import REMAINDER, Scalar, state_dtype
+from fastgrad.backend.update import Limits, Sweep
 
 _B = Scalar("b", is_count=False)
 _STEP = Scalar("step", is_count=True)
+
+# A mean of squares needs each to fit. A sum cannot overflow by terms that it would round away.
+_FLOATS = np.finfo(np.float32), np.finfo(np.float64)
+_MEAN_OF_SQUARES = Limits(*(math.sqrt(info.max) / 2 for info in _FLOATS))
+_SUM = Limits(*(float(info.max * info.eps / 8) for info in _FLOATS))
+_SUM_OF_SQUARES = Limits(*map(math.sqrt, _SUM))
 
 
 class Recipe(NamedTuple):
@@ -27,9 +33,15 @@ class Recipe(NamedTuple):
     first_moment: float = 0.0
     per_row: bool = False
     squares: tuple[str, ...] = ()  # The moments, kept or not, that cannot be negative.
+    limits: Limits = Limits()
+    least_lr: float = 0.0
 
     def state_names(self) -> list[str]:
         return [self.scalar.name, *filter(None, self.moments)]
+
+    def kept_names(self, param: Array) -> list[str]:
+        """Return the names of all that a class keeps: for float16, a remainder too."""
+        return self.state_names() + [REMAINDER] * (param.itemsize == 2)
 
     def scalar_shape(self, param: Array) -> tuple[int]:
         return (len(param) if self.per_row and param.ndim else 1,)
@@ -46,7 +58,9 @@ class Recipe(NamedTuple):
         """Return a piece of state as it is before the first step, laid out like `param`."""
         if name == self.scalar.name:
             return library_of(param).full(self.scalar_shape(param), self.first_scalar, np.float64)
-        return np.full_like(param, self.first_moment, state_dtype(param))
+        return np.full_like(
+            param, 0 if name == REMAINDER else self.first_moment, state_dtype(param)
+        )
 
 
 def wngrad(
@@ -67,7 +81,12 @@ def wngrad(
     paper = step._replace(rule="wngrad_growth"), step._replace(advances=False)
     sweeps = paper if variant == "paper" else (step,)
     moments = ("momentum_buffer" if momentum else None,)
-    return Recipe(sweeps, _B, moments, positive("b0", b0), per_row=flag("per_row", per_row))
+    b0, per_row = positive("b0", b0), flag("per_row", per_row)
+    # b is float64, and grows by the square of this times the norm, over b.
+    gain = max(step.lr, 1) if variant == "paper" and not on_device(lr) else 1
+    most = _SUM_OF_SQUARES.float64 * math.sqrt(min(b0, 1)) / gain
+    limits = Limits(min(most, _SUM.float32) if momentum else most, most)
+    return Recipe(sweeps, _B, moments, b0, per_row=per_row, limits=limits)
 
 
 def sgd(
@@ -86,7 +105,9 @@ def sgd(
     options = momentum, dampening if momentum else 0.0, float(nesterov), 0.0
     # Only steps with momentum are counted: the first of those fills the buffer, undampened.
     sweep = _sweep("sgd", lr, options, weight_decay, maximize)._replace(advances=momentum > 0)
-    return Recipe((sweep,), _STEP, ("momentum_buffer" if momentum else None,))
+    if not momentum:
+        return Recipe((sweep,), _STEP, (None,))
+    return Recipe((sweep,), _STEP, ("momentum_buffer",), limits=_SUM)
 
 
 def adam(
@@ -109,7 +130,7 @@ def adam(
     sweep = _sweep("adam", lr, (beta1, beta2, number("eps", eps), decoupled), coupled, maximize)
     square, peak = squares = "exp_avg_sq", "max_exp_avg_sq"
     moments = "exp_avg", square, peak if flag("amsgrad", amsgrad) else None
-    return Recipe((sweep,), _STEP, moments, squares=squares)
+    return Recipe((sweep,), _STEP, moments, squares=squares, limits=_MEAN_OF_SQUARES)
 
 
 def adamw(**options: Any) -> Recipe:
@@ -131,7 +152,9 @@ def adagrad(
     options = number("eps", eps), number("lr_decay", lr_decay), 0.0, 0.0
     sweep = _sweep("adagrad", lr, options, weight_decay, maximize)
     first = number("initial_accumulator_value", initial_accumulator_value)
-    return Recipe((sweep,), _STEP, ("sum",), first_moment=first, squares=("sum",))
+    return Recipe(
+        (sweep,), _STEP, ("sum",), first_moment=first, squares=("sum",), limits=_SUM_OF_SQUARES
+    )
 
 
 def _sweep(rule: Any, lr: Any, options: Any, weight_decay: float, maximize: bool = False) -> Sweep:

@@ -9,8 +9,8 @@ from fastgrad.backend import Array
 from fastgrad.backend.arrays import as_array, to_host, to_library
 from fastgrad.backend.choice import library_of
 from fastgrad.backend.footprint import Footprint
-from fastgrad.backend.slots import Slot
-from fastgrad.backend.update import Work, run
+from fastgrad.backend.slots import REMAINDER, Slot
+from fastgrad.backend.update import Policy, Work, run
 from fastgrad.optim import operands
 from fastgrad.optim.recipes import Recipe, flag, positive
 from fastgrad.tensor.dispatch import is_sparse
@@ -23,14 +23,16 @@ Member = tuple[Any, State, Any]  # A parameter, its state and its gradient.
 def make_slot(recipe: Recipe, param: Any, state: State) -> Slot:
     """Check a parameter and its state, given in any library's arrays."""
     array = operands.target(param, "param")
-    arrays = {name: operands.target(state[name], name) for name in recipe.state_names()}
+    names = recipe.kept_names(array) if REMAINDER in state else recipe.state_names()
+    arrays = {name: operands.target(state[name], name) for name in names}
     for name in arrays:
         if operands.mask_of(state[name]) is not None or is_sparse(state[name]):
             raise TypeError(f"{name} must be a plain dense array, not a masked or sparse one.")
     if is_sparse(param) and (recipe.per_row or arrays[recipe.scalar.name].size != 1):
         raise ValueError(f"{recipe.scalar.name} must have one element for a sparse param.")
     moments = [(name, arrays[name]) if name else None for name in recipe.moments]
-    return Slot(array, moments, recipe.scalar, arrays[recipe.scalar.name], operands.mask_of(param))
+    scalar, valid = arrays[recipe.scalar.name], operands.mask_of(param)
+    return Slot(array, moments, recipe.scalar, scalar, valid, arrays.get(REMAINDER))
 
 
 def loaded_state(recipe: Recipe, param: Array, saved: State) -> dict[str, Array]:
@@ -57,14 +59,15 @@ def loaded_state(recipe: Recipe, param: Array, saved: State) -> dict[str, Array]
     return state
 
 
-def guards(groups: Sequence[Options]) -> tuple[float | None, bool]:
+def policy_of(groups: Sequence[Options], check_finite: bool = False) -> Policy:
     """Return `max_grad_norm` and `skip_nonfinite`, which concern all the groups together."""
     first = groups[0]
     for name in ("max_grad_norm", "skip_nonfinite"):
         if any(group[name] != first[name] for group in groups[1:]):
             raise ValueError(f"{name} concerns the whole step; give every group the same.")
     max_norm, skip = first["max_grad_norm"], flag("skip_nonfinite", first["skip_nonfinite"])
-    return None if max_norm is None else positive("max_grad_norm", max_norm), skip
+    max_norm = None if max_norm is None else positive("max_grad_norm", max_norm)
+    return Policy(max_norm, skip, flag("check_finite", check_finite))
 
 
 class Stepper:
@@ -79,12 +82,8 @@ class Stepper:
     def __reduce__(self) -> tuple[Any, ...]:
         return Stepper, ()  # Addresses mean nothing to a copy.
 
-    def step(
-        self,
-        groups: Iterable[tuple[Recipe, Iterable[Member]]],
-        max_norm: float | None,
-        skip_nonfinite: bool,
-    ) -> None:
+    def step(self, groups: Iterable[tuple[Recipe, Iterable[Member]]], policy: Policy) -> None:
+        """Take one step. The caller makes it `atomic`."""
         work, slots, params = [], [], []
         for recipe, members in groups:
             updates, needs = [], (recipe.moments, recipe.per_row)
@@ -97,11 +96,11 @@ class Stepper:
                 updates.append((known[1], values, rows))
                 slots.append(known[1])
                 params.append(param)
-            work.append(Work(recipe.sweeps, updates))
+            work.append(Work(recipe.sweeps, updates, recipe.limits))
         if slots != self._slots:
             self._written = Footprint(named for slot in slots for named in slot.written)
             self._slots = slots
-        if run(work, self._written, max_norm, skip_nonfinite):
+        if run(work, self._written, policy):
             for param in params:
                 operands.count_write(param)
 

@@ -13,12 +13,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fastgrad.backend import Array, checks
+from fastgrad.backend import Array, atomic
 from fastgrad.backend.arrays import checked_dtype, to_library
 from fastgrad.backend.choice import library_of
 from fastgrad.backend.footprint import Footprint
 from fastgrad.backend.slots import Scalar
-from fastgrad.backend.update import Sweep, Work, run
+from fastgrad.backend.update import Policy, Sweep, Work, run
 from fastgrad.optim import operands, recipes
 from fastgrad.optim.recipes import Recipe
 from fastgrad.optim.stepper import State, make_slot
@@ -183,6 +183,7 @@ def adagrad_step(
     _step(recipe, param, state, grad, indices)
 
 
+@atomic()
 def _step(recipe: Recipe, param: Any, state: State, grad: Any, indices: Any) -> None:
     slot = make_slot(recipe, param, state)
     if indices is None:
@@ -191,25 +192,10 @@ def _step(recipe: Recipe, param: Any, state: State, grad: Any, indices: Any) -> 
         raise TypeError("indices go with a dense param and dense rows of gradient; leave them out.")
     else:
         values, rows = operands.gradient(grad, param)[0], bare(indices, "An optimizer")
-    work, verdicts = Work(recipe.sweeps, [(slot, values, rows)]), _lr_verdicts(recipe)
-    if run([work], Footprint(slot.written), verdicts=verdicts):
+    work = Work(recipe.sweeps, [(slot, values, rows)], least_lr=recipe.least_lr)
+    if run([work], Footprint(slot.written), Policy()):
         for value in (param, *state.values()):
             operands.count_write(value)
-
-
-def _lr_verdicts(recipe: Recipe) -> list[Array]:
-    """Check a rate that is on a device. One on the host has been checked already."""
-    lr, is_signed = recipe.sweeps[0].lr, recipe.scalar is _SEQ_B
-    if isinstance(lr, float):
-        return []
-
-    def refuse() -> None:
-        wanted = "finite" if is_signed else "finite and not negative"
-        raise ValueError(f"lr must be {wanted}, so the step was refused.")
-
-    verdict = (np.isfinite(lr) if is_signed else (lr >= 0) & (lr < np.inf)).reshape(())
-    checks.require(verdict, refuse)
-    return [verdict]
 
 
 def _caffe2(seq_b: Any, lr: Any, epsilon: float, is_sparse: bool) -> Recipe:
@@ -218,16 +204,16 @@ def _caffe2(seq_b: Any, lr: Any, epsilon: float, is_sparse: bool) -> Recipe:
         raise ValueError(f"lr must be finite, got {lr}.")
     if (b := operands.target(seq_b, "seq_b")).size != 1:
         raise ValueError(f"seq_b must have one element, but has shape {b.shape}.")
-    step = Sweep("wngrad", -lr, (epsilon, 0.0, 0.0, 0.0), advances=not is_sparse)
+    step = Sweep("wngrad", lr, (epsilon, 0.0, 0.0, 0.0), scale=-1.0, advances=not is_sparse)
     growth = Sweep("wngrad_growth", 1.0, merges=False)  # b += S / b, over the slices as given.
-    return Recipe((step, growth) if is_sparse else (step,), _SEQ_B, ())
+    return Recipe((step, growth) if is_sparse else (step,), _SEQ_B, (), least_lr=-math.inf)
 
 
 @np.errstate(all="ignore")
 def _effective_lr(recipe: Recipe, b: Array) -> Array:
     xp, (sweep,) = library_of(b), recipe.sweeps
     lr = sweep.lr if isinstance(sweep.lr, float) else to_library(sweep.lr, xp).reshape(())
-    return xp.asarray(-lr / (b.astype(np.float64) + sweep.options[0]), checked_dtype(b.dtype))
+    return xp.asarray(lr / (b.astype(np.float64) + sweep.options[0]), checked_dtype(b.dtype))
 
 
 def _buffer(momentum: float, buffer: Any) -> State:

@@ -1,6 +1,5 @@
 """`per_sample_grads`, and what it returns."""
 
-import functools
 import math
 import operator
 import warnings
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.autograd.mode import require_outside_grad
-from fastgrad.backend import Array, checks
+from fastgrad.backend import Array, cached_property, checks
 from fastgrad.backend.arrays import to_library
 from fastgrad.backend.choice import on_device
 from fastgrad.per_sample.shares import Share
@@ -54,7 +53,7 @@ class PerSampleGrads:
 
     __iter__ = None  # Otherwise Python would try grads[0], grads[1], ...
 
-    @functools.cached_property
+    @cached_property
     @np.errstate(all="ignore")
     def _norms(self) -> Array:
         return np.sqrt(sum(share.squares() for share in self._shares))

@@ -1,6 +1,5 @@
 """One operation's use of one input, from which that input's gradients are worked out on demand."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 
@@ -9,7 +8,7 @@ import numpy as np
 from fastgrad.autograd.graph import Node, walk
 from fastgrad.autograd.kept import Kept
 from fastgrad.autograd.storage import Saved, unpack
-from fastgrad.backend import Array
+from fastgrad.backend import Array, cached_property
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library
 from fastgrad.backend.masks import both, stretched
@@ -42,7 +41,7 @@ class Use:
         self.node, self.op, self.index, self.saved, self.flow = node, op, index, saved, flow
         self.name = name
 
-    @functools.cached_property
+    @cached_property
     def owners(self) -> Owners | None:
         """Which sample reads each entry of the node this way, unless samples share one."""
         shape = self.node.shape
@@ -116,7 +115,7 @@ class Use:
 class OpaqueUse(Use):
     """A use whose owners are observed: an entry is the sample's whose gradient is not 0 there."""
 
-    @functools.cached_property
+    @cached_property
     def owners(self) -> Owners | None:
         # The samples' gradients are added up here, as a user's rule need not be linear.
         found, self._total = nobody(self.node.shape), self.node.zeros()
@@ -155,7 +154,7 @@ class Upstream(Share):
     def form(self, samples: slice) -> Array:
         return np.stack([self._gradient(i) for i in range(self.batch)[samples]])
 
-    @functools.cached_property
+    @cached_property
     def _direction(self) -> Array:
         return self._pass(self.xp.ones(self._node.shape), Kept(self._node, None))
 

@@ -126,7 +126,7 @@ class PrivateOptimizer(Replica):
         self._ledger = ledger.after_step(noise, self.sample_rate, objection)
         try:
             self.optimizer.step([grads.get(i) for i in range(len(params))])
-        except (TypeError, ValueError):  # It refused, and wrote nothing.
+        except (FloatingPointError, TypeError, ValueError):  # It refused, and wrote nothing.
             self._ledger = ledger
             raise
 

@@ -6,14 +6,13 @@ row-sparse gradient is not, until something needs it to be.
 
 from __future__ import annotations
 
-import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fastgrad.autograd.mode import require_outside_grad
 from fastgrad.autograd.regions import Region
-from fastgrad.backend import Array
+from fastgrad.backend import Array, lock
 from fastgrad.backend.choice import library
 from fastgrad.backend.masks import either, stretched
 from fastgrad.backend.memory import overlaps_itself, zeros_like_strided, zeros_strided
@@ -28,8 +27,6 @@ from fastgrad.tensor.sparse.lookup import at
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
 
-_accumulating = threading.Lock()  # Separate graphs may share a leaf.
-
 
 def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> None:
     """Run a pass from `root`, and only then change any `.grad`."""
@@ -43,7 +40,7 @@ def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> Non
         seed = zero_filled(given)._array if given.dtype != root.dtype else given._array
         known = None if given._valid is None else stretched(given._valid, root._array.shape)
     shares = root._gradients(seed, known, retain_graph=retain_graph, keep_all=keep_all)
-    with _accumulating, np.errstate(all="ignore"):
+    with lock, np.errstate(all="ignore"):  # Separate graphs may share a leaf.
         for holder, share, cover in shares:
             if isinstance(share, list):
                 _receive_rows(holder, share)

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
-from .. import threads
+from .. import locks, threads
 from .flow import Variable, span
 from .jit import kernel, optimize_once
 from .memory import Memory
@@ -50,7 +50,8 @@ def _compiled(body: Callable[..., None], form: tuple[Hashable, ...], *kinds: Any
 
     dispatcher: Any = kernel(entry, f"{body.__module__}.{body.__name__}{form}{kinds}")
     # Calling what `compile` returns skips Numba's own look at the arguments.
-    return dispatcher.compile((_EXTENT, types.Tuple(list(map(_numba_type, kinds)))))
+    with locks.lock:  # A fork must not find Numba's own lock held.
+        return dispatcher.compile((_EXTENT, types.Tuple(list(map(_numba_type, kinds)))))
 
 
 def _numba_type(kind: Any) -> Any:

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from .. import job_table, threads
 from ..interface import Array, Job, Sweep, UpdateRule
+from . import half
 from .flow import Variable, either, repeat, span, when
 from .memory import Memory
 from .runs import claimed, run
@@ -28,7 +29,7 @@ _BYTES_AHEAD = 2048  # How early a stream is asked for.
 _ROWS_AHEAD = 8  # And a scattered row.
 _ROW_BYTES = 512  # How much of that row; the processor follows a longer one by itself.
 _MATRICES = "param", "moment0", "moment1", "moment2"
-_ARRAYS = *_MATRICES, "grad", "scalar", "rows", "order"
+_ARRAYS = *_MATRICES, "remainder", "grad", "scalar", "rows", "order"
 
 
 class _Batch:
@@ -60,7 +61,10 @@ def update_batch(jobs: Sequence[Job], grads: Sequence[Array]) -> _Batch:
 def _bounds(jobs: Sequence[Job], grads: Sequence[Array]) -> Array:
     """Return the addresses between which each of each job's `_ARRAYS` lies."""
     arrays = [
-        (job.param, *[*job.moments, None, None, None][:3], grad, job.scalar, job.rows, job.order)
+        (
+            *[job.param, *job.moments, None, None, None][:4],
+            *(job.remainder, grad, job.scalar, job.rows, job.order),
+        )
         for job, grad in zip(jobs, grads, strict=True)
     ]
     return np.array([(0, 0) if a is None else byte_bounds(a) for row in arrays for a in row])
@@ -158,6 +162,10 @@ class _Walk:
             job.matrix("param", param_dtype, None if rule.written else decay != 0),
             *(job.matrix(name, self.dtype) for name in _MATRICES[1 : rule.written]),
         ]
+        self.has_remainder = param_dtype == np.float16 and rule.written > 0
+        if self.has_remainder:
+            self.targets.append(job.matrix("remainder", self.dtype))
+        self.written = rule.written + self.has_remainder
         self.rows, self.order = job.array("rows", np.int64), job.array("order", np.int64)
         self.height, self.is_sparse = job["height"], merges & (job["rows"] != 0)
         self.squares = Variable(spread(0.0))
@@ -215,7 +223,7 @@ class _Walk:
                 homes = [(matrix, matrix.at(row, column)) for matrix in self.targets]
                 targets = [matrix.gather(home, count) for matrix, home in homes]
                 self._stream(coefficients, grads, targets, count)
-                for matrix, home in homes[: self.rule.written]:
+                for matrix, home in homes[: self.written]:
                     matrix.scatter(home, count)
 
     def _ask_for(self, place: Value, start: Value, stop: Value) -> None:
@@ -255,12 +263,22 @@ class _Walk:
                     (target + soon).prefetch(WIDTH if count is None else 0)
             (grads + soon).prefetch(WIDTH if count is None else 0)
             param, *moments = (variable.get() for variable in old)
+            if self.has_remainder:
+                exact = param + moments.pop()
+                param = where(_as_half(exact) == param, exact, param)
             grad = self.scale * (grads + at).load(count=count)
             grad = where(self.decay != 0, grad + self.decay * param, grad)
             if self.rule.uses_squares:
                 wide = grad.to(np.float64)
                 self.squares.set(self.squares.get() + wide * wide)
             new = self.rule.apply(coefficients, param, grad, *moments)
-            for lanes, (matrix, target) in zip(new, pairs[: self.rule.written], strict=True):
+            if self.has_remainder:
+                stored = _as_half(new[0])
+                new = *new, where(abs(stored) < np.inf, new[0] - stored, 0)
+            for lanes, (matrix, target) in zip(new, pairs[: self.written], strict=True):
                 with when(matrix.exists):
                     (target + at).store(lanes, count)
+
+
+def _as_half(value: Value) -> Value:
+    return half.widen(half.narrow(value))

@@ -44,7 +44,12 @@ def indices(array: Array | None) -> tuple[int, int]:
 
 def struct(*words: int) -> Array:
     """Return what a kernel takes as a struct that is nothing but 8-byte integers and pointers."""
-    return np.array(words, np.int64).view(_struct_of(len(words)))
+    return as_struct(np.array(words, np.int64))
+
+
+def as_struct(words: Array) -> Array:
+    """Return `struct` of the words of an int64 vector."""
+    return words.view(_struct_of(len(words)))
 
 
 @functools.cache

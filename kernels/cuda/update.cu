@@ -22,26 +22,62 @@ struct Matrix {
 };
 
 struct Job {
-    Matrix param, moments[3];
-    double* scalar;
-    Index per_row;
+    Matrix param, moments[3], remainder;
+    void* scalars;
+    Index scalar_bytes, per_row;
     Matrix grad;
     const Index *rows, *order;  // null if the gradient is dense
-    Index height, width, chunk_height, chunk_width, chunks, first_chunk;
+    Index param_height, height, width, chunk_height, chunk_width, chunks, first_chunk;
+
+    __device__ double scalar(Index i = 0) const {
+        if (scalar_bytes == 8) return static_cast<double*>(scalars)[i];
+        return static_cast<float*>(scalars)[i];
+    }
+    __device__ void set_scalar(Index i, double value) const {
+        if (scalar_bytes == 8) static_cast<double*>(scalars)[i] = value;
+        else static_cast<float*>(scalars)[i] = value;
+    }
 };
 
-// And this in update.py.
+// And these two in update.py. A few jobs travel with the launch, which saves a transfer.
+struct Table {
+    Index count;
+    const Job* uploaded;  // null if they are few
+    Job few[8];
+
+    __device__ const Job* jobs() const { return uploaded ? uploaded : few; }
+};
+
 struct Sweep {
     const bool* gate;                        // may be null
+    bool *verdicts, *passed;                 // of the guard, or null
     const double *device_lr, *device_scale;  // null if the host's value holds
-    double host_lr, host_scale, decay;
+    double host_lr, host_scale, decay, least_lr;
     Options options;
-    int advances, merges;
+    Index advances, merges, is_count;
 
     __device__ bool is_refused() const { return gate && !*gate; }
     __device__ double lr() const { return device_lr ? *device_lr : host_lr; }
     __device__ double scale() const { return device_scale ? *device_scale : host_scale; }
 };
+
+// Every block makes the guard's checks for itself, which is cheaper than a launch ahead of them.
+__device__ inline bool passes_guard(const Table& table, const Sweep& sweep) {
+    bool holds[3] = {sweep.lr() >= sweep.least_lr && isfinite(sweep.lr()), true, true};
+    for (Index j = threadIdx.x; j < table.count; j += BLOCK) {
+        const Job& job = table.jobs()[j];
+        const double scalar = job.scalar();
+        if (job.rows) holds[1] &= job.rows[0] >= 0 && job.rows[job.height - 1] < job.param_height;
+        holds[2] &= sweep.is_count ? scalar >= 0 : scalar > 0 && isfinite(scalar);
+    }
+    const bool passes = __syncthreads_and(holds[0] & holds[1] & holds[2]);
+    if (blockIdx.x > 0) return passes;
+    if (threadIdx.x == 0) *sweep.passed = passes;
+    #pragma unroll
+    for (int i = 0; i < 3; ++i)
+        if (!passes && !__syncthreads_and(holds[i]) && threadIdx.x == 0) sweep.verdicts[i] = false;
+    return passes;
+}
 
 struct SumOfSquares {
     double total = 0;
@@ -57,6 +93,17 @@ struct SumOfSquares {
 
 // The type in which entries are computed, and moments kept.
 template <typename P> using Computed = decltype(widen(P()));
+
+// Two factors, as the one that clips a huge gradient may be a subnormal float, which reads as zero.
+template <typename T> struct Scale {
+    T first, second;
+
+    __device__ explicit Scale(double scale) {
+        const bool is_tiny = fabs(scale) < 0x1p-64;
+        first = is_tiny ? 0x1p-64 : 1;
+        second = is_tiny ? scale * 0x1p64 : scale;
+    }
+};
 
 // Returns the first position from `low` up to `high` that is past the answer, by bisection.
 template <typename Past> __device__ Index first_past(Index low, Index high, Past is_past) {
@@ -91,13 +138,15 @@ template <int WIDTH, typename T> __device__ Pack<T, WIDTH>& pack_at(T* address) 
 
 // Updates a row's packs of WIDTH entries at `start`, `start + step` ... up to `stop`.
 template <typename P, typename G, int WIDTH, typename Rule, typename T>
-__device__ void update_packs(const Job& job, const Place& place, const Rule& rule, T scale, T decay,
-                             Index start, Index stop, int step, SumOfSquares& squares) {
+__device__ void update_packs(const Job& job, const Place& place, const Rule& rule, Scale<T> scale,
+                             T decay, Index start, Index stop, int step, SumOfSquares& squares) {
     auto along = [](const Matrix& matrix, Index columns) {
         return WIDTH > 1 ? columns : columns * matrix.column_stride;
     };
     P* const params = job.param.entry<P>(place.row, 0);
     G* const grads = job.grad.entry<G>(place.is_sparse ? job.order[place.first] : place.first, 0);
+    constexpr bool IS_NARROW = sizeof(P) < sizeof(T) && Rule::WRITTEN;
+    T* const remainders = IS_NARROW ? job.remainder.entry<T>(place.row, 0) : nullptr;
     T* kept[3] = {};
     #pragma unroll
     for (int m = 0; m < Rule::WRITTEN - 1; ++m) kept[m] = job.moments[m].entry<T>(place.row, 0);
@@ -106,12 +155,13 @@ __device__ void update_packs(const Job& job, const Place& place, const Rule& rul
     for (Index column = start; column < stop; column += step) {
         // All the loads come before any use, so that they wait for memory together.
         Pack<P, WIDTH> param = {};
-        Pack<T, WIDTH> moments[3] = {}, grad;
+        Pack<T, WIDTH> moments[3] = {}, remainder = {}, grad;
         const Pack<G, WIDTH> first = pack_at<WIDTH>(grads + along(job.grad, column));
         if (Rule::WRITTEN || decay != 0) param = pack_at<WIDTH>(params + along(job.param, column));
         #pragma unroll
         for (int m = 0; m < 3; ++m)
             if (kept[m]) moments[m] = pack_at<WIDTH>(kept[m] + along(job.moments[m], column));
+        if (remainders) remainder = pack_at<WIDTH>(remainders + along(job.remainder, column));
         #pragma unroll
         for (int v = 0; v < WIDTH; ++v) grad.at[v] = widen(first.at[v]);
         #pragma unroll 2
@@ -124,11 +174,13 @@ __device__ void update_packs(const Job& job, const Place& place, const Rule& rul
         #pragma unroll
         for (int v = 0; v < WIDTH; ++v) {
             T entry = widen(param.at[v]);
+            if (IS_NARROW && widen(P(entry + remainder.at[v])) == entry) entry += remainder.at[v];
             T own[3] = {moments[0].at[v], moments[1].at[v], moments[2].at[v]};
-            grad.at[v] *= scale;
+            grad.at[v] = grad.at[v] * scale.first * scale.second;
             if (decay != 0) grad.at[v] += decay * entry;
             rule.apply(entry, grad.at[v], own);
             param.at[v] = P(entry);
+            remainder.at[v] = isfinite(widen(param.at[v])) ? entry - widen(param.at[v]) : 0;
             #pragma unroll
             for (int m = 0; m < 3; ++m) moments[m].at[v] = own[m];
         }
@@ -138,25 +190,28 @@ __device__ void update_packs(const Job& job, const Place& place, const Rule& rul
         #pragma unroll
         for (int m = 0; m < 3; ++m)
             if (kept[m]) pack_at<WIDTH>(kept[m] + along(job.moments[m], column)) = moments[m];
+        if (remainders) pack_at<WIDTH>(remainders + along(job.remainder, column)) = remainder;
     }
 }
 
 template <template <typename> class RuleOf, typename P, typename G>
 __global__ void __launch_bounds__(BLOCK, 2)
-    update(const Job* __restrict__ jobs, Index count, const Sweep sweep,
-           double* __restrict__ partials) {
+    update(const __grid_constant__ Table table, const Sweep sweep, double* __restrict__ partials) {
     using T = Computed<P>;
     using Rule = RuleOf<T>;
     // Registers let few threads run at once, so each keeps two 16-byte loads of an array in flight.
     constexpr int WIDTH = 2 * PACK_WIDTH<T>;
-    if (sweep.is_refused()) return;
     // In shared memory, the job costs no registers.
     __shared__ Job job;
     if (threadIdx.x < sizeof(Job) / sizeof(Index)) {
-        auto is_later = [&](Index j) { return jobs[j].first_chunk > blockIdx.x; };
-        const Job* own = jobs + first_past(1, count, is_later) - 1;
+        auto is_later = [&](Index j) { return table.jobs()[j].first_chunk > blockIdx.x; };
+        const Job* own = table.jobs() + first_past(1, table.count, is_later) - 1;
         reinterpret_cast<Index*>(&job)[threadIdx.x] =
             reinterpret_cast<const Index*>(own)[threadIdx.x];
+    }
+    if (sweep.passed ? !passes_guard(table, sweep) : sweep.is_refused()) {
+        if (threadIdx.x == 0) partials[blockIdx.x] = 0;
+        return;
     }
     __syncthreads();
     const unsigned chunk = blockIdx.x - job.first_chunk;
@@ -168,14 +223,16 @@ __global__ void __launch_bounds__(BLOCK, 2)
     bool is_packed = job.param.is_packed<P>(rows) && job.grad.is_packed<G>(rows);
     #pragma unroll
     for (int m = 0; m < Rule::WRITTEN - 1; ++m) is_packed &= job.moments[m].is_packed<T>(rows);
+    if (sizeof(P) < sizeof(T)) is_packed &= job.remainder.is_packed<T>(rows);
     const Index middle = is_packed ? stop - (stop - start) % WIDTH : start;
     int lanes = 1;
     while (lanes < BLOCK && lanes * (is_packed ? WIDTH : 1) < stop - start) lanes *= 2;
     const int team = threadIdx.x / lanes, lane = threadIdx.x % lanes;
 
     const double lr = sweep.lr();
-    const T scale = sweep.scale(), decay = sweep.decay;
-    Rule rule(job.per_row ? 1 : *job.scalar, lr, sweep.options);
+    const Scale<T> scale(sweep.scale());
+    const T decay = sweep.decay;
+    Rule rule(job.per_row ? 1 : job.scalar(), lr, sweep.options);
     SumOfSquares squares, of_rows;
     #pragma unroll 1
     for (Index first = top; first < bottom; first += BLOCK / lanes) {
@@ -183,7 +240,7 @@ __global__ void __launch_bounds__(BLOCK, 2)
         const bool has_work = place.first < place.end;
         double scalar = 0;
         if (has_work) {
-            if (job.per_row) rule = Rule(scalar = job.scalar[place.row], lr, sweep.options);
+            if (job.per_row) rule = Rule(scalar = job.scalar(place.row), lr, sweep.options);
             update_packs<P, G, WIDTH>(job, place, rule, scale, decay, start + lane * WIDTH, middle,
                                       lanes * WIDTH, squares);
             update_packs<P, G, 1>(job, place, rule, scale, decay, middle + lane, stop, lanes,
@@ -194,7 +251,7 @@ __global__ void __launch_bounds__(BLOCK, 2)
             combine(squares, 1, lanes);
             __syncthreads();  // The whole team has read the scalar.
             if (has_work && lane == 0 && sweep.advances)
-                job.scalar[place.row] = Rule::advance(scalar, lr, sweep.options, squares.total);
+                job.set_scalar(place.row, Rule::advance(scalar, lr, sweep.options, squares.total));
             squares = {};
         }
     }
@@ -207,10 +264,11 @@ __global__ void __launch_bounds__(BLOCK, 2)
 // Runs a block for each job.
 template <template <typename> class RuleOf>
 __global__ void __launch_bounds__(BLOCK)
-    finish(const Job* __restrict__ jobs, const Sweep sweep, const double* __restrict__ partials) {
+    finish(const __grid_constant__ Table table, const Sweep sweep,
+           const double* __restrict__ partials) {
     using Rule = RuleOf<double>;
-    const Job& job = jobs[blockIdx.x];
-    if (sweep.is_refused() || job.per_row) return;
+    const Job& job = table.jobs()[blockIdx.x];
+    if ((sweep.passed ? !*sweep.passed : sweep.is_refused()) || job.per_row) return;
     SumOfSquares squares;
     if (Rule::USES_SQUARES) {
         for (Index i = threadIdx.x; i < job.chunks; i += BLOCK)
@@ -218,5 +276,5 @@ __global__ void __launch_bounds__(BLOCK)
         combine(squares, 1, BLOCK);
     }
     if (threadIdx.x == 0)
-        *job.scalar = Rule::advance(*job.scalar, sweep.lr(), sweep.options, squares.total);
+        job.set_scalar(0, Rule::advance(job.scalar(), sweep.lr(), sweep.options, squares.total));
 }

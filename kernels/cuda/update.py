@@ -1,26 +1,21 @@
 """Applies an update rule to a table of parameters, dense or by rows, in one launch."""
 
+import struct
 from collections.abc import Sequence
 
 import cupy
 import numpy as np
 
 from .. import job_table
-from ..interface import Array, Job, Sweep
-from . import grids, loader
+from ..interface import Array, Guard, Job, Sweep, address
+from . import grids, loader, plans
 
 __all__ = ["update_batch"]
 
-# Mirrors update.cu.
-_SWEEP = np.dtype(
-    [
-        *((name, np.uintp) for name in ("gate", "device_lr", "device_scale")),
-        *((name, np.float64) for name in ("host_lr", "host_scale", "decay")),
-        ("options", np.float64, 4),
-        ("advances", np.int32),
-        ("merges", np.int32),
-    ]
-)
+# These mirror update.cu.
+_FEW_JOBS = 8
+_TABLE_WORDS = 2 + _FEW_JOBS * len(job_table.FIELDS)
+_pack_sweep = struct.Struct("5Q8d3q").pack
 _PACK_BYTES = 32  # In the dtype that is computed in.
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _MOST_PACKS_PER_THREAD = 8  # Enough to repay a thread's start; more would leave a long last wave.
@@ -36,17 +31,21 @@ class _Batch:
         packs = grids.ceil_divide(sum(grad.size for grad in grads), to_fill_device)
         chunk = per_pack * min(packs, _MOST_PACKS_PER_THREAD)
         table, self._chunks = job_table.build(jobs, grads, chunk)
-        self._table = cupy.asarray(table)
+        words = np.zeros(_TABLE_WORDS, np.int64)
+        words[0] = len(jobs)
+        if len(jobs) <= _FEW_JOBS:
+            words[2 : 2 + table.size] = table.reshape(-1)
+        else:
+            self._uploaded = cupy.asarray(table)
+            words[1] = self._uploaded.data.ptr
+        self._table = plans.as_struct(words)
 
     def sweep(self, sweep: Sweep) -> Array:
-        rule, settings = sweep.rule.title().replace("_", ""), _as_struct(sweep)
-        table, count, partials = self._table, len(self._jobs), cupy.empty(self._chunks, np.float64)
-        name = f"update<{rule}, {self._types}>"
-        loader.launch(
-            "update.cu", name, (self._chunks,), table, np.int64(count), settings, partials
-        )
+        rule, partials = sweep.rule.title().replace("_", ""), cupy.empty(self._chunks, np.float64)
+        arguments = self._table, _as_struct(sweep), partials
+        loader.launch("update.cu", f"update<{rule}, {self._types}>", (self._chunks,), *arguments)
         if sweep.advances:
-            loader.launch("update.cu", f"finish<{rule}>", (count,), table, settings, partials)
+            loader.launch("update.cu", f"finish<{rule}>", (len(self._jobs),), *arguments)
         return partials
 
 
@@ -55,8 +54,10 @@ def update_batch(jobs: Sequence[Job], grads: Sequence[Array]) -> _Batch:
 
 
 def _as_struct(sweep: Sweep) -> Array:
-    values = sweep.gate, sweep.lr, sweep.scale
-    pointers = [value.data.ptr if isinstance(value, cupy.ndarray) else 0 for value in values]
-    numbers = [value if isinstance(value, float) else 0.0 for value in values[1:]]
-    rest = sweep.decay, sweep.options, sweep.advances, sweep.merges
-    return np.array([(*pointers, *numbers, *rest)], _SWEEP)
+    guard = sweep.guard or Guard(False, 0.0, None, None)
+    arrays = sweep.gate, guard.verdicts, guard.passed, sweep.lr, sweep.scale
+    pointers = [0 if isinstance(array, float | None) else address(array) for array in arrays]
+    numbers = [value if isinstance(value, float) else 0.0 for value in (sweep.lr, sweep.scale)]
+    flags = sweep.advances, sweep.merges, guard.is_count
+    packed = _pack_sweep(*pointers, *numbers, sweep.decay, guard.least_lr, *sweep.options, *flags)
+    return plans.as_struct(np.frombuffer(packed, np.int64))

@@ -26,11 +26,14 @@ class Job:
     `param` and the moments are matrices of one shape, with any strides. The moments are float64 if
     `param` is, else float32. One that is None, or left off the end, reads as zero and is not
     written. `scalar` is a contiguous float64 vector, with one entry or one for each row. In the
-    second case every row has its own coefficients and its own `S`.
+    second case every row has its own coefficients and its own `S`. On a device it may be float32.
 
     The gradient is a matrix with `grad_strides`, in bytes. It is dense, or else `grad[order[i]]`
     belongs to row `rows[i]`. Both of those are contiguous int64, and `rows` is sorted. A repeated
     row's gradients are added in that order, and the rows that are not named are not touched.
+
+    A float16 `param` may have a float32 `remainder`, which keeps what rounding took off each new
+    value and adds it to the next. One that no longer rounds away is stale, and counts as zero.
     """
 
     param: Array
@@ -39,6 +42,7 @@ class Job:
     grad_strides: tuple[int, int]
     rows: Array | None = None
     order: Array | None = None
+    remainder: Array | None = None
     packed: tuple[int, bytes] = (0, b"")  # For the kernels to keep their own form of this in.
 
     @property
@@ -46,12 +50,25 @@ class Job:
         return len(self.param if self.rows is None else self.rows), self.param.shape[1]
 
 
+class Guard(NamedTuple):
+    """The checks that a device makes itself, before it writes anything, on jobs with one scalar.
+
+    It clears `verdicts[0]` unless the rate is finite and at least `least_lr`, `verdicts[1]` unless
+    all rows exist, and `verdicts[2]` unless all scalars are counts, or else positive and finite.
+    """
+
+    is_count: bool
+    least_lr: float
+    verdicts: Array  # Three booleans in pinned host memory, so that no transfer is needed.
+    passed: Array  # One boolean on the device, which is set to whether they all hold.
+
+
 class Sweep(NamedTuple):
     """One pass of a rule, which sees the gradient `scale * grad + decay * param`.
 
     On a device `lr` and `scale` may be float64 arrays of one element, and there may be a `gate`: a
     boolean array of one element, without whose True nothing is written and no row is followed.
-    That is how a device refuses a step without the host.
+    That is how a device refuses a step without the host. A sweep with a `guard` is its own gate.
     """
 
     rule: UpdateRule
@@ -62,6 +79,7 @@ class Sweep(NamedTuple):
     advances: bool = True  # Whether the scalar is written.
     merges: bool = True  # A rule that reads only the gradient can take it as given, rows aside.
     gate: Array | None = None
+    guard: Guard | None = None
 
 
 class Batch(Protocol):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ..interface import Activation, Array
+from ..locks import imported
 
 
 @np.errstate(all="ignore")
@@ -19,9 +20,7 @@ def activate(name: Activation, x: Array, grad: Array | None, out: Array) -> None
 
 
 def _normal(x: Array) -> tuple[Array, Array]:
-    from scipy.special import ndtr
-
-    return ndtr(x), np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    return imported("scipy.special").ndtr(x), np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
 def _logistic(x: Array) -> tuple[Array, Array]:

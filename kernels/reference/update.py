@@ -32,6 +32,9 @@ def _update(job: Job, grad: Array, sweep: Sweep) -> Any:
     if job.rows is not None and sweep.merges:
         rows, grad = _merged(job.rows, grad[job.order])
     param = job.param[rows].astype(wide)
+    if job.remainder is not None:
+        exact = param + job.remainder[rows]
+        param = np.where(exact.astype(np.float16) == param, exact, param)
     grad = sweep.scale * grad + sweep.decay * param if sweep.decay else sweep.scale * grad
     squares = np.square(grad, dtype=np.float64).sum(axis=1)
 
@@ -45,6 +48,8 @@ def _update(job: Job, grad: Array, sweep: Sweep) -> Any:
     for array, values in zip([job.param, *moments], new, strict=False):
         if array is not None:
             array[rows] = values
+    if new and job.remainder is not None:
+        job.remainder[rows] = np.where(np.isfinite(job.param[rows]), new[0] - job.param[rows], 0)
     if sweep.advances:
         job.scalar[owners] = rule.advance(scalar, squares if per_row else squares.sum())
     return squares.sum()

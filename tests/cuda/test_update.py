@@ -58,7 +58,7 @@ def test_steps_repeat_bit_for_bit(rng):
 
 def test_two_launches_serve_many_parameters():
     params = [put(np.zeros(size, np.float32)) for size in range(1, 41)]
-    optimizer = fg.optim.Adam(params, lr=0.5)
+    optimizer = fg.optim.Adam(params, lr=0.5, check_finite=False)
     with recorded_launches() as launches:
         optimizer.step([np.ones_like(param) for param in params])
     assert [launch.name for launch in launches] == ["update<Adam, float, float>", "finish<Adam>"]

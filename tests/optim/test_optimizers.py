@@ -199,7 +199,7 @@ def test_a_refused_step_changes_nothing(name):
 
 
 def test_a_b_that_has_become_nan_refuses_the_whole_step():
-    optimizer = fg.optim.WNGrad([put([1.0]), put([1.0])], variant="caffe2")
+    optimizer = fg.optim.WNGrad([put([1.0]), put([1.0])], variant="caffe2", check_finite=False)
     optimizer.step([None, [np.nan]])
     with unchanged(optimizer), raises_by_next_download(ValueError, "gradient was not finite"):
         optimizer.step([[1], [1]])

@@ -46,7 +46,8 @@ def test_pytorchs_trajectory(rng, name, options, dtype, max_norm):
     peer = getattr(torch.optim, name)(groups(theirs), **options)
     for step in range(STEPS):
         if step == 50:
-            optimizer.param_groups[0]["lr"] = peer.param_groups[0]["lr"] = optimizer.lr / 2
+            for stepped in (optimizer, peer):
+                stepped.param_groups[0]["lr"] /= 2
         seed = rng.integers(2**32)
         optimizer.step(gradients(np.random.default_rng(seed), map(get, ours)))
         for param, grad in zip(
@@ -113,8 +114,8 @@ def test_float16_computes_and_keeps_its_state_in_float32(rng, name):
         for optimizer in optimizers:
             optimizer.step([grad])
         assert_equal(half, single.astype("f2"))
-        single[...] = half
     narrow, wide = (optimizer.state_dict()["state"][0] for optimizer in optimizers)
+    assert_equal(get(half) + narrow["remainder"], single)
     for key, value in wide.items():
         assert narrow[key].dtype == value.dtype
         assert_equal(narrow[key], value)

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from fastgrad.backend.memory import Shape
 from fastgrad.nn.module import Parameter
-from fastgrad.rng import generator
+from fastgrad.rng import drawing
 
 
 def parameter(values: Any, dtype: DTypeLike | None) -> Parameter:
@@ -24,7 +24,8 @@ def weight_and_bias(
     bound = 1 / math.sqrt(inputs) if inputs > 0 else 0
 
     def uniform(shape: Shape) -> Parameter:
-        return parameter(generator().uniform(-bound, bound, shape), dtype)
+        with drawing() as generator:
+            return parameter(generator.uniform(-bound, bound, shape), dtype)
 
     return uniform(shape), uniform(shape[:1]) if bias else None
 

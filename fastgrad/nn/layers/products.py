@@ -9,7 +9,7 @@ from fastgrad.nn import functional
 from fastgrad.nn.functional.products import padding_row, refuse_rescaling
 from fastgrad.nn.layers import initial
 from fastgrad.nn.module import Module
-from fastgrad.rng import generator
+from fastgrad.rng import drawing
 from fastgrad.tensor.core import Tensor
 
 __all__ = ["Embedding", "Linear"]
@@ -51,7 +51,8 @@ class Embedding(Module):
         refuse_rescaling(max_norm, scale_grad_by_freq)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx, self.sparse = padding_row(padding_idx, num_embeddings), sparse
-        rows = generator().standard_normal((num_embeddings, embedding_dim), np.float32)
+        with drawing() as generator:
+            rows = generator.standard_normal((num_embeddings, embedding_dim), np.float32)
         if self.padding_idx is not None:
             rows[self.padding_idx] = 0
         self.weight = initial.parameter(rows, dtype)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, imported
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library
 from fastgrad.backend.gather import put
@@ -96,14 +96,12 @@ class Sparse(Tensor):
 
         SciPy has no float16, which becomes float32.
         """
-        import scipy.sparse
-
         self._check_convertible()
         if not self.ndim:
             raise ValueError("SciPy has no sparse arrays without axes; use to_dense().")
         valid = slice(None) if self._valid is None else to_host(self._valid)
         values = to_host(self._array)[valid].astype(np.float32 if self.dtype == "e" else self.dtype)
-        result = scipy.sparse.coo_array(
+        result = imported("scipy.sparse").coo_array(
             (values, self.indices().numpy()[:, valid].copy()), self.shape
         )
         return result.tocsr() if self.layout == "sparse_csr" else result

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..emulator import Allocation
 from . import stream as device
 from .array import adopt, ndarray, poison, to_device
 from .calls import offered_array, on_device_arrays, unwrap
@@ -9,13 +10,17 @@ from .calls import offered_array, on_device_arrays, unwrap
 _DLPACK_CUDA = (2, 0)
 
 
-class _PinnedBytes(bytearray):
-    pass
+class _Pinned:
+    """Host memory that kernels can reach too."""
+
+    def __init__(self, size: int) -> None:
+        self.memory = Allocation(size)
+        self.__array_interface__ = self.memory.bytes.__array_interface__
 
 
 def empty_pinned(shape, dtype=float, order="C") -> np.ndarray:
     size = np.empty(shape, dtype).nbytes
-    pinned = np.ndarray(shape, dtype, _PinnedBytes(size), order=order)
+    pinned = np.ndarray(shape, dtype, np.asarray(_Pinned(size)), order=order)
     poison(pinned)
     return pinned
 
@@ -23,7 +28,7 @@ def empty_pinned(shape, dtype=float, order="C") -> np.ndarray:
 def _is_pinned(values) -> bool:
     while isinstance(values, np.ndarray):
         values = values.base
-    return isinstance(values, _PinnedBytes)
+    return isinstance(values, _Pinned)
 
 
 def _holds_device_arrays(value) -> bool:
