@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from fastgrad.backend import Array, checks
 from fastgrad.backend.choice import library, on_device
+from fastgrad.backend.memory import address
 
 _DLPACK_CUDA = 2
 _DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
@@ -138,7 +139,15 @@ def to_host(array: Array) -> NDArray[Any]:
 
 def to_library(array: Array, target: Any) -> Array:
     """Return `array` as an array of `target`, which is NumPy or CuPy."""
-    return to_host(array) if target is np else target.asarray(array)
+    if target is np:
+        return to_host(array)
+    if not isinstance(array, np.ndarray):
+        return target.asarray(array)
+    if not array.ndim:  # `asarray` would lose the sign of a zero.
+        return target.full((), array[()], array.dtype)
+    # CuPy would read pinned memory later, by when its owner may have refilled it.
+    is_pinned = array.size and target.cuda.pinned_memory.is_memory_pinned(address(array))
+    return target.asarray(array.copy("K") if is_pinned else array)
 
 
 def to_backend(data: Any, dtype: DTypeLike | None = None) -> Array:

@@ -4,10 +4,8 @@ import bisect
 import itertools
 from collections.abc import Iterable
 
-import numpy as np
-
 from fastgrad.backend import Array
-from fastgrad.backend.memory import address, reach
+from fastgrad.backend.memory import address, overlaps, reach
 
 
 class Footprint:
@@ -20,7 +18,7 @@ class Footprint:
         for start, end, name, array in spans:
             reaching = [earlier for earlier in reaching if earlier[0] > start]
             for _, other_name, other in reaching:
-                if np.shares_memory(array, other):  # They may only interleave.
+                if overlaps(array, other):  # They may only interleave.
                     raise ValueError(
                         f"{name} shares memory with {'another ' * (name == other_name)}"
                         f"{other_name}; everything that is updated needs memory of its own."

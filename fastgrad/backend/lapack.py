@@ -21,8 +21,14 @@ def lapack(name: str, a: Array, *args: Any, **options: Any) -> Any:
         return function(a, *args, **options)
     import cupyx
 
+    # NumPy computes float32 in float64 too.
+    dtype = np.result_type(a, *filter(on_device, args))
+    wide = (x.astype(np.float64, copy=False) if on_device(x) else x for x in (a, *args))
     with cupyx.errstate(linalg="raise"):
-        return function(a, *args, **options)
+        result = function(*wide, **options)
+    if dtype != np.float32:
+        return result
+    return result.astype(dtype) if on_device(result) else tuple(x.astype(dtype) for x in result)
 
 
 def solve(a: Array, b: Array) -> Array:

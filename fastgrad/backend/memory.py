@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.choice import library_of
+from fastgrad.backend.choice import library_of, on_device
 from fastgrad.kernels import interface
 
 Shape: TypeAlias = tuple[int, ...]
@@ -75,9 +75,30 @@ def overlaps_itself(array: Array) -> bool:
     return bool((np.diff(offsets) < array.itemsize).any())
 
 
+class _Addresses:
+    """Shows NumPy where a device array lies. Nothing may read through this."""
+
+    def __init__(self, array: Array) -> None:
+        data = address(array), True
+        layout = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str}
+        self.__array_interface__ = {**layout, "data": data, "version": 3}
+
+
+def _placed(array: Array) -> Array:
+    # CuPy's own tests miss the overlap of arrays that came through DLPack, or differ in dtype.
+    return np.asarray(_Addresses(array)) if on_device(array) else array
+
+
 def may_overlap(a: Array, b: Array) -> bool:
     """Return whether the stretches of memory of two arrays meet."""
-    return library_of(a) is library_of(b) and bool(np.may_share_memory(a, b))
+    if library_of(a) is not library_of(b) or not (a.size and b.size):
+        return False
+    return bool(np.may_share_memory(_placed(a), _placed(b)))
+
+
+def overlaps(a: Array, b: Array) -> bool:
+    """Return whether two arrays have a byte in common."""
+    return may_overlap(a, b) and bool(np.shares_memory(_placed(a), _placed(b)))
 
 
 def compact(array: Array) -> Array:

@@ -4,13 +4,14 @@ import numpy as np
 
 from fastgrad.backend import Array
 from fastgrad.backend.choice import on_device
+from fastgrad.backend.portable import stable_argsort
 from fastgrad.backend.select import select
 
 
 def sorting_order(values: Array, axis: int, valid: Array | None = None) -> Array:
     """Return the positions along `axis` in rising order of value. Ties keep their order."""
     if valid is not None:
-        order = np.argsort(select(valid, values), axis, kind="stable")
+        order = stable_argsort(select(valid, values), axis)
         hidden = ~np.take_along_axis(valid, order, axis)
         return np.take_along_axis(order, np.argsort(hidden, axis, kind="stable"), axis)
     if not on_device(values) and values.itemsize > 2:
@@ -18,4 +19,4 @@ def sorting_order(values: Array, axis: int, valid: Array | None = None) -> Array
         rising = np.sort(values, axis).swapaxes(axis, 0)
         if (rising[1:] > rising[:-1]).all():
             return np.argsort(values, axis)
-    return np.argsort(values, axis, kind="stable")
+    return stable_argsort(values, axis)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, portable
 from fastgrad.backend.memory import Shape
 from fastgrad.backend.owners import Owners, fold
 from fastgrad.ops.multilinear import Product
@@ -21,7 +21,7 @@ class Convolve(Product):
         self.cut = {"full": (0, 0), "same": (spare // 2, spare - spare // 2)}.get(mode, spare)
 
     def forward(self, a: Array, v: Array) -> Array:
-        return np.convolve(a, v, self.mode)
+        return portable.convolve(a, v, self.mode)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (1 - index,)
@@ -30,7 +30,7 @@ class Convolve(Product):
         if self.mode == "same":
             grad = np.pad(grad, self.cut)
         longer = self.mode == "valid" and shape[0] > len(other)
-        return np.convolve(grad, other[::-1], "full" if longer else "valid")
+        return portable.convolve(grad, other[::-1], "full" if longer else "valid")
 
     formula = gradient
 

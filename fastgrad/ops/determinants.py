@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.choice import library
+from fastgrad.backend.choice import library, on_device
 from fastgrad.backend.lapack import lapack
 from fastgrad.backend.memory import Shape
 from fastgrad.ops.base import OUT
@@ -21,7 +21,7 @@ class LogDeterminant(OfMatrices):
     rank = 0
 
     def forward(self, a: Array) -> Array:
-        self.sign, logarithm = np.linalg.slogdet(a)
+        self.sign, logarithm = lapack("slogdet", a)
         return logarithm
 
     def saves(self, index: int) -> tuple[int, ...]:
@@ -31,7 +31,7 @@ class LogDeterminant(OfMatrices):
         grad, singular = grad[..., None, None], out[..., None, None] == -math.inf
         if singular.any():
             grad, a = np.where(singular, math.nan, grad), np.where(singular, eye_like(a), a)
-        return grad * _t(np.linalg.inv(a))
+        return grad * _t(lapack("inv", a))
 
     formula = gradient
 
@@ -41,7 +41,7 @@ class Determinant(OfMatrices):
     rank = 0
 
     def forward(self, a: Array) -> Array:
-        return np.linalg.det(a)
+        return lapack("det", a)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)
@@ -59,18 +59,17 @@ class Cofactors(OfMatrices):
     name = "The gradient of linalg.det"
 
     def forward(self, a: Array) -> Array:
+        if on_device(a):  # There, the determinant and the inverse do not share an LU.
+            return _cofactors_by_svd(a)
         # However small the determinant, its error cancels that of the inverse from the same LU.
-        determinant = library().asarray(np.linalg.det(a))[..., None, None]
+        determinant = library().asarray(lapack("det", a))[..., None, None]
         tiny = np.abs(determinant) < np.finfo(a.dtype).tiny  # Zero, or short of digits.
         with np.errstate(all="ignore"):
             regular = np.where(tiny, eye_like(a), a) if tiny.any() else a
-            quick = determinant * _t(np.linalg.inv(regular))
+            quick = determinant * _t(lapack("inv", regular))
         # Either factor can overflow where their product would not.
         spoilt = tiny | ~np.isfinite(quick).all((-2, -1), keepdims=True)
-        if not spoilt.any():
-            return quick
-        sign, u, s, vh = _signed_svd(a)
-        return np.where(spoilt, sign * (u * product_of_others(s)[..., None, :]) @ vh, quick)
+        return np.where(spoilt, _cofactors_by_svd(a), quick) if spoilt.any() else quick
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)
@@ -84,9 +83,14 @@ class Cofactors(OfMatrices):
         return sign * u @ inner @ vh
 
 
+def _cofactors_by_svd(a: Array) -> Array:
+    sign, u, s, vh = _signed_svd(a)
+    return sign * (u * product_of_others(s)[..., None, :]) @ vh
+
+
 def _signed_svd(a: Array) -> tuple[Array, Array, Array, Array]:
     """Return `det(u @ vh)`, which is NaN for a matrix that is not finite, and then the SVD."""
     finite = np.isfinite(a).all((-2, -1), keepdims=True)
     u, s, vh = lapack("svd", np.where(finite, a, 0))
-    sign = library().asarray(np.sign(np.linalg.det(u @ vh)))[..., None, None]
+    sign = library().asarray(np.sign(lapack("det", u @ vh)))[..., None, None]
     return np.where(finite, sign, math.nan), u, s, vh

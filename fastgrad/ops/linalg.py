@@ -141,7 +141,7 @@ class Cholesky(OfMatrices):
         return (OUT,)
 
     def formula(self, index: int, grad: Array, shape: Shape, factor: Array) -> Array:
-        return self._of_block(grad, factor, np.linalg.inv(_t(factor)))
+        return self._of_block(grad, factor, lapack("inv", _t(factor)))
 
     @staticmethod
     def _of_block(grad: Array, factor: Array, inverse_transposed: Array) -> Array:
@@ -157,7 +157,7 @@ class Cholesky(OfMatrices):
         for start in reversed(range(0, shape[-1], BLOCK)):
             done, own, later = slice(start), slice(start, start + BLOCK), slice(start + BLOCK, None)
             corner, row = factor[..., own, own], factor[..., own, done]
-            inverse_transposed = np.linalg.inv(_t(corner))
+            inverse_transposed = lapack("inv", _t(corner))
             below = grad[..., later, own] = grad[..., later, own] @ _t(inverse_transposed)
             rest = grad[..., own, own] - _t(below) @ factor[..., later, own]
             rest = grad[..., own, own] = self._of_block(rest, corner, inverse_transposed)

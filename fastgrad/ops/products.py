@@ -6,9 +6,11 @@ import string
 import numpy as np
 
 from fastgrad.backend import Array
+from fastgrad.backend.choice import on_device
 from fastgrad.backend.masks import any_along, any_to
 from fastgrad.backend.memory import Shape, compact, may_overlap
 from fastgrad.backend.owners import Owners, fold
+from fastgrad.backend.portable import matmul
 from fastgrad.ops.base import Terms
 from fastgrad.ops.multilinear import Product
 
@@ -47,8 +49,8 @@ class Matmul(Product):
 
     def forward(self, a: Array, b: Array) -> Array:
         if a.ndim > 2 and b.ndim == 2:
-            return np.matmul(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
-        return np.matmul(a, b)
+            return matmul(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
+        return matmul(a, b)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (1 - index,)
@@ -84,7 +86,7 @@ class Matmul(Product):
         left, right = (other, grad) if index else (transposed(grad), transposed(other))
         left, right = _rows(left).T, _rows(right)
         # NumPy's matmul is ten times slower than this at an outer product.
-        return (left * right if len(right) == 1 else left @ right).reshape(shape)
+        return (left * right if len(right) == 1 else matmul(left, right)).reshape(shape)
 
     formula = gradient
 
@@ -110,7 +112,7 @@ class Linear(Product):
     name = "linear"
 
     def forward(self, x: Array, weight: Array, bias: Array = None) -> Array:
-        out = np.matmul(_rows(x), weight.T).reshape(*x.shape[:-1], len(weight))
+        out = matmul(_rows(x), weight.T).reshape(*x.shape[:-1], len(weight))
         if bias is None:
             return out
         return np.add(out, bias, out=out) if bias.dtype == out.dtype else out + bias
@@ -120,8 +122,8 @@ class Linear(Product):
 
     def gradient(self, index: int, grad: Array, shape: Shape, other: Array = None) -> Array:
         if index == 0:
-            return (_rows(_solid(grad)) @ other).reshape(shape)
-        return _rows(_solid(grad)).T @ _rows(other) if index == 1 else grad
+            return matmul(_rows(_solid(grad)), other).reshape(shape)
+        return matmul(_rows(_solid(grad)).T, _rows(other)) if index == 1 else grad
 
     formula = gradient
 
@@ -230,6 +232,9 @@ def _aligned(x: Array, labels: str, wanted: str) -> Array:
 
 
 def _contract(terms: list[str], result: str, operands: tuple[Array, ...]) -> Array:
+    if on_device(operands[0]) and np.result_type(*operands) == np.float16:  # CuPy rounds each step.
+        wide = tuple(operand.astype(np.float32) for operand in operands)
+        return _contract(terms, result, wide).astype(np.float16)
     lengths = {
         label: n
         for term, operand in zip(terms, operands, strict=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastgrad.backend import Array, checks
+from fastgrad.backend import Array, checks, portable
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library, library_of, on_device
 from fastgrad.backend.layers import rectified
@@ -140,7 +140,7 @@ def _sinc_slope(x: Array, out: Array) -> Array:
 _LN2, _LN10, _ERF_PEAK = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 
 absolute = Elementwise(np.absolute, lambda g, x: g * np.sign(x))
-angle = Elementwise(np.angle, _zero)
+angle = Elementwise(portable.angle, _zero)
 arccos = Elementwise(np.arccos, lambda g, x: -g / np.sqrt((1 - x) * (1 + x)))
 arccosh = Elementwise(np.arccosh, lambda g, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)))
 arcsin = Elementwise(np.arcsin, lambda g, x: g / np.sqrt((1 - x) * (1 + x)))
@@ -163,7 +163,7 @@ expm1 = Elementwise(np.expm1, lambda g, x: g * np.exp(x))
 fabs = Elementwise(np.fabs, lambda g, x: g * np.sign(x))
 floor = Elementwise(np.floor, _zero)
 frac = Elementwise(lambda x: x - np.trunc(x), _same, name="frac")
-i0 = Elementwise(np.i0, lambda g, x: g * _bessel_slope(1)(x))
+i0 = Elementwise(portable.i0, lambda g, x: g * _bessel_slope(1)(x))
 lgamma = _special("lgamma", "gammaln", lambda g, x: g * digamma(x))
 log = Elementwise(np.log, lambda g, x: g / x)
 log10 = Elementwise(np.log10, lambda g, x: g / x / _LN10)
@@ -181,7 +181,7 @@ rsqrt = Elementwise(lambda x: 1 / np.sqrt(x), lambda g, out: g * -0.5 * out**3, 
 sigmoid = Elementwise(logistic, lambda g, out: g * out * (1 - out), name="sigmoid")
 sign = Elementwise(np.sign, _zero)
 sin = Elementwise(np.sin, lambda g, x: g * np.cos(x))
-sinc = Elementwise(np.sinc, lambda g, x, out: g * _sinc_slope(x, out))
+sinc = Elementwise(portable.sinc, lambda g, x, out: g * _sinc_slope(x, out))
 sinh = Elementwise(np.sinh, lambda g, x: g * np.cosh(x))
 sqrt = Elementwise(np.sqrt, lambda g, out: g / (2 * out))
 square = Elementwise(np.square, lambda g, x: g * (x + x))
@@ -193,9 +193,9 @@ add = Elementwise(np.add, _same, _same)
 subtract = Elementwise(np.subtract, _same, lambda g: -g)
 multiply = Elementwise(np.multiply, lambda g, y: g * y, lambda g, x: g * x)
 divide = Elementwise(np.divide, lambda g, y: g / y, lambda g, x, y: -g * (x / y) / y)
-floor_divide = Elementwise(np.floor_divide, _zero, _zero)
-fmod = Elementwise(np.fmod, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
-remainder = Elementwise(np.remainder, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
+floor_divide = Elementwise(portable.floor_divide, _zero, _zero)
+fmod = Elementwise(portable.fmod, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
+remainder = Elementwise(portable.remainder, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
 power = _Power(_power, _power_base, _power_exponent, name="power")
 arctan2 = Elementwise(
     np.arctan2,
@@ -211,13 +211,13 @@ logaddexp = Elementwise(
     np.logaddexp, lambda g, x, y: _log_share(g, x, y), lambda g, x, y: _log_share(g, y, x)
 )
 logaddexp2 = Elementwise(
-    np.logaddexp2,
+    portable.logaddexp2,
     lambda g, x, y: _log_share(g, x, y, _LN2),
     lambda g, x, y: _log_share(g, y, x, _LN2),
 )
 maximum, minimum = _extreme(np.maximum), _extreme(np.minimum)
 fmax, fmin = _extreme(np.fmax), _extreme(np.fmin)
-nextafter = Elementwise(np.nextafter, _same, _zero)
+nextafter = Elementwise(portable.nextafter, _same, _zero)
 xlogy = Elementwise(
     _xlogy,
     lambda g, y: g * np.log(_like(g, y)),
@@ -235,11 +235,11 @@ signbit = Elementwise(np.signbit)
 bitwise_and = Elementwise(np.bitwise_and)
 bitwise_or = Elementwise(np.bitwise_or)
 bitwise_xor = Elementwise(np.bitwise_xor)
-left_shift = Elementwise(np.left_shift)
-right_shift = Elementwise(np.right_shift)
-logical_and = Elementwise(np.logical_and)
+left_shift = Elementwise(portable.left_shift)
+right_shift = Elementwise(portable.right_shift)
+logical_and = Elementwise(portable.logical_and)
 logical_or = Elementwise(np.logical_or)
-logical_xor = Elementwise(np.logical_xor)
+logical_xor = Elementwise(portable.logical_xor)
 equal = Elementwise(np.equal)
 not_equal = Elementwise(np.not_equal)
 less = Elementwise(np.less)
@@ -264,7 +264,7 @@ clip_above = Elementwise(
 
 def rounding(decimals: int) -> Elementwise:
     # NumPy may return an integer array itself.
-    return Elementwise(lambda x: np.round(x, decimals).copy("K"), _zero, name="round")
+    return Elementwise(lambda x: portable.round(x, decimals).copy("K"), _zero, name="round")
 
 
 def nan_to_num(nan: float, posinf: float | None, neginf: float | None) -> Elementwise:

@@ -122,7 +122,7 @@ def apply(op: Op, *operands: Any) -> Tensor:
     for value in operands:
         if isinstance(value, Variable) and value._valid is None and value._pattern is None:
             arrays.append(value._array)
-        elif type(value) in SCALAR_TYPES:
+        elif type(value) in SCALAR_TYPES and not _is_huge(value):
             arrays.append(value)
         else:
             return _apply_to_any(
@@ -136,7 +136,15 @@ def apply(op: Op, *operands: Any) -> Tensor:
     return result
 
 
+def _is_huge(value: Any) -> bool:
+    return type(value) is int and not -(1 << 63) <= value < 1 << 64
+
+
 def _apply_to_any(op: Op, operands: list[Any]) -> Tensor:
+    if any(map(_is_huge, operands)):  # CuPy refuses such an integer even beside floats.
+        arrays = [x for x in operands if hasattr(x, "dtype")]
+        if any(x.dtype.kind == "f" for x in arrays):
+            operands = [float(x) if _is_huge(x) else x for x in operands]
     for value in operands:
         if is_sparse(value):
             result: Tensor = value._apply(op, operands)

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from fastgrad.backend import Array
 from fastgrad.backend.arrays import as_array, checked_dtype
-from fastgrad.backend.memory import Shape, may_overlap
+from fastgrad.backend.memory import Shape, may_overlap, overlaps
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.movement import Concatenate, Reshape, Stack
@@ -239,4 +239,4 @@ def may_share_memory(a: Any, b: Any) -> bool:
 
 def shares_memory(a: Any, b: Any) -> bool:
     """Return whether two tensors or arrays have an entry in common."""
-    return may_share_memory(a, b) and bool(np.shares_memory(*_both_raw(a, b)))
+    return overlaps(*_both_raw(a, b))

@@ -1,5 +1,6 @@
 """The kernels behind the layers of a network."""
 
+from ..reference.convolve import convolve_vectors  # NumPy's is a loop of BLAS dot products.
 from .activate import activate
 from .convolve import convolve
 from .dropout import dropout
@@ -9,6 +10,7 @@ from .windows import window_max, window_sum
 __all__ = [
     "activate",
     "convolve",
+    "convolve_vectors",
     "dropout",
     "standardize",
     "standardize_gradient",

@@ -1,4 +1,5 @@
 // Products with a matrix of patches that is never formed. A thread takes one pack of ROWS rows.
+#include "combine.cuh"
 #include "packs.cuh"
 
 template <typename T, bool DEPTHWISE, int ROWS>
@@ -37,4 +38,23 @@ __global__ void __launch_bounds__(BLOCK)
             if (first + i < height)
                 store(out + (piece * height + first + i) * width + column, sums[i], present);
     }
+}
+
+struct Total {
+    double value = 0;
+    __device__ void merge(const Total& other) { value += other.value; }
+};
+
+// A team of `lanes` threads takes one output, and reads only the terms that overlap there.
+template <typename T>
+__global__ void __launch_bounds__(BLOCK)
+    convolve_vectors(const T* __restrict__ a, const T* __restrict__ v, T* __restrict__ out,
+                     Index a_size, Index v_size, Index first, Index size, int lanes) {
+    const Index i = thread_in_grid() / lanes, at = first + i, lane = threadIdx.x % lanes;
+    const Index end = i < size ? min(at + 1, v_size) : 0;
+    Total total;
+    for (Index k = max(at - a_size + 1, Index(0)) + lane; k < end; k += lanes)
+        total.value += double(a[at - k]) * v[k];
+    combine(total, 1, lanes);
+    if (i < size && lane == 0) out[i] = T(total.value);
 }

@@ -6,6 +6,7 @@ from ..interface import Array, Patches
 from . import grids, loader
 
 _ROWS = 4
+_TERMS_PER_PACK = 8  # Neighbouring outputs share their cache lines, so few lanes need to.
 
 
 def convolve(patches: Patches, dense: Array, bias: Array | None, length: int, out: Array) -> None:
@@ -17,3 +18,12 @@ def convolve(patches: Patches, dense: Array, bias: Array | None, length: int, ou
     sizes = map(np.int64, (length, len(dense), *out.shape))
     with out.device:
         loader.launch("convolve.cu", name, grid, *patches[:3], dense, *biases, out, *sizes)
+
+
+def convolve_vectors(a: Array, v: Array, first: int, out: Array) -> None:
+    with out.device:
+        lanes = grids.dot_lanes(len(out), len(v) // _TERMS_PER_PACK + 1, loader.multiprocessors())
+        sizes = map(np.int64, (len(a), len(v), first, len(out)))
+        name = f"convolve_vectors<{loader.c_type(out)}>"
+        grid = (grids.ceil_divide(len(out) * lanes, grids.BLOCK),)
+        loader.launch("convolve.cu", name, grid, a, v, out, *sizes, np.int32(lanes))

@@ -57,6 +57,9 @@ class LayerKernels(Protocol):
     ) -> None:
         """Write `patches @ dense + bias` to `out[i]`, summed over the i-th `length` terms alone."""
 
+    def convolve_vectors(self, a: Array, v: Array, first: int, out: Array) -> None:
+        """Write the full convolution of two vectors, from its output `first` on, term by term."""
+
     def standardize(self, norm: Norm, x: Array, weight: Array, bias: Array, out: Array) -> None:
         """Write `y * weight + bias`, where `y = (x - mean) * scale`. It computes in float64.
 

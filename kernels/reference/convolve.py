@@ -17,3 +17,7 @@ def convolve(patches: Patches, dense: Array, bias: Array | None, length: int, ou
             result[...] = patches.values[places] @ dense[piece]
         if bias is not None:
             result += bias
+
+
+def convolve_vectors(a: Array, v: Array, first: int, out: Array) -> None:
+    out[:] = np.convolve(a, v)[first : first + len(out)]

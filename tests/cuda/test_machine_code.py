@@ -28,6 +28,7 @@ pytestmark = on_cuda
 SOURCES = sorted(path.name for path in cuda.loader.FOLDER.glob("*.cu"))
 WITHOUT_PACKS = re.compile(
     r"""finish | gather< | expand<  # They read a few states or offsets.
+    | convolve_vectors<  # Each output's terms start one entry further on.
     | \w+<GatheringWalk | move_rows<(?!uint4)  # Each entry has a row of its own.
     | \w+<SliceWalk<(\w*\ ?(char|short)|__half),\ true  # Four slices of these are under 16 bytes.
     """,
@@ -73,6 +74,7 @@ def call_layers(x):
     norms.standardize_gradient(
         *norm, norms.standardize(*norm, x, 1, 0), 1, layers.dropout(x, 0, 0.5)
     )
+    cuda.convolve_vectors(x[0, 0], x[0, 0], 0, x[0, 0].copy())
     windows = Windows((Slide(1, 1, 1, 1, 0, 0),))
     for groups in (1, 2):
         Direct(windows, groups).forward(x, x, None)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastgrad.autograd.mode import mode as autograd
+from fastgrad.backend import portable
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library
 from fastgrad.backend.sorting import sorting_order
@@ -131,7 +132,7 @@ def sort(
     _check_kind(kind, order)
     x, axis = with_axis(strided(a, "sort"), axis)
     if x._valid is None and not (x.requires_grad and autograd.recording):
-        return wrap(np.sort(x._array, axis))  # Far quicker than finding the order.
+        return wrap(portable.sort(x._array, axis))  # Far quicker than finding the order.
     return apply(Permutation(sorting_order(x._array, axis, x._valid), axis), x)
 
 

@@ -33,6 +33,7 @@ _CONTENTS = {
         "getDeviceCount": stream.getDeviceCount,
         "getDeviceProperties": stream.getDeviceProperties,
     },
+    "cupy.cuda.pinned_memory": {"is_memory_pinned": transfers.is_memory_pinned},
     "cupy.lib": {},
     "cupy.lib.stride_tricks": {
         "as_strided": offer("cupy.lib.stride_tricks.as_strided", departures.as_strided, Rule()),

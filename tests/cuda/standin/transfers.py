@@ -1,5 +1,7 @@
 """Copies between the host and the device."""
 
+import weakref
+
 import numpy as np
 
 from ..emulator import Allocation
@@ -16,6 +18,10 @@ class _Pinned:
     def __init__(self, size: int) -> None:
         self.memory = Allocation(size)
         self.__array_interface__ = self.memory.bytes.__array_interface__
+        _pinned.add(self)
+
+
+_pinned: weakref.WeakSet[_Pinned] = weakref.WeakSet()
 
 
 def empty_pinned(shape, dtype=float, order="C") -> np.ndarray:
@@ -25,10 +31,12 @@ def empty_pinned(shape, dtype=float, order="C") -> np.ndarray:
     return pinned
 
 
+def is_memory_pinned(data: int) -> bool:
+    return any(0 <= data - block.memory.ptr < block.memory.size for block in _pinned)
+
+
 def _is_pinned(values) -> bool:
-    while isinstance(values, np.ndarray):
-        values = values.base
-    return isinstance(values, _Pinned)
+    return isinstance(values, np.ndarray) and is_memory_pinned(values.ctypes.data)
 
 
 def _holds_device_arrays(value) -> bool:
