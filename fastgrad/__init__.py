@@ -28,6 +28,7 @@ from fastgrad.tensor.core import Tensor as Tensor
 from fastgrad.tensor.creation import *
 from fastgrad.tensor.creation import tensor as tensor
 from fastgrad.tensor.elementwise import *
+from fastgrad.tensor.in_place import *
 from fastgrad.tensor.labelled import *
 from fastgrad.tensor.masked import *
 from fastgrad.tensor.products import *
@@ -48,3 +49,4 @@ from fastgrad.tensor.ufuncs import *
 __version__ = "0.1.0"
 
 no_autodiff = no_grad
+strided, sparse_coo, sparse_csr = "strided", "sparse_coo", "sparse_csr"

@@ -13,14 +13,15 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from fastgrad.backend import Array, Hidden, Statistic, checks
-from fastgrad.backend.arrays import as_array, split_mask, to_library
+from fastgrad.backend.arrays import as_array, to_library
 from fastgrad.backend.axes import Axis, degrees_of_freedom, reduced_axes
 from fastgrad.backend.choice import library_of, on_device
+from fastgrad.backend.gate import lined_up, split_mask
 from fastgrad.backend.groups import Axes
 from fastgrad.backend.reduce import reduce, result_dtype
 from fastgrad.ops.reductions import Quantile, Ranking, quantile_levels
 from fastgrad.ops.scans import Cumulative
-from fastgrad.tensor.dispatch import bare, broadcasts
+from fastgrad.tensor.dispatch import bare, broadcasts, holds_tensor
 
 __all__ = [
     "all",
@@ -266,12 +267,11 @@ def _along(values: Array, mask: Array | Hidden, axis: Axis, spellings: Any) -> A
 
 
 def _values_and_mask(data: Any, where: Any) -> tuple[Array, Array | Hidden]:
-    data, own_mask = split_mask(data)
-    values = bare(data, "A function of fastgrad.masked")
+    data, where = lined_up(data, where)
+    values, own_mask = _plain(data)
     if where is None:
         return values, Hidden.NAN if own_mask is None else own_mask & (values == values)
-    where, known = split_mask(where)
-    mask = bare(where, "A function of fastgrad.masked")
+    mask, known = _plain(where)
     if mask.dtype != bool:
         raise TypeError(f"where must be boolean, True where valid, but is {mask.dtype}.")
     if not broadcasts(mask.shape, values.shape):
@@ -281,6 +281,11 @@ def _values_and_mask(data: Any, where: Any) -> tuple[Array, Array | Hidden]:
     for other in (known, own_mask):
         mask = mask if other is None else mask & xp.asarray(other)
     return values, mask if mask.shape == values.shape else np.broadcast_to(mask, values.shape)
+
+
+def _plain(data: Any) -> tuple[Array, Array | None]:
+    values, valid = (data, None) if holds_tensor(data) else split_mask(data, nan=False)
+    return bare(values, "A function of fastgrad.masked"), valid
 
 
 def _check_fill(fill: Any, dtype: np.dtype[Any]) -> bool:

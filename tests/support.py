@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fastgrad.autograd.mode import no_grad
 from fastgrad.backend import checks
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library
@@ -78,7 +79,8 @@ def put(array):
 
 def get(value):
     """Return a tensor, or an array from either side, as a host array."""
-    return to_host(value)
+    with no_grad():
+        return to_host(value)
 
 
 def assert_close(actual, expected, rtol=1e-9, atol=1e-12):

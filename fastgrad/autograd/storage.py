@@ -4,20 +4,40 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, lock
 from fastgrad.backend.memory import compact_copy
+
+
+class Lock:
+    """Keeps a user's arrays read-only for as long as it lives. Bases come before their views."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self.arrays = [array for array in arrays if array.flags.writeable]
+        for array in self.arrays:
+            array.flags.writeable = False
+
+    def __del__(self) -> None:
+        for array in self.arrays:
+            array.flags.writeable = True
 
 
 class Storage:
     """What all the tensors on one piece of memory share."""
 
-    __slots__ = ("bases", "saved", "version")
+    __slots__ = ("__dict__", "__weakref__", "saved", "version")
+
+    # The bases on this memory, by id, once there are several.
+    bases: weakref.WeakValueDictionary[int, Any] | None = None
+    # The rest is for memory that bare arrays can reach too; see `sharing.py`.
+    memory: Array | None = None  # Held, so that its addresses are not used again.
+    joined: Sequence["Storage"] = ()  # All that count their writes together, if there are several.
+    handles: weakref.WeakSet[Any] | None = None  # While one lives, a write may come unseen.
+    lockable: Sequence[Array] = ()  # The user's own, if they are too large to copy.
+    lock: weakref.ref[Lock] | None = None
 
     def __init__(self) -> None:
         self.version = 0
         self.saved: set[weakref.ref[Saved]] = set()  # Those made since the last write.
-        # The bases on this memory, by id, once there are several.
-        self.bases: weakref.WeakValueDictionary[int, Any] | None = None
 
     def watch(self, saved: "Saved") -> None:
         """Take note of a value that was saved since the last write, unless a thread just did."""
@@ -25,33 +45,57 @@ class Storage:
         if saved.owner is not None:
             saved.owner, saved.storage, saved.version = None, self, self.version
             self.saved.add(reference)
+            if self.handles or self.joined:
+                saved.array, saved.is_copy = compact_copy(saved.array), True
+            elif self.lockable:
+                with lock:
+                    saved.lock = self.locked() or Lock(self.lockable)
+                    self.lock = weakref.ref(saved.lock)
 
-    def preserve(self) -> None:
-        """Give the saved values their own copies, ahead of a recorded write."""
+    def locked(self) -> Lock | None:
+        """Return the lock on the user's arrays, if a saved value holds one."""
+        return None if self.lock is None else self.lock()
+
+    def copy_saved(self) -> list["Saved"]:
+        """Give the saved values their own copies, and return them. They stay watched."""
         copies: dict[int, tuple[Array, Array]] = {}
-        for reference in tuple(self.saved):
-            if (saved := reference()) is not None:
+        references = [each for storage in self.joined or (self,) for each in tuple(storage.saved)]
+        values = [saved for reference in references if (saved := reference()) is not None]
+        for saved in values:
+            if not saved.is_copy:
                 array = saved.array
                 if id(array) not in copies:  # Holding the original keeps its id unique.
                     copies[id(array)] = array, compact_copy(array)
-                saved.array, saved.storage = copies[id(array)][1], None
+                saved.array, saved.is_copy, saved.lock = copies[id(array)][1], True, None
+        return values
+
+    def preserve(self) -> None:
+        """Let the saved values outlive a recorded write."""
+        for saved in self.copy_saved() if self.saved or self.joined else ():
+            saved.storage = None
 
     def count_write(self) -> None:
         """Note a write. Saved values that were not preserved are now stale."""
-        self.version += 1
-        self.saved.clear()
+        for storage in self.joined or (self,):
+            storage.version += 1
+            for reference in tuple(storage.saved) if storage.lockable else ():
+                if (saved := reference()) is not None:
+                    saved.lock = None
+            storage.saved.clear()
 
 
 class Saved:
     """A value kept for backward. Nobody can write to it unless a storage watches it."""
 
-    __slots__ = ("__weakref__", "array", "owner", "storage", "version")
+    __slots__ = ("__weakref__", "array", "is_copy", "lock", "owner", "storage", "version")
 
     version: int
+    lock: Lock | None
 
     def __init__(self, array: Array, owner: weakref.ref[Any] | None = None) -> None:
         self.array, self.owner = array, owner  # The owner is known until it is watched.
         self.storage: Storage | None = None
+        self.is_copy = False
 
     def shared_storage(self) -> Storage | None:
         """Return the storage for another tensor on this value, if anyone can write to it."""
@@ -65,7 +109,7 @@ class Saved:
             raise RuntimeError(
                 f"A tensor that the gradient of {operation} needs has been overwritten: received "
                 f"tensor_version:{self.storage.version} != wrapper_version_snapshot:"
-                f"{self.version}. It was written through detach(), under no_grad or by an "
+                f"{self.version}. It was written through detach() or data, under no_grad or by an "
                 "optimizer. Write after backward, or to a copy()."
             )
         return self.array

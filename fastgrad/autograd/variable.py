@@ -11,12 +11,14 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from fastgrad.autograd import sharing
 from fastgrad.autograd.graph import Edge, Node, ViewNode, walk
 from fastgrad.autograd.kept import Kept
 from fastgrad.autograd.mode import mode
 from fastgrad.autograd.regions import Entries, Overwrite, Region, assign
 from fastgrad.autograd.storage import Saved, Storage
 from fastgrad.backend import Array
+from fastgrad.backend.arrays import is_writable
 from fastgrad.backend.masks import both
 from fastgrad.backend.memory import compact_copy, may_overlap, overlaps_itself
 from fastgrad.backend.pattern import Pattern
@@ -168,6 +170,30 @@ class Variable:
         self._base, self._node, self._frozen = None, None, False
         vars(self).pop("_source", None)
         self._read_only = other._read_only
+
+    def _share_with(self, source: Any) -> None:
+        """Take note that this new variable lies in another library's array."""
+        storage = self._storage = sharing.register(self._array)
+        self._array = sharing.borrowed_from(source, self._array, storage)
+        self._read_only = not is_writable(self._array) or overlaps_itself(self._array)
+        storage.bases = storage.bases or weakref.WeakValueDictionary()
+        storage.bases[id(self)] = self
+
+    def _registered(self) -> Storage:
+        """Return the storage, which any other tensor on this memory will now find."""
+        return sharing.register(self._family_base()._array, self._shared_storage())
+
+    def _loses_gradient(self) -> bool:
+        """Return whether backward could still get from here to a leaf."""
+        root = self._history() if mode.recording else None
+        pending, seen = [] if root is None else [root], set[Node]()
+        while pending:
+            if (edges := pending.pop().edges) is not None and not edges:
+                return True
+            parents = {parent for _, parent, _ in edges or ()} - seen
+            pending += parents
+            seen |= parents
+        return False
 
     def _start_tracking(self) -> None:
         _require_float(self._array, "convert it with astype(float) first")

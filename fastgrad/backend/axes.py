@@ -1,7 +1,7 @@
 """The axes of a reduction, and the other arguments that reductions share, in each spelling."""
 
 import math
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
@@ -20,9 +20,8 @@ def reduced_axes(
     """Return the axes to reduce, sorted and not negative, and whether to keep them."""
     if unknown:
         raise TypeError(f"This reduction takes no argument named {', '.join(unknown)}.")
-    if axis is not None and dim is not None:
-        raise TypeError("Got both axis and dim, which are two spellings of one argument.")
-    axis = dim if axis is None else axis
+    if dim is not None:
+        axis = named_axis(axis, dim)
     if type(axis) is int and -ndim <= axis < ndim:  # Most calls, and several times quicker.
         return (axis % ndim,), bool(keepdims or keepdim)
     if isinstance(axis, float | bool):  # PyTorch's `x.var(False)` must not pass for axis 0.
@@ -31,6 +30,13 @@ def reduced_axes(
         )
     axes = range(ndim) if axis is None else sorted(normalize_axis_tuple(axis, ndim))
     return tuple(axes), bool(keepdims or keepdim)
+
+
+def named_axis(axis: Any, dim: Any, default: Any = None) -> Any:
+    """Return `dim` if it is given, else `axis`."""
+    if dim is not None and axis != default:
+        raise TypeError("Got both axis and dim, which are two spellings of one argument.")
+    return axis if dim is None else dim
 
 
 def stretched_axes(shape: tuple[int, ...], result: tuple[int, ...]) -> tuple[int, ...]:

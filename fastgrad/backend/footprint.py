@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Iterable
 
 from fastgrad.backend import Array
-from fastgrad.backend.memory import address, overlaps, reach
+from fastgrad.backend.memory import overlaps, span_of
 
 
 class Footprint:
     """Made from named arrays, no two of which may share memory."""
 
     def __init__(self, arrays: Iterable[tuple[str, Array]]) -> None:
-        spans = [(*_span(array), name, array) for name, array in arrays if array.size]
+        spans = [(*span_of(array), name, array) for name, array in arrays if array.size]
         spans.sort(key=lambda span: span[0])
         reaching: list[tuple[int, str, Array]] = []
         for start, end, name, array in spans:
@@ -29,13 +29,5 @@ class Footprint:
 
     def meets(self, array: Array) -> bool:
         """Return whether the step might change `array`."""
-        start, end = _span(array)
+        start, end = span_of(array)
         return self._ends[bisect.bisect_left(self._starts, end)] > start
-
-
-def _span(array: Array) -> tuple[int, int]:
-    start = address(array)
-    if array.flags.c_contiguous:
-        return start, start + array.nbytes
-    low, high = reach(array.shape, array.strides)
-    return start + low, start + high + array.itemsize

@@ -42,6 +42,15 @@ def reach(shape: Shape, strides: Strides) -> tuple[int, int]:
     return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
 
 
+def span_of(array: Array) -> tuple[int, int]:
+    """Return the address of the lowest byte of an array, and that after its highest."""
+    start = address(array)
+    if array.flags.c_contiguous:
+        return start, start + array.nbytes
+    low, high = reach(array.shape, array.strides)
+    return start + low, start + high + array.itemsize
+
+
 def dense_strides(shape: Shape, itemsize: int) -> Strides:
     """Return the strides of a C-contiguous array."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -99,6 +108,11 @@ def may_overlap(a: Array, b: Array) -> bool:
 def overlaps(a: Array, b: Array) -> bool:
     """Return whether two arrays have a byte in common."""
     return may_overlap(a, b) and bool(np.shares_memory(_placed(a), _placed(b)))
+
+
+def is_same_view(a: Array, b: Array) -> bool:
+    """Return whether two arrays show the very same memory in the same way."""
+    return bool(len({(address(x), x.shape, x.strides, x.dtype) for x in (a, b)}) == 1)
 
 
 def compact(array: Array) -> Array:

@@ -8,9 +8,10 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
+from fastgrad.backend.arrays import to_backend
 from fastgrad.checkpoint import container, tree
 from fastgrad.checkpoint.container import Arrays, Unreadable
-from fastgrad.tensor.creation import asarray
+from fastgrad.tensor.dispatch import wrap
 
 FORMAT_VERSION = 1
 
@@ -45,7 +46,7 @@ def load(path: str | os.PathLike[str]) -> Any:
                 _check_metadata(metadata)
             arrays = container.read_arrays(file, header)
         if not is_ours:
-            return {name: asarray(array) for name, array in arrays.items()}
+            return {name: wrap(to_backend(array)) for name, array in arrays.items()}
         if _checksum(metadata[_CONTENTS], arrays) != metadata[_CHECKSUM]:
             raise Unreadable("it is damaged: its checksum does not match. Use an earlier copy")
         state = tree.decode(container.parse(metadata[_CONTENTS], "its table of contents"), arrays)

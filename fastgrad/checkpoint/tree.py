@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgrad.backend.arrays import as_array, split_mask, to_host, view_of
+from fastgrad.backend.arrays import as_array, to_backend, to_host
+from fastgrad.backend.gate import detached, split_mask
 from fastgrad.checkpoint.container import METADATA, Arrays, Unreadable, storable
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.creation import asarray
+from fastgrad.tensor.dispatch import wrap
 from fastgrad.tensor.masked import MaskedTensor, masked_tensor
 from fastgrad.tensor.sparse.creation import sparse_coo_tensor, sparse_csr_tensor
 
@@ -59,10 +60,10 @@ def _named(path: Path) -> str:
 
 
 def _array_parts(value: Any, path: Path) -> tuple[dict[str, Any], Arrays]:
-    data, mask = split_mask(value)
     try:
-        if not isinstance(data, np.generic) and view_of(data) is None:
+        if not isinstance(value, np.generic | np.ndarray) and not hasattr(value, "__dlpack__"):
             raise TypeError("Save tensors, arrays and plain values, such as a state_dict().")
+        data, mask = split_mask(detached(value))
         values = to_host(as_array(data))
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         kind = type(value).__name__
@@ -131,7 +132,7 @@ def _rebuilt(kind: str, node: dict[str, Any], arrays: Arrays) -> Any:
     if kind == "array":
         return values if mask is None else np.ma.MaskedArray(values, ~mask)
     if kind == "strided":
-        tensor = asarray(values) if mask is None else masked_tensor(values, mask)
+        tensor = wrap(to_backend(values)) if mask is None else masked_tensor(values, mask)
     else:
         constructor, names = _SPARSE[kind]
         places = [arrays.pop(node[name]) for name in names]

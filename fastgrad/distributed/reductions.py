@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend.arrays import to_host
-from fastgrad.backend.axes import Axis, reduced_axes
+from fastgrad.backend.axes import Axis, named_axis, reduced_axes
+from fastgrad.backend.gate import sole
 from fastgrad.backend.masks import stretched
 from fastgrad.backend.reduce import result_dtype
 from fastgrad.distributed.ranks import ranks_of
@@ -18,12 +19,15 @@ from fastgrad.tensor.masked import as_masked_tensor, masked_tensor
 _OPS = ("sum", "mean", "var", "std", "min", "max", "count")
 
 
-def reduce(mt: Any, op: Any, axis: Axis = 0, comm: Any = None, *, ddof: float = 0) -> Tensor:
+def reduce(
+    mt: Any, op: Any, axis: Axis = 0, comm: Any = None, *, ddof: float = 0, dim: Axis = None
+) -> Tensor:
     """Return, on every rank, `op` over `axis` of all the ranks' `mt` joined along that axis.
 
     `op` is "sum", "mean", "var", "std", "min", "max" or "count". The result is dense and hidden
     where no rank has a valid entry, except that a count is plain. It has no gradient.
     """
+    axis = named_axis(axis, dim, 0)
     with ranks_of(comm).together("reduce") as meeting:
         if op not in _OPS:
             raise ValueError(f"op must be one of {', '.join(_OPS)}, got {op!r}.")
@@ -45,7 +49,7 @@ def reduce(mt: Any, op: Any, axis: Axis = 0, comm: Any = None, *, ddof: float = 
 
 
 def _shard(data: Any) -> Tensor:
-    shard = borrowed(data)
+    shard = borrowed(sole(data))
     if shard.requires_grad:
         raise TypeError("A reduction over ranks has no gradient; pass the tensor's detach().")
     if is_masked(shard):

@@ -4,8 +4,9 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+from fastgrad.backend.gate import detached
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.creation import asarray
+from fastgrad.tensor.creation import tensor
 
 
 class Parameter(Tensor):
@@ -40,6 +41,18 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = vars(self).get(name)
+        if isinstance(held, Parameter | Buffer) and not isinstance(
+            value, Parameter | Buffer | None
+        ):
+            kind = type(held).__name__
+            raise TypeError(
+                f"{name} is a {kind}, and a plain {type(value).__name__} in its place would drop "
+                f"out of state_dict(). Assign to {name}.data, or assign {kind}(value)."
+            )
+        super().__setattr__(name, value)
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
@@ -93,8 +106,8 @@ class Module:
                 f"The state does not fit this module: it lacks {missing} and has the unknown "
                 f"{unexpected}. Pass strict=False to load the rest."
             )
-        own = {name: tensor for name, tensor in own.items() if name in state_dict}
-        values = {name: asarray(state_dict[name]).astype(p.dtype) for name, p in own.items()}
+        own = {name: t for name, t in own.items() if name in state_dict}
+        values = {name: tensor(detached(state_dict[name]), p.dtype) for name, p in own.items()}
         for name, parameter in own.items():
             if values[name].shape != parameter.shape:
                 raise ValueError(

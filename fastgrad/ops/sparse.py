@@ -1,6 +1,7 @@
 """Operations between a sparse tensor's list of values, and dense arrays or other such lists."""
 
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from fastgrad.backend.partition import Partition
 from fastgrad.backend.products import sampled_product, sparse_product
 from fastgrad.backend.segments import Segments
 from fastgrad.backend.select import select
-from fastgrad.ops.base import Terms
+from fastgrad.ops.base import Op, Terms
 from fastgrad.ops.movement import Movement
 from fastgrad.ops.multilinear import Product
 
@@ -221,3 +222,17 @@ class SampledProduct(Product):
     ) -> Terms | None:
         (other,) = self.cleaned(index, kept, saved)
         return _row_terms(self.sides[index], grad, self.sides[1 - index], other, owners, kept)
+
+
+class ZerosLeftOut(Op):
+    """Stands before whatever counts absent entries as zeros, when those zeros were tracked."""
+
+    name, linear = "to_sparse", True
+
+    def gradient(self, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(
+            "to_sparse() left out tracked zeros, which would get no gradient. Choose the places "
+            "that should get one with x.sparse_mask(places), or keep x dense."
+        )
+
+    owners = gradient

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from fastgrad.backend import Array, atomic
-from fastgrad.backend.arrays import is_torch, to_host, view_of
+from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import on_device
+from fastgrad.backend.gate import is_torch, view_of
 from fastgrad.backend.slots import check_target
 from fastgrad.optim import operands
 from fastgrad.optim.recipes import Recipe, number

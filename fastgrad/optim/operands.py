@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from fastgrad.autograd import sharing
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import as_array, is_torch, split_mask, to_backend, to_library, view_of
+from fastgrad.backend.arrays import as_array, is_writable, to_backend, to_library
 from fastgrad.backend.choice import library_of, on_device
+from fastgrad.backend.gate import is_numpy_ma, is_torch, split_mask, view_of
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import bare, is_sparse, wrap
 
@@ -24,6 +26,10 @@ def target(value: Any, name: str) -> Array:
             f"{name} is updated in place, so it must be an array or a tensor, "
             f"not {type(value).__name__}."
         )
+    if not is_writable(array):  # Perhaps only while backward needs it.
+        for storage in sharing.storages_on(array):
+            storage.copy_saved()
+        return view_of(value)
     return array
 
 
@@ -40,16 +46,22 @@ def fingerprint(value: Any) -> Any:
 
 
 def count_write(value: Any) -> None:
-    """Raise the version counter, if there is one, so that a stale backward pass raises."""
+    """Raise the version counters on its memory, so that a stale backward pass raises."""
     if isinstance(value, Tensor):
         value._shared_storage().count_write()
-    elif is_torch(value):
+        return
+    if sharing.in_use():
+        for storage in sharing.storages_on(target(value, "param")):
+            storage.count_write()
+    if is_torch(value):
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 
 def mask_of(value: Any) -> Array | None:
     """Return the mask of a masked tensor or a `numpy.ma` array."""
-    return value._valid if isinstance(value, Tensor) else split_mask(value)[1]
+    if isinstance(value, Tensor):
+        return value._valid
+    return split_mask(value)[1] if is_numpy_ma(value) else None
 
 
 def gradient(value: Any, param: Any) -> tuple[Array, Array | None]:

@@ -9,6 +9,7 @@ from fastgrad.backend import Array
 from fastgrad.backend.arrays import as_array, to_host, to_library
 from fastgrad.backend.choice import library_of
 from fastgrad.backend.footprint import Footprint
+from fastgrad.backend.gate import detached
 from fastgrad.backend.slots import REMAINDER, Slot
 from fastgrad.backend.update import Policy, Work, run
 from fastgrad.optim import operands
@@ -43,7 +44,7 @@ def loaded_state(recipe: Recipe, param: Array, saved: State) -> dict[str, Array]
     for name, value in saved.items():
         own = state[name] = recipe.fresh(name, param)
         with np.errstate(over="ignore"):
-            array = to_host(as_array(value)).astype(own.dtype, copy=False)
+            array = to_host(as_array(detached(value))).astype(own.dtype, copy=False)
         if array.shape != own.shape:
             raise ValueError(
                 f"This state's {name} has shape {array.shape}, where its parameter needs "

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastgrad.backend import checks
-from fastgrad.backend.axes import Axis
+from fastgrad.backend.axes import Axis, named_axis
 from fastgrad.backend.choice import library
 from fastgrad.backend.masks import stretched
 from fastgrad.backend.memory import inverse_order
@@ -27,11 +27,13 @@ def average(
     returned: bool = False,
     *,
     keepdims: bool = False,
+    dim: Axis = None,
 ) -> Any:
     """Return the weighted mean over `axis`; with `returned`, also the sum of the weights.
 
     `weights` has the shape of `x`, or of its `axis`. Only those of valid entries count.
     """
+    axis = named_axis(axis, dim)
     if weights is None:
         result = mean(x, axis, keepdims=keepdims)
         return (

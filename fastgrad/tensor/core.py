@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
@@ -11,12 +13,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from fastgrad.autograd import sharing
 from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.autograd.variable import Variable, blank
 from fastgrad.backend import Array
 from fastgrad.backend.arrays import read_only, to_host
 from fastgrad.backend.groups import Axes, Groups
-from fastgrad.backend.memory import Shape
+from fastgrad.backend.memory import Shape, is_same_view
 from fastgrad.ops.base import Op
 from fastgrad.tensor import creation, dispatch, gradients, printing, protocols
 from fastgrad.tensor.methods import Methods
@@ -24,6 +27,12 @@ from fastgrad.tensor.sparse import lookup
 from fastgrad.tensor.writes import write
 
 _serial_numbers = itertools.count()
+
+_WAYS_TO_KEEP_IT = (
+    "To keep it, build arrays with fg.array([t, u]), fill np.zeros(n, like=t), wrap the other "
+    "operand in fg.asarray(other), and call NumPy's functions instead of math's. If no gradient "
+    "is wanted"
+)
 
 
 class Tensor(Variable, Methods):
@@ -135,18 +144,20 @@ class Tensor(Variable, Methods):
 
     @property
     def data(self) -> Array:
-        """The backend's own array. Writes through it are neither recorded nor counted.
+        """The backend's own array. A write through it changes nothing that backward needs.
 
-        Assigning another array copies its values in, as a write under `no_grad` does.
+        Assigning to it, as `w.data -= step` does, counts as a write under `no_grad`.
         """
-        return self._array
+        return sharing.exposed(self._array, self._registered())
 
     @data.setter
     def data(self, values: Any) -> None:
-        if values is not self._array:  # `t.data -= step` hands the same array back.
-            with no_grad():
-                target = self if self._pattern is None else dispatch.view_through(self, None)
-                write(target, _of_shape(values, target.shape, "data"))
+        if type(values) is type(self._array) and is_same_view(values, self._array):
+            self._shared_storage().count_write()  # `-=` has written already.
+            return
+        with no_grad():
+            target = self if self._pattern is None else dispatch.view_through(self, None)
+            write(target, _of_shape(values, target.shape, "data"))
 
     @property
     def base(self) -> Tensor | None:
@@ -277,12 +288,16 @@ class Tensor(Variable, Methods):
 
     # Plain conversion, which gives untracked values.
 
-    def _check_convertible(self) -> None:
+    def _check_convertible(self, *, implicitly: bool = False) -> None:
         if mode.differentiating and mode.recording and self._is_tracked():
             raise TypeError(
                 "Converting a tracked tensor inside a function that grad is differentiating would "
-                "lose its gradient. Keep it a tensor (fg.array builds one from a list), or say "
-                "that this is meant with detach()."
+                f"lose its gradient. {_WAYS_TO_KEEP_IT}, say so with detach()."
+            )
+        if implicitly and self._loses_gradient() and not _called_by_an_assertion():
+            raise TypeError(
+                "Converting a tracked tensor to plain values would lose its gradient. "
+                f"{_WAYS_TO_KEEP_IT}, say so with detach() or item()."
             )
 
     def _values(self) -> NDArray[Any]:
@@ -291,10 +306,15 @@ class Tensor(Variable, Methods):
 
     def numpy(self) -> NDArray[Any]:
         """Return the values as a read-only host array, which on the CPU shares their memory."""
-        return read_only(self._values())
+        values = self._values()
+        if values is self._array:
+            self._registered()
+        return read_only(values)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self.numpy(), dtype, copy=copy)
+        values = self.numpy()
+        self._check_convertible(implicitly=True)
+        return np.array(values, dtype, copy=copy)
 
     def item(self) -> Any:
         """Return the only entry as a Python scalar."""
@@ -305,6 +325,7 @@ class Tensor(Variable, Methods):
         return self.numpy().tolist()
 
     def __float__(self) -> float:
+        self._check_convertible(implicitly=True)
         return float(self.item())
 
     def __int__(self) -> int:
@@ -366,8 +387,20 @@ class Tensor(Variable, Methods):
         return protocols.call_cupy(kernel, args, kwargs)
 
 
+def _called_by_an_assertion() -> bool:
+    """Return whether `numpy.testing` asks for the values, with no user's code in between."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("numpy.testing") or module.partition(".")[0] not in (
+            "numpy",
+            "fastgrad",
+        ):
+            return bool(module.startswith("numpy.testing"))
+    return False
+
+
 def _of_shape(values: Any, shape: Shape, attribute: str) -> Tensor:
-    tensor = creation.asarray(values)
+    tensor = dispatch.borrowed(values)
     if tensor.shape != shape:
         raise ValueError(f"{attribute} must have shape {shape}, but has shape {tensor.shape}.")
     return tensor

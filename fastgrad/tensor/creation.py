@@ -9,17 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from fastgrad.autograd.mode import no_grad
-from fastgrad.autograd.variable import blank
+from fastgrad.autograd.variable import Variable, blank
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import (
-    checked_dtype,
-    is_scipy_sparse,
-    is_writable,
-    split_mask,
-    to_backend,
-    to_host,
-)
+from fastgrad.backend.arrays import checked_dtype, is_writable, to_backend, to_host
 from fastgrad.backend.choice import library
+from fastgrad.backend.gate import is_scipy_sparse, sole, split_mask
 from fastgrad.backend.memory import Shape, overlaps_itself
 from fastgrad.backend.pattern import Pattern
 from fastgrad.tensor.dispatch import bare, borrowed, dress, holds_tensor, operand, wrap
@@ -37,6 +31,7 @@ __all__ = [
     "eye",
     "full",
     "full_like",
+    "is_tensor",
     "linspace",
     "ones",
     "ones_like",
@@ -60,8 +55,9 @@ def tensor(
     A `numpy.ma` array gives a MaskedTensor, and a SciPy sparse array a SparseTensor. Missing
     values in a pandas table become NaN.
     """
-    source: Tensor = operand(data) if holds_tensor(data) else asarray(data, dtype)
-    source._check_convertible()
+    data = sole(data)
+    source: Tensor = operand(data) if holds_tensor(data) else _converted(data, dtype)[0]
+    source._check_convertible(implicitly=source is not data)
     with no_grad():
         values = astype(source, source.dtype if dtype is None else dtype)._array
     leaf = source._sibling(values)
@@ -72,18 +68,34 @@ def tensor(
 def asarray(data: Any, dtype: DTypeLike | None = None) -> Tensor:
     """Return `data` as a tensor, on the same memory if it is a NumPy, CuPy or DLPack array.
 
-    Writes through the original array are then neither recorded nor counted. A SciPy sparse array
-    is copied into a SparseTensor.
+    A SciPy sparse array is copied into a SparseTensor. While backward needs the values of a large
+    NumPy array, that array is read-only; those of any other are copied for it.
     """
-    if holds_tensor(data) or is_scipy_sparse(data):
+    return shared(sole(data), dtype)
+
+
+def shared(data: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """Return `asarray` of one operand among several."""
+    if holds_tensor(data):
         result: Tensor = operand(data)
         return result if dtype is None else astype(result, dtype, copy=False)
-    data, valid = split_mask(data)
-    if valid is not None and dtype is not None:
-        return astype(asarray(np.ma.array(data, mask=~valid)), dtype, copy=False)
-    result = wrap(to_backend(data, dtype).view())
-    result._read_only = not is_writable(result._array) or overlaps_itself(result._array)
-    return result if valid is None else dress(result, to_backend(valid))
+    result, is_copy = _converted(data, dtype)
+    if not is_copy:
+        result._share_with(data)
+    return result
+
+
+def _converted(data: Any, dtype: DTypeLike | None) -> tuple[Tensor, bool]:
+    """Return another library's data as a tensor, and whether that is surely a copy."""
+    if is_scipy_sparse(data):
+        return shared(operand(data), dtype), True
+    values, valid = split_mask(data)
+    array = to_backend(values, dtype if valid is None else None)  # A hidden value could warn.
+    result = wrap(array.view())
+    result._read_only = not is_writable(array) or overlaps_itself(array)
+    if valid is not None:
+        result = shared(dress(result, to_backend(valid)), dtype)
+    return result, array is not values or array.dtype != result.dtype
 
 
 def array(nested: Any, dtype: DTypeLike | None = None) -> Tensor:
@@ -91,6 +103,11 @@ def array(nested: Any, dtype: DTypeLike | None = None) -> Tensor:
     if not holds_tensor(nested):
         return tensor(nested, dtype)
     return copy(nested) if dtype is None else astype(nested, dtype)
+
+
+def is_tensor(value: Any) -> bool:
+    """Return whether `value` is one of fastgrad's tensors: plain, masked or sparse."""
+    return isinstance(value, Variable)
 
 
 def rebuild(
@@ -138,12 +155,12 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """Return a tensor filled with `fill_value`, which gets a gradient if it is tracked."""
-    result = copy(broadcast_to(asarray(fill_value, dtype), shape), "C")
+    result = copy(broadcast_to(shared(fill_value, dtype), shape), "C")
     return result.requires_grad_() if requires_grad else result
 
 
 def _like(x: Any, dtype: DTypeLike | None) -> Array:
-    x = borrowed(x)
+    x = borrowed(sole(x))
     dtype = x.dtype if dtype is None else checked_dtype(dtype)
     return np.zeros_like(x._array, dtype) if x._pattern is None else library().zeros(x.shape, dtype)
 

@@ -15,8 +15,9 @@ import numpy as np
 from fastgrad.autograd.mode import mode
 from fastgrad.autograd.variable import Variable, blank
 from fastgrad.backend import Array, checks
-from fastgrad.backend.arrays import as_array, is_scipy_sparse, split_mask, to_backend
+from fastgrad.backend.arrays import as_array, to_backend
 from fastgrad.backend.choice import library
+from fastgrad.backend.gate import is_scipy_sparse, sole, split_mask
 from fastgrad.backend.masks import is_everything
 from fastgrad.backend.memory import Shape, compact, compact_copy
 from fastgrad.backend.pattern import Pattern
@@ -51,7 +52,7 @@ def dress(
     return new
 
 
-def operand(value: Any) -> Any:
+def operand(value: Any, *, nan: bool = True) -> Any:
     """Return `value` as a tensor if it has more than values to lose, else as a backend array."""
     if isinstance(value, Variable):
         return value
@@ -59,9 +60,14 @@ def operand(value: Any) -> Any:
         return apply(Stack(0), *map(operand, value))
     if is_scipy_sparse(value):
         return CLASSES[False, True]._from_scipy(value)
-    value, valid = split_mask(value)
+    value, valid = split_mask(value, nan=nan)
     data = to_backend(value)
     return data if valid is None else dress(wrap(compact_copy(data)), to_backend(valid))
+
+
+def with_gaps(value: Any) -> Any:
+    """Return a condition or labels as an `operand`, with gaps hidden: NaN would be true."""
+    return operand(value, nan=False)
 
 
 def holds_tensor(value: Any) -> bool:
@@ -125,15 +131,19 @@ def apply(op: Op, *operands: Any) -> Tensor:
         elif type(value) in SCALAR_TYPES and not _is_huge(value):
             arrays.append(value)
         else:
-            return _apply_to_any(
-                op, [x if type(x) in SCALAR_TYPES else operand(x) for x in operands]
-            )
+            return _apply_to_any(op, _converted(operands))
     # This is `evaluate`, spelled out for the commonest case.
     data = op.forward(*arrays)
     result = blank(core.Tensor, data if type(data) is np.ndarray else library().asarray(data))
     if mode.recording and data.dtype.kind == "f":
         result._record(op, operands)
     return result
+
+
+def _converted(operands: tuple[Any, ...]) -> list[Any]:
+    if sum(type(x) not in SCALAR_TYPES for x in operands) == 1:
+        operands = tuple(map(sole, operands))
+    return [x if type(x) in SCALAR_TYPES else operand(x) for x in operands]
 
 
 def _is_huge(value: Any) -> bool:

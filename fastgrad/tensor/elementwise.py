@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
+from fastgrad.backend.gate import sole
 from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.elementwise import where as choose
-from fastgrad.tensor.dispatch import apply, operand
+from fastgrad.tensor.dispatch import apply, operand, with_gaps
 from fastgrad.tensor.writes import deliver
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def clip(
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise TypeError("clip got a bound twice; min and max are other names for a_min and a_max.")
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    x = operand(x)
+    x = operand(x if np.ndim(low) or np.ndim(high) else sole(x))
     if x.dtype.kind in "iu":  # As in NumPy, a bound that the dtype cannot reach is no bound.
         limits = np.iinfo(x.dtype)
         low = None if type(low) is int and low <= limits.min else low
@@ -92,7 +93,7 @@ clamp = clip
 
 def round(x: Any, decimals: int = 0, out: Any = None) -> Tensor:
     """Round to that many decimals, with halves going to the even neighbour."""
-    return _finish(apply(ops.rounding(decimals), operand(x)), out)
+    return _finish(apply(ops.rounding(decimals), operand(sole(x))), out)
 
 
 around = round
@@ -117,12 +118,12 @@ def nan_to_num(
     out: Any = None,
 ) -> Tensor:
     """Replace NaN and the infinities, by default with 0 and the largest finite values."""
-    return _finish(apply(ops.nan_to_num(nan, posinf, neginf), operand(x)), out)
+    return _finish(apply(ops.nan_to_num(nan, posinf, neginf), operand(sole(x))), out)
 
 
 def where(condition: Any, x: Any, y: Any, /, *, out: Any = None) -> Tensor:
     """Take each entry, and pass its gradient, from `x` where `condition` holds, else from `y`."""
-    condition = operand(condition)
+    condition = with_gaps(condition)
     if condition.dtype != bool:
         condition = apply(ops.not_equal, condition, 0)
     return _finish(apply(choose, condition, x, y), out)

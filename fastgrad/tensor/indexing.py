@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastgrad.backend.arrays import as_array
+from fastgrad.backend.gate import is_numpy_ma, split_mask
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.indexing import Selection
 from fastgrad.tensor import core
@@ -80,5 +81,10 @@ def _part(part: Any) -> Any:
         return int(part)
     if isinstance(part, str | bytes):
         raise IndexError("Only integers, slices, None, ... and arrays can index a tensor.")
-    array = as_array(part)
+    values, _ = split_mask(part, nan=False)
+    # What a column lacks is False, as in pandas. What `numpy.ma` hides may be anything.
+    is_column = getattr(values, "dtype", None) == np.bool_ and not (
+        is_numpy_ma(part) or type(part) is list
+    )
+    array = as_array(values if is_column else part)
     return array.astype(np.int64) if isinstance(part, list | tuple) and not array.size else array

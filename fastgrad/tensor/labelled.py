@@ -8,8 +8,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastgrad.backend import Array, checks
-from fastgrad.backend.axes import degrees_of_freedom
+from fastgrad.backend.axes import degrees_of_freedom, named_axis
 from fastgrad.backend.choice import library
+from fastgrad.backend.gate import sole
 from fastgrad.backend.masks import both, is_surely_full, stretched
 from fastgrad.backend.memory import Shape
 from fastgrad.backend.partition import Partition
@@ -20,7 +21,7 @@ from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.reductions import Summary
 from fastgrad.ops.scans import Softmax
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import borrowed, dress, evaluate, is_masked, wrap
+from fastgrad.tensor.dispatch import borrowed, dress, evaluate, is_masked, with_gaps, wrap
 from fastgrad.tensor.reducing import reduced
 from fastgrad.tensor.shapes import moveaxis
 
@@ -37,12 +38,14 @@ def group_reduce(
     num_groups: int | None = None,
     axis: int = 0,
     ddof: float = 0,
+    dim: int | None = None,
 ) -> Tensor:
     """Reduce the positions along `axis` that share a label, so that `axis` lists the groups.
 
     Labels run from 0 to `num_groups - 1`, by default to the largest. Label -1 is skipped, and so
     is a hidden one. The result is a MaskedTensor that hides empty groups; a count is plain.
     """
+    axis = named_axis(axis, dim, 0)
     if op not in _OPERATIONS:
         raise ValueError(f"op must be one of {', '.join(_OPERATIONS)}, got {op!r}.")
     if degrees_of_freedom(ddof, None) and op not in ("var", "std"):
@@ -64,11 +67,12 @@ def group_reduce(
     return moveaxis(result, 0, axis) if axis and x._pattern is None else result
 
 
-def group_softmax(x: Any, labels: Any, *, axis: int = 0) -> Tensor:
+def group_softmax(x: Any, labels: Any, *, axis: int = 0, dim: int | None = None) -> Tensor:
     """Return the softmax among the positions along `axis` that share a label, as a MaskedTensor.
 
     Positions whose label is -1, or hidden, are hidden.
     """
+    axis = named_axis(axis, dim, 0)
     x, axis = _entries(x, axis, "group_softmax")
     labels, used, count = _labels(labels, x.shape[axis], None)
     count = max(count, 1)
@@ -83,7 +87,7 @@ def group_softmax(x: Any, labels: Any, *, axis: int = 0) -> Tensor:
 
 
 def _entries(x: Any, axis: int, function: str) -> tuple[Tensor, int]:
-    x = borrowed(x)
+    x = borrowed(sole(x))
     if x._pattern is not None and not is_masked(x):
         raise takes_no_sparse(f"{function}, unless masked_tensor(sparse) hides the absent entries,")
     return x, normalize_axis_index(axis, x.ndim)
@@ -91,11 +95,11 @@ def _entries(x: Any, axis: int, function: str) -> tuple[Tensor, int]:
 
 def _labels(labels: Any, n: int, count: int | None) -> tuple[Array, Array | None, int]:
     """Return a private copy of the labels, all in range; which of them count; and the groups."""
-    given = borrowed(labels).to_dense()
+    given = borrowed(with_gaps(sole(labels))).to_dense()
     if given.dtype.kind not in "iu" and given.size:
         raise TypeError(
             f"labels must be integers, but are {given.dtype}; number them with "
-            "numpy.unique(labels, return_inverse=True)."
+            "pandas.factorize(labels)[0], which gives -1 to the missing ones."
         )
     if given.shape != (n,):
         raise ValueError(

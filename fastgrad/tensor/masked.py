@@ -7,14 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import is_scipy_sparse, to_host
+from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library
+from fastgrad.backend.gate import is_scipy_sparse, lined_up
 from fastgrad.backend.masks import both, stretched
 from fastgrad.backend.memory import compact, compact_copy
 from fastgrad.backend.pattern import Pattern
 from fastgrad.ops.elementwise import where
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.creation import asarray
+from fastgrad.tensor.creation import asarray, shared
 from fastgrad.tensor.dispatch import (
     SCALAR_TYPES,
     borrowed,
@@ -23,6 +24,7 @@ from fastgrad.tensor.dispatch import (
     evaluate,
     plain,
     view_through,
+    with_gaps,
     wrap,
 )
 from fastgrad.tensor.shapes import broadcast_to
@@ -72,7 +74,7 @@ class MaskedTensor(Tensor):
 
     def keep(self, condition: Any) -> "MaskedTensor":
         """Return a view in which entries stay valid only where `condition` holds, and is valid."""
-        condition = borrowed(condition)
+        condition = borrowed(with_gaps(condition))
         _require_boolean(condition)
         if not broadcasts(condition.shape, self.shape):
             raise ValueError(f"A condition of shape {condition.shape} does not fit {self.shape}.")
@@ -159,7 +161,7 @@ def intersect_masks(a: Any, b: Any) -> tuple[MaskedTensor, MaskedTensor]:
 
     They are views, but for one that has to be looked up at the other's sparse places.
     """
-    a, b = asarray(a), asarray(b)
+    a, b = shared(a), shared(b)
     shape = np.broadcast_shapes(a.shape, b.shape)
     hosts = [x for x in (a, b) if x._pattern is not None and x._valid is not None]
     if not hosts:
@@ -176,6 +178,7 @@ def intersect_masks(a: Any, b: Any) -> tuple[MaskedTensor, MaskedTensor]:
 
 def _checked(data: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
     """Return the data and the mask as tensors; None for a mask that the data stands in for."""
+    data, mask = lined_up(data, mask)
     if _is_refused(data):
         raise TypeError("data must be a Tensor, an array or nested lists, and not yet masked.")
     layout = _layout(data)
@@ -195,7 +198,9 @@ def _checked(data: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
         return values, None
     if type(mask) is np.ndarray and 0 in mask.strides:  # An upload would expand a broadcast.
         mask = broadcast_to(compact(mask), mask.shape)
-    given = asarray(mask, bool if isinstance(mask, list) and not np.size(mask) else None)
+    given = borrowed(with_gaps(mask))
+    if isinstance(mask, list) and not given.size:
+        given = given.astype(bool)
     if layout != "strided":
         _require_same_places(pattern_of(values), pattern_of(given), layout)
     _require_boolean(given)

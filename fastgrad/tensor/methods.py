@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import builtins
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from fastgrad.autograd.variable import Variable
+from fastgrad.backend.axes import named_axis
+from fastgrad.backend.gate import is_matrix
 from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
 from fastgrad.tensor import elementwise, indexing, products, reductions, shapes
-from fastgrad.tensor.dispatch import apply
+from fastgrad.tensor.creation import asarray
+from fastgrad.tensor.dispatch import apply, borrowed, with_gaps, wrap, zero_filled
 from fastgrad.tensor.routines import picking, repeating
+from fastgrad.tensor.sparse.lookup import at
+from fastgrad.tensor.spellings import Spellings
 from fastgrad.tensor.writes import deliver, write
 
 if TYPE_CHECKING:
@@ -21,12 +29,11 @@ if TYPE_CHECKING:
     Operator = Callable[[Any, Any], Tensor]
 
 
-def _unary(op: Op) -> Callable[[Any], Tensor]:
-    def method(self: Tensor) -> Tensor:
-        return apply(op, self)
+_SURELY_ARRAYS = Variable, float, int
 
-    method.__doc__ = f"Return `fastgrad.{op.name}` of this tensor."
-    return method
+
+def _unary(op: Op) -> Callable[[Any], Tensor]:
+    return lambda self: apply(op, self)
 
 
 def _binary(op: Op) -> Operator:
@@ -48,18 +55,28 @@ def _equality(op: Op) -> Callable[[Any, Any], Any]:
     )
 
 
+def _times(a: Any, b: Any) -> Tensor:
+    if not (isinstance(a, _SURELY_ARRAYS) and isinstance(b, _SURELY_ARRAYS)):
+        for matrix in filter(is_matrix, (a, b)):
+            raise TypeError(
+                f"For a {type(matrix).__name__}, * is the matrix product, but for a tensor it is "
+                "not. Write @, or np.multiply."
+            )
+    return apply(ops.multiply, a, b)
+
+
 def _power(base: Any, exponent: Any) -> Tensor:
     if type(exponent) in (int, float) and exponent == 2 and base.dtype.kind == "f":
         return apply(ops.square, base)
     return apply(ops.power, base, exponent)
 
 
-class Methods:
+class Methods(Spellings):
     __slots__ = ()
 
     __add__, __radd__, __iadd__ = _arithmetic(_binary(ops.add))
     __sub__, __rsub__, __isub__ = _arithmetic(_binary(ops.subtract))
-    __mul__, __rmul__, __imul__ = _arithmetic(_binary(ops.multiply))
+    __mul__, __rmul__, __imul__ = _arithmetic(_times)
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(_binary(ops.divide))
     __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(_binary(ops.floor_divide))
     __mod__, __rmod__, __imod__ = _arithmetic(_binary(ops.remainder))
@@ -78,15 +95,12 @@ class Methods:
     __abs__, __invert__ = _unary(ops.absolute), _unary(ops.invert)
     __getitem__, __setitem__ = indexing.getitem, indexing.setitem
 
-    abs, conj, square, sqrt = __abs__, _unary(ops.conjugate), _unary(ops.square), _unary(ops.sqrt)
-    exp, log, sin, cos = _unary(ops.exp), _unary(ops.log), _unary(ops.sin), _unary(ops.cos)
-    relu, sigmoid, tanh = _unary(ops.relu), _unary(ops.sigmoid), _unary(ops.tanh)
-    clip, round, __round__ = elementwise.clip, elementwise.round, elementwise.round
-    dot, conjugate = products.dot, conj
+    __round__, dot = elementwise.round, products.dot
 
     sum, prod, count = reductions.sum, reductions.prod, reductions.count
     mean, var, std, norm = reductions.mean, reductions.var, reductions.std, reductions.norm
     max, min, argmax, argmin = reductions.max, reductions.min, reductions.argmax, reductions.argmin
+    amax, amin = max, min
     all, any = reductions.all, reductions.any
     median, quantile = reductions.median, reductions.quantile
     cumsum, cumprod, logsumexp = reductions.cumsum, reductions.cumprod, reductions.logsumexp
@@ -104,6 +118,11 @@ class Methods:
     def real(self) -> Tensor:
         """This very tensor, as no dtype is complex."""
         return shapes.real(self)
+
+    @property
+    def imag(self) -> Tensor:
+        """Untracked zeros, as no dtype is complex."""
+        return shapes.imag(self)
 
     @property
     def itemsize(self: Any) -> int:
@@ -144,9 +163,11 @@ class Methods:
         kind: str | None = None,
         order: None = None,
         *,
-        stable: bool | None = None,
+        stable: builtins.bool | None = None,
+        dim: int | None = None,
     ) -> None:
         """Sort along `axis`, in place."""
+        axis = named_axis(axis, dim, -1)
         write(self, picking.sort(self, operator.index(axis), kind, order, stable=stable))
 
     def searchsorted(self: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
@@ -156,3 +177,39 @@ class Methods:
     def fill(self: Any, value: Any) -> None:
         """Assign `value` to every entry."""
         write(self, value)
+
+    def masked_fill(self: Any, mask: Any, value: Any) -> Tensor:
+        """Return a copy with `value` where `mask` holds. Hidden entries stay hidden."""
+        return self.copy().masked_fill_(mask, value)  # type: ignore[no-any-return]
+
+    def masked_fill_(self: Any, mask: Any, value: Any) -> Tensor:
+        """Assign `value` where `mask` holds and is valid, and return this tensor."""
+        mask = borrowed(with_gaps(mask))
+        if mask.dtype != np.bool_:
+            raise TypeError(f"mask must be boolean, but is {mask.dtype}.")
+        if self._pattern is not None and self._valid is not None:
+            listed = at(mask, self._pattern)
+            self.values().masked_fill_(wrap(zero_filled(listed)._array), value)
+            return self  # type: ignore[no-any-return]
+        value = asarray(value, self.dtype)
+        return deliver(elementwise.where(zero_filled(mask.to_dense()), value, self), self)
+
+    def expand_as(self, other: Any) -> Tensor:
+        """Return the read-only view that is stretched to the shape of `other`."""
+        return shapes.broadcast_to(self, np.shape(other))
+
+    def dim(self: Any) -> int:
+        """Return `ndim`."""
+        return int(self.ndim)
+
+    def numel(self: Any) -> int:
+        """Return `size`, the number of entries."""
+        return int(self.size)
+
+    def to(self, dtype: DTypeLike) -> Tensor:
+        """Return this tensor if it has that dtype, else `astype(dtype)`."""
+        return shapes.astype(self, dtype, copy=False)
+
+    def bool(self) -> Tensor:
+        """Return whether each entry is not zero."""
+        return self.to(np.bool_)

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from fastgrad.backend import Hidden, Statistic, checks
 from fastgrad.backend.axes import Axis, reduced_axes
 from fastgrad.backend.choice import library
+from fastgrad.backend.gate import sole
 from fastgrad.backend.groups import Axes, Groups
 from fastgrad.backend.masks import both
 from fastgrad.backend.reduce import IDENTITIES, result_dtype
@@ -61,7 +62,7 @@ def over(
 
 
 def _converted(x: Any, dtype: DTypeLike | None) -> Tensor:
-    return borrowed(x) if dtype is None else astype(x, dtype, copy=False)
+    return borrowed(sole(x)) if dtype is None else astype(x, dtype, copy=False)
 
 
 def _finished(result: Tensor, dtype: DTypeLike | None, out: Any) -> Tensor:

@@ -12,6 +12,8 @@ from numpy.typing import DTypeLike
 
 from fastgrad.backend import Array
 from fastgrad.backend.arrays import as_array, checked_dtype
+from fastgrad.backend.axes import named_axis
+from fastgrad.backend.gate import sole
 from fastgrad.backend.memory import Shape, may_overlap, overlaps
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.elementwise import cast
@@ -35,6 +37,7 @@ __all__ = [
     "flip",
     "fliplr",
     "flipud",
+    "imag",
     "matrix_transpose",
     "may_share_memory",
     "moveaxis",
@@ -54,13 +57,13 @@ Axes: TypeAlias = int | Sequence[int]
 
 def copy(x: Any, order: str = "K") -> Tensor:
     """Return a differentiable copy."""
-    x = operand(x)
+    x = operand(sole(x))
     return apply(cast(x.dtype, order), x)
 
 
 def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
     """Return a copy in another dtype; between floats it is differentiable."""
-    x, dtype = operand(x), checked_dtype(dtype)
+    x, dtype = operand(sole(x)), checked_dtype(dtype)
     if not copy and x.dtype == dtype and isinstance(x, core.Tensor):
         return x
     return apply(cast(dtype, "K"), x)
@@ -68,7 +71,13 @@ def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
 
 def real(val: Any) -> Tensor:
     """Return the tensor itself, as no dtype is complex."""
-    return owned(val)
+    return owned(sole(val))
+
+
+def imag(val: Any) -> Tensor:
+    """Return untracked zeros with the tensor's mask and layout, as no dtype is complex."""
+    x = owned(sole(val))
+    return x._sibling(np.zeros_like(x._array))
 
 
 def as_lengths(shape: Any) -> Shape:
@@ -78,7 +87,7 @@ def as_lengths(shape: Any) -> Shape:
 
 def reshape(x: Any, shape: Axes, order: Order = "C") -> Tensor:
     """Return the entries in another shape: a view if the strides allow one, else a copy."""
-    x, lengths = owned(x), as_lengths(shape)
+    x, lengths = owned(sole(x)), as_lengths(shape)
     if order == "A":
         flags = x._array.flags
         order = "F" if flags.f_contiguous and not flags.c_contiguous else "C"
@@ -94,7 +103,7 @@ def reshape(x: Any, shape: Axes, order: Order = "C") -> Tensor:
 
 def ravel(x: Any, order: Order = "C") -> Tensor:
     """Return the entries along one axis: a view if they are contiguous in that order."""
-    x = owned(x)
+    x = owned(sole(x))
     if order == "K":
         return ravel(_as_in_memory(x))
     flags = x._array.flags
@@ -104,7 +113,7 @@ def ravel(x: Any, order: Order = "C") -> Tensor:
 
 def flatten(x: Any, order: Order = "C") -> Tensor:
     """Return a copy with one axis."""
-    flat = reshape(_as_in_memory(owned(x)), -1) if order == "K" else reshape(x, -1, order)
+    flat = reshape(_as_in_memory(owned(sole(x))), -1) if order == "K" else reshape(x, -1, order)
     return flat if flat.base is None and flat._pattern is None else copy(flat)
 
 
@@ -121,7 +130,7 @@ def _as_in_memory(x: Tensor) -> Tensor:
 
 
 def _rearranged(x: Any, function: Callable[[Array], Array]) -> Tensor:
-    x = owned(x)
+    x = owned(sole(x))
     return view(x, function) if x._pattern is None else sparse.rearrange(x, function)
 
 
@@ -146,19 +155,26 @@ def moveaxis(x: Any, source: Axes, destination: Axes) -> Tensor:
     return _rearranged(x, lambda array: np.moveaxis(array, source, destination))
 
 
-def squeeze(x: Any, axis: int | tuple[int, ...] | None = None) -> Tensor:
+def squeeze(
+    x: Any, axis: int | tuple[int, ...] | None = None, *, dim: int | tuple[int, ...] | None = None
+) -> Tensor:
     """Return the view without these axes of length 1, by default all of them."""
+    axis = named_axis(axis, dim)
     return _rearranged(x, lambda array: array.squeeze(axis))
 
 
-def expand_dims(x: Any, axis: Axes) -> Tensor:
+def expand_dims(x: Any, axis: Any = None, *, dim: Any = None) -> Tensor:
     """Return the view with new axes of length 1 at these positions."""
+    axis = named_axis(axis, dim)
     return _rearranged(x, lambda array: np.expand_dims(array, axis))
 
 
-def flip(x: Any, axis: int | tuple[int, ...] | None = None) -> Tensor:
+def flip(
+    x: Any, axis: int | tuple[int, ...] | None = None, *, dim: int | tuple[int, ...] | None = None
+) -> Tensor:
     """Return the view that runs backwards along these axes, by default all of them."""
-    x = operand(x)
+    axis = named_axis(axis, dim)
+    x = operand(sole(x))
     axes = None if axis is None else normalize_axis_tuple(axis, x.ndim)
     return _rearranged(x, lambda array: np.flip(array, axes)) if x.ndim else copy(x)
 
@@ -175,7 +191,7 @@ def fliplr(m: Any) -> Tensor:
 
 def broadcast_to(x: Any, shape: Axes) -> Tensor:
     """Return a read-only view stretched to `shape`."""
-    x, lengths = owned(x), as_lengths(shape)
+    x, lengths = owned(sole(x)), as_lengths(shape)
     if x._pattern is not None:
         return sparse.broadcast_to(sparse.reshape(x, x.shape), lengths)
     result = view(x, lambda array: np.broadcast_to(array, lengths))
@@ -192,7 +208,7 @@ def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
 
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """Return a read-only view of a diagonal. `einsum("ii->i", x)` gives a writable one."""
-    if (x := owned(x))._pattern is not None:
+    if (x := owned(sole(x)))._pattern is not None:
         raise takes_no_sparse("diagonal")
     result = view(x, lambda array: array.diagonal(offset, axis1, axis2))
     result._read_only = True
@@ -207,9 +223,15 @@ def _parts(tensors: Iterable[Any], function: str) -> list[Any]:
 
 
 def concatenate(
-    tensors: Iterable[Any], axis: int | None = 0, out: Any = None, *, dtype: DTypeLike | None = None
+    tensors: Iterable[Any],
+    axis: int | None = 0,
+    out: Any = None,
+    *,
+    dtype: DTypeLike | None = None,
+    dim: int | None = None,
 ) -> Tensor:
     """Join tensors along an axis that they have, or flattened if `axis` is None."""
+    axis = named_axis(axis, dim, 0)
     parts = _parts(tensors, "concatenate")
     if dtype is not None:
         if not all(np.can_cast(part.dtype, dtype, "same_kind") for part in parts):
@@ -222,14 +244,20 @@ def concatenate(
     return deliver(apply(Concatenate(normalize_axis_index(axis, parts[0].ndim)), *parts), out)
 
 
-def stack(tensors: Iterable[Any], axis: int = 0, out: Any = None) -> Tensor:
+def stack(
+    tensors: Iterable[Any], axis: int = 0, out: Any = None, *, dim: int | None = None
+) -> Tensor:
     """Join tensors of one shape along a new axis."""
+    axis = named_axis(axis, dim, 0)
     parts = _parts(tensors, "stack")
     return deliver(apply(Stack(normalize_axis_index(axis, parts[0].ndim + 1)), *parts), out)
 
 
 def _both_raw(a: Any, b: Any) -> list[Any]:
-    return [value._array if isinstance(value, core.Tensor) else as_array(value) for value in (a, b)]
+    return [
+        value._array if isinstance(value, core.Tensor) else as_array(sole(value))
+        for value in (a, b)
+    ]
 
 
 def may_share_memory(a: Any, b: Any) -> bool:

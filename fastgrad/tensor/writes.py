@@ -9,8 +9,9 @@ import numpy as np
 from fastgrad.autograd.mode import mode
 from fastgrad.autograd.regions import Entries, ValidEntries
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import split_mask, to_backend, to_library, view_of
+from fastgrad.backend.arrays import to_backend, to_library
 from fastgrad.backend.choice import library_of
+from fastgrad.backend.gate import is_numpy_ma, split_mask, view_of
 from fastgrad.backend.masks import is_everything, negated
 from fastgrad.backend.memory import Shape, compact
 from fastgrad.backend.select import select
@@ -118,7 +119,7 @@ def deliver(result: Tensor, out: Any, *, broadcast: bool = False) -> Tensor:
         raise ValueError(f"A result of shape {result.shape} does not fit into {target.shape}.")
     if isinstance(target, core.Tensor):
         write(target, result)
-    elif result.requires_grad or result._valid is not None or split_mask(out)[1] is not None:
+    elif result.requires_grad or result._valid is not None or is_numpy_ma(out):
         raise TypeError(
             "Writing this result to a bare array would lose a gradient or a mask. "
             "Write `a = a + t` for `a += t`, or make the target a tensor."

@@ -12,12 +12,13 @@ from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.backend import Array
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library
+from fastgrad.backend.gate import sole
 from fastgrad.ops.ufuncs import positive
 from fastgrad.tensor.calculus.traced import traced_walk
 from fastgrad.tensor.calculus.trees import tree_leaves, tree_map
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.creation import asarray, zeros
-from fastgrad.tensor.dispatch import dress, wrap
+from fastgrad.tensor.dispatch import borrowed, dress, wrap
 from fastgrad.tensor.masked import MaskedTensor
 from fastgrad.tensor.shapes import stack
 
@@ -178,7 +179,7 @@ def _positions(argnums: Argnums, count: int) -> list[int]:
 
 def _variable(value: Any) -> Tensor:
     """Return a tracked copy that is no leaf, so that `f` may write to it."""
-    source = asarray(value)
+    source = borrowed(sole(value))
     data = source._array.astype(source.dtype if source.dtype.kind == "f" else np.float64, "K")
     variable, parent = source._sibling(data), source._enter()
     variable._node = Node(variable, data, positive, [] if parent is None else [(0, parent, ())])

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastgrad.backend import Array
-from fastgrad.ops.base import takes_no_mask, takes_no_sparse
+from fastgrad.backend.arrays import to_host
+from fastgrad.ops.base import takes_no_sparse
 from fastgrad.tensor.dispatch import owned, plain
 from fastgrad.tensor.shapes import astype, ravel
 
@@ -53,7 +54,5 @@ def integers(value: Any, function: str) -> Array:
 
 
 def on_host(value: Any, name: str) -> Array:
-    """Return widths or shifts as a NumPy array. Converting them must not uncover a hidden one."""
-    if hasattr(value, "filled"):
-        raise takes_no_mask(name)
-    return np.asarray(value)
+    """Return widths or shifts as a NumPy array."""
+    return to_host(plain(value, name)._array)

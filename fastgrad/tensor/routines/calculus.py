@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from fastgrad.backend.axes import named_axis
 from fastgrad.backend.choice import library
+from fastgrad.backend.gate import sole
 from fastgrad.ops.convolution import Convolve
 from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, is_masked, owned, plain, wrap
 from fastgrad.tensor.elementwise import where
@@ -23,9 +25,18 @@ if TYPE_CHECKING:
 __all__ = ["convolve", "correlate", "diff", "gradient", "interp", "polyval", "trapezoid"]
 
 
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+def diff(
+    a: Any,
+    n: int = 1,
+    axis: int = -1,
+    prepend: Any = None,
+    append: Any = None,
+    *,
+    dim: int | None = None,
+) -> Tensor:
     """Return the `n`-th differences of neighbours along `axis`; hidden where either one is."""
-    x = strided(a, "diff")
+    axis = named_axis(axis, dim, -1)
+    x = strided(sole(a), "diff")
     if n < 0:
         raise ValueError(f"The order of diff cannot be negative, got {n}.")
     if n == 0:
@@ -42,12 +53,13 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     return x
 
 
-def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1, dim: Any = None) -> Any:
     """Return `numpy.gradient`: slopes by central differences, one tensor for each axis.
 
     `varargs` is one spacing for all axes, or a spacing or the coordinates for each.
     """
-    y = floating(plain(f, "gradient"))
+    axis = named_axis(axis, dim)
+    y = floating(plain(sole(f), "gradient"))
     axes = normalize_axis_tuple(range(y.ndim) if axis is None else axis, y.ndim)
     spacings = varargs or (1.0,)
     if len(spacings) == 1 and not np.ndim(spacings[0]):
@@ -100,9 +112,12 @@ def _slopes(y: Tensor, axis: int, spacing: Any, edge_order: int) -> Tensor:
     return concatenate([first, inside, last], axis)
 
 
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+def trapezoid(
+    y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, *, dim: int | None = None
+) -> Tensor:
     """Return the integral along `axis` by the trapezoid rule, over points `x` or steps `dx`."""
-    y = plain(y, "trapezoid")
+    axis = named_axis(axis, dim, -1)
+    y = plain(sole(y), "trapezoid")
     own = normalize_axis_index(axis, y.ndim)
     if x is not None:
         x = plain(x, "trapezoid")

@@ -12,6 +12,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from fastgrad.backend import checks
+from fastgrad.backend.axes import named_axis
+from fastgrad.backend.gate import sole
 from fastgrad.tensor.dispatch import owned, plain
 from fastgrad.tensor.routines.joining import atleast_2d
 from fastgrad.tensor.shapes import astype, concatenate, moveaxis, ravel, stack
@@ -64,12 +66,20 @@ def kron(a: Any, b: Any) -> Tensor:
 
 
 def cross(
-    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+    a: Any,
+    b: Any,
+    axisa: int = -1,
+    axisb: int = -1,
+    axisc: int = -1,
+    axis: int | None = None,
+    *,
+    dim: int | None = None,
 ) -> Tensor:
     """Return the cross products of vectors of length 3.
 
     A vector of length 2 has a third entry of zero, and two such give the product's third alone.
     """
+    axis = named_axis(axis, dim)
     if axis is not None:
         axisa = axisb = axisc = axis
     a, b = moveaxis(plain(a, "cross"), axisa, 0), moveaxis(plain(b, "cross"), axisb, 0)
@@ -104,7 +114,7 @@ def cov(
     if ddof is not None and ddof != int(ddof):
         raise ValueError(f"ddof must be an integer, got {ddof}.")
     ddof = int(not bias) if ddof is None else int(ddof)
-    tables = [plain(table, "cov") for table in ((m,) if y is None else (m, y))]
+    tables = [plain(table, "cov") for table in ((sole(m),) if y is None else (m, y))]
     if any(table.ndim > 2 for table in tables):
         raise ValueError("cov needs vectors or matrices; reshape the data first.")
     tables = [t.T if t.ndim == 2 and not rowvar else atleast_2d(t) for t in tables]

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
+from fastgrad.backend.axes import named_axis
+from fastgrad.backend.gate import sole
 from fastgrad.tensor.dispatch import owned
 from fastgrad.tensor.routines.arguments import part
 from fastgrad.tensor.shapes import concatenate, expand_dims
@@ -47,17 +49,17 @@ def _one_or_all(tensors: list[Tensor]) -> Any:
 
 def atleast_1d(*arys: Any) -> Any:
     """Return each tensor, or a view of it, with one axis or more."""
-    return _one_or_all(_widened(arys, (0,)))
+    return _one_or_all(_widened(map(sole, arys), (0,)))
 
 
 def atleast_2d(*arys: Any) -> Any:
     """Return each tensor, or a view of it, with two axes or more. A vector becomes a row."""
-    return _one_or_all(_widened(arys, (0, 1), (0,)))
+    return _one_or_all(_widened(map(sole, arys), (0, 1), (0,)))
 
 
 def atleast_3d(*arys: Any) -> Any:
     """Return each tensor, or a view of it, with three axes or more."""
-    return _one_or_all(_widened(arys, (0, 1, 2), (0, 2), (2,)))
+    return _one_or_all(_widened(map(sole, arys), (0, 1, 2), (0, 2), (2,)))
 
 
 def hstack(tup: Iterable[Any], *, dtype: DTypeLike | None = None) -> Tensor:
@@ -68,12 +70,12 @@ def hstack(tup: Iterable[Any], *, dtype: DTypeLike | None = None) -> Tensor:
 
 def vstack(tup: Iterable[Any], *, dtype: DTypeLike | None = None) -> Tensor:
     """Join tensors along their first axis. A vector counts as a row."""
-    return concatenate(map(atleast_2d, tup), 0, dtype=dtype)
+    return concatenate(_widened(tup, (0, 1), (0,)), 0, dtype=dtype)
 
 
 def dstack(tup: Iterable[Any]) -> Tensor:
     """Join tensors along their third axis."""
-    return concatenate(map(atleast_3d, tup), 2)
+    return concatenate(_widened(tup, (0, 1, 2), (0, 2), (2,)), 2)
 
 
 def column_stack(tup: Iterable[Any]) -> Tensor:
@@ -81,14 +83,18 @@ def column_stack(tup: Iterable[Any]) -> Tensor:
     return concatenate(_widened(tup, (0, 1), (1,)), 1)
 
 
-def append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
+def append(arr: Any, values: Any, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Return a copy of `arr` with `values` after it, by default both flattened."""
+    axis = named_axis(axis, dim)
     return concatenate((arr, values), axis)
 
 
-def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+def array_split(
+    ary: Any, indices_or_sections: Any, axis: int = 0, *, dim: int | None = None
+) -> list[Tensor]:
     """Return the views between these positions, or that many of nearly one length."""
-    x = owned(ary)
+    axis = named_axis(axis, dim, 0)
+    x = owned(sole(ary))
     axis = normalize_axis_index(axis, x.ndim)
     if np.ndim(indices_or_sections):
         cuts = list(map(operator.index, indices_or_sections))
@@ -100,8 +106,11 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tenso
     return [part(x, axis, *ends) for ends in itertools.pairwise([None, *cuts, None])]
 
 
-def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+def split(
+    ary: Any, indices_or_sections: Any, axis: int = 0, *, dim: int | None = None
+) -> list[Tensor]:
     """Return the views between these positions, or that many of one length."""
+    axis = named_axis(axis, dim, 0)
     parts = array_split(ary, indices_or_sections, axis)
     if not np.ndim(indices_or_sections) and parts[0].shape[axis] != parts[-1].shape[axis]:
         raise ValueError(

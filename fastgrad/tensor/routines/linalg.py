@@ -7,8 +7,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastgrad.autograd.mode import mode
-from fastgrad.backend.axes import Axis
+from fastgrad.backend.axes import Axis, named_axis
 from fastgrad.backend.choice import library
+from fastgrad.backend.gate import sole
 from fastgrad.backend.lapack import lapack
 from fastgrad.ops import linalg as ops
 from fastgrad.ops.determinants import Determinant, LogDeterminant
@@ -50,7 +51,7 @@ def _operand(value: Any, function: str) -> Tensor:
 
 
 def _square(value: Any, function: str) -> Tensor:
-    a = _operand(value, function)
+    a = _operand(sole(value), function)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise np.linalg.LinAlgError(
             f"linalg.{function} needs square matrices in the last two axes, but got {a.shape}."
@@ -139,12 +140,15 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Tensor:
     return wrap(lapack("eigvalsh", a._array))
 
 
-def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def norm(
+    x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False, *, dim: Axis = None
+) -> Tensor:
     """Return `numpy.linalg.norm`: of vectors along one axis, or of matrices along two.
 
     Where a norm is zero, so is its gradient.
     """
-    return _norm(floating(owned(x)), ord, axis, keepdims)
+    axis = named_axis(axis, dim)
+    return _norm(floating(owned(sole(x))), ord, axis, keepdims)
 
 
 def _norm(x: Tensor, ord: Any, axis: Axis, keepdims: bool) -> Tensor:

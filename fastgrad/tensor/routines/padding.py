@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fastgrad.backend.gate import sole
 from fastgrad.tensor import reductions
 from fastgrad.tensor.dispatch import owned
 from fastgrad.tensor.routines.arguments import along, on_host, part, strided
@@ -42,7 +43,7 @@ def pad(
 
     Constant borders of a masked tensor are valid. Copied entries bring their validity along.
     """
-    x = source = strided(array, "pad")
+    x = source = strided(sole(array), "pad")
     if mode not in _OPTION_OF_MODE:
         raise ValueError(f"mode must be one of {', '.join(_OPTION_OF_MODE)}, got {mode!r}.")
     if end_values is None or (constant_values is None and x.dtype.kind != "f"):

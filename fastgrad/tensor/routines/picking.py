@@ -11,11 +11,13 @@ from numpy.typing import DTypeLike
 from fastgrad.autograd.mode import mode as autograd
 from fastgrad.backend import portable
 from fastgrad.backend.arrays import to_host
+from fastgrad.backend.axes import named_axis
 from fastgrad.backend.choice import library
+from fastgrad.backend.gate import sole
 from fastgrad.backend.sorting import sorting_order
 from fastgrad.ops.rearranging import Permutation
 from fastgrad.tensor import reductions
-from fastgrad.tensor.dispatch import apply, operand, owned, plain, wrap
+from fastgrad.tensor.dispatch import apply, operand, owned, plain, with_gaps, wrap
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.routines.arguments import along, integers, strided, with_axis
 from fastgrad.tensor.shapes import concatenate, diagonal
@@ -40,13 +42,20 @@ __all__ = [
 
 
 def take(
-    a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise"
+    a: Any,
+    indices: Any,
+    axis: int | None = None,
+    out: Any = None,
+    mode: str = "raise",
+    *,
+    dim: int | None = None,
 ) -> Tensor:
     """Return the entries at `indices` along `axis`, by default flattened.
 
     An index out of range raises, unless `mode` is "wrap" or "clip".
     """
-    x, axis = with_axis(owned(a), axis)
+    axis = named_axis(axis, dim)
+    x, axis = with_axis(owned(sole(a)), axis)
     places, n = integers(indices, "take"), max(x.shape[axis], 1)
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f'mode must be "raise", "wrap" or "clip", got {mode!r}.')
@@ -55,8 +64,11 @@ def take(
     return deliver(x[(slice(None),) * axis + (places,)], out)
 
 
-def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
+def take_along_axis(
+    arr: Any, indices: Any, axis: int | None = -1, *, dim: int | None = None
+) -> Tensor:
     """Return, from each slice along `axis`, the entries at that slice's `indices`."""
+    axis = named_axis(axis, dim, -1)
     x, axis = with_axis(strided(arr, "take_along_axis"), axis)
     if (places := operand(indices)).dtype.kind not in "iu":
         raise IndexError(f"indices must be integers, not {places.dtype}.")
@@ -66,9 +78,10 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
     return x[(*grid[:axis], places, *grid[axis + 1 :])]
 
 
-def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
+def delete(arr: Any, obj: Any, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Return a copy without the positions `obj` along `axis`, by default flattened."""
-    x, axis = with_axis(owned(arr), axis)
+    axis = named_axis(axis, dim)
+    x, axis = with_axis(owned(sole(arr)), axis)
     if not isinstance(obj, slice):
         obj = to_host(plain(obj, "The index of delete")._array).tolist()
     return take(x, np.delete(np.arange(x.shape[axis]), obj), axis)
@@ -81,7 +94,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     choices = [x if type(x) in (int, float) else operand(x) for x in (*choicelist, default)]
     dtype = np.result_type(*(getattr(x, "dtype", x) for x in choices))
     *choices, result = (dtype.type(x) if type(x) in (int, float) else x for x in choices)
-    for condition, choice in reversed(list(zip(map(operand, condlist), choices, strict=True))):
+    for condition, choice in reversed(list(zip(map(with_gaps, condlist), choices, strict=True))):
         if condition.dtype != bool:
             raise TypeError(f"Each condition of select must be boolean, not {condition.dtype}.")
         result = where(condition, choice, result)
@@ -90,7 +103,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 
 def nonzero(a: Any) -> tuple[Tensor, ...]:
     """Return the coordinates of the entries that are valid and not zero, axis by axis."""
-    x = strided(a, "nonzero")
+    x = strided(sole(a), "nonzero")
     found = x._array if x._valid is None else (x._array != 0) & x._valid
     return tuple(map(wrap, found.nonzero()))
 
@@ -109,10 +122,12 @@ def argsort(
     order: None = None,
     *,
     stable: bool | None = None,
+    dim: int | None = None,
 ) -> Tensor:
     """Return the positions that `sort` takes its entries from, as a plain tensor."""
+    axis = named_axis(axis, dim, -1)
     _check_kind(kind, order)
-    x = strided(a, "argsort")
+    x = strided(sole(a), "argsort")
     x, axis = with_axis(x, axis if x.ndim else None)
     return wrap(sorting_order(x._array, axis, x._valid))
 
@@ -124,13 +139,15 @@ def sort(
     order: None = None,
     *,
     stable: bool | None = None,
+    dim: int | None = None,
 ) -> Tensor:
     """Return a copy that rises along `axis`, with NaN and then the hidden entries last.
 
     Every `kind` is stable: equal entries keep their order, and each gets its own place's gradient.
     """
+    axis = named_axis(axis, dim, -1)
     _check_kind(kind, order)
-    x, axis = with_axis(strided(a, "sort"), axis)
+    x, axis = with_axis(strided(sole(a), "sort"), axis)
     if x._valid is None and not (x.requires_grad and autograd.recording):
         return wrap(portable.sort(x._array, axis))  # Far quicker than finding the order.
     return apply(Permutation(sorting_order(x._array, axis, x._valid), axis), x)
@@ -138,7 +155,7 @@ def sort(
 
 def diag(v: Any, k: int = 0) -> Tensor:
     """Return the matrix with a vector on its `k`-th diagonal, or a view of a matrix's diagonal."""
-    x = strided(v, "diag")
+    x = strided(sole(v), "diag")
     if x.ndim == 2:
         return diagonal(x, k)
     if x.ndim != 1:
@@ -157,13 +174,13 @@ def _on_or_below(x: Tensor, k: int) -> Tensor:
 
 def tril(m: Any, k: int = 0) -> Tensor:
     """Return a copy with valid zeros above the `k`-th diagonal of its last two axes."""
-    x = strided(m, "tril")
+    x = strided(sole(m), "tril")
     return where(_on_or_below(x, k), x, x.dtype.type(0))
 
 
 def triu(m: Any, k: int = 0) -> Tensor:
     """Return a copy with valid zeros below the `k`-th diagonal of its last two axes."""
-    x = strided(m, "triu")
+    x = strided(sole(m), "triu")
     return where(~_on_or_below(x, k - 1), x, x.dtype.type(0))
 
 

@@ -10,6 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastgrad.backend import Array
 from fastgrad.backend.arrays import to_host
+from fastgrad.backend.axes import named_axis
+from fastgrad.backend.gate import sole
 from fastgrad.backend.memory import Shape, window
 from fastgrad.tensor.dispatch import owned, view
 from fastgrad.tensor.routines.arguments import along, integers, on_host, part, strided, with_axis
@@ -36,9 +38,10 @@ def _stretched(x: Tensor, counts: dict[int, int], shape: Shape) -> Tensor:
     return copy(x, "C") if x._read_only else x  # Unless the reshape has copied already.
 
 
-def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
+def repeat(a: Any, repeats: Any, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Repeat each entry along `axis`, by default flattened: all as often, or each by its count."""
-    x = owned(a)
+    axis = named_axis(axis, dim)
+    x = owned(sole(a))
     x, axis = with_axis(x if x.ndim else x.reshape(1), axis)
     counts = np.asarray(repeats) if type(repeats) is int else to_host(integers(repeats, "repeat"))
     if (counts < 0).any():
@@ -51,7 +54,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
 
 def tile(A: Any, reps: Any) -> Tensor:
     """Repeat the whole tensor, `reps` times along its last axes."""
-    x, reps = owned(A), as_lengths(reps)
+    x, reps = owned(sole(A)), as_lengths(reps)
     x = expand_dims(x, tuple(range(len(reps) - x.ndim)))
     reps = (1,) * (x.ndim - len(reps)) + reps
     counts = {2 * axis: count for axis, count in enumerate(reps)}
@@ -73,9 +76,10 @@ def meshgrid(
     return tuple(x.copy() if copy else x for x in (grids if sparse else broadcast_arrays(*grids)))
 
 
-def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
+def roll(a: Any, shift: Any, axis: Any = None, *, dim: Any = None) -> Tensor:
     """Shift the entries along `axis`, by default flattened. Those that leave come in again."""
-    x = source = owned(a)
+    axis = named_axis(axis, dim)
+    x = source = owned(sole(a))
     if axis is None:
         return reshape(roll(x.ravel(), shift, 0), x.shape)
     shifts = on_host(shift, "shift")
@@ -88,12 +92,13 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
     return copy(x) if x is source else x
 
 
-def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Tensor:
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, dim: Any = None) -> Tensor:
     """Return a read-only view of every window along `axis`, by default along all axes.
 
     The axes within a window come last.
     """
-    x, widths = strided(x, "sliding_window_view"), as_lengths(window_shape)
+    axis = named_axis(axis, dim)
+    x, widths = strided(sole(x), "sliding_window_view"), as_lengths(window_shape)
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim, "axis", True)
     if len(widths) != len(axes):
         raise ValueError(f"window_shape is {widths}, but needs one length for each of axes {axes}.")

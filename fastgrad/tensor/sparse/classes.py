@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fastgrad.autograd.graph import Node
 from fastgrad.backend import Array, imported
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library
@@ -26,6 +27,7 @@ from fastgrad.tensor.masked import MaskedTensor
 from fastgrad.tensor.shapes import expand_dims
 from fastgrad.tensor.sparse.creation import from_scipy
 from fastgrad.tensor.sparse.elementwise import elementwise
+from fastgrad.tensor.sparse.lookup import as_operand
 from fastgrad.tensor.sparse.movement import concatenate
 
 
@@ -125,6 +127,9 @@ class Sparse(Tensor):
         if not self.ndim:
             raise TypeError("len() of unsized object")
         return self.shape[0]
+
+    def _enter(self) -> Node | None:
+        return as_operand(self, super()._enter())
 
     _from_scipy = staticmethod(from_scipy)
 

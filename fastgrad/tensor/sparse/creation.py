@@ -30,16 +30,17 @@ __all__ = ["sparse_coo_tensor", "sparse_csr_tensor"]
 def sparse_coo_tensor(
     indices: Any,
     values: Any,
-    shape: Any,
+    shape: Any = None,
     dtype: DTypeLike | None = None,
     *,
+    size: Any = None,
     requires_grad: bool = False,
 ) -> SparseTensor:
     """Return the COO tensor with `values[i]` at `indices[:, i]`, differentiably.
 
     Entries are copied and sorted. Those at one place are added, or for booleans joined by `or`.
     """
-    shape, indices = _shape(shape), _integers(indices, "indices")
+    shape, indices = _shape(shape, size), _integers(indices, "indices")
     values = _values(values, dtype, scalar=not shape)
     if not indices.size and not (shape and len(values)):  # An empty list has no rank to speak of.
         indices = indices.reshape(len(shape), len(values))
@@ -59,16 +60,17 @@ def sparse_csr_tensor(
     crow_indices: Any,
     col_indices: Any,
     values: Any,
-    shape: Any,
+    shape: Any = None,
     dtype: DTypeLike | None = None,
     *,
+    size: Any = None,
     requires_grad: bool = False,
 ) -> SparseTensor:
     """Return the CSR matrix whose row i has entries `crow_indices[i]` to `crow_indices[i + 1]`.
 
     Like `sparse_coo_tensor`, this copies, sorts and merges, differentiably.
     """
-    shape, values = _shape(shape), _values(values, dtype)
+    shape, values = _shape(shape, size), _values(values, dtype)
     if len(shape) != 2:
         raise ValueError(f"CSR is for matrices, but the shape is {shape}; use sparse_coo_tensor.")
     offsets = _integers(crow_indices, "crow_indices")
@@ -112,7 +114,10 @@ def _finished(values: Any, pattern: Pattern, layout: str, requires_grad: bool) -
     return result.requires_grad_() if requires_grad else result  # type: ignore[no-any-return]
 
 
-def _shape(shape: Any) -> Shape:
+def _shape(shape: Any, size: Any) -> Shape:
+    if (shape is None) == (size is None):
+        raise TypeError("Give the shape once: as shape, or in its other spelling, size.")
+    shape = size if shape is None else shape
     return checked_shape(tuple(map(operator.index, shape if np.iterable(shape) else (shape,))))
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+from fastgrad.autograd.graph import Node
 from fastgrad.backend import Array
 from fastgrad.backend.choice import library
 from fastgrad.backend.partition import Partition
 from fastgrad.backend.pattern import Pattern
 from fastgrad.ops.elementwise import cast
-from fastgrad.ops.sparse import Lookup, Scatter
-from fastgrad.tensor.dispatch import dress, evaluate, run, view, wrap
+from fastgrad.ops.sparse import Lookup, Scatter, ZerosLeftOut
+from fastgrad.tensor.dispatch import dress, evaluate, run, view, view_through, wrap
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -70,8 +71,10 @@ def to_dense(tensor: Tensor) -> Tensor:
     """Return the tensor in the strided layout: itself, if it is."""
     if (pattern := tensor._pattern) is None:
         return tensor
-    scatter, origin = Scatter(pattern.positions, pattern.shape), _origin(tensor)
-    return run(scatter, tensor) if origin is None else evaluate(scatter, tensor, origin)
+    # What `to_sparse` left out comes back with the history that it had.
+    origin = _origin(tensor)
+    scatter = Scatter(pattern.positions, pattern.shape)
+    return run(scatter, tensor) if origin is None else evaluate(scatter, _stored(tensor), origin)
 
 
 def to_sparse(tensor: Tensor, layout: str) -> Tensor:
@@ -81,7 +84,7 @@ def to_sparse(tensor: Tensor, layout: str) -> Tensor:
     if tensor.layout == layout:
         return tensor
     if (pattern := tensor._pattern) is not None:
-        result, origin = run(cast(tensor.dtype, "C"), tensor), _origin(tensor)
+        result, origin = run(cast(tensor.dtype, "C"), _stored(tensor)), _origin(tensor)
     else:
         valid = tensor._valid
         pattern = Pattern.from_mask(
@@ -90,7 +93,7 @@ def to_sparse(tensor: Tensor, layout: str) -> Tensor:
         result, origin = evaluate(lookup_for(tensor, pattern), tensor), None
         if valid is not None:
             result._valid = pattern.everything
-        elif result._node is not None:
+        elif result._node is not None and pattern.nnz < tensor.size:
             origin = wrap(None)
             origin._node = tensor._history()
     result._origin = origin, result._node
@@ -104,6 +107,18 @@ def sparse_mask(tensor: Tensor, mask: Tensor) -> Tensor:
     if mask.shape != tensor.shape:
         raise ValueError(f"The mask must have shape {tensor.shape}, but has shape {mask.shape}.")
     return looked_up(tensor, mask._pattern, mask.layout)
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    """Return an operand for a caller that takes care of the zeros that `to_sparse` left out."""
+    return tensor if _origin(tensor) is None else view_through(tensor, None)
+
+
+def as_operand(tensor: Tensor, node: Node | None) -> Node | None:
+    """Return the history through which an operation reads a sparse tensor, zeros and all."""
+    if node is None or _origin(tensor) is None:
+        return node
+    return Node(tensor, tensor._array, ZerosLeftOut(), [(0, node, ())])
 
 
 def _origin(tensor: Tensor) -> Any:

@@ -1,0 +1,110 @@
+"""Memory that bare arrays can reach too, through `asarray` or `data`.
+
+Its storages are listed by address, so that all the tensors on it count their writes together. A
+write through a bare array cannot be counted, so what backward needs of it is copied or locked.
+"""
+
+import bisect
+import mmap
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastgrad.autograd.storage import Storage
+from fastgrad.backend import Array, lock
+from fastgrad.backend.memory import is_same_view, span_of
+
+_TOO_LARGE_TO_COPY = 1 << 20
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    storage: weakref.ref[Storage]
+
+
+_spans: list[_Span] = []  # In order, and apart.
+_listed: weakref.WeakSet[Storage] = weakref.WeakSet()
+
+
+def in_use() -> bool:
+    """Return whether any tensor shares its memory with a bare array."""
+    return bool(_listed)
+
+
+def _meeting(start: int, end: int) -> slice:
+    first = bisect.bisect_right(_spans, start, key=lambda span: span.end)
+    return slice(first, bisect.bisect_left(_spans, end, first, key=lambda span: span.start))
+
+
+def storages_on(array: Array) -> list[Storage]:
+    """Return the storages of the tensors that may lie in `array`."""
+    with lock:
+        found = (span.storage() for span in _spans[_meeting(*span_of(array))] if array.size)
+        return [storage for storage in found if storage is not None]
+
+
+def register(array: Array, storage: Storage | None = None) -> Storage:
+    """List `array` as the memory of `storage`: by default one that has it already, or a new one."""
+    with lock:
+        if len(_spans) > 2 * len(_listed) + 64:
+            _spans[:] = [span for span in _spans if span.storage() is not None]
+        others = storages_on(array)
+        storage = storage or (others[0] if others else Storage())
+        if not array.size:
+            return storage
+        start, end = span_of(array)
+        met = _meeting(start, end)
+        for span in _spans[met]:
+            if span.storage() in others:
+                start, end = min(start, span.start), max(end, span.end)
+        _spans[met] = [_Span(start, end, weakref.ref(storage))]
+        _listed.add(storage)
+        storage.memory = array if storage.memory is None else storage.memory
+        if any(other is not storage for other in others):
+            joined = list({each for one in (storage, *others) for each in one.joined or (one,)})
+            for each in joined:
+                each.joined = joined
+        return storage
+
+
+class _Handle:
+    """The base of an array that someone else can write to, and so of all of its views."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.__array_interface__ = array, array.__array_interface__
+
+
+def exposed(array: Array, storage: Storage) -> Array:
+    """Return `array`, for a user to keep. While it or a view of it lives, backward takes copies."""
+    with lock:
+        storage.copy_saved()
+        storage.handles = storage.handles or weakref.WeakSet()
+        if not isinstance(array, np.ndarray):  # Nothing says when CuPy's last view has gone.
+            storage.handles.add(storage)
+            return array
+        storage.handles.add(handle := _Handle(array))
+        return np.asarray(handle)
+
+
+def borrowed_from(source: Any, array: Array, storage: Storage) -> Array:
+    """Return `array`, which lies in a user's `source`, for a tensor to hold."""
+    with lock:
+        first: Array = storage.memory
+        if storage.lockable and storage.lockable[-1] is source and is_same_view(first, array):
+            return first.view()  # Taken before any lock.
+        if first is array and (owners := _owners(source)):
+            storage.lockable = owners
+            return array
+        return exposed(array, storage)
+
+
+def _owners(source: Any) -> list[Array]:
+    """Return a large NumPy array after its base, if no more of that memory lies outside it."""
+    if type(source) not in (np.ndarray, np.memmap) or source.nbytes < _TOO_LARGE_TO_COPY:
+        return []
+    if source.flags.owndata or isinstance(source.base, mmap.mmap):
+        return [source]
+    bases = _owners(source.base)
+    return [*bases, source] if bases and bases[-1].nbytes == source.nbytes else []
