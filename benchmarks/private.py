@@ -93,11 +93,10 @@ def our_steps(work: Workload, noise: float) -> tuple[Any, Callable[[], None], Ca
         optimizer.step()
         optimizer.zero_grad()
 
-    return (
-        model,
-        lambda: private.step(cross_entropy(model(work.x), work.y, reduction="none")),
-        ordinary,
-    )
+    def losses(rows: np.ndarray) -> fg.Tensor:
+        return cross_entropy(model(work.x[rows]), work.y[rows], reduction="none")
+
+    return model, lambda: private.step(losses, np.arange(batch)), ordinary
 
 
 def opacus_step(work: Workload, state: dict, mode: str, noise: float) -> tuple[Any, Callable]:

@@ -30,7 +30,6 @@ def main(seed: int | None = None) -> None:
     def losses(rows: np.ndarray) -> fg.Tensor:
         return nn.functional.cross_entropy(model(images[rows]), labels[rows], reduction="none")
 
-    fg.privacy.check_independent(losses, np.arange(4), model.parameters())
     noise = fg.privacy.noise_multiplier(EPSILON, DELTA, BATCH / ROWS, EPOCHS * ROWS // BATCH)
     private = fg.privacy.PrivateOptimizer(
         fg.optim.SGD(model.parameters(), lr=0.5),
@@ -41,7 +40,7 @@ def main(seed: int | None = None) -> None:
         seed=seed,
     )
     for rows in private.batches(EPOCHS):
-        private.step(losses(rows))
+        private.step(losses, rows)
 
     with fg.no_grad():
         accuracy = (model(images[ROWS:]).argmax(axis=1) == labels[ROWS:]).mean().item()

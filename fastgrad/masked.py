@@ -13,13 +13,14 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from fastgrad.backend import Array, Hidden, Statistic, checks
-from fastgrad.backend.arrays import as_array, to_library
+from fastgrad.backend.arrays import to_library
 from fastgrad.backend.axes import Axis, degrees_of_freedom, reduced_axes
 from fastgrad.backend.choice import library_of, on_device
 from fastgrad.backend.gate import lined_up, split_mask
 from fastgrad.backend.groups import Axes
-from fastgrad.backend.reduce import reduce, result_dtype
-from fastgrad.ops.reductions import Quantile, Ranking, quantile_levels
+from fastgrad.backend.reduce import result_dtype
+from fastgrad.backend.rescaling import reduce_in_range
+from fastgrad.ops.reductions import Quantile, Ranking, quantile_dtype, quantile_levels
 from fastgrad.ops.scans import Cumulative
 from fastgrad.tensor.dispatch import bare, broadcasts, holds_tensor
 
@@ -170,10 +171,13 @@ def quantile(
     """Return the `q`-th quantile of the valid entries, interpolated. `q`'s axes come first."""
     levels, (values, mask) = quantile_levels(q), _values_and_mask(data, where)
     _check_fill(fill, np.dtype(float))
-    if type(q) not in (int, float):  # As in NumPy, an array takes part in promotion.
-        values = values.astype(np.result_type(values.dtype, as_array(q).dtype), copy=False)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
-    groups = Axes(values.shape, axes, keepdims, mask)
+    groups, dtype = Axes(values.shape, axes, keepdims, mask), quantile_dtype(values.dtype, q)
+    if dtype.kind != "f" and (_check_fill(fill, dtype) or groups.counts(values).all()):
+        fill = fill if fill == fill else 0
+        ends = [groups.reduce(end, values, fill).values for end in ("min", "max")]
+        return _unwrapped(np.stack(ends)[levels.astype(np.int64)])
+    values = values.astype(dtype, copy=False)
     ranking = Ranking(groups, values)
     out = np.empty_like(ranking.largest, shape=levels.shape + ranking.largest.shape)
     for place, level in np.ndenumerate(levels):
@@ -222,16 +226,8 @@ def _statistic(
     values, mask = _values_and_mask(data, where)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
     fits = _check_fill(fill, result_dtype(name, values.dtype))
-    result, counts = reduce(
-        name,
-        values,
-        mask,
-        axes,
-        keepdims=keepdims,
-        fill=fill if fits else 0,
-        ddof=ddof,
-        count=not fits,
-    )
+    groups = Axes(values.shape, axes, keepdims, mask)
+    result, counts, _ = reduce_in_range(name, groups, values, fill if fits else 0, ddof, not fits)
     if not fits:
         checks.require(counts.all(), _needs_fill)
     return _unwrapped(result)

@@ -23,6 +23,8 @@ Edge: TypeAlias = tuple[int, "Node", Sequence[Saved]]
 
 tick = itertools.count().__next__
 
+_HALF = np.dtype(np.float16)
+
 
 class Node:
     """How a tensor's values came to be. A leaf has no operation, and a freed node no edges.
@@ -74,9 +76,15 @@ class Node:
     def plus(
         self, total: tuple[Array, bool] | None, part: Array | Patch, owned: bool = False
     ) -> tuple[Array, bool]:
-        """Add a part to the gradient so far. With each goes whether it may be written to."""
+        """Add a part to the gradient so far. With each goes whether it may be written to.
+
+        A sum of float16 parts is float32, for the caller to round.
+        """
+        if total is not None and total[0].dtype == np.float16:
+            total = library().asarray(total[0], np.float32), True
         if isinstance(part, Patch):
-            buffer = self.zeros() if total is None else self.buffer(*total)
+            wide = np.float32 if self.dtype == np.float16 else None
+            buffer = self.zeros(wide) if total is None else self.buffer(*total)
             part.places.add(buffer, part.values)
             return buffer, True
         part = library().asarray(self.fitted(part))
@@ -121,6 +129,8 @@ def walk(
     while queue:
         node = heappop(queue)[1]
         grad, owned = pending.pop(node)
+        if grad.dtype is not node.dtype:
+            grad = grad.astype(node.dtype, copy=False)
         if node.owner() is not None and wanted(node):
             grad = found[node] = node.buffer(grad, owned)
             owned = False
@@ -150,7 +160,7 @@ def walk(
                 masks.note(parent, op, read, total is None)
             if total is None:
                 heappush(queue, (-parent.time, parent))
-            if isinstance(part, Patch):
+            if isinstance(part, Patch) or (total is not None and parent.dtype is _HALF):
                 pending[parent] = parent.plus(total, part)
                 continue
             if part.shape != shape or part.dtype is not parent.dtype:

@@ -1,9 +1,10 @@
 """Whether operations are being recorded, thread by thread."""
 
+import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -14,10 +15,33 @@ class _Mode(threading.local):
     def __init__(self) -> None:
         self.recording = True
         self.differentiating = False  # Inside a function that `grad` was given.
+        self.private = False  # Inside the loss function of a private step.
+        self.drops_out = True  # Off while losses are compared.
         self.outer: list[bool] = []  # What `recording` was before each open `no_grad`.
 
 
 mode = _Mode()
+
+
+@contextlib.contextmanager
+def switched(**settings: bool) -> Iterator[None]:
+    """Change some of this thread's modes for a while."""
+    before = {name: getattr(mode, name) for name in settings}
+    vars(mode).update(settings)
+    try:
+        yield
+    finally:
+        vars(mode).update(before)
+
+
+def require_outside_private_step() -> None:
+    """Raise if what a model keeps is about to take in private data."""
+    if mode.private:
+        raise RuntimeError(
+            "A private step's loss_fn would change a buffer or a parameter, which would then hold "
+            "private data with no noise. Keep no running statistics: pass "
+            "track_running_stats=False, or put that layer in eval()."
+        )
 
 
 def require_outside_grad(function: str) -> None:

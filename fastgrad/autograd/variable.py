@@ -14,7 +14,7 @@ import numpy as np
 from fastgrad.autograd import sharing
 from fastgrad.autograd.graph import Edge, Node, ViewNode, walk
 from fastgrad.autograd.kept import Kept
-from fastgrad.autograd.mode import mode
+from fastgrad.autograd.mode import mode, require_outside_private_step
 from fastgrad.autograd.regions import Entries, Overwrite, Region, assign
 from fastgrad.autograd.storage import Saved, Storage
 from fastgrad.backend import Array
@@ -61,6 +61,11 @@ class Variable:
     _accumulates = False  # The gradient adds up across passes, and never expires.
     _frozen = False  # A view that does not follow its base's history.
     _read_only = False  # CuPy has no such flag.
+    _is_state = False  # A module saves it.
+
+    def _holds_state(self) -> bool:
+        others = self._storage.bases.values() if self._storage and self._storage.bases else ()
+        return any(base._is_state for base in (self._family_base(), *others))
 
     def _family_base(self) -> Self:
         return self if self._base is None else self._base
@@ -222,6 +227,8 @@ class Variable:
         """
         if self._read_only:
             raise ValueError("This tensor is read-only; write to a copy().")
+        if mode.private and self._holds_state():
+            require_outside_private_step()
         base, storage = self._family_base(), self._shared_storage()
         tracked = self._is_tracked() or (source is not None and source._is_tracked())
         recorded = tracked and mode.recording

@@ -1,11 +1,12 @@
 """Chooses the backend, and brings any axes, strides and dtypes to the kernels' canonical form."""
 
-from fastgrad.kernels import interface, locks, threads
+from fastgrad.kernels import drafts, interface, locks, threads
 
 Array = interface.Array
 Hidden = interface.Hidden
 Statistic = interface.Statistic
 atomic, lock = locks.atomic, locks.lock
 cached_property, imported = locks.cached_property, locks.imported
+drafted = drafts.drafted
 get_num_threads = threads.get_num_threads
 set_num_threads = threads.set_num_threads

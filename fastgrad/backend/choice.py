@@ -29,12 +29,17 @@ def get_backend() -> str:
     if name is None:
         raise ValueError(f"FASTGRAD_BACKEND is {text!r}; set it to one of {', '.join(_NAMES)}.")
     if name == "auto":
-        return "cpu" if _cuda_obstacle() else "cuda"
-    if name == "cuda" and (obstacle := _cuda_obstacle()):
+        name = "cpu" if _cuda_obstacle() else "cuda"
+    elif name == "cuda" and (obstacle := _cuda_obstacle()):
         raise RuntimeError(
             f"FASTGRAD_BACKEND is {text!r}, but {obstacle}, or set FASTGRAD_BACKEND to cpu or auto."
         )
-    return name
+    return _on_host() if name == "cpu" else name
+
+
+def _on_host() -> str:
+    """Our CPU kernels exist only compiled, so the reference stands in when Numba's JIT is off."""
+    return "cpu" if os.environ.get("NUMBA_DISABLE_JIT", "").strip() in ("", "0") else "numpy"
 
 
 def _cuda_obstacle() -> str | None:
@@ -43,12 +48,27 @@ def _cuda_obstacle() -> str | None:
     except ImportError as error:
         return f"CuPy is missing ({error}). Install fastgrad with its cuda12 or cuda13 extra"
     try:
-        if cupy.cuda.runtime.getDeviceCount() > 0:
-            return None
-        reason = "none is visible"
+        reason = None if cupy.cuda.runtime.getDeviceCount() else "none is visible"
     except RuntimeError as error:  # CuPy imports with no driver, and fails only here.
         reason = str(error)
-    return f"no CUDA device answers ({reason}). Check the driver and CUDA_VISIBLE_DEVICES"
+    if reason:
+        return f"no CUDA device answers ({reason}). Check the driver and CUDA_VISIBLE_DEVICES"
+    try:
+        _try_device(cupy)
+    except Exception as error:  # The compiler, the loader and the driver each have their own.
+        return (
+            f"no kernel can be compiled and run ({type(error).__name__}: {error}). Install the "
+            "cuda12 or cuda13 extra that suits the driver, which brings the CUDA libraries"
+        )
+    return None
+
+
+def _try_device(cupy: Any) -> None:
+    """Run one of our kernels, one of CuPy's, and cuBLAS."""
+    ones, out = cupy.ones((2, 2), np.float32), cupy.empty(4, np.float32)
+    _kernels("cuda").activate("relu", (ones @ ones - 1).reshape(-1), None, out)
+    if out.tolist() != [1] * 4:
+        raise RuntimeError(f"a trial gave {out.tolist()} for four ones")
 
 
 @functools.cache
@@ -70,7 +90,8 @@ def library_of(array: Array) -> Any:
 
 def kernels_for(array: Array) -> interface.Kernels:
     """Return the kernels that run where `array` lives."""
-    return _kernels("cuda" if on_device(array) else "numpy" if get_backend() == "numpy" else "cpu")
+    name = get_backend()
+    return _kernels("cuda" if on_device(array) else _on_host() if name == "cuda" else name)
 
 
 def reference_kernels() -> interface.Kernels:

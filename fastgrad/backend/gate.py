@@ -107,7 +107,8 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
     if str(getattr(data, "dtype", "")).endswith("bfloat16"):  # DLPack cannot bring it to NumPy.
         data = data.float() if is_torch(data) else data.astype(np.float32)
     if not isinstance(data, np.ndarray) and not hasattr(data, "__dlpack__"):
-        _require_plain(data)
+        if not type(data).__module__.startswith("fastgrad."):  # Ours say themselves why not.
+            _require_plain(data)
         data = np.asanyarray(data)  # A netCDF variable gives a masked array.
     if is_numpy_ma(data):
         return split_mask(data.data)[0], np.asarray(~np.ma.getmaskarray(data))

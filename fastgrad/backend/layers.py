@@ -1,12 +1,12 @@
 """Activations and dropout, for floats of any width and strides."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from fastgrad.backend import Array, pool, slicing
-from fastgrad.backend.choice import library, library_of
+from fastgrad.backend.choice import library, library_of, on_device
 from fastgrad.backend.memory import inverse_order, memory_order
 from fastgrad.backend.reduce import narrowed
 from fastgrad.backend.slicing import kernels_by_size
@@ -42,6 +42,14 @@ def rectified(x: Array, grad: Array | None = None) -> Array:
     if isinstance(x, library().ndarray) and x.size > slicing.SMALL and x.dtype.kind == "f":
         return activate("relu", x, grad)
     return np.maximum(x, 0) if grad is None else np.where(x <= 0, 0, grad)
+
+
+def saturating_gradient(name: Literal["sigmoid", "tanh"], x: Array, grad: Array) -> Array:
+    """Return it from `x`. The result would not do: it rounds to 1 long before the slope is 0."""
+    if x.size > slicing.SMALL or on_device(x):
+        return activate(name, x, grad)
+    width = np.cosh(x) if name == "tanh" else 2 * np.cosh(x / 2)
+    return grad / width / width
 
 
 def dropout(x: Array, key: int, p: float) -> Array:

@@ -8,7 +8,7 @@ from fastgrad.backend import Array
 from fastgrad.backend.choice import kernels_for
 from fastgrad.kernels import interface
 
-KEY_BYTES = 24
+KEY_BYTES = 32
 
 
 def noised(values: Array, key: bytes, deviation: float, scale: float = 1.0) -> Array:
@@ -18,6 +18,6 @@ def noised(values: Array, key: bytes, deviation: float, scale: float = 1.0) -> A
     """
     values = values.astype(np.promote_types(values.dtype, np.float32), order="C", copy=False)
     if values.size:
-        stream = interface.Stream(*struct.unpack("<3Q", key))
+        stream = interface.Stream(struct.unpack("<8I", key))
         kernels_for(values).add_noise(values.reshape(-1), stream, deviation * scale, scale)
     return values

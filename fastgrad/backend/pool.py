@@ -21,10 +21,6 @@ _LONG, _LINE = 1 << 16, 64
 
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=8)
 
-# glibc hands the top of its heap back once twice the largest block yet freed lies unused there, so
-# each training step would fault its activations in anew. Freeing an untouched block raises the bar.
-np.empty(_LARGE - (1 << 20), np.uint8)
-
 
 def empty(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
     """Return an uninitialised array. CuPy has a pool of its own."""

@@ -3,6 +3,7 @@
 Each is NumPy's own on the host. On a device it is put together from calls on which the two agree.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, imported
 from fastgrad.backend.choice import kernels_for, library_of, on_device
 
 Function = Callable[..., Array]
@@ -192,3 +193,17 @@ def convolve(a: Array, v: Array, mode: Any) -> Array:
     out = xp.empty(len(long) + extra, wide)
     kernels_for(out).convolve_vectors(long, short, first, out)
     return out.astype(dtype, copy=False)
+
+
+def cumprod(rows: Array) -> Array:
+    """Along the last axis. CuPy multiplies in a tree, whose branches may overflow on their own.
+
+    So there, and where NumPy's product leaves the range, it is kept as fractions and powers.
+    """
+    if rows.dtype.kind != "f" or not isinstance(rows, library_of(rows).ndarray):
+        return rows.cumprod(-1)
+    if not on_device(rows):
+        with contextlib.suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
+            return rows.cumprod(-1)
+    scaled = imported("fastgrad.kernels.reference.rows").running_product(rows)
+    return np.ldexp(*scaled).astype(rows.dtype, copy=False)

@@ -12,6 +12,7 @@ from fastgrad.backend.partition import Partition
 from fastgrad.backend.pattern import Pattern
 from fastgrad.backend.reduce import Reduced, result_dtype
 from fastgrad.backend.segments import Segments
+from fastgrad.backend.select import select
 
 
 class Places(Segments):
@@ -84,6 +85,10 @@ class ZeroFilledAxes(SparseAxes):
             result = np.logaddexp(result, np.log(absent))
         elif statistic in ("argmax", "argmin"):
             result = np.where(absent > 0, self._position(statistic, values, result, stored), result)
+        elif statistic == "prod":  # Even where the stored factors overflow.
+            result = np.where(
+                absent > 0, super().reduce("prod", values * dtype.type(0)).values, result
+            )
         elif statistic in _WITH_ZERO:
             result = np.where(absent > 0, _WITH_ZERO[statistic](result, dtype.type(0)), result)
         return Reduced(np.where(total > ddof, result.astype(dtype), dtype.type(fill)), total)
@@ -104,12 +109,15 @@ class ZeroFilledAxes(SparseAxes):
         self, statistic: Statistic, values: Array, grad: Array, ddof: float
     ) -> Array:
         if statistic in ("norm", "prod"):
-            grad = grad if statistic == "norm" else grad * (self._absent() == 0)
-            return super().reduce_gradient(statistic, values, grad, ddof)
+            slopes = super().reduce_gradient(statistic, values, grad, ddof)
+            return (
+                slopes if statistic == "norm" else select(self.spread(self._absent() == 0), slopes)
+            )
         values = _wide(values)
         result, total = self.reduce(statistic, values, ddof=ddof, count=True)
         if statistic == "logsumexp":
-            return self.filled(self.spread(grad) * np.exp(values - self.spread(result)), 0)
+            slopes = self.spread(grad) * np.exp(values - self.spread(result))
+            return self.filled(np.where(values == -math.inf, 0, slopes), 0)
         if statistic in ("max", "min"):
             found, ties = self.matches(values, result)
             return np.where(found, self.spread(grad / ties), 0)
@@ -132,7 +140,7 @@ class ZeroFilledAxes(SparseAxes):
         return np.where((negative <= ranks) & (ranks < negative + absent), 0, stored)
 
 
-_WITH_ZERO = {"max": np.maximum, "min": np.minimum, "prod": np.multiply, "all": np.logical_and}
+_WITH_ZERO = {"max": np.maximum, "min": np.minimum, "all": np.logical_and}
 
 
 def _wide(values: Array) -> Array:

@@ -6,8 +6,10 @@ import os
 import stat
 import zlib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+from fastgrad.backend import drafted
 from fastgrad.backend.arrays import to_backend
 from fastgrad.checkpoint import container, tree
 from fastgrad.checkpoint.container import Arrays, Unreadable
@@ -89,22 +91,15 @@ def _replace(path: str, pieces: Iterable[Any]) -> None:
         raise ValueError(f"{path} is not a regular file, so a checkpoint cannot take its place.")
     if mode is not None and not mode & stat.S_IWUSR:  # A rename would not ask.
         raise PermissionError(f"{path} is read-only; save under another name, or make it writable.")
-    folder, name = os.path.split(path)
+    folder = os.path.dirname(path)
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"The folder {folder} does not exist; create it first.")
-    draft = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            if mode is not None:
-                os.chmod(draft, stat.S_IMODE(mode))
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.remove(draft)
-        raise
+    with drafted(Path(path)) as file:
+        if mode is not None:
+            os.chmod(file.name, stat.S_IMODE(mode))
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
     with contextlib.suppress(OSError):  # Not every system can flush a folder.
         descriptor = os.open(folder, os.O_RDONLY)
         try:

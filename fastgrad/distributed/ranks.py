@@ -86,9 +86,18 @@ class _MpiRanks(Ranks):
         self._present[self.rank] = staying
         return self._comm.Iallgather(_mpi().IN_PLACE, self._present)
 
+    def free(self) -> None:
+        """Leave, and give our communicator back, as the user's has been."""
+        _joined.remove(self)
+        _farewells[:] = [request for request in _farewells if not request.Test()]
+        _farewells.append(self.call_roll(staying=False))
+        self._comm.Free()
+
     def _meet(self, meeting: Meeting, error: str | None) -> None:
-        self.call_roll(staying=True).Wait()
         call = meeting.terms["call"]
+        if not self._comm:
+            raise RuntimeError(f"The communicator has been freed, but {call} needs it.")
+        self.call_roll(staying=True).Wait()
         if not self._present.all():
             raise RuntimeError(
                 f"Rank {self._present.argmin()} has exited, while rank {self.rank} is in {call}. "
@@ -126,6 +135,7 @@ class _MpiRanks(Ranks):
 
 
 _joined: list[_MpiRanks] = []
+_farewells: list[Any] = []
 
 
 @functools.cache
@@ -142,7 +152,11 @@ def _mpi() -> Any:
 
 @functools.cache
 def _attribute() -> int:
-    return int(_mpi().Comm.Create_keyval())
+    def deleted(comm: Any, keyval: int, ranks: _MpiRanks) -> None:
+        if comm not in (_mpi().COMM_WORLD, _mpi().COMM_SELF):  # Those go only as MPI ends.
+            ranks.free()
+
+    return int(_mpi().Comm.Create_keyval(delete_fn=deleted))
 
 
 def ranks_of(comm: Any) -> Ranks:
@@ -168,4 +182,4 @@ def _leave() -> None:
 
         set_abort_status(uncaught)
     else:
-        mpi.Request.Waitall([ranks.call_roll(staying=False) for ranks in _joined])
+        mpi.Request.Waitall(_farewells + [ranks.call_roll(staying=False) for ranks in _joined])

@@ -59,7 +59,7 @@ def _shard(data: Any) -> Tensor:
 
 def _summary(shard: Tensor, op: str, axes: tuple[int, ...]) -> list[Any]:
     """Return each slice's count, and what else `op` needs, with zeros for an empty slice."""
-    names = {"count": [], "var": ["mean", "var"], "std": ["mean", "var"]}.get(op, [op])
+    names = {"count": [], "var": ["mean", "std"], "std": ["mean", "std"]}.get(op, [op])
     # Rounded to a narrow float, sums that cancel and means that nearly agree would be lost.
     exact = op in ("min", "max", "count") or (op == "sum" and shard.dtype.kind != "f")
     shard = shard if exact else shard.astype(np.float64, copy=False)
@@ -76,6 +76,7 @@ def _merged(op: str, counts: Any, parts: list[Any], ddof: float) -> Any:
     mean = (counts / count * parts[0]).sum(0)
     if op == "mean":
         return mean
-    deviations = np.where(counts > 0, parts[0] - mean, 0)
-    variance = (counts * (parts[1] + deviations**2)).sum(0) / (count - ddof)
-    return variance if op == "var" else np.sqrt(variance)
+    gaps = parts[0] - mean
+    gaps = np.where(counts > 0, gaps - (counts / count * gaps).sum(0), 0)  # Less `mean`'s rounding.
+    std = np.hypot.reduce(np.sqrt(counts / (count - ddof)) * np.hypot(parts[1], gaps), 0)
+    return std**2 if op == "var" else std

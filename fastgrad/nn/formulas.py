@@ -29,7 +29,11 @@ def _(op: Standardize, step: Step, grad: Tensor, x: Tensor, weight: Tensor) -> T
     if step.position == 2:
         return grad
     shape, rows = x.shape, op.as_rows(x.shape)
-    x = only(op.reads(0, step.kept, shape), x).astype(grad.dtype, copy=False).reshape(rows)
+    x = (
+        only(op.reads(0, step.kept, shape), op.in_range(x))
+        .astype(grad.dtype, copy=False)
+        .reshape(rows)
+    )
     x = x - x.mean(-1, keepdims=True) if op.norm.centred else x
     deviation = np.sqrt((x * x).mean(-1, keepdims=True) + op.norm.epsilon)
     y: Tensor = x / deviation
@@ -37,5 +41,6 @@ def _(op: Standardize, step: Step, grad: Tensor, x: Tensor, weight: Tensor) -> T
         return grad * only(step.kept, y.reshape(shape))
     g = only(step.kept, grad * weight).reshape(rows)
     g = g - g.mean(-1, keepdims=True) if op.norm.centred else g
-    slopes: Tensor = (g - y * (g * y).mean(-1, keepdims=True)) / deviation
-    return slopes.reshape(shape)
+    slopes = (g - y * (g * y).mean(-1, keepdims=True)) / deviation
+    result: Tensor = op.moved_back(slopes.reshape(shape))
+    return result

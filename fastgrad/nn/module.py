@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+from fastgrad.autograd.mode import require_outside_private_step
 from fastgrad.backend.gate import detached
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.creation import tensor
@@ -12,12 +13,16 @@ from fastgrad.tensor.creation import tensor
 class Parameter(Tensor):
     """A tensor that a module holds and trains. It is a copy of `data`, and tracked by default."""
 
+    _is_state = True
+
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(data, requires_grad=requires_grad)
 
 
 class Buffer(Tensor):
     """A tensor that a module holds and saves, but does not train. It is a copy of `data`."""
+
+    _is_state = True
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
@@ -44,6 +49,8 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         held = vars(self).get(name)
+        if isinstance(value, Parameter | Buffer) and value is not held:
+            require_outside_private_step()
         if isinstance(held, Parameter | Buffer) and not isinstance(
             value, Parameter | Buffer | None
         ):

@@ -11,8 +11,11 @@ from fastgrad.backend.masks import any_along, stretched
 from fastgrad.backend.memory import Shape
 from fastgrad.backend.norms import Norm, standardize, standardize_gradient
 from fastgrad.backend.owners import Owners, fold
+from fastgrad.backend.reduce import reduce_all
 from fastgrad.backend.select import select
 from fastgrad.ops.base import Op, Terms
+
+_FAR = 2.0**300
 
 
 class Standardize(Op):
@@ -34,7 +37,41 @@ class Standardize(Op):
         return *shape[:first], groups, math.prod(shape[first:]) // groups
 
     def forward(self, x: Array, weight: Array, bias: Array) -> Array:
-        return standardize(self.norm, self.parameters, x, weight, bias)
+        self._moves = self._moves_into_range(x)
+        return standardize(self.norm, self.parameters, self.in_range(x), weight, bias)
+
+    @np.errstate(all="ignore")
+    def _moves_into_range(self, x: Array) -> tuple[Array, Array] | None:
+        """Return a shift and a scale for each row, if squares may leave the range of float64.
+
+        Neither changes the result. A row is scaled down only so far that `epsilon` stays nothing.
+        """
+        if x.dtype != np.float64 or not x.size:
+            return None
+        grows = not self.norm.epsilon
+        if not grows and reduce_all("sum_squares", x, tuple(range(x.ndim))) < _FAR**3:
+            return None
+        rows = x.reshape(self.as_rows(x.shape)) / 2  # A difference of halves cannot overflow.
+        shifts = rows[..., :1] if self.norm.centred else np.zeros_like(rows[..., :1])
+        peaks = np.abs(rows - shifts).max(-1, keepdims=True)
+        scales = np.where((peaks < 1 / _FAR) & grows, _FAR**2, 1.0)
+        for power in (1, 2):
+            scales = np.where(peaks > _FAR ** (power + 0.5), _FAR**-power, scales)
+        return 2 * shifts, scales
+
+    def in_range(self, x: Array) -> Array:
+        """Return the input, an array or a tensor, with its rows so moved."""
+        if self._moves is None:
+            return x
+        shifts, scales = self._moves
+        rows, down = x.reshape(self.as_rows(x.shape)), np.minimum(scales, 1)
+        return ((rows * down - shifts * down) * np.maximum(scales, 1)).reshape(x.shape)
+
+    def moved_back(self, slopes: Array) -> Array:
+        """Return the input's gradient, given that of `in_range`."""
+        if self._moves is None:
+            return slopes
+        return (slopes.reshape(self.as_rows(slopes.shape)) * self._moves[1]).reshape(slopes.shape)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return 0, 1
@@ -42,9 +79,10 @@ class Standardize(Op):
     def gradient(self, index: int, grad: Array, shape: Shape, x: Array, weight: Array) -> Array:
         asked_for, sums = self._latest
         if index == 0 or asked_for() is not grad:  # One pass serves all three inputs.
-            part, *sums = standardize_gradient(self.norm, self.parameters, x, weight, grad)
+            inputs = self.in_range(x), weight, grad
+            part, *sums = standardize_gradient(self.norm, self.parameters, *inputs)
             self._latest = weakref.ref(grad), sums
-        return sums[index - 1].copy() if index else part
+        return sums[index - 1].copy() if index else self.moved_back(part)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None or index:
@@ -60,7 +98,7 @@ class Standardize(Op):
             return select(read, self.gradient(0, select(kept, grad * weight), shape, x, 1)), read
         if index == 2:
             return grad, read
-        part = self.forward(x, grad.dtype.type(1), 0)
+        part = standardize(self.norm, self.parameters, self.in_range(x), grad.dtype.type(1), 0)
         part *= grad
         return part if kept is None else select(kept, part), read
 

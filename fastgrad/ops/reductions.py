@@ -13,6 +13,7 @@ from fastgrad.backend.masks import both
 from fastgrad.backend.memory import Shape
 from fastgrad.backend.owners import Owners
 from fastgrad.backend.reduce import result_dtype
+from fastgrad.backend.rescaling import gradient_in_range, reduce_in_range
 from fastgrad.ops.base import Op
 
 
@@ -72,7 +73,8 @@ class Summary(Reduction):
         self.fresh = self.drops or name not in ("sum", "mean")
 
     def forward(self, x: Array) -> Array:
-        result, self.counts = self.groups.reduce(self.name, x, self.fill, self.ddof, count=True)
+        reduced = reduce_in_range(self.name, self.groups, x, self.fill, self.ddof, count=True)
+        result, self.counts, self._scales = reduced
         return result
 
     def saves(self, index: int) -> tuple[int, ...]:
@@ -80,7 +82,7 @@ class Summary(Reduction):
 
     def slopes(self, groups: Groups, grad: Array, *saved: Array) -> Array:
         if saved:
-            slopes = groups.reduce_gradient(self.name, saved[0], grad, self.ddof)
+            slopes = gradient_in_range(self.name, groups, saved[0], grad, self.ddof, self._scales)
             if self.ddof and groups.valid is None:  # Nothing hides a NaN result, so it shows.
                 slopes += groups.spread(np.zeros_like(grad) / (self.counts > self.ddof))
             return slopes
@@ -95,6 +97,17 @@ def quantile_levels(q: Any, whole: float = 1) -> Array:
     if not ((levels >= 0) & (levels <= whole)).all():
         raise ValueError(f"Quantiles must be in the range [0, {whole}], got {levels}.")
     return levels / whole
+
+
+def quantile_dtype(dtype: np.dtype[Any], q: Any, whole: float = 1) -> np.dtype[Any]:
+    """Return that of NumPy's result. Integers stay so only for an integer `q`, which is an end."""
+    if dtype.kind == "b" or type(q) is float:
+        return result_dtype("mean", dtype)
+    q = q if type(q) is int else to_host(as_array(q))
+    found: np.dtype[Any] = (np.quantile if whole == 1 else np.percentile)(
+        np.zeros(1, dtype), q
+    ).dtype
+    return found
 
 
 class Ranking:

@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, portable
 from fastgrad.backend.groups import Groups
 from fastgrad.backend.masks import both
 from fastgrad.backend.memory import Shape
@@ -59,9 +59,9 @@ class Cumulative(Scan):
 
     def forward(self, x: Array) -> Array:
         def accumulate(rows: Array) -> Array:
-            if rows.dtype != np.float16:
-                return getattr(rows, self.name)(-1)
-            return getattr(rows, self.name)(-1, np.float64).astype(rows.dtype)
+            if rows.dtype == np.float16:
+                return accumulate(rows.astype(np.float64)).astype(rows.dtype)
+            return rows.cumsum(-1) if self.name == "cumsum" else portable.cumprod(rows)
 
         values = self.groups.filled(x, self.identity)
         return self.groups.rowwise(accumulate, values, pad=self.identity)
@@ -85,7 +85,7 @@ def _sum_from_end(rows: Array) -> Array:
 
 
 def _product_before(rows: Array) -> Array:
-    return np.concatenate([np.ones_like(rows[..., :1]), rows[..., :-1]], -1).cumprod(-1)
+    return portable.cumprod(np.concatenate([np.ones_like(rows[..., :1]), rows[..., :-1]], -1))
 
 
 def product_of_others(rows: Array) -> Array:

@@ -132,6 +132,7 @@ def _row_terms(
         rows = values[:, None] * take(dense, others.labels)
         rows = rows if is_surely_full(kept) else select(kept[:, None], rows)
         return Terms(own.labels, rows[:, None], owners)
+    values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
     left = np.zeros_like(values, shape=(others.count, 1, own.count))  # Smaller than the terms.
     library_of(left).add.at(left, (others.labels, 0, own.labels), values)
     return Terms(left, dense[:, None], by_row)

@@ -3,13 +3,15 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from fastgrad.backend import Array, checks, portable
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library, library_of, on_device
-from fastgrad.backend.layers import rectified
+from fastgrad.backend.layers import rectified, saturating_gradient
+from fastgrad.backend.memory import Shape
 from fastgrad.backend.select import select
 from fastgrad.backend.special import logistic, special
 from fastgrad.ops.elementwise import Elementwise, Rule, common_mask
@@ -65,8 +67,12 @@ def _only(condition: Array, g: Array) -> Array:
     return np.where(condition, g, 0) if hasattr(g, "_applying") else select(condition, g)
 
 
-def _divide_or_zero(a: Array, b: Array) -> Array:
-    return np.where(b == 0, 0, a / b)
+cusp = Elementwise(np.zeros_like, lambda g: _only(g != 0, g * math.nan), name="a norm of zero")
+"""The slope of a norm at its zero: 0 by choice, and with no derivative."""
+
+
+def _direction(part: Array, length: Array) -> Array:
+    return np.where(length == 0, cusp(part), part / length)
 
 
 def _power(x: Array, y: Array) -> Array:
@@ -87,6 +93,18 @@ class _Power(Elementwise):
         if dtype.kind == "i":  # A hidden exponent may be negative.
             y = select(common_mask(inputs, masks), library().asarray(y, dtype))
         return super().masked([x, y], masks)
+
+
+class _Saturating(Elementwise):
+    fresh = True
+
+    def __init__(self, forward: Rule, name: Literal["sigmoid", "tanh"]) -> None:
+        super().__init__(forward, lambda g, x: saturating_gradient(name, x, g), name=name)
+
+    def formula(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
+        steepness = 1 if self.name == "sigmoid" else 2
+        x = saved[0] * steepness
+        return grad * steepness**2 * sigmoid(x) * sigmoid(-x)
 
 
 def _power_base(g: Array, x: Array, y: Array) -> Array:
@@ -178,7 +196,7 @@ relu = Elementwise(rectified, lambda g, out: rectified(out, g), name="relu")
 relu.fresh = True
 rint = Elementwise(np.rint, _zero)
 rsqrt = Elementwise(lambda x: 1 / np.sqrt(x), lambda g, out: g * -0.5 * out**3, name="rsqrt")
-sigmoid = Elementwise(logistic, lambda g, out: g * out * (1 - out), name="sigmoid")
+sigmoid = _Saturating(logistic, "sigmoid")
 sign = Elementwise(np.sign, _zero)
 sin = Elementwise(np.sin, lambda g, x: g * np.cos(x))
 sinc = Elementwise(portable.sinc, lambda g, x, out: g * _sinc_slope(x, out))
@@ -186,7 +204,7 @@ sinh = Elementwise(np.sinh, lambda g, x: g * np.cosh(x))
 sqrt = Elementwise(np.sqrt, lambda g, out: g / (2 * out))
 square = Elementwise(np.square, lambda g, x: g * (x + x))
 tan = Elementwise(np.tan, lambda g, out: g * (1 + out * out))
-tanh = Elementwise(np.tanh, lambda g, out: g * (1 - out * out))
+tanh = _Saturating(np.tanh, "tanh")
 trunc = Elementwise(np.trunc, _zero)
 
 add = Elementwise(np.add, _same, _same)
@@ -204,8 +222,8 @@ arctan2 = Elementwise(
 )
 hypot = Elementwise(
     np.hypot,
-    lambda g, x, out: g * _divide_or_zero(x, out),
-    lambda g, y, out: g * _divide_or_zero(y, out),
+    lambda g, x, out: g * _direction(x, out),
+    lambda g, y, out: g * _direction(y, out),
 )
 logaddexp = Elementwise(
     np.logaddexp, lambda g, x, y: _log_share(g, x, y), lambda g, x, y: _log_share(g, y, x)

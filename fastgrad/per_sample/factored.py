@@ -21,11 +21,11 @@ from fastgrad.backend.choice import library_of, on_device
 from fastgrad.backend.memory import Shape, dense_strides
 from fastgrad.backend.outer import outer
 from fastgrad.backend.partition import Partition
-from fastgrad.backend.reduce import reduce_all
+from fastgrad.backend.rescaling import LEAST_ROOT, norms
 from fastgrad.backend.segments import Segments
 from fastgrad.ops.base import Terms
 from fastgrad.per_sample.cells import Cells
-from fastgrad.per_sample.shares import Dense, Share, only
+from fastgrad.per_sample.shares import Dense, Share, joint, only
 
 CANCELLING = 0.01
 """Below this share of its terms' own squares, a sum of Gram products is not to be trusted."""
@@ -137,30 +137,33 @@ class Factored(Share):
         return sum(others, first)
 
     @_holding_terms
-    def squares(self) -> Array:
+    def norms(self) -> Array:
         if not self._by_gram:
-            return super().squares()
-        parts = [self._squares(self._pairs(samples)) for samples in self.chunks(self._cost)]
-        squares = np.concatenate(parts)
+            return super().norms()
+        parts = [self._norms(self._pairs(samples)) for samples in self.chunks(self._cost)]
+        sizes = np.concatenate(parts)
         if self._length > 1:
-            self._cancelling[:] = np.flatnonzero(to_host(np.isnan(squares))).tolist()
+            self._cancelling[:] = np.flatnonzero(to_host(np.isnan(sizes))).tolist()
         for i in self._cancelling:
-            squares[i] = reduce_all("sum_squares", self.rows(slice(i, i + 1)), (0, 1))
-        return squares
+            sizes[i] = norms(self.rows(slice(i, i + 1)), (0, 1))
+        return sizes
 
-    def _squares(self, pairs: list[Pair]) -> Array:
-        """Return the squared norms by Gram matrices, and NaN where those cannot be trusted."""
-        own: Array = sum(_own_squares(pair).sum((1, 2)) for pair in pairs)
+    def _norms(self, pairs: list[Pair]) -> Array:
+        """Return the norms by Gram matrices, and NaN where those cannot be trusted."""
+        root = joint([_own_norms(pair) for pair in pairs])
         if self._length <= 1:
-            return own
+            return root
+        own = root * root
         total, trace = np.zeros_like(own), np.zeros_like(own)
         for a, b in itertools.combinations_with_replacement(pairs, 2):
             products = _inner(a, b)
             total += products.sum((1, 2, 3)) * (1 if a is b else 2)
             trace += products.diagonal(0, 2, 3).sum((1, 2)) if a is b else 0
         # The trace shows whether the factors' own dtype had the range for their squares.
-        sound = (total >= CANCELLING * own) & (np.abs(trace - own) <= 1e-4 * own)
-        return np.where(sound & np.isfinite(total), total, math.nan)
+        slack = 1e-10 if all(x.dtype != np.float32 for pair in pairs for x in pair) else 1e-4
+        sound = (total >= CANCELLING * own) & (np.abs(trace - own) <= slack * own)
+        sound &= np.isfinite(total) & ((root > LEAST_ROOT) | (root == 0))
+        return np.where(sound, np.sqrt(total), math.nan)
 
     @_holding_terms
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
@@ -244,10 +247,15 @@ def _double(pair: Pair) -> Pair:
     return Pair(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in pair))
 
 
-def _own_squares(pair: Pair) -> Array:
-    """Return each term's squared norm, in float64."""
-    squares = reduce_all("sum_squares", pair.right, (3,))
-    return squares if pair.one_hot else squares * reduce_all("sum_squares", pair.left, (3,))
+def _own_norms(pair: Pair) -> Array:
+    """Return the norm that each sample would have if its terms were orthogonal, in float64."""
+    sizes = norms(pair.right, (3,))
+    sizes = sizes if pair.one_hot else sizes * norms(pair.left, (3,))
+    if sizes.size == len(sizes):
+        return sizes.reshape(-1)
+    if np.float64 in (x.dtype for x in pair):
+        return norms(sizes, (1, 2))
+    return np.sqrt(np.square(sizes).sum((1, 2)))
 
 
 def _inner(a: Pair, b: Pair) -> Array:

@@ -12,7 +12,7 @@ from fastgrad.autograd.mode import require_outside_grad
 from fastgrad.backend import Array, cached_property, checks
 from fastgrad.backend.arrays import to_library
 from fastgrad.backend.choice import on_device
-from fastgrad.per_sample.shares import Share
+from fastgrad.per_sample.shares import Share, joint
 from fastgrad.per_sample.uses import Flow
 from fastgrad.per_sample.walk import shares_of
 from fastgrad.tensor.core import Tensor
@@ -56,7 +56,7 @@ class PerSampleGrads:
     @cached_property
     @np.errstate(all="ignore")
     def _norms(self) -> Array:
-        return np.sqrt(sum(share.squares() for share in self._shares))
+        return joint([share.norms() for share in self._shares])
 
     def norms(self) -> Any:
         """Return each sample's gradient norm over all the parameters, in at least float32."""

@@ -1,5 +1,6 @@
 """The forms in which one parameter's per-sample gradients are kept until they are asked for."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from fastgrad.backend.choice import library, library_of
 from fastgrad.backend.memory import Shape
 from fastgrad.backend.owners import NOBODY, Owners
 from fastgrad.backend.partition import Partition
-from fastgrad.backend.reduce import reduce_all
+from fastgrad.backend.rescaling import norms, reduce_in_range
 from fastgrad.backend.segments import Segments
 from fastgrad.backend.select import select
 
@@ -41,9 +42,9 @@ class Share:
         formed = self.form(samples)
         return formed.reshape(len(formed), self.size)
 
-    def squares(self) -> Array:
-        """Return each sample's squared norm, in float64."""
-        return np.concatenate([row_squares(self.rows(samples)) for samples in self.chunks()])
+    def norms(self) -> Array:
+        """Return each sample's norm, in float64."""
+        return np.concatenate([norms(self.rows(samples), (1,)) for samples in self.chunks()])
 
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
         """Return the sum over the samples, or over the `kept` ones, with these `weights`."""
@@ -78,9 +79,9 @@ class Share:
         return (slice(start, start + step) for start in range(0, max(self.batch, 1), step))
 
 
-def row_squares(rows: Array) -> Array:
-    """Return the sum of squares over all axes but the first, in float64."""
-    return reduce_all("sum_squares", rows, tuple(range(1, rows.ndim)))
+def joint(parts: Sequence[Array]) -> Array:
+    """Return each sample's norm, given those of its parts."""
+    return functools.reduce(np.hypot, parts)
 
 
 def only(kept: Array | None, samples: slice, rows: Array) -> Array:
@@ -114,12 +115,11 @@ class Owned(Share):
         wanted = self.xp.arange(self.batch)[samples].reshape(-1, *[1] * len(self.shape))
         return select(self._owners == wanted, self._grad)
 
-    def squares(self) -> Array:
+    def norms(self) -> Array:
         steady = tuple(axis for axis, n in enumerate(self._owners.shape) if n == 1)
         groups = Segments(Partition(self.batch + 1, self._owners.reshape(-1) - NOBODY))
-        return groups.reduce("sum", reduce_all("sum_squares", self._grad, steady).reshape(-1))[0][
-            1:
-        ]
+        parts = norms(self._grad, steady).reshape(-1)
+        return reduce_in_range("norm", groups, parts, 0, 0, False).values[1:]
 
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
         counted = self._owners != NOBODY
@@ -127,7 +127,7 @@ class Owned(Share):
         return np.where(counted, self._grad * weights[self._owners], 0)
 
     def gram(self) -> Array:
-        return np.diag(self.squares())
+        return np.diag(self.norms() ** 2)
 
 
 class ThroughView(Share):
@@ -146,8 +146,8 @@ class ThroughView(Share):
     def form(self, samples: slice) -> Array:
         return np.stack([self._placed(grad) for grad in self._share.form(samples)])
 
-    def squares(self) -> Array:
-        return self._share.squares() if self._one_to_one else super().squares()
+    def norms(self) -> Array:
+        return self._share.norms() if self._one_to_one else super().norms()
 
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
         if not self._one_to_one:
@@ -181,7 +181,7 @@ class Zeros(Share):
     def form(self, samples: slice) -> Array:
         return self.xp.zeros((len(range(self.batch)[samples]), *self.shape), np.float32)
 
-    def squares(self) -> Array:
+    def norms(self) -> Array:
         return self.xp.zeros(self.batch)
 
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:

@@ -112,6 +112,7 @@ def _joined(node: Node, uses: list[Use], owners: Owners) -> Flow:
         masks.note(node, use.op, read, total is None)
         total = node.plus(total, part, owned=use.op.consumes_grad)
     assert total is not None
+    total = total[0].astype(node.dtype, copy=False), total[1]
     grad = node.buffer(*total) if node.op.consumes_grad else total[0]
     return Flow(grad, masks.take(node, node.op), owners, all(use.loose for use in uses))
 
@@ -142,8 +143,8 @@ def _refuse_mixing(uses: list[Use], sharer: str | None) -> None:
         culprit = next((use for use in uses if use.owners is None), uses[0])
         raise RuntimeError(
             f"{sharer or culprit.name} mixes samples: a computed tensor is used both sample by "
-            "sample and across samples. Compute each loss from its own sample alone, or detach() "
-            "the shared part."
+            "sample and across samples. Compute each loss from its own sample alone. Detaching "
+            "the shared part would only hide that it depends on the batch."
         )
 
 

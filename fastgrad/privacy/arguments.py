@@ -32,3 +32,10 @@ def rate(value: Any) -> float:
     if real("sample_rate", value) > 1:
         raise ValueError(f"sample_rate is batch_size / dataset_size, at most 1, but got {value}.")
     return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return True or False."""
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return value

@@ -1,77 +1,188 @@
-"""A check that no row's loss or gradient depends on the other rows of its batch."""
+"""Tests that no row's loss or gradient depends on the other rows of its batch."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import contextlib
+import functools
+import math
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from fastgrad.autograd.mode import switched
 from fastgrad.backend.arrays import to_host
+from fastgrad.backend.rescaling import norms
 from fastgrad.per_sample.grads import per_sample_grads
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import zero_filled
 
+LossFunction: TypeAlias = Callable[[Any], Tensor]
+
+_MOST_ROWS = 32
+_EARLY_TESTS, _INTERVAL = (10, 100), 400  # In steps. Zero weights can hide mixing at first.
+
+
+def as_rows(rows: Any) -> Any:
+    """Return a batch in a form that slices and arrays of positions can index."""
+    if isinstance(rows, Tensor):
+        return rows
+    array = np.asarray(rows)
+    if not array.ndim:
+        raise TypeError(f"rows must list the rows of a batch, but is a {type(rows).__name__}.")
+    return array
+
+
+def losses_of(loss_fn: LossFunction, rows: Any) -> Tensor:
+    """Return `loss_fn(rows)`, which may change nothing that a model keeps."""
+    with switched(private=True):
+        losses = loss_fn(rows)
+    if not isinstance(losses, Tensor) or losses.shape != (len(rows),):
+        got = f"shape {losses.shape}" if isinstance(losses, Tensor) else type(losses).__name__
+        raise ValueError(
+            f"loss_fn must give a tensor with one loss for each row, of shape ({len(rows)},), but "
+            f'gave {got}; use reduction="none", and sum any other axes.'
+        )
+    return losses
+
+
+def _size(arrays: Iterable[Any]) -> float:
+    return math.hypot(*(float(norms(array, tuple(range(array.ndim)))) for array in arrays))
+
 
 class _Run:
-    """The losses and the gradients of some rows."""
+    """The losses and the gradients of some rows, without dropout."""
 
-    def __init__(self, loss_fn: Callable[[Any], Tensor], rows: Any, params: list[Tensor]) -> None:
-        losses = loss_fn(rows)
+    def __init__(self, loss_fn: LossFunction, rows: Any, params: list[Tensor]) -> None:
+        with switched(drops_out=False):
+            losses = losses_of(loss_fn, rows)
         self.grads = per_sample_grads(losses, params)
-        if len(losses) != len(rows):
-            raise ValueError(
-                f"loss_fn must give one loss for each row: {len(rows)}, not {len(losses)}."
-            )
         self.losses = to_host(zero_filled(losses.detach().to_dense())._array)
 
-    def loss(self, row: int) -> list[Any]:
-        return [self.losses[row]]
-
     def gradient(self, row: int) -> list[Any]:
-        sums = self.grads.weighted_sum(np.arange(len(self.losses)) == row)
-        return [to_host(total._array) for total in sums]
+        chosen = self.grads._xp.arange(len(self.losses)) == row
+        return [
+            share.weighted_sum(chosen.astype(np.float64), chosen) for share in self.grads._shares
+        ]
 
 
-def _norm(parts: Iterable[Any]) -> float:
-    return float(np.sqrt(sum(np.square(part, dtype=np.float64).sum() for part in parts)))
+class _Trial:
+    """Some rows run together, to compare with the same rows in other company."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, loss_fn: LossFunction, rows: Any, params: list[Tensor]) -> None:
+        self._loss_fn, self._rows, self._params = loss_fn, rows, params
+        self.together = _Run(loss_fn, rows, params)
+        losses, self.norms = (
+            abs(self.together.losses).astype(float),
+            to_host(self.together.grads._norms),
+        )
+        self.finite = np.isfinite(losses) & np.isfinite(self.norms)
+        dtypes = self.together.losses.dtype, *(param.dtype for param in params)
+        eps = max(float(np.finfo(dtype).eps) for dtype in dtypes)
+        # A result that is nearly 0 has the rounding errors of a typical one.
+        losses, sizes = (np.maximum(x, _typical(x[self.finite])) for x in (losses, self.norms))
+        # Frozen layers may be float32. A small residual has the errors of what it is left from.
+        cancelled = 4 * eps * sizes * _size(param._array for param in params) / losses
+        slack = max(eps, 2.0**-23) ** 0.5 + np.minimum(np.nan_to_num(cancelled), 0.1)
+        self._allowed = {"loss": slack * losses, "gradient": slack * sizes}
+
+    @np.errstate(all="ignore")
+    def difference(self, places: Sequence[int]) -> tuple[str, int] | None:
+        """Run these rows apart, and return what differs first. One row's gradient is compared."""
+        places = list(places)
+        apart = _Run(self._loss_fn, self._rows[places], self._params)
+        ours, theirs = self.together.losses[places], apart.losses
+        same = abs(ours - theirs) <= self._allowed["loss"][places]
+        same |= (ours == theirs) | ~(np.isfinite(ours) | np.isfinite(theirs))
+        if not (same | (~self.finite[places] & np.isfinite(ours))).all():
+            return "loss", places[int(same.argmin())]
+        if len(places) == 1 and self.finite[row := places[0]]:
+            pairs = zip(self.together.gradient(row), apart.gradient(0), strict=True)
+            if not _size(a - b for a, b in pairs) <= self._allowed["gradient"][row]:
+                return "gradient", row
+        return None
+
+    def error(self, what: str, row: int) -> RuntimeError:
+        if self.difference(range(len(self.finite))):
+            return RuntimeError(
+                "loss_fn gives other results each time, so it cannot be tested for rows that "
+                "depend on each other. Take its randomness from fastgrad's dropout, or draw it "
+                "beforehand for each row. If you are sure of it, pass assume_independent=True."
+            )
+        return RuntimeError(
+            f"loss_fn mixes samples: the {what} of rows[{row}] changes with the other rows. "
+            "Compute nothing across rows, such as a batch's mean, size or maximum, or negatives "
+            "from the batch."
+        )
 
 
-def check_independent(
-    loss_fn: Callable[[Any], Tensor], rows: Any, params: Iterable[Tensor] | Tensor
-) -> None:
+def _typical(sizes: Any) -> float:
+    return float(np.median(sizes)) if sizes.size else 0.0
+
+
+def check_independent(loss_fn: LossFunction, rows: Any, params: Iterable[Tensor] | Tensor) -> None:
     """Raise RuntimeError if a row's loss or gradient is not the same alone as among `rows`.
 
-    `loss_fn(rows)` returns one loss for each row, and must not be random: turn dropout off. This
-    sees the mixing that a backward pass cannot, through untracked data or `detach`. A few rows
-    are enough. Differences under the square root of the dtype's precision count as rounding.
+    `loss_fn(rows)` returns one loss for each row. This sees the mixing that a backward pass cannot,
+    through untracked data or `detach`. A private step does as much on a few rows by itself.
     """
-    params = [params] if isinstance(params, Tensor) else list(params)
-    if len(rows) < 2:
+    if len(rows := as_rows(rows)) < 2:
         raise ValueError(f"It takes at least 2 rows to see mixing, but got {len(rows)}.")
-    together = _Run(loss_fn, rows, params)
-    sizes = {"loss": abs(together.losses), "gradient": to_host(together.grads.norms()._array)}
-    if not all(np.isfinite(size).all() for size in sizes.values()):
+    trial = _Trial(loss_fn, rows, [params] if isinstance(params, Tensor) else list(params))
+    if not trial.finite.all():
         raise ValueError(
             "A loss or a gradient is not finite, and cannot be compared; use other rows."
         )
-    dtypes = together.losses.dtype, *(param.dtype for param in params)
-    tolerance = max(float(np.finfo(dtype).eps) for dtype in dtypes) ** 0.5
-
-    def difference(row: int, other: _Run, there: int) -> str | None:
-        for name, size in sizes.items():
-            pairs = zip(getattr(together, name)(row), getattr(other, name)(there), strict=True)
-            # A result that is nearly 0 has the rounding errors of a typical one.
-            if not _norm(a - b for a, b in pairs) <= tolerance * max(size[row], np.median(size)):
-                return name
-        return None
-
     for row in range(len(rows)):
-        if name := difference(row, _Run(loss_fn, rows[row : row + 1], params), 0):
-            if difference(row, _Run(loss_fn, rows, params), row):
-                raise RuntimeError(
-                    "loss_fn gives other results each time, so its rows cannot be compared; "
-                    "turn its randomness off for the check, as with model.eval()."
-                )
-            raise RuntimeError(
-                f"loss_fn mixes samples: the {name} of rows[{row}] is not the same alone as in the "
-                "batch. Compute nothing across rows, such as a batch's mean, size or maximum."
-            )
+        if found := trial.difference([row]):
+            raise trial.error(*found)
+
+
+class SpotChecks:
+    """Tests a loss function when its code is new, and now and then after that."""
+
+    def __init__(self) -> None:
+        self._uses: dict[int, int] = {}  # By the hash of its code.
+
+    def before_step(self, loss_fn: LossFunction, rows: Any, params: list[Tensor]) -> None:
+        """Raise if a test is due, and fails."""
+        if len(rows) < 2:
+            return
+        code = hash(frozenset(_code_of(loss_fn, set())))
+        uses = self._uses.get(code, 0)
+        if uses in _EARLY_TESTS or not uses % _INTERVAL:
+            _spot_check(_Trial(loss_fn, rows[:_MOST_ROWS], params))
+        self._uses[code] = uses + 1
+
+
+def _spot_check(trial: _Trial) -> None:
+    # A row with no gradient might have none in any company, so the steepest goes alone.
+    steepest, *others = np.argsort(-np.where(trial.finite, trial.norms, 0)).tolist()
+    found = trial.difference([steepest])
+    if found and found[0] == "gradient" and trial.norms[others[0]]:
+        found = trial.difference(others[:1])  # Rounding may put one row across a kink.
+    if found := found or trial.difference(sorted(others)):
+        raise trial.error(*found)
+
+
+def _code_of(function: Any, seen: set[int]) -> list[Any]:
+    """Return the code of a callable, and of those that it holds or names in its own module."""
+    if not callable(function) or id(function) in seen:
+        return []
+    seen.add(id(function))
+    own: list[Any]
+    if isinstance(function, functools.partial):
+        own, inner = [], [function.func, *function.args, *function.keywords.values()]
+    elif isinstance(function, types.MethodType):
+        own, inner = [], [function.__func__, function.__self__]
+    elif isinstance(function, types.FunctionType):
+        scope, own = function.__globals__, [function.__code__]
+        named = (scope.get(name) for name in function.__code__.co_names)
+        inner = [other for other in named if getattr(other, "__globals__", None) is scope]
+        inner += function.__defaults__ or ()
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # Not assigned yet.
+                inner.append(cell.cell_contents)
+    else:
+        own, inner = [type(function)], []
+    return own + [code for other in inner for code in _code_of(other, seen)]

@@ -1,5 +1,6 @@
 """The record of a private run: which steps were taken, and whether they followed the batches."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -44,6 +45,21 @@ class Ledger:
             earlier, count = earlier[:-1], earlier[-1].steps
         history = *earlier, Phase(noise, sample_rate, count + 1)
         return Ledger(history, self.batches, None, self.breach or objection)
+
+    def merged(self, loaded: "Ledger") -> "Ledger":
+        """Return a loaded ledger, with whatever this one has spent beyond it."""
+        beyond = self._counts() - loaded._counts()
+        history = *loaded.history, *(Phase(*settings, steps) for settings, steps in beyond.items())
+        batches = max(self.batches - (self.waiting is not None), loaded.batches)
+        if not loaded._counts() - self._counts():
+            history = self.history
+        return Ledger(history, batches, None, self.breach or loaded.breach)
+
+    def _counts(self) -> collections.Counter[tuple[float, float]]:
+        counts = collections.Counter[tuple[float, float]]()
+        for noise, sample_rate, steps in self.history:
+            counts[noise, sample_rate] += steps
+        return counts
 
     def saved(self) -> dict[str, Any]:
         """Return plain values. A batch that awaits its step is left for a resumed run to draw."""

@@ -1,13 +1,17 @@
 """`PrivateOptimizer`: the method of Abadi et al., "Deep learning with differential privacy"."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, atomic
 from fastgrad.backend.choice import library
 from fastgrad.backend.noise import noised
 from fastgrad.distributed.ranks import Ranks, ranks_of
@@ -16,9 +20,29 @@ from fastgrad.optim.base import Optimizer
 from fastgrad.per_sample.grads import per_sample_grads
 from fastgrad.privacy import arguments
 from fastgrad.privacy.accounting import epsilon_of
+from fastgrad.privacy.independence import LossFunction, SpotChecks, as_rows, losses_of
 from fastgrad.privacy.keys import fresh_key, poisson_rows
 from fastgrad.privacy.ledger import Ledger
 from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.creation import zeros
+from fastgrad.tensor.shapes import concatenate
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Kept outside the objects, which may be copied, and by process, as a fork inherits them held.
+_turns: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+
+def _in_turn(method: Callable[P, R]) -> Callable[P, R]:
+    """Let one thread at a time into an object's methods."""
+
+    @functools.wraps(method)
+    def locked(*args: P.args, **kwargs: P.kwargs) -> R:
+        with _turns.setdefault(args[0], {}).setdefault(os.getpid(), threading.RLock()):
+            return method(*args, **kwargs)
+
+    return locked
 
 
 class PrivateOptimizer(Replica):
@@ -29,7 +53,8 @@ class PrivateOptimizer(Replica):
     attributes may be changed between steps. `batch_size` is the mean size of a batch.
 
     A `seed` repeats a run, and must then be unguessable and stay secret. With `assume_poisson`,
-    you vouch for batches of your own. With an MPI `comm`, its ranks share each batch.
+    you vouch for batches of your own, and with `assume_independent` for each loss depending on
+    its own row alone. With an MPI `comm`, its ranks share each batch.
     """
 
     def __init__(
@@ -42,6 +67,8 @@ class PrivateOptimizer(Replica):
         seed: int | None = None,
         assume_poisson: bool = False,
         comm: Any = None,
+        *,
+        assume_independent: bool = False,
     ) -> None:
         ranks = Ranks() if comm is None else ranks_of(comm)
         with ranks.together("PrivateOptimizer"):
@@ -49,9 +76,9 @@ class PrivateOptimizer(Replica):
             self._batch_size = arguments.integer("batch_size", batch_size, 1)
             self._dataset_size = arguments.integer("dataset_size", dataset_size, self._batch_size)
             self._seed = None if seed is None else arguments.integer("seed", seed, 0)
-            if not isinstance(assume_poisson, bool):
-                raise TypeError(f"assume_poisson must be True or False, not {assume_poisson!r}.")
-            self._assume_poisson, self._ledger = assume_poisson, Ledger()
+            self._assume_poisson = arguments.flag("assume_poisson", assume_poisson)
+            trusted = arguments.flag("assume_independent", assume_independent)
+            self._checks, self._ledger = None if trusted else SpotChecks(), Ledger()
             self._strengths()
         super().__init__(optimizer, ranks)
 
@@ -87,13 +114,15 @@ class PrivateOptimizer(Replica):
         count = arguments.real("epochs", epochs, zero=True) * self._dataset_size / self._batch_size
         return (self._next_batch() for _ in range(math.ceil(round(count, 6))))
 
+    @_in_turn
     def _next_batch(self) -> NDArray[np.int64]:
         ranks, number = self._ranks, self._ledger.batches
         with ranks.together("batches") as meeting:
             meeting.agree(
                 batch=number, batch_size=self._batch_size, dataset_size=self._dataset_size
             )
-            meeting.offer(None if ranks.rank else fresh_key(self._seed, "batch", number))
+            purpose = "batch", number, self._batch_size, self._dataset_size
+            meeting.offer(None if ranks.rank else fresh_key(self._seed, *purpose))
         rows = poisson_rows(meeting.offers[0], self._dataset_size, self.sample_rate)
         own = rows[
             len(rows) * ranks.rank // ranks.size : len(rows) * (ranks.rank + 1) // ranks.size
@@ -101,22 +130,32 @@ class PrivateOptimizer(Replica):
         self._ledger = self._ledger.after_batch(len(own))
         return own
 
-    def step(self, losses: Tensor) -> None:
-        """Update every parameter that requires grad, given one loss for each row of the batch."""
+    @_in_turn
+    def step(
+        self, loss_fn: LossFunction, rows: Any = None, *, micro_batch: int | None = None
+    ) -> Tensor:
+        """Update every parameter that requires grad, and return the rows' losses, untracked.
+
+        `loss_fn(rows)` gives one loss for each row. With `micro_batch`, it gets that many rows at a
+        time. Now and then it is called again, to test that no row's loss depends on another row.
+        """
         ledger, ranks = self._ledger, self._ranks
         with ranks.together("step") as meeting:
             (max_norm, noise), params = self._strengths(), self._params()
-            sums = _clipped_sums(losses, params, max_norm)
-            if ranks.size > 1:
-                meeting.agree(history=ledger.history, batch_size=self._batch_size)
-                meeting.agree(max_norm=max_norm, noise_multiplier=noise, **outline(self.optimizer))
-                meeting.agree(trained=list(sums))
+            sums, losses = self._clipped_sums(loss_fn, rows, micro_batch, max_norm)
+            settings = {"max_norm": max_norm, "noise_multiplier": noise, "trained": list(sums)}
+            if ranks.size > 1 or self._seed is not None:
+                settings |= {"history": ledger.history, "batch_size": self._batch_size}
+                settings |= {"dataset_size": self._dataset_size, **outline(self.optimizer)}
+            meeting.agree(**settings)
             meeting.offer(ledger.objection_to_step(len(losses)))
         objection = next(filter(None, meeting.offers), None)
 
+        # Two steps that differ, and have the same noise, would give each other's sums away.
+        secret = fresh_key(self._seed, "noise", type(self.optimizer).__name__, settings)
         for i, total in sums.items():
             if ranks.rank == 0:  # The noise enters the sum over ranks once.
-                key = fresh_key(self._seed, "noise", ledger.steps, i)
+                key = fresh_key(int.from_bytes(secret), i)
                 sums[i] = noised(total, key, noise * max_norm, 1 / self._batch_size)
             else:
                 sums[i] = total / self._batch_size
@@ -129,6 +168,35 @@ class PrivateOptimizer(Replica):
         except (FloatingPointError, TypeError, ValueError):  # It refused, and wrote nothing.
             self._ledger = ledger
             raise
+        return losses
+
+    def _clipped_sums(
+        self, loss_fn: LossFunction, rows: Any, micro_batch: int | None, max_norm: float
+    ) -> tuple[dict[int, Array], Tensor]:
+        """Return the sums, in at least float32 and by the parameters' positions, and the losses."""
+        if not callable(loss_fn) or rows is None:
+            raise TypeError(
+                "step takes a function and the batch that it is for: step(loss_fn, rows)."
+            )
+        if not all(isinstance(param, Tensor) for param in self._params()):
+            raise TypeError("Private training needs tensors as parameters, not plain arrays.")
+        trained = {i: param for i, param in enumerate(self._params()) if param.requires_grad}
+        params, rows = list(trained.values()), as_rows(rows)
+        size = (
+            len(rows) if micro_batch is None else arguments.integer("micro_batch", micro_batch, 1)
+        )
+        if not len(rows):
+            return {i: library().zeros(p.shape, _wide(p)) for i, p in trained.items()}, zeros(0)
+        if self._checks:
+            self._checks.before_step(loss_fn, rows[:size], params)
+        sums, losses = _clipped(loss_fn, rows[:size], params, max_norm)
+        parts = [losses]
+        for start in range(size, len(rows), size):
+            more, losses = _clipped(loss_fn, rows[start : start + size], params, max_norm)
+            parts.append(losses)
+            for total in sums:
+                total += more.pop(0)
+        return dict(zip(trained, sums, strict=True)), concatenate(parts)
 
     def epsilon(self, delta: float) -> float:
         """Return the epsilon that the steps so far have spent, at this `delta`."""
@@ -140,14 +208,17 @@ class PrivateOptimizer(Replica):
             )
         return epsilon_of(self._ledger.history, delta)
 
+    @_in_turn
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the optimizer's state and of the history, with no seed or key."""
         return {"optimizer": self.optimizer.state_dict(), **self._ledger.saved()}
 
+    @_in_turn
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Take on what `state_dict` returned: all of it, or nothing if it does not fit.
 
-        The arguments given to this object stay as they are, and hold for the steps to come.
+        The arguments given to this object stay as they are, and hold for the steps to come. What
+        it has spent stays spent.
         """
         try:
             ledger, inner = Ledger.loaded(saved), saved["optimizer"]
@@ -155,20 +226,19 @@ class PrivateOptimizer(Replica):
             raise ValueError(
                 f"This state is not from a PrivateOptimizer, or it is damaged: {error!r}."
             ) from error
-        self.optimizer.load_state_dict(inner)
-        self._ledger = ledger
+        with atomic():
+            self.optimizer.load_state_dict(inner)
+            self._ledger = self._ledger.merged(ledger)
 
 
-def _clipped_sums(losses: Tensor, params: list[Any], max_norm: float) -> dict[int, Array]:
-    """Return the clipped sums in at least float32, by the positions of the trained parameters."""
-    if not all(isinstance(param, Tensor) for param in params):
-        raise TypeError("Private training needs tensors as parameters, not plain arrays.")
-    trained = {i: param for i, param in enumerate(params) if param.requires_grad}
-    if isinstance(losses, Tensor) and losses.shape == (0,):  # It need not come from the model.
-        return {i: library().zeros(p.shape, _wide(p)) for i, p in trained.items()}
-    sums = per_sample_grads(losses, trained.values())._clipped_arrays(max_norm)
-    pairs = zip(trained.items(), sums, strict=True)
-    return {i: library().asarray(total, _wide(param)) for (i, param), total in pairs}
+def _clipped(
+    loss_fn: LossFunction, rows: Any, params: list[Tensor], max_norm: float
+) -> tuple[list[Array], Tensor]:
+    """Return some rows' clipped sums and their losses, and let their graph go."""
+    losses = losses_of(loss_fn, rows)
+    sums = per_sample_grads(losses, params)._clipped_arrays(max_norm)
+    pairs = zip(params, sums, strict=True)
+    return [library().asarray(total, _wide(param)) for param, total in pairs], losses.detach()
 
 
 def _wide(param: Tensor) -> np.dtype[Any]:

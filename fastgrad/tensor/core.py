@@ -46,6 +46,7 @@ class Tensor(Variable, Methods):
     _grad: Tensor | None
     _name: str | None = None
     _layout = "strided"
+    _unrounded: Array | None = None  # Of a float16 gradient that several passes added to.
     _origin: tuple[Any, Any] = None, None  # See `lookup.to_sparse`.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -148,6 +149,8 @@ class Tensor(Variable, Methods):
 
         Assigning to it, as `w.data -= step` does, counts as a write under `no_grad`.
         """
+        if mode.private and self._holds_state():  # `+=` must be refused before it has written.
+            return self._array.copy()
         return sharing.exposed(self._array, self._registered())
 
     @data.setter

@@ -60,7 +60,13 @@ def receive(holder: Tensor, share: Array, cover: Array | None) -> None:
         holder._grad = holder._sibling(share, cover)
         return
     grad = _laid_out(holder, holder._grad, either(holder._grad._valid, cover))
-    grad._array += share
+    if share.dtype == np.float16:
+        # The float32 sum so far still holds for the entries that nobody has written since.
+        earlier = grad._array.astype(np.float32) if grad._unrounded is None else grad._unrounded
+        earlier = np.where(earlier.astype(np.float16) == grad._array, earlier, grad._array)
+        grad._array[...] = grad._unrounded = library().asarray(earlier + share)
+    else:
+        grad._array += share
     grad._shared_storage().count_write()
 
 

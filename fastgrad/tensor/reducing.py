@@ -18,7 +18,14 @@ from fastgrad.backend.masks import both
 from fastgrad.backend.reduce import IDENTITIES, result_dtype
 from fastgrad.backend.segments import Segments
 from fastgrad.ops.base import takes_no_sparse
-from fastgrad.ops.reductions import Quantile, Ranking, Reduction, Summary, quantile_levels
+from fastgrad.ops.reductions import (
+    Quantile,
+    Ranking,
+    Reduction,
+    Summary,
+    quantile_dtype,
+    quantile_levels,
+)
 from fastgrad.ops.scans import Cumulative, Scan, Softmax
 from fastgrad.tensor.dispatch import borrowed, dress, evaluate, wrap
 from fastgrad.tensor.shapes import astype, ravel, stack
@@ -56,26 +63,29 @@ def over(
     **spellings: Any,
 ) -> Tensor:
     """Reduce `x` over `axis`."""
-    x = _converted(x, dtype)
+    x = borrowed(sole(x))
     groups = x._groups(*reduced_axes(x.ndim, axis, **spellings))
-    return _finished(compute(x, _without_nan(x, groups) if skip_nan else groups), dtype, out)
+    return _finished(compute(*_converted(x, groups, dtype, skip_nan)), dtype, out)
 
 
-def _converted(x: Any, dtype: DTypeLike | None) -> Tensor:
-    return borrowed(sole(x)) if dtype is None else astype(x, dtype, copy=False)
+def _converted(
+    x: Tensor, groups: Groups, dtype: DTypeLike | None, skip_nan: bool
+) -> tuple[Tensor, Groups]:
+    """Return the entries in `dtype`, and their groups without what was NaN, if that is skipped."""
+    if skip_nan and x.dtype.kind == "f":
+        keeps_nan = dtype is None or np.dtype(dtype).kind == "f"
+        if keeps_nan and x._is_plain() and not x.requires_grad:  # A gradient needs a mask.
+            groups = groups.under(Hidden.NAN)
+        else:
+            groups = groups.under(both(groups.valid, library().asarray(x._array == x._array)))
+        if not keeps_nan:
+            x = x._sibling(groups.filled(x._array, 0))
+    return x if dtype is None else astype(x, dtype, copy=False), groups
 
 
 def _finished(result: Tensor, dtype: DTypeLike | None, out: Any) -> Tensor:
     result = result if dtype is None else astype(result, dtype, copy=False)
     return result if out is None else deliver(result, out)
-
-
-def _without_nan(x: Tensor, groups: Groups) -> Groups:
-    if x.dtype.kind != "f":
-        return groups
-    if x._is_plain() and not x.requires_grad:  # The kernels need no mask, but a gradient does.
-        return groups.under(Hidden.NAN)
-    return groups.under(both(groups.valid, library().asarray(x._array == x._array)))
 
 
 def reduced(op: Reduction, x: Tensor, masked: bool) -> Tensor:
@@ -129,8 +139,7 @@ def quantiles(q: Any, whole: float = 1) -> Compute:
     levels = quantile_levels(q, whole)
 
     def compute(x: Tensor, groups: Groups) -> Tensor:
-        if type(q) not in (int, float):  # As in NumPy, an array takes part in promotion.
-            x = astype(x, np.result_type(x.dtype, np.asarray(q).dtype), copy=False)
+        x = astype(x, quantile_dtype(x.dtype, q, whole), copy=False)
         if x._valid is None and not groups.length:
             _require_strided("quantile", groups)
         ranking, masked = Ranking(groups, x._array), x._valid is not None
@@ -138,6 +147,8 @@ def quantiles(q: Any, whole: float = 1) -> Compute:
         def at(level: Any) -> Tensor:
             if level.ndim:
                 return stack(list(map(at, level)))
+            if x.dtype.kind != "f":
+                return summary("max" if level else "min")(x, groups)
             return reduced(
                 Quantile(float(level), ranking, groups, 0 if masked else math.nan), x, masked
             )
@@ -157,7 +168,7 @@ def _along(
     out: Any = None,
     **spellings: Any,
 ) -> Tensor:
-    x = _converted(x, dtype)
+    x = borrowed(sole(x))
     axes, _ = reduced_axes(x.ndim, axis, **spellings)
     if len(axes) != 1:
         raise ValueError(f"This function runs along one axis, but got {axes}; reshape first.")
@@ -165,7 +176,8 @@ def _along(
     if (pattern := x._pattern) is not None:
         others = tuple(axis for axis in range(x.ndim) if axis not in axes)
         groups = Segments(pattern.by(others).economical(), x._valid)
-    op = make_op(_without_nan(x, groups) if skip_nan else groups)
+    x, groups = _converted(x, groups, dtype, skip_nan)
+    op = make_op(groups)
     if pattern is not None and x._valid is None:
         raise takes_no_sparse(f"{op.name}, unless masked_tensor(sparse) hides the absent entries,")
     return _finished(dress(evaluate(op, x), x._valid, pattern, x.layout), dtype, out)

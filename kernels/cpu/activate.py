@@ -29,6 +29,10 @@ def _activate(
         g = None if grad is None else (grad + at).load(WIDTH, count)
         if name == "relu":
             result = where(x <= 0, 0, x if g is None else g)
+        elif name in ("sigmoid", "tanh") and g is not None:
+            steepness = 1 if name == "sigmoid" else 2
+            odds = exp(abs(x) * -steepness)
+            result = g * (odds * steepness**2 / ((1 + odds) * (1 + odds)))
         else:
             near = smaller(larger(x, -_FLAT), _FLAT)
             tail, density = (_normal if name == "gelu" else _logistic)(abs(near))

@@ -3,22 +3,26 @@
 import contextlib
 import functools
 import hashlib
-import os
 import pickle
 import sys
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, cast
 
+import llvmlite
 import numba
+import numpy as np
 from numba.core import serialize
 from numba.core.caching import FunctionCache
+
+from ..drafts import drafted
 
 P = ParamSpec("P")
 
 # Kernels allocate nothing, so they need no reference counts.
 _OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True}
+_SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "ENABLE_AVX"
+_DIGEST_BYTES = 32
 
 
 def kernel(function: Callable[P, None], variant: str) -> Callable[P, None]:
@@ -58,27 +62,33 @@ class _Entries:
         self._name = name
 
     def _path(self, key: object) -> Path:
-        build = (_source_digest(), sys.version, numba.__version__, numba.config.BOUNDSCHECK)
+        tools = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+        build = _source_digest(), tools, [getattr(numba.config, name) for name in _SETTINGS]
         digest = hashlib.sha256(repr((self._name, key, build)).encode())
         return self._folder / f"{digest.hexdigest()[:32]}.nbc"
 
     def load(self, key: object) -> Any:
         try:
-            return pickle.loads(self._path(key).read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError):
+            stored = self._path(key).read_bytes()
+        except OSError:
             return None
+        digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        return pickle.loads(code) if digest == self._digest(key, code) else None
 
     def save(self, key: object, code: object) -> None:
-        draft = self._folder / f"{uuid.uuid4().hex}.tmp"
-        with contextlib.suppress(OSError):
-            try:
-                draft.write_bytes(serialize.dumps(code))
-                os.replace(draft, self._path(key))
-            finally:
-                draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError), drafted(self._path(key)) as file:
+            stored = serialize.dumps(code)
+            file.write(self._digest(key, stored) + stored)
+
+    def _digest(self, key: object, code: bytes) -> bytes:
+        """Damaged machine code would run, and give wrong sums."""
+        return hashlib.sha256(self._path(key).name.encode() + code).digest()
 
 
 @functools.cache
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    """Cover this backend, and all that it shares with the others."""
+    here = Path(__file__).parent
+    folders = here, here.parent, here.parent / "interface"
+    sources = [source for folder in folders for source in sorted(folder.glob("*.py"))]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -1,4 +1,4 @@
-"""Gaussian noise from Philox4x32-10."""
+"""Gaussian noise from ChaCha20."""
 
 import math
 
@@ -6,44 +6,49 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array
-from ..interface.noise import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS, Stream
-from .flow import span, when
+from ..interface.noise import CHACHA_CONSTANTS, CHACHA_QUARTERS, CHACHA_ROTATIONS, Stream
+from .flow import Variable, span, when
 from .maths import multiply_add, polynomial, sqrt
 from .memory import Memory
 from .shares import stretches
 from .tracing import launch
-from .values import WIDTH, Value, as_value, call, lane_numbers, shuffle, smaller, where
+from .values import WIDTH, Value, as_value, call, lane_numbers, shuffle, smaller, spread, where
 
 _CHUNK = 1 << 14  # Entries in a chunk.
-_BLOCKS = 256  # Made at a time, which keeps them in the L1 cache.
-_ABREAST = 2 * WIDTH  # Each round waits for the last, so fewer blocks would leave the CPU idle.
+_PAIRS = 256  # Made at a time, which keeps them in the L1 cache.
 _EFFORT = 4  # The time taken, as a multiple of the time to stream the same bytes.
-_LOW = 2**32 - 1
 
 
 def add_noise(values: Array, stream: Stream, deviation: float, scale: float) -> None:
     workers = threads.threads_for(_EFFORT * values.nbytes)
-    launch(_add_noise, (), workers, values, len(values), deviation, scale, *map(np.uint64, stream))
+    cipher = np.array(stream.key, np.uint32), stream.double_rounds
+    launch(_add_noise, (), workers, values, len(values), deviation, scale, *cipher)
 
 
 def _add_noise(
-    ticket: Memory, values: Memory, size: Value, deviation: Value, scale: Value, *stream: Value
+    ticket: Memory,
+    values: Memory,
+    size: Value,
+    deviation: Value,
+    scale: Value,
+    key: Memory,
+    double_rounds: Value,
 ) -> None:
     """Each stage has a short loop of its own, so that the CPU can overlap several turns of it."""
     dtype = values.dtype
-    words = [Memory.on_stack(np.uint32, _BLOCKS) for _ in range(4)]
-    radii = Memory.on_stack(dtype, _BLOCKS)
+    words = [Memory.on_stack(np.uint32, _PAIRS) for _ in range(4)]
+    radii = Memory.on_stack(dtype, _PAIRS)
     for _, first, end in stretches(ticket, size, as_value(_CHUNK)):
-        for start in span(first, end, 2 * _BLOCKS):
-            blocks = smaller(size - start + 1 >> 1, _BLOCKS)
-            for i in span(0, blocks, _ABREAST):
-                numbers = ((start >> 1) + i + lane_numbers(range(_ABREAST))).to(np.uint64)
-                for row, word in zip(words, _philox(numbers, *stream), strict=True):
-                    row[i] = word
-            for i in span(0, blocks, WIDTH):
+        for start in span(first, end, 2 * _PAIRS):
+            count = smaller(size - start + 1 >> 1, _PAIRS)
+            for i in span(0, count, 4 * WIDTH):
+                first_block = (start >> 1) + i >> 2
+                for n, word in enumerate(_chacha(key, first_block, double_rounds)):
+                    words[n % 4][i + n // 4 * WIDTH] = word
+            for i in span(0, count, WIDTH):
                 u = _centred(words[0] + i, words[1] + i, dtype)
                 radii[i] = deviation.to(dtype) * sqrt(-2 * _log(u))
-            for i in span(0, blocks, WIDTH):
+            for i in span(0, count, WIDTH):
                 turns = _centred(words[2] + i, words[3] + i, dtype)
                 pairs = [(radii + i).load() * part for part in _on_circle(turns)]
                 _add_pairs(values + start + 2 * i, size - start - 2 * i, scale.to(dtype), pairs)
@@ -57,14 +62,20 @@ def _add_pairs(values: Memory, room: Value, scale: Value, pairs: list[Value]) ->
             place.store(multiply_add(scale, place.load(count=count), noise), count)
 
 
-def _philox(blocks: Value, key: Value, first: Value, name: Value) -> list[Value]:
-    """Words stay in 64-bit lanes, as the widening product wants. Their top halves hold anything."""
-    a, b, c, d = first + blocks, first + blocks >> 32, name, name >> 32
-    for i in range(PHILOX_ROUNDS):
-        keys = key + i * PHILOX_KEY_STEPS[0], (key >> 32) + i * PHILOX_KEY_STEPS[1]
-        left, right = (a & _LOW) * PHILOX_MULTIPLIERS[0], (c & _LOW) * PHILOX_MULTIPLIERS[1]
-        a, b, c, d = right >> 32 ^ b ^ keys[0], right, left >> 32 ^ d ^ keys[1], left
-    return [word.to(np.uint32) for word in (a, b, c, d)]
+def _chacha(key: Memory, first: Value, double_rounds: Value) -> list[Value]:
+    """Return the words of as many blocks as there are lanes."""
+    blocks, zero = first + lane_numbers().to(np.int64), np.uint32(0)
+    constants = [spread(np.uint32(word)) for word in CHACHA_CONSTANTS]
+    counter = blocks.to(np.uint32), (blocks >> 32).to(np.uint32)
+    start = [*constants, *(spread(key[i]) for i in range(8)), *counter, spread(zero), spread(zero)]
+    state = list(map(Variable, start))
+    for _ in span(0, double_rounds):
+        for a, b, c, d in ([state[i] for i in places] for places in CHACHA_QUARTERS):
+            for (x, y, z), bits in zip([(a, b, d), (c, d, b)] * 2, CHACHA_ROTATIONS, strict=True):
+                x.set(x.get() + y.get())
+                mixed = z.get() ^ x.get()
+                z.set(mixed << bits | mixed >> 32 - bits)
+    return [word.get() + first_word for word, first_word in zip(state, start, strict=True)]
 
 
 def _centred(high: Memory, low: Memory, dtype: np.dtype[np.floating]) -> Value:

@@ -1,5 +1,7 @@
 """The gradients of masked reductions."""
 
+import math
+
 import numpy as np
 
 from ..interface import Array, Slices, Statistic
@@ -54,7 +56,7 @@ def _prod(s: Slice) -> Formula:
 def _logsumexp(s: Slice) -> Formula:
     _, peak, total = s.state
     scale = (s.grad / total).to(peak.dtype)
-    return lambda e: maths.exp(e.x - peak) * scale
+    return lambda e: where(e.x == -math.inf, 0, maths.exp(e.x - peak) * scale)
 
 
 def _extreme(s: Slice) -> Formula:

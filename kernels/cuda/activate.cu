@@ -6,6 +6,14 @@ struct Relu {
     template <typename T> __device__ static T gradient(T x, T g) { return x <= 0 ? 0 : g; }
 };
 
+// The sigmoid, or with a steepness of 2 the hyperbolic tangent.
+template <int STEEPNESS> struct Sigmoid {
+    template <typename T> __device__ static T gradient(T x, T g) {
+        T odds = exp(fabs(x) * -STEEPNESS);
+        return g * (odds * (STEEPNESS * STEEPNESS) / ((1 + odds) * (1 + odds)));
+    }
+};
+
 struct Normal {
     template <typename T> __device__ static T below(T x) {
         return erfc(x * T(-0.70710678118654752)) / 2;
@@ -47,8 +55,8 @@ __global__ void __launch_bounds__(BLOCK)
         if (GRADIENT) g = load<WIDTH>(grad + at, present);
         #pragma unroll
         for (int v = 0; v < WIDTH; ++v)
-            pack.at[v] =
-                GRADIENT ? Function::gradient(pack.at[v], g.at[v]) : Function::value(pack.at[v]);
+            if constexpr (GRADIENT) pack.at[v] = Function::gradient(pack.at[v], g.at[v]);
+            else pack.at[v] = Function::value(pack.at[v]);
         store(out + at, pack, present);
     }
 }

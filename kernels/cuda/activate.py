@@ -5,7 +5,13 @@ import numpy as np
 from ..interface import Activation, Array
 from . import grids, loader
 
-_FUNCTIONS = {"relu": "Relu", "gelu": "Gelu<Normal>", "gelu_tanh": "Gelu<Logistic>"}
+_FUNCTIONS = {
+    "relu": "Relu",
+    "gelu": "Gelu<Normal>",
+    "gelu_tanh": "Gelu<Logistic>",
+    "sigmoid": "Sigmoid<1>",
+    "tanh": "Sigmoid<2>",
+}
 
 
 def activate(name: Activation, x: Array, grad: Array | None, out: Array) -> None:

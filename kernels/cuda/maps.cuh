@@ -24,7 +24,7 @@ struct Copy : MapOfValues<NoSummary> {
     template <typename Value> __device__ Value operator()(Value x, Value, int) const { return x; }
 };
 
-// Softmax times the slice's gradient, which makes it that of logsumexp; or softmax's logarithm.
+// Softmax times the slice's gradient, or softmax's logarithm.
 template <typename Real> struct Softmax : MapOfValues<Exponentials<Real>> {
     Real peak, level;
 
@@ -34,6 +34,12 @@ template <typename Real> struct Softmax : MapOfValues<Exponentials<Real>> {
     }
     __device__ Real operator()(Real x, Real, bool is_log) const {
         return is_log ? (x - peak) - level : exp(x - peak) * level;
+    }
+};
+
+template <typename Real> struct LogsumexpGradient : Softmax<Real> {
+    __device__ Real operator()(Real x, Real g, int) const {
+        return x == lowest<Real>() ? 0 : Softmax<Real>::operator()(x, g, false);
     }
 };
 

@@ -1,19 +1,42 @@
-// Gaussian noise from Philox4x32-10. A thread makes the blocks for one pack at a time.
+// Gaussian noise from ChaCha20. A thread makes one block at a time, and its four pairs.
 #include "packs.cuh"
 
-using Bits = unsigned long long;
+constexpr int ABREAST = 16;  // mirrored in interface/noise.py
 
-__device__ inline Pack<unsigned, 4> philox(Bits block, Bits name, Bits key) {
-    unsigned a = block, b = block >> 32, c = name, d = name >> 32;
+template <int COUNT> struct Words {
+    unsigned at[COUNT];
+};
+
+template <int BITS> __device__ void mix(unsigned& x, unsigned y, unsigned& z) {
+    x += y;
+    z ^= x;
+    z = z << BITS | z >> (32 - BITS);
+}
+
+__device__ inline void quarter_round(unsigned& a, unsigned& b, unsigned& c, unsigned& d) {
+    mix<16>(a, b, d);
+    mix<12>(c, d, b);
+    mix<8>(a, b, d);
+    mix<7>(c, d, b);
+}
+
+__device__ inline Words<16> chacha(const Words<8>& key, Index block, int double_rounds) {
+    Words<16> start = {{0x61707865, 0x3320646E, 0x79622D32, 0x6B206574}};
     #pragma unroll
-    for (unsigned i = 0; i < 10; ++i) {
-        Bits left = Bits(a) * 0xD2511F53u, right = Bits(c) * 0xCD9E8D57u;
-        a = unsigned(right >> 32) ^ b ^ (unsigned(key) + i * 0x9E3779B9u);
-        c = unsigned(left >> 32) ^ d ^ (unsigned(key >> 32) + i * 0xBB67AE85u);
-        b = right;
-        d = left;
+    for (int i = 0; i < 8; ++i) start.at[4 + i] = key.at[i];
+    start.at[12] = unsigned(block), start.at[13] = unsigned(block >> 32);
+    Words<16> words = start;
+    unsigned* w = words.at;
+    for (int round = 0; round < double_rounds; ++round) {
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) quarter_round(w[i], w[4 + i], w[8 + i], w[12 + i]);
+        #pragma unroll
+        for (int i = 0; i < 4; ++i)
+            quarter_round(w[i], w[4 + (i + 1) % 4], w[8 + (i + 2) % 4], w[12 + (i + 3) % 4]);
     }
-    return {{a, b, c, d}};
+    #pragma unroll
+    for (int i = 0; i < 16; ++i) w[i] += start.at[i];
+    return words;
 }
 
 // The fraction, less 1 if it is over a half: a float is precise only near 0.
@@ -36,20 +59,22 @@ __device__ inline void on_circle(double turns, double* cosine, double* sine) {
 
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
-    add_noise(T* values, Index size, T deviation, T scale, Bits key, Bits first, Bits name) {
-    constexpr int WIDTH = PACK_WIDTH<T>;
-    for (Index at = thread_in_grid() * WIDTH; at < size; at += threads_in_grid() * WIDTH) {
-        unsigned present = present_from<WIDTH>(at, size);
-        Pack<T, WIDTH> pack = load<WIDTH>(values + at, present);
+    add_noise(T* values, Index size, T deviation, T scale, const Words<8> key, int double_rounds) {
+    for (Index block = thread_in_grid();; block += threads_in_grid()) {
+        const Index first = block / ABREAST * 8 * ABREAST + block % ABREAST * 2;
+        if (first >= size) return;
+        const Words<16> words = chacha(key, block, double_rounds);
         #pragma unroll
-        for (int v = 0; v < WIDTH; v += 2) {
-            Pack<unsigned, 4> words = philox(first + Bits(at + v) / 2, name, key);
-            T radius = deviation * sqrt(-2 * log_of_fraction(centred<T>(words.at[0], words.at[1])));
-            T cosine, sine;
-            on_circle(centred<T>(words.at[2], words.at[3]), &cosine, &sine);
-            pack.at[v] = scale * pack.at[v] + radius * cosine;
-            pack.at[v + 1] = scale * pack.at[v + 1] + radius * sine;
+        for (int pair = 0; pair < 4; ++pair) {
+            const unsigned* w = words.at + 4 * pair;
+            const Index at = first + pair * 2 * ABREAST;
+            T radius = deviation * sqrt(-2 * log_of_fraction(centred<T>(w[0], w[1]))), cosine, sine;
+            on_circle(centred<T>(w[2], w[3]), &cosine, &sine);
+            const unsigned present = present_from<2>(at, size);
+            Pack<T, 2> pack = load<2>(values + at, present);
+            pack.at[0] = scale * pack.at[0] + radius * cosine;
+            pack.at[1] = scale * pack.at[1] + radius * sine;
+            store(values + at, pack, present);
         }
-        store(values + at, pack, present);
     }
 }

@@ -1,4 +1,4 @@
-"""Gaussian noise from Philox4x32-10."""
+"""Gaussian noise from ChaCha20."""
 
 import numpy as np
 
@@ -7,9 +7,10 @@ from . import grids, loader
 
 
 def add_noise(values: Array, stream: Stream, deviation: float, scale: float) -> None:
+    key = np.array((stream.key,), [("at", np.uint32, 8)])
     factors = map(values.dtype.type, (deviation, scale))
-    scalars = np.int64(len(values)), *factors, *map(np.uint64, stream)
-    packs = grids.ceil_divide(values.nbytes, grids.PACK_BYTES)
+    scalars = np.int64(len(values)), *factors, key, np.int32(stream.double_rounds)
+    blocks = grids.ceil_divide(len(values), 8)
     with values.device:
-        grid = (grids.flat_blocks(packs, loader.multiprocessors()),)
+        grid = (grids.flat_blocks(blocks, loader.multiprocessors()),)
         loader.launch("noise.cu", f"add_noise<{loader.c_type(values)}>", grid, values, *scalars)

@@ -8,7 +8,7 @@ _MAPS: dict[Statistic, tuple[str, int]] = {
     "std": ("SpreadGradient", 1),
     "norm": ("NormGradient", 0),
     "prod": ("ProductGradient", 0),
-    "logsumexp": ("Softmax<{real}>", 0),
+    "logsumexp": ("LogsumexpGradient<{real}>", 0),
     "max": ("ExtremeGradient<{entry}>", 0),
     "min": ("ExtremeGradient<{entry}>", 1),
 }

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from .arrays import Array
 
-Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh"]
+Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "sigmoid", "tanh"]
+"""The kernels give only the gradient of the last two."""
 
 
 class Patches(NamedTuple):

@@ -4,28 +4,32 @@ from typing import NamedTuple, Protocol
 
 from .arrays import Array
 
-# Philox4x32-10, from Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3".
-PHILOX_ROUNDS = 10
-PHILOX_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
-PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+# Bernstein's ChaCha20, as in RFC 8439.
+CHACHA_CONSTANTS = 0x61707865, 0x3320646E, 0x79622D32, 0x6B206574
+CHACHA_ROTATIONS = 16, 12, 8, 7
+CHACHA_QUARTERS = (
+    *((0, 4, 8, 12), (1, 5, 9, 13), (2, 6, 10, 14), (3, 7, 11, 15)),
+    *((0, 5, 10, 15), (1, 6, 11, 12), (2, 7, 8, 13), (3, 4, 9, 14)),
+)
+"""The words that each quarter of a double round mixes."""
+
+ABREAST = 16
+"""So many blocks take turns, so that lanes can make them side by side."""
 
 
 class Stream(NamedTuple):
-    """Three unsigned 64-bit integers, each of which is two of Philox's words, the low one first.
+    """The blocks of ChaCha for eight words of key, a 64-bit counter from 0, and a nonce of 0."""
 
-    Block i has the counter `(first + i, name)`, where the sum wraps around.
-    """
-
-    key: int
-    first: int
-    name: int
+    key: tuple[int, ...]
+    double_rounds: int = 10  # With none, a test can choose the words that come out.
 
 
 class NoiseKernels(Protocol):
     def add_noise(self, values: Array, stream: Stream, deviation: float, scale: float) -> None:
         """`values = scale * values + deviation * z`, on a flat, contiguous float32 or float64.
 
-        Block i gives four words, and those two fractions, `u = (w0 * 2**32 + w1 + 0.5) / 2**64`
-        and likewise `t` from w2 and w3. By Box and Muller's method, `z[2i]` and `z[2i + 1]` are
-        `sqrt(-2 log u)` times the cosine and the sine of `2 pi t`, which reach 9.49.
+        Pair `i = 64a + 16b + c` takes words 4b to 4b + 3 of block 16a + c. They give two fractions,
+        `u = (w0 * 2**32 + w1 + 0.5) / 2**64` and likewise `t`. By Box and Muller's method, `z[2i]`
+        and `z[2i + 1]` are `sqrt(-2 log u)` times the cosine and the sine of `2 pi t`, which reach
+        9.49.
         """

@@ -77,8 +77,9 @@ class ReduceKernels(Protocol):
 
         That is var, std, norm, prod, logsumexp, max or min, of floats. `out` has their dtype, and
         flat `grad` is float64. Hidden entries get 0, and so do slices with `ddof` valid entries or
-        fewer, and those whose std or norm is 0. The entries that equal an extreme, or else are
-        NaN, share its gradient equally, and the others get 0. A product's may have zeros.
+        fewer, those whose std or norm is 0, and the -inf in a logsumexp. The entries that equal an
+        extreme, or else are NaN, share its gradient equally, and the others get 0. A product's may
+        have zeros.
         """
 
     def softmax(self, slices: Slices, out: Array, log: bool, fill: float) -> None:

@@ -13,6 +13,11 @@ def activate(name: Activation, x: Array, grad: Array | None, out: Array) -> None
     if name == "relu":
         out[...] = np.maximum(x, 0) if grad is None else np.where(x <= 0, 0, grad)
         return
+    if name in ("sigmoid", "tanh"):
+        steepness = 1 if name == "sigmoid" else 2
+        odds = np.exp(np.abs(x) * -steepness)
+        out[...] = grad * (odds * steepness**2 / (1 + odds) ** 2)
+        return
     # GELU is x times a distribution function, which is flat to the last bit this far out.
     near = np.clip(x.astype(np.float64), -40, 40)
     below, density = _normal(near) if name == "gelu" else _logistic(near)

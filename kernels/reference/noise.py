@@ -1,23 +1,25 @@
-"""Gaussian noise from Philox4x32-10."""
-
-from collections.abc import Sequence
+"""Gaussian noise from ChaCha20."""
 
 import numpy as np
 
 from ..interface import Array
-from ..interface.noise import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS, Stream
-
-_LOW = 2**32 - 1
+from ..interface.noise import ABREAST, CHACHA_CONSTANTS, CHACHA_QUARTERS, CHACHA_ROTATIONS, Stream
 
 
-def philox(counter: Sequence[Array], key: Sequence[int]) -> tuple[Array, ...]:
-    """Return the four words for these four, each held in a uint64."""
-    a, b, c, d = counter
-    for _ in range(PHILOX_ROUNDS):
-        left, right = a * PHILOX_MULTIPLIERS[0], c * PHILOX_MULTIPLIERS[1]
-        a, b, c, d = right >> 32 ^ b ^ key[0], right & _LOW, left >> 32 ^ d ^ key[1], left & _LOW
-        key = [word + step & _LOW for word, step in zip(key, PHILOX_KEY_STEPS, strict=True)]
-    return a, b, c, d
+def chacha(stream: Stream, blocks: Array) -> Array:
+    """Return the 16 words of each of these blocks, as a column."""
+    start = np.zeros((16, len(blocks)), np.uint32)
+    start[:12] = np.array([*CHACHA_CONSTANTS, *stream.key], np.uint32)[:, None]
+    start[12], start[13] = blocks.astype(np.uint32), (blocks >> 32).astype(np.uint32)
+    words = start.copy()
+    for places in [*np.reshape(CHACHA_QUARTERS, (2, 4, 4)).swapaxes(1, 2)] * stream.double_rounds:
+        a, b, c, d = mixed = words[places]
+        for (x, y, z), bits in zip([(a, b, d), (c, d, b)] * 2, CHACHA_ROTATIONS, strict=True):
+            x += y
+            z ^= x
+            z[...] = z << bits | z >> 32 - bits
+        words[places] = mixed
+    return words + start
 
 
 def _centred(high: Array, low: Array) -> Array:
@@ -27,9 +29,8 @@ def _centred(high: Array, low: Array) -> Array:
 
 @np.errstate(all="ignore")
 def add_noise(values: Array, stream: Stream, deviation: float, scale: float) -> None:
-    blocks = np.arange(-(-len(values) // 2), dtype=np.uint64) + np.uint64(stream.first)
-    counter = blocks & _LOW, blocks >> 32, stream.name & _LOW, stream.name >> 32
-    words = philox(counter, (stream.key & _LOW, stream.key >> 32))
+    blocks = np.arange(-(-len(values) // (8 * ABREAST)) * ABREAST)
+    words = chacha(stream, blocks).reshape(4, 4, -1, ABREAST).transpose(1, 2, 0, 3).reshape(4, -1)
     u, angle = _centred(*words[:2]), 2 * np.pi * _centred(*words[2:])
     radius = np.sqrt(-2 * np.where(u > 0, np.log(u), np.log1p(u)))
     normals = np.stack([radius * np.cos(angle), radius * np.sin(angle)], 1).reshape(-1)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..interface import Array, Slices, Statistic
-from .rows import as_rows, deviations, extreme, total
+from .rows import as_rows, deviations, extreme, running_product, total
 
 
 @np.errstate(all="ignore")
@@ -38,6 +38,8 @@ def _statistic(statistic: Statistic, values: Array, valid: Array, ddof: float) -
         case "norm" | "std":
             square: Statistic = "var" if statistic == "std" else "sum_squares"
             return np.sqrt(_statistic(square, values, valid, ddof))
+        case "prod" if values.dtype.kind == "f":
+            return np.ldexp(*(part[:, -1] for part in running_product(np.where(valid, values, 1))))
         case "prod":
             return np.where(valid, values, 1).prod(1)
         case "logsumexp":

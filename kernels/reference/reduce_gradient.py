@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..interface import Array, Slices, Statistic
-from .rows import as_rows, deviations, extreme, log_softmax, total
+from .rows import as_rows, deviations, extreme, log_softmax, running_product, total
 
 
 @np.errstate(all="ignore")
@@ -17,9 +17,11 @@ def reduce_gradient(
         slope = 1 / valid.sum(1, keepdims=True)
     elif statistic == "logsumexp":
         slope = np.exp(log_softmax(values, valid))
+        valid = valid & (values != -np.inf)
     elif statistic == "prod":  # The product of the others, with no division for a zero to spoil.
         factors = np.where(valid, values, 1)
-        slope = _product_before(factors) * _product_before(factors[:, ::-1])[:, ::-1]
+        before, after = _product_before(factors), _product_before(factors[:, ::-1])
+        slope = np.ldexp(before[0] * after[0][:, ::-1], before[1] + after[1][:, ::-1])
     elif statistic == "var":
         slope = 2 * deviations(values, valid) / divisor
     else:
@@ -30,5 +32,5 @@ def reduce_gradient(
     out[...] = np.where(valid & (divisor > 0), grad * slope, 0).reshape(out.shape)
 
 
-def _product_before(rows: Array) -> Array:
-    return np.concatenate([np.ones_like(rows[:, :1]), rows[:, :-1]], 1).cumprod(1)
+def _product_before(rows: Array) -> tuple[Array, Array]:
+    return running_product(np.concatenate([np.ones_like(rows[:, :1]), rows[:, :-1]], 1))

@@ -42,3 +42,18 @@ def log_softmax(values: Array, valid: Array) -> Array:
     """Return the logarithm of each row's softmax."""
     shifted = values - extreme(True, values, valid)[0]
     return shifted - np.log(total(np.exp(shifted), valid))
+
+
+@np.errstate(all="ignore")
+def running_product(rows: Array) -> tuple[Array, Array]:
+    """Return the products along the last axis as fractions and powers of 2, in any range.
+
+    Each factor is scaled to keep the product near 1, so the order of multiplying does not matter.
+    """
+    fractions, exponents = np.frexp(rows.astype(np.float64))
+    logs = np.log2(np.abs(fractions))
+    lost = np.rint(np.where(np.isfinite(logs), logs, 0).cumsum(-1)).astype(np.int64)
+    steps = lost.copy()
+    steps[..., 1:] -= lost[..., :-1]
+    powers = np.clip(lost + exponents.cumsum(-1, np.int64), -(1 << 29), 1 << 29).astype(np.int32)
+    return np.ldexp(fractions, -steps.astype(np.int32)).cumprod(-1), powers

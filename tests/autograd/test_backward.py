@@ -193,7 +193,7 @@ def test_no_grad_decorates_nests_and_is_local_to_its_thread():
 def test_a_long_chain_is_walked_and_freed_without_recursion(no_collector, walked):
     x = leaf([1.0])
     start = +x
-    saved = weakref.ref(start.data)
+    saved = weakref.ref(start._array)
     y = start * start
     del start
     for _ in range(200_000):

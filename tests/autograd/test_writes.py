@@ -212,15 +212,15 @@ def test_in_place_arithmetic_rounds_as_numpy_does(rng):
     assert_equal(x, twin)
 
 
-def test_data_is_the_uncounted_door():
+def test_assigning_to_data_counts():
     w = leaf()
     (w * w).sum().backward()
     w.data -= 0.5 * w.grad
     assert_equal(w, [0, 0, 0])
-    assert w.inplace_version == 0
+    assert w.inplace_version == 1
     w.data = [4, 5, 6]
     assert_equal(w, [4, 5, 6])
-    assert w.inplace_version == 1
+    assert w.inplace_version == 2
     with pytest.raises(ValueError, match="shape"):
         w.data = [1]
 

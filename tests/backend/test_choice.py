@@ -14,17 +14,20 @@ except (RuntimeError, ValueError) as error:
     print(type(error).__name__, error)
 """
 NO_CUPY = "import sys; sys.modules['cupy'] = None"
-CUPY_WITH = """
+NO_DRIVER = """
 import sys, types
 def count():
-    {}
+    raise RuntimeError("no driver")
 runtime = types.SimpleNamespace(getDeviceCount=count)
 sys.modules["cupy"] = types.SimpleNamespace(cuda=types.SimpleNamespace(runtime=runtime))
 """
-NO_DRIVER, A_DEVICE = (
-    CUPY_WITH.format("raise RuntimeError('no driver')"),
-    CUPY_WITH.format("return 1"),
-)
+A_DEVICE = "from tests.cuda.standin import install; install()"
+NO_COMPILER = f"""{A_DEVICE}
+import cupy
+def compile_(*args, **kwargs):
+    raise OSError("libnvrtc.so: cannot open shared object file")
+cupy.RawModule = compile_
+"""
 
 
 @pytest.mark.parametrize(
@@ -36,6 +39,8 @@ NO_DRIVER, A_DEVICE = (
         ("gpu", A_DEVICE, "cuda"),
         ("auto", A_DEVICE, "cuda"),
         ("auto", NO_DRIVER, "cpu"),
+        ("auto", NO_COMPILER, "cpu"),
+        ("cuda", NO_COMPILER, "RuntimeError FASTGRAD_BACKEND is 'cuda', but no kernel can be"),
         ("auto", NO_CUPY, "cpu"),
         ("cuda", NO_CUPY, "RuntimeError FASTGRAD_BACKEND is 'cuda', but CuPy is missing"),
         ("cupy", NO_DRIVER, "RuntimeError FASTGRAD_BACKEND is 'cupy', but no CUDA device answers"),
@@ -73,3 +78,8 @@ def test_a_bad_choice_is_refused_by_a_call_that_needs_no_kernel():
             fg.masked.sum([1.0])
     """
     run_python(code, FASTGRAD_BACKEND="tpu")
+
+
+def test_with_numbas_jit_off_the_reference_runs():
+    code = "import fastgrad as fg; print(fg.ones(5000).var().item(), fg.get_backend())"
+    assert run_python(code, NUMBA_DISABLE_JIT=1) == "0.0 numpy"

@@ -87,7 +87,7 @@ def test_state_that_cannot_be_saved(path, monkeypatch):
         ({"a": [0, fg.nn.ReLU()]}, TypeError, r"state\['a'\]\[1\], a ReLU, .*state_dict"),
         ({"a": np.ones(1, complex)}, TypeError, "no dtype complex128"),
         ({"a": np.array([None])}, TypeError, "no dtype object"),
-        ({"a": torch.ones(1, dtype=torch.bfloat16)}, TypeError, "cannot be saved"),
+        ({"a": torch.ones(1, dtype=torch.float8_e5m2)}, TypeError, "cannot be saved"),
         ({"a": torch.ones(1, device="meta")}, TypeError, r"state\['a'\].* cannot be saved"),
         ({(1, 2): 0}, TypeError, "keys must be str or int"),
         (nested(65), ValueError, "over 64 deep"),

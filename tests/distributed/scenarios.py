@@ -11,6 +11,7 @@ import pytest
 
 import fastgrad as fg
 from fastgrad.distributed import DataParallel, reduce
+from fastgrad.distributed.ranks import ranks_of
 from fastgrad.privacy import PrivateOptimizer
 from tests.support import (
     assert_close,
@@ -137,7 +138,7 @@ def private_run(params, steps, **settings):
     private = PrivateOptimizer(fg.optim.SGD(params, lr=0.3), 0.5, 3.0, 2, 12, **settings)
     batches = []
     for rows in private.batches(steps / 6):
-        private.step(losses(params, rows))
+        private.step(functools.partial(losses, params), rows)
         batches.append(rows.tolist())
     return private, batches
 
@@ -165,7 +166,7 @@ def with_no_seed_there_is_one_draw_and_noise_is_added_once(comm):
     assert (np.diff(np.concatenate(shards)) > 0).all()
     assert abs(sum(map(len, shards)) - 4000) < 400
     assert np.ptp(list(map(len, shards))) <= 1
-    private.step(fg.zeros(0))
+    private.step(fg.zeros, [])
     assert get(w._array).std() == pytest.approx(0.5, rel=0.03)
     assert_same(comm, [w], [w])
 
@@ -175,9 +176,25 @@ def one_rank_s_lapse_voids_epsilon_on_all(comm):
     params = parameters()
     private = PrivateOptimizer(fg.optim.SGD(params, lr=0.3), 0.5, 3.0, 12, 12, comm=comm)
     rows = next(private.batches())
-    private.step(losses(params, rows[comm.rank == 1 :]))
+    private.step(functools.partial(losses, params), rows[comm.rank == 1 :])
     with pytest.raises(RuntimeError, match="one loss for each row"):
         private.epsilon(1e-5)
+
+
+@scenario
+def a_freed_communicator_frees_ours(comm):
+    for _ in range(2100):  # MPICH has room for 2,048.
+        own = comm.Dup()
+        ranks = ranks_of(own)
+        own.Free()
+    with pytest.raises(RuntimeError, match="has been freed"), ranks.together("step"):
+        pass
+
+
+@scenario
+def deviations_have_the_whole_range(comm):
+    part = fg.tensor([1e200, -1e200])
+    assert fg.distributed.reduce(part, "std", comm=comm).item() == pytest.approx(1e200)
 
 
 @scenario
@@ -237,7 +254,11 @@ def a_refusal_on_one_rank_is_raised_on_all_and_changes_nothing(comm):
         (lambda: reduce(w, "sum", ddof=odd), ValueError, "ddof is for"),
         (lambda: reduce(fg.tensor(w, requires_grad=odd), "sum"), TypeError, "detach"),
         (lambda: private(1.0 - odd, 1.0, 2, 12), ValueError, "max_norm must be"),
-        (lambda: private(1.0, 1.0, 2, 12).step(fg.zeros((0,) * (1 + odd))), ValueError, "shape"),
+        (
+            lambda: private(1.0, 1.0, 2, 12).step(lambda _: fg.zeros(2), [0] * odd),
+            ValueError,
+            "shape",
+        ),
     ]:
         with pytest.raises(error if odd else RuntimeError, match=message):
             call()
@@ -248,7 +269,7 @@ def a_refusal_on_one_rank_is_raised_on_all_and_changes_nothing(comm):
         (lambda: reduce(w, "min" if odd else "max"), "op"),
         (lambda: reduce(np.ones((2, 2 + odd)), "sum"), "result_shape"),
         (lambda: next(private(1.0, 1.0, 2, 12 + odd).batches()), "dataset_size"),
-        (lambda: private(1.0 + odd, 1.0, 2, 12).step(fg.zeros(0)), "max_norm"),
+        (lambda: private(1.0 + odd, 1.0, 2, 12).step(fg.zeros, []), "max_norm"),
         (lambda: setattr(parallel, "lr", 1.0 + odd) or parallel.step([w + 1]), "options"),
     ]:
         with pytest.raises(ValueError, match=f"must agree on {term}"):

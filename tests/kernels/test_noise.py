@@ -6,22 +6,40 @@ import pytest
 from scipy import stats
 
 import fastgrad as fg
+from fastgrad.backend.choice import kernels_for
 from fastgrad.backend.noise import KEY_BYTES, noised
 from fastgrad.kernels import interface, reference
-from fastgrad.kernels.interface import noise as constants
 from tests.support import assert_close, assert_equal, get, put
 
 KEY = bytes(range(KEY_BYTES))
 both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
-# The counter, the key and the result, from the known answers that ship with Random123.
+# The key, the block's number and its bytes: the first four vectors of RFC 8439, appendix A.1.
 PUBLISHED = [
-    [int(word, 16) for word in line.split()]
-    for line in """
-00000000 00000000 00000000 00000000 00000000 00000000 6627e8d5 e169c58d bc57ac4c 9b00dbd8
-ffffffff ffffffff ffffffff ffffffff ffffffff ffffffff 408f276d 41c83b0e a20bc7c6 6d5451fd
-243f6a88 85a308d3 13198a2e 03707344 a4093822 299f31d0 d16cfe09 94fdcceb 5001e420 24126ea1
-""".strip().splitlines()
+    (
+        bytes(32),
+        0,
+        "76b8e0ada0f13d90405d6ae55386bd28bdd219b8a08ded1aa836efcc8b770dc7"
+        "da41597c5157488d7724e03fb8d84a376a43b8f41518a11cc387b669b2ee6586",
+    ),
+    (
+        bytes(32),
+        1,
+        "9f07e7be5551387a98ba977c732d080dcb0f29a048e3656912c6533e32ee7aed"
+        "29b721769ce64e43d57133b074d839d531ed1f28510afb45ace10a1f4b794d6f",
+    ),
+    (
+        bytes(31) + b"\1",
+        1,
+        "3aeb5224ecf849929b9d828db1ced4dd832025e8018b8160b82284f3c949aa5a"
+        "8eca00bbb4a73bdad192b5c42f73f2fd4e273644c8b36125a64addeb006c13a0",
+    ),
+    (
+        b"\0\xff" + bytes(30),
+        2,
+        "72d54dfbf12ec44b362692df94137f328fea8da73990265ec1bbbea1ae9af0ca"
+        "13b25aa26cb4a648cb9b9d1be65b2c0924a66c54d545ec1b7374f4872e99f096",
+    ),
 ]
 
 
@@ -29,22 +47,11 @@ def normals(size, dtype=np.float64, key=KEY):
     return get(noised(put(np.zeros(size, dtype)), key, 1.0))
 
 
-def key_for(counter, key, position=0):
-    """Return the key of a stream that has this counter at block `position`."""
-    first = (counter[0] + (counter[1] << 32) - position) % 2**64
-    return struct.pack("<2IQ2I", *key, first, *counter[2:])
-
-
-def counter_that_gives(words):
-    """Run Philox backwards, under the key 0."""
-    a, b, c, d = words
-    inverses = [pow(multiplier, -1, 2**32) for multiplier in constants.PHILOX_MULTIPLIERS]
-    for i in reversed(range(constants.PHILOX_ROUNDS)):
-        keys = [i * step % 2**32 for step in constants.PHILOX_KEY_STEPS]
-        old_a, old_c = d * inverses[0] % 2**32, b * inverses[1] % 2**32
-        left, right = np.array([old_a, old_c], object) * constants.PHILOX_MULTIPLIERS
-        a, b, c, d = old_a, a ^ right >> 32 ^ keys[0], old_c, c ^ left >> 32 ^ keys[1]
-    return a, b, c, d
+def pair_from(words, dtype):
+    """With no rounds, a block is twice its input, and its second pair comes from the key."""
+    values, key = put(np.zeros(34, dtype)), (*(word // 2 for word in words), 0, 0, 0, 0)
+    kernels_for(values).add_noise(values, interface.Stream(key, double_rounds=0), 1.0, 1.0)
+    return get(values)[32:]
 
 
 def box_muller(words):
@@ -59,48 +66,44 @@ def assert_pairs_close(actual, expected):
     assert np.max(abs(actual - expected) / radii) < 8 * np.finfo(actual.dtype).eps
 
 
-@pytest.mark.parametrize("vector", PUBLISHED)
-def test_the_reference_gives_the_published_words(vector):
-    words = reference.noise.philox(np.array(vector[:4], np.uint64)[:, None], vector[4:6])
-    assert np.concatenate(words).tolist() == vector[6:]
+@pytest.mark.parametrize(("key", "block", "text"), PUBLISHED)
+def test_the_reference_gives_the_published_words(key, block, text):
+    words = reference.noise.chacha(interface.Stream(struct.unpack("<8I", key)), np.array([block]))
+    assert words.astype("<u4").tobytes().hex() == text
 
 
 @both_dtypes
-@pytest.mark.parametrize("position", [0, 21])
-@pytest.mark.parametrize("vector", PUBLISHED)
-def test_the_noise_comes_from_the_published_words(vector, position, dtype):
-    drawn = normals(2 * position + 2, dtype, key_for(vector[:4], vector[4:6], position))
-    assert_pairs_close(drawn[-2:], box_muller(vector[6:]))
+@pytest.mark.parametrize(("key", "block", "text"), PUBLISHED)
+def test_the_noise_comes_from_the_published_words(key, block, text, dtype):
+    pairs = normals(128, dtype, key).reshape(4, 16, 2)[:, block]
+    for pair, words in zip(pairs, struct.iter_unpack("<4I", bytes.fromhex(text)), strict=True):
+        assert_pairs_close(pair, box_muller(words))
 
 
 @both_dtypes
-@pytest.mark.parametrize("turn", [0, 2**30 - 1, 2**30, 2**31 - 1, 2**31, 3 * 2**30, 2**32 - 1])
-@pytest.mark.parametrize("high", [0, 1, 2**31 - 1, 2**31, 2**32 - 300, 2**32 - 1])
+@pytest.mark.parametrize("turn", [0, 2**30 - 2, 2**30, 2**31 - 2, 2**31, 3 * 2**30, 2**32 - 2])
+@pytest.mark.parametrize("high", [0, 2, 2**31 - 2, 2**31, 2**32 - 300, 2**32 - 2])
 def test_the_ends_of_the_radius_and_the_angle_are_precise(high, turn, dtype):
     words = high, 0, turn, 0
-    drawn = normals(2, dtype, key_for(counter_that_gives(words), (0, 0)))
-    assert_pairs_close(drawn, box_muller(words))
+    assert_pairs_close(pair_from(words, dtype), box_muller(words))
 
 
 @both_dtypes
 def test_the_radius_runs_from_zero_to_beyond_nine(dtype):
-    least, most = (
-        normals(2, dtype, key_for(counter_that_gives((word, word, 0, 0)), (0, 0)))
-        for word in (2**32 - 1, 0)
-    )
-    assert 0 <= least[0] < 1e-9
+    least, most = (pair_from((word, word, 0, 0), dtype) for word in (2**32 - 2, 0))
+    assert least[0] == pytest.approx(2**-15.5)  # That of u = 1 - 2**-32.
     assert most[0] == pytest.approx(9.4926, abs=1e-4)
 
 
 @both_dtypes
 def test_every_backend_and_dtype_draws_the_same_stream(dtype):
     expected = np.zeros(100_000)
-    reference.add_noise(expected, interface.Stream(*struct.unpack("<3Q", KEY)), 1.0, 1.0)
+    reference.add_noise(expected, interface.Stream(struct.unpack("<8I", KEY)), 1.0, 1.0)
     assert_pairs_close(normals(len(expected), dtype), expected)
 
 
 @both_dtypes
-@pytest.mark.parametrize("size", [0, 1, 2, 3, 15, 16, 17, 31, 32, 33, 1027, 2**14 + 1])
+@pytest.mark.parametrize("size", [0, 1, 2, 3, 15, 16, 17, 31, 32, 33, 127, 129, 1027, 2**14 + 1])
 def test_it_adds_and_scales_in_place_and_leaves_the_neighbours(rng, dtype, size):
     values = rng.normal(size=size + 2).astype(dtype)
     memory = put(values)
@@ -137,8 +140,8 @@ def test_the_draws_are_normal_and_independent():
     for limit in (3, 4):
         tail = stats.binomtest(int(np.sum(abs(z) > limit)), size, 2 * stats.norm.sf(limit))
         assert tail.pvalue > 1e-3
-    others = [np.roll(z, lag) for lag in (1, 2, 16, 32, 1 << 14)]
-    others += [normals(size, np.float32, KEY[:i] + b"\xff" + KEY[i + 1 :]) for i in (0, 7, 23)]
+    others = [np.roll(z, lag) for lag in (1, 2, 16, 32, 128, 1 << 14)]
+    others += [normals(size, np.float32, KEY[:i] + b"\xff" + KEY[i + 1 :]) for i in (0, 7, 31)]
     for other in others:
         for power in (1, 2):
             assert abs(np.corrcoef(z**power, other**power)[0, 1]) < 4 / math.sqrt(size)

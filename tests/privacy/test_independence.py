@@ -51,7 +51,7 @@ def test_mixing_that_a_backward_pass_cannot_see_is_found(problem, losses, found)
 
 def test_randomness_is_not_taken_for_mixing(problem, rng):
     x, w = problem
-    with pytest.raises(RuntimeError, match=r"^loss_fn gives other results.*model\.eval"):
+    with pytest.raises(RuntimeError, match=r"^loss_fn gives other results.*assume_independent"):
         check_independent(lambda rows: (x[rows] @ w).sum(1) * rng.random(len(rows)), ROWS, w)
 
 

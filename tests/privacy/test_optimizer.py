@@ -26,22 +26,27 @@ def values(param):
     return get(param._array).copy()
 
 
-def losses_of(w, rows):
-    return (X[rows] @ w - 1) ** 2
+def losses_of(w):
+    return lambda rows: (X[rows] @ w - 1) ** 2
+
+
+def step_on(private, losses):
+    """Step on losses that have been computed already."""
+    return private.step(losses.__getitem__, range(len(losses)))
 
 
 def train(private, epochs):
     (w,) = private.param_groups[0]["params"]
     batches = []
     for rows in private.batches(epochs):
-        private.step(losses_of(w, rows))
+        private.step(losses_of(w), rows)
         batches.append(rows.tolist())
     return batches, values(w).tolist()
 
 
 def test_a_step_clips_each_sample_and_divides_by_the_expected_batch_size():
     private, w, b = make([2, ()], noise_multiplier=0, max_norm=5)
-    private.step(np.array([[6.0, 8], [1, 0], [0, 0]]) @ w + np.array([0.0, 1, 10]) * b)
+    step_on(private, np.array([[6.0, 8], [1, 0], [0, 0]]) @ w + np.array([0.0, 1, 10]) * b)
     assert_close(values(w), -np.array([3 + 1, 4]) / 4)
     assert_close(values(b), -np.array(1 + 5) / 4)
     assert w.grad is None
@@ -49,10 +54,9 @@ def test_a_step_clips_each_sample_and_divides_by_the_expected_batch_size():
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-@pytest.mark.parametrize("tracked", [True, False])
-def test_an_empty_batch_is_noise_alone_and_is_counted(dtype, tracked):
+def test_an_empty_batch_is_noise_alone_and_is_counted(dtype):
     private, w = make([20_000], dtype, noise_multiplier=1, seed=0, assume_poisson=True)
-    private.step(np.zeros((0, 20_000), dtype) @ w if tracked else fg.zeros(0))
+    assert private.step(lambda _: pytest.fail("There is nothing to compute."), []).shape == (0,)
     assert stats.kstest(values(w).astype(float), "norm", (0, 0.5)).pvalue > 1e-3
     assert private.state_dict()["history"] == [Phase(1, 0.1, 1)._asdict()]
 
@@ -61,7 +65,7 @@ def test_untouched_rows_and_unused_parameters_get_noise_of_their_own_at_each_ste
     private, table, unused = make([(2000, 4)] * 2, seed=0)
     seen = [np.zeros((2000, 4))] * 2
     for _ in range(2):
-        private.step(fg.nn.functional.embedding(np.array([3, 3]), table, sparse=True).sum(1))
+        step_on(private, fg.nn.functional.embedding(np.array([3, 3]), table, sparse=True).sum(1))
         seen += values(table), values(unused)
     draws = (np.array(seen[2:]) - seen[:-2]).reshape(4, -1)
     assert draws.all()
@@ -72,14 +76,14 @@ def test_untouched_rows_and_unused_parameters_get_noise_of_their_own_at_each_ste
 def test_a_frozen_parameter_is_left_alone():
     private, w, frozen = make([5, 5])
     frozen.requires_grad = False
-    private.step(X[:3] @ (w + frozen))
+    step_on(private, X[:3] @ (w + frozen))
     assert values(w).all()
     assert not values(frozen).any()
 
 
 def test_float16_sums_are_not_rounded_to_float16_before_the_noise():
     private, w = make([1], np.float16, max_norm=5e4, noise_multiplier=0)
-    private.step(np.full((4, 1), 3e4, np.float16) @ w)
+    step_on(private, np.full((4, 1), 3e4, np.float16) @ w)
     assert_equal(values(w), np.array([-3e4], np.float16))
 
 
@@ -88,7 +92,7 @@ def test_a_sample_that_is_not_finite_is_dropped():
     with np.errstate(invalid="ignore"):
         losses = np.array([[3, 4], [np.inf, 0]]) @ w
     with pytest.warns(RuntimeWarning, match="dropped"):  # noqa: PT031
-        private.step(losses)
+        step_on(private, losses)
         checks.settle()
     assert_close(values(w), -np.array([0.6, 0.8]) / 4)
 
@@ -124,7 +128,7 @@ def test_epsilon_follows_the_steps_and_changes_of_noise():
 
 
 def no_batch(private, w):
-    private.step(losses_of(w, [0, 1]))
+    private.step(losses_of(w), [0, 1])
 
 
 def skipped_batch(private, w):
@@ -134,16 +138,16 @@ def skipped_batch(private, w):
 def two_steps(private, w):
     rows = next(private.batches())
     for _ in range(2):
-        private.step(losses_of(w, rows))
+        private.step(losses_of(w), rows)
 
 
 def wrong_count(private, w):
-    private.step(losses_of(w, np.append(next(private.batches()), 0)))
+    private.step(losses_of(w), np.append(next(private.batches()), 0))
 
 
 def drawn_ahead(private, w):
     for rows in list(private.batches(0.2)):
-        private.step(losses_of(w, rows))
+        private.step(losses_of(w), rows)
 
 
 @pytest.mark.parametrize(
@@ -174,15 +178,15 @@ def test_a_step_that_raises_changes_nothing_and_may_be_tried_again():
     rows = next(private.batches())
     h = X[rows] @ w
     with pytest.raises(RuntimeError, match="mixes samples"):
-        private.step((h - h.mean()) ** 2)
+        step_on(private, (h - h.mean()) ** 2)
     with pytest.raises(ValueError, match='reduction="none"'):
-        private.step(h.sum())
+        private.step(lambda _: h.sum(), rows)
     private.param_groups[0]["lr"] = math.nan
     with pytest.raises(ValueError, match="lr"):
-        private.step(h)
+        step_on(private, h)
     assert (private.steps, values(w).any()) == (0, False)
     private.lr = 1.0
-    private.step(losses_of(w, rows))
+    private.step(losses_of(w), rows)
     assert values(w).tolist() == train(make(seed=3, batch_size=20)[0], 0.5)[1]
     assert private.epsilon(1e-5) > 0
 
@@ -195,7 +199,7 @@ def test_an_interrupted_update_is_counted(monkeypatch):
 
     monkeypatch.setattr(private.optimizer, "step", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        private.step(losses_of(w, [0]))
+        private.step(losses_of(w), [0])
     assert private.steps == 1
 
 
@@ -210,7 +214,7 @@ def test_sampling_and_noise_do_not_draw_on_each_other():
     (drawing, v), (stepping, w), (both, _) = (make(seed=5) for _ in range(3))
     assert [rows.tolist() for rows in drawing.batches()] == train(both, 1)[0]
     for private in (drawing, stepping):
-        private.step(fg.zeros(0))
+        private.step(fg.zeros, [])
     assert_equal(values(v), values(w))
 
 
@@ -254,7 +258,7 @@ def test_with_no_seed_nothing_repeats():
     runs = set()
     for twin in twins:
         fg.manual_seed(0)
-        twin.step(fg.zeros(0))
+        twin.step(fg.zeros, [])
         runs |= {str(values(twin.param_groups[0]["params"][0])), str(list(twin.batches()))}
     assert len(runs) == 2 * len(twins)
 
@@ -266,11 +270,11 @@ def test_a_fork_draws_anew_and_training_loads_no_extra():
         import os, sys, fastgrad as fg
         w = fg.zeros(3, requires_grad=True)
         private = fg.privacy.PrivateOptimizer(fg.optim.SGD([w], lr=1.0), 1.0, 1.0, 5, 10**6)
-        private.step(fg.zeros(0))
+        private.step(fg.zeros, [])
         assert not {"dp_accounting", "mpi4py"} & set(sys.modules)
         if child := os.fork():
             os.waitpid(child, 0)
-        private.step(fg.zeros(0))
+        private.step(fg.zeros, [])
         print(w.detach().tolist(), next(private.batches()).tolist(), sep="\\n")
         """
     )
@@ -310,6 +314,7 @@ def test_a_damaged_state_changes_nothing(damage):
         ({"seed": -1}, ValueError),
         ({"seed": True}, TypeError),
         ({"assume_poisson": "no"}, TypeError),
+        ({"assume_independent": 1}, TypeError),
     ],
 )
 def test_bad_settings_are_refused(setting, error):
@@ -328,7 +333,11 @@ def test_other_misuses_are_refused():
     with pytest.raises(TypeError, match=r"fastgrad\.optim, not list"):
         PrivateOptimizer([w], **SETTINGS)
     with pytest.raises(TypeError, match="not plain arrays"):
-        PrivateOptimizer(fg.optim.SGD([np.zeros(5)], lr=1.0), **SETTINGS).step(fg.zeros(0))
+        PrivateOptimizer(fg.optim.SGD([np.zeros(5)], lr=1.0), **SETTINGS).step(fg.zeros, [])
+    with pytest.raises(TypeError, match=r"step\(loss_fn, rows\)"):
+        private.step(X[:3] @ w)
+    with pytest.raises(ValueError, match="micro_batch must be"):
+        private.step(losses_of(w), [0], micro_batch=0)
     private.noise_multiplier = math.nan
     with pytest.raises(ValueError, match="noise_multiplier must be"):
-        private.step(fg.zeros(0))
+        private.step(fg.zeros, [])

@@ -22,13 +22,13 @@ def test_tensor_copies_and_asarray_shares():
 def test_tensor_of_a_tracked_tensor_is_a_new_leaf():
     x = fg.ones(2, requires_grad=True)
     assert not fg.tensor(x * 2).requires_grad
-    assert fg.tensor([x, x], np.float32, requires_grad=True).is_leaf
+    assert fg.tensor(fg.array([x, x]), np.float32, requires_grad=True).is_leaf
 
 
 def test_dlpack_objects_such_as_torchs_are_taken():
     import torch
 
-    assert_equal(fg.asarray(torch.ones(2, requires_grad=True)), np.float32([1, 1]))
+    assert_equal(fg.asarray(torch.ones(2)), np.float32([1, 1]))
     with pytest.raises(TypeError, match="resolve_neg"):
         fg.tensor(torch.tensor([1 + 2j]).conj().imag)
 

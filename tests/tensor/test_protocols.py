@@ -158,8 +158,8 @@ def test_a_tracked_result_cannot_land_in_a_bare_array(convert):
 def test_converted_arrays_are_read_only_unless_copied():
     x = leaf()
     assert not x.numpy().flags.writeable
-    assert not np.asarray(x).flags.writeable
-    np.array(x)[0] = 0
+    assert not np.asarray(x.detach()).flags.writeable
+    np.array(x.detach())[0] = 0
     x.sum().backward()
     x.gradient()[0] = 0
     assert_equal(x + x.grad, [4, 2, 4])
@@ -167,7 +167,7 @@ def test_converted_arrays_are_read_only_unless_copied():
 
 def test_python_protocols():
     x = leaf()
-    assert (len(x), [float(entry) for entry in x], x.tolist()) == (3, [3, 1, 3], [3, 1, 3])
+    assert (len(x), [entry.item() for entry in x], x.tolist()) == (3, [3, 1, 3], [3, 1, 3])
     assert (int(x[0]), bool(x[0]), 1 in x, 2 in x, "abc"[fg.tensor(1)]) == (
         3,
         True,

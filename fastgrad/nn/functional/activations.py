@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
+from fastgrad.autograd.mode import mode
 from fastgrad.nn.arguments import floats, one_of, probability
 from fastgrad.ops import activations, ufuncs
 from fastgrad.ops.base import Op
@@ -87,6 +88,6 @@ def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = F
 
     After `manual_seed`, the same entries are zeroed on every backend and any number of threads.
     """
-    if probability(p, "p") == 0 or not training:
+    if probability(p, "p") == 0 or not (training and mode.drops_out):
         return owned(input)
     return _activated(activations.Dropout(next_key(), float(p)), input, inplace)

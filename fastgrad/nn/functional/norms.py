@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.autograd.mode import no_grad
+from fastgrad.autograd.mode import no_grad, require_outside_private_step
 from fastgrad.backend.layers import working_dtype
 from fastgrad.backend.memory import Shape
 from fastgrad.backend.norms import Norm
@@ -141,6 +141,7 @@ def instance_norm(
 def _track(input: Tensor, running_mean: Any, running_var: Any, momentum: float) -> None:
     if not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
         raise TypeError("Running statistics are updated in place, so they must be tensors.")
+    require_outside_private_step()
     image = tuple(range(2, input.ndim))
     running_mean += momentum * (input.mean((0, *image)) - running_mean)
     running_var += momentum * (input.var(image, ddof=1).mean(0) - running_var)

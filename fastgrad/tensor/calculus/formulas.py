@@ -23,6 +23,7 @@ from fastgrad.ops.multilinear import Product, Skipping
 from fastgrad.ops.reductions import Quantile, Summary
 from fastgrad.ops.scans import Cumulative, Softmax, cumprod_gradient, product_of_others
 from fastgrad.ops.sparse import Scatter
+from fastgrad.ops.ufuncs import cusp
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import evaluate, wrap
 from fastgrad.tensor.elementwise import where
@@ -167,14 +168,18 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
         return spread(grad) * others
     result = evaluate(Summary(op.name, groups, 0, op.ddof), x)
     if op.name == "logsumexp":
-        return spread(grad) * (x - spread(result)).exp()
+        counted = x._array != -np.inf
+        return only(counted, spread(grad) * (x - spread(result)).exp())
     assert op.name in ("var", "std", "norm"), f"{op.name} needs a formula."
     scale = 2 * grad if op.name == "var" else only(result._array != 0, grad / result)
-    if op.name == "norm":
-        return spread(scale) * x
-    freedom = library().asarray(op.counts - op.ddof, grad.dtype)
-    scale = only(freedom > 0, scale / freedom, 0 if groups.valid is not None else np.nan)
-    return spread(scale) * (x - spread(evaluate(Summary("mean", groups), x)))
+    if op.name != "norm":
+        freedom = library().asarray(op.counts - op.ddof, grad.dtype)
+        scale = only(freedom > 0, scale / freedom, 0 if groups.valid is not None else np.nan)
+        x = x - spread(evaluate(Summary("mean", groups), x))
+    slopes = spread(scale) * x
+    if op.name == "var":
+        return slopes
+    return slopes + only(groups.spread(result._array == 0), x)._applying(cusp)
 
 
 def _piecewise_linear(op: Any, step: Step, grad: Tensor, saved: Sequence[Tensor]) -> Tensor:

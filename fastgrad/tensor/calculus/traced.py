@@ -28,7 +28,7 @@ def traced_walk(
     found, pending, queue = {}, {root: wrap(seed)}, [(-root.time, root)]
     while queue:
         node = heappop(queue)[1]
-        grad, op = pending.pop(node), node.op
+        grad, op = pending.pop(node).astype(node.dtype, copy=False), node.op
         if node in wanted:
             found[node] = grad
         if op is None:
@@ -44,7 +44,10 @@ def traced_walk(
             masks.note(parent, op, read, parent not in pending)
             if parent not in pending:
                 heappush(queue, (-parent.time, parent))
-            pending[parent] = pending[parent] + part if parent in pending else part
+            else:
+                wide = np.promote_types(part.dtype, np.float32)
+                part = pending[parent].astype(wide, copy=False) + part
+            pending[parent] = part
     return found
 
 

@@ -1,14 +1,13 @@
 """grad, jacobian and what is built on them."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from fastgrad.autograd.graph import Node, tick, walk
-from fastgrad.autograd.mode import mode, no_grad
+from fastgrad.autograd.mode import mode, no_grad, switched
 from fastgrad.backend import Array
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.choice import library
@@ -112,16 +111,6 @@ def _inner(a: Any, b: Any) -> Any:
     return (a * b).sum()
 
 
-@contextlib.contextmanager
-def _differentiating() -> Iterator[None]:
-    outer = mode.recording, mode.differentiating
-    mode.recording = mode.differentiating = True
-    try:
-        yield
-    finally:
-        mode.recording, mode.differentiating = outer
-
-
 class _Call:
     """One call of `f`, on tracked copies of the arguments `argnums`."""
 
@@ -134,7 +123,7 @@ class _Call:
             isinstance(x, Tensor) and x.requires_grad for x in tree_leaves((args, kwargs))
         )
         self._start = tick()
-        with _differentiating():
+        with switched(recording=True, differentiating=True):
             self._inputs = tuple(tree_map(_variable, args[i]) for i in chosen)
             # `f` may write to its arguments, which changes their history.
             self._nodes = {x: x._required_history() for x in tree_leaves(self._inputs)}
@@ -147,7 +136,7 @@ class _Call:
         """Return each input's gradient, given that of the `kept` entries of `value`."""
         found, wanted = {}, set(self._nodes.values())
         if value.requires_grad and self.gives_tensors and mode.recording:
-            with _differentiating():
+            with switched(recording=True, differentiating=True):
                 traced = traced_walk(*value._seeded(seed, kept), wanted, self._start)
                 found = {node: grad.copy() for node, grad in traced.items()}
         elif value.requires_grad:

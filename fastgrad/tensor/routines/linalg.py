@@ -173,12 +173,20 @@ def _vector_norm(x: Tensor, order: Any, axis: int, keepdims: bool) -> Tensor:
         return (size.max if order > 0 else size.min)(axis, keepdims=keepdims)
     if order in (0, 1, math.inf):  # The last is of no entries.
         return (size if order else where(x == 0, size, 1)).sum(axis, keepdims=keepdims)
-    terms = size**order
+    # Measured against the entry that dominates, no power overflows.
+    unit: Any = 1
+    if x.size:
+        unit = (size.max if order > 0 else size.min)(axis, keepdims=True).detach()
+        unit = where((unit > 0) & (unit < math.inf), unit, 1)
+    terms = (size / unit) ** order
     if order < 1:  # The cusp at zero is flat, as that of `abs` is.
         terms = where(x == 0, terms.detach(), terms)
-    total = terms.sum(axis, keepdims=keepdims)
+    total = terms.sum(axis, keepdims=True)
     root = total ** (1 / order)
-    return where(total == 0, root.detach(), root)
+    root = where(
+        total == 0, root.detach() if order < 0 else x.norm(axis, keepdims=True), root * unit
+    )
+    return root if keepdims else root.squeeze(axis).copy()
 
 
 def _matrix_norm(x: Tensor, order: Any) -> Tensor:

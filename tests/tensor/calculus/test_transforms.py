@@ -115,11 +115,10 @@ def test_second_derivatives_at_awkward_points(f, point, expected):
     "convert",
     [float, np.asarray, fg.tensor, fg.Tensor.item, fg.Tensor.tolist, lambda x: np.array([x, x])],
 )
-def test_converting_a_tracked_tensor_raises_inside_only(convert):
+def test_converting_a_tracked_tensor_raises_inside_even_if_explicit(convert):
     with pytest.raises(TypeError, match="lose its gradient"):
         fg.grad(lambda x: np.sum(convert(x)) + x)(1.0)
     assert fg.grad(lambda x: x * np.max(convert(x.detach())) if x else x)(3.0) == 3
-    assert np.max(convert(fg.tensor(3.0, requires_grad=True))) == 3
 
 
 @pytest.mark.parametrize("f", [lambda x: x, lambda x: None, lambda x: (x.sum(), 1)])
