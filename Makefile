@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # Without bytecode, each process that a test or a benchmark starts would parse fastgrad anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-examples test-reference test-cuda lint bench
+.PHONY: demo test test-examples test-reference test-cuda check-gpu lint bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,10 @@ test-reference: $(VENV)/has-test
 test-cuda: $(VENV)/has-test $(VENV)/has-cuda-toolchain
 	@command -v g++ >/dev/null || { echo "make test-cuda needs g++: please install it."; exit 1; }
 	FASTGRAD_BACKEND=cuda $(PYTEST) -m "not own_process"
+
+# On a GPU machine as it is: this installs nothing. PARTS="kernels suite" picks some.
+check-gpu:
+	$(PYTHON) -m tests.cuda.check_gpu $(PARTS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

@@ -52,7 +52,9 @@ class Node:
 
     def _strides_of(self, itemsize: int) -> Strides:
         own = self.dtype.itemsize
-        return self.strides if itemsize == own else tuple([s // own for s in self.strides])
+        return (
+            self.strides if itemsize == own else tuple([s // own * itemsize for s in self.strides])
+        )
 
     def zeros(self, dtype: DTypeLike | None = None) -> Array:
         """Return a gradient or a mask laid out like the tensor, so that its views apply to it."""

@@ -62,8 +62,10 @@ class Region(Op):
     def _window(self, array: Array, shape: Shape) -> Array:
         if array.itemsize == self.itemsize:
             return window(array, self.offset, shape, self.strides)
-        strides = tuple([stride // self.itemsize for stride in self.strides])
-        return window(array, self.offset // self.itemsize, shape, strides)
+        offset, *strides = (
+            n // self.itemsize * array.itemsize for n in (self.offset, *self.strides)
+        )
+        return window(array, offset, shape, tuple(strides))
 
     def forward(self, base: Array) -> Array:
         return self._window(base, self.shape)

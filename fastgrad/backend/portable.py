@@ -207,3 +207,9 @@ def cumprod(rows: Array) -> Array:
             return rows.cumprod(-1)
     scaled = imported("fastgrad.kernels.reference.rows").running_product(rows)
     return np.ldexp(*scaled).astype(rows.dtype, copy=False)
+
+
+@_in_place_of(np.sign)
+def sign(x: Array) -> Array:
+    """CuPy's takes booleans."""
+    return np.sign(*_promoted(np.sign, x))

@@ -2,6 +2,7 @@
 
 The kernels square in float64, which is enough for every narrower dtype. Where that has overflowed
 or underflowed, the entries are multiplied by a power of two, which is exact, and reduced again.
+Looking at a result would mean waiting for a device, so there the kernels rescale as they go.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastgrad.backend import Array, Statistic
+from fastgrad.backend.choice import on_device
 from fastgrad.backend.groups import Axes, Groups
 
 _STEP = 2.0**600  # Brings the square of any entry beyond _FAR, or within 1 / _FAR, into range.
@@ -29,8 +31,9 @@ class Rescaled(NamedTuple):
 def reduce_in_range(
     statistic: Statistic, groups: Groups, values: Array, fill: Any, ddof: float, count: bool
 ) -> Rescaled:
-    """Return `groups.reduce`. For the squares of float64, this waits for a device."""
+    """Return `groups.reduce`, right also where squares leave the range."""
     at_risk = statistic in ("norm", "std", "var") and values.dtype == np.float64
+    at_risk = at_risk and not on_device(values)
     result, counts = groups.reduce(statistic, values, fill, ddof, count or at_risk)
     scales = _scales(statistic, groups, values, result, counts > ddof) if at_risk else None
     if scales is not None:

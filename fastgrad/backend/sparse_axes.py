@@ -78,9 +78,12 @@ class ZeroFilledAxes(SparseAxes):
         if statistic == "mean":
             result = result * stored / total
         elif moment:
-            spread = self._stored().reduce("var", _wide(values)).values
-            result = stored * (spread + result**2 * absent / total) / (total - ddof)
-            result = np.sqrt(result) if statistic == "std" else result
+            spread = self._stored().reduce(statistic, _wide(values)).values
+            shift, share = result * np.sqrt(absent / total), stored / (total - ddof)
+            is_root = statistic == "std"
+            result = (
+                np.hypot(spread, shift) * np.sqrt(share) if is_root else (spread + shift**2) * share
+            )
         elif statistic == "logsumexp":
             result = np.logaddexp(result, np.log(absent))
         elif statistic in ("argmax", "argmin"):

@@ -27,3 +27,12 @@ def logistic(x: Array) -> Array:
     np.exp(out, out)
     out += 1
     return np.reciprocal(out, out)
+
+
+def log_odds(x: Array) -> Array:
+    """Return SciPy's `logit`. CuPy's rounds the odds, and near 1 that loses every digit."""
+    result = special("logit", x)
+    if not on_device(x):
+        return result
+    lead = 2 * x.astype(result.dtype) - 1
+    return np.where(np.abs(lead) < 0.5, 2 * np.arctanh(lead), result)

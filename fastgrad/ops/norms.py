@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import Array
+from fastgrad.backend.choice import on_device
 from fastgrad.backend.masks import any_along, stretched
 from fastgrad.backend.memory import Shape
 from fastgrad.backend.norms import Norm, standardize, standardize_gradient
@@ -49,7 +50,8 @@ class Standardize(Op):
         if x.dtype != np.float64 or not x.size:
             return None
         grows = not self.norm.epsilon
-        if not grows and reduce_all("sum_squares", x, tuple(range(x.ndim))) < _FAR**3:
+        looks = not (grows or on_device(x))  # A look would wait for a device.
+        if looks and reduce_all("sum_squares", x, tuple(range(x.ndim))) < _FAR**3:
             return None
         rows = x.reshape(self.as_rows(x.shape)) / 2  # A difference of halves cannot overflow.
         shifts = rows[..., :1] if self.norm.centred else np.zeros_like(rows[..., :1])

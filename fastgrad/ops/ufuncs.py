@@ -13,7 +13,7 @@ from fastgrad.backend.choice import library, library_of, on_device
 from fastgrad.backend.layers import rectified, saturating_gradient
 from fastgrad.backend.memory import Shape
 from fastgrad.backend.select import select
-from fastgrad.backend.special import logistic, special
+from fastgrad.backend.special import log_odds, logistic, special
 from fastgrad.ops.elementwise import Elementwise, Rule, common_mask
 
 
@@ -187,7 +187,7 @@ log = Elementwise(np.log, lambda g, x: g / x)
 log10 = Elementwise(np.log10, lambda g, x: g / x / _LN10)
 log1p = Elementwise(np.log1p, lambda g, x: g / (1 + x))
 log2 = Elementwise(np.log2, lambda g, x: g / x / _LN2)
-logit = _special("logit", "logit", lambda g, x: g / (x * (1 - x)))
+logit = Elementwise(log_odds, lambda g, x: g / (x * (1 - x)), name="logit")
 negative = Elementwise(np.negative, lambda g: -g)
 positive = Elementwise(np.positive, _same)
 rad2deg = Elementwise(np.rad2deg, lambda g: np.rad2deg(g))
@@ -197,7 +197,7 @@ relu.fresh = True
 rint = Elementwise(np.rint, _zero)
 rsqrt = Elementwise(lambda x: 1 / np.sqrt(x), lambda g, out: g * -0.5 * out**3, name="rsqrt")
 sigmoid = _Saturating(logistic, "sigmoid")
-sign = Elementwise(np.sign, _zero)
+sign = Elementwise(portable.sign, _zero)
 sin = Elementwise(np.sin, lambda g, x: g * np.cos(x))
 sinc = Elementwise(portable.sinc, lambda g, x, out: g * _sinc_slope(x, out))
 sinh = Elementwise(np.sinh, lambda g, x: g * np.cosh(x))

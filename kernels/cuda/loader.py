@@ -32,9 +32,12 @@ def c_type(array: Any) -> str:
 
 
 def specialised(template: str, array: Any) -> str:
-    """Fill in `{entry}`, the array's type, and `{real}`, the float in which to work on it."""
+    """Fill in `{entry}`, the array's type; `{real}`, the float in which to work on it; and
+    `{wide}`, whether its squares may leave the range of a double.
+    """
     entry = c_type(array)
-    return template.format(entry=entry, real="float" if entry in ("__half", "float") else "double")
+    real = "float" if entry in ("__half", "float") else "double"
+    return template.format(entry=entry, real=real, wide=str(entry == "double").lower())
 
 
 def options(folder: Path = FOLDER) -> tuple[str, ...]:

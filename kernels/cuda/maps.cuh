@@ -69,31 +69,36 @@ template <typename T> struct ExtremeGradient : MapOfValues<Extreme<T, true>> {
 // The rest work in double, as their reducers do: their factors can leave the range of float32.
 
 // Of var, or of its root.
-struct SpreadGradient : MapOfValues<Moments> {
-    double centre, to_mean, scale;
+template <bool WIDE> struct SpreadGradient : MapOfValues<InRange<Moments, WIDE>> {
+    double centre, to_mean, slope, scale;
     bool is_flat;
 
-    __device__ void prepare(const Moments& state, double grad, double ddof, bool root) {
+    __device__ void prepare(const InRange<Moments, WIDE>& state, double grad, double ddof,
+                            bool root) {
         double spread = state.spread(), divisor = state.count - ddof;
         centre = state.centre;
         to_mean = state.drift / state.count;
-        scale = grad / (root ? sqrt(spread) * sqrt(divisor) : divisor / 2);
+        scale = state.scale();
+        slope = grad / (root ? sqrt(spread) * sqrt(divisor) : divisor / 2 * scale);
         is_flat = root && spread == 0;
     }
     __device__ double operator()(double x, double, int) const {
-        return is_flat ? 0 : (x - centre - to_mean) * scale;
+        return is_flat ? 0 : ((WIDE ? x * scale : x) - centre - to_mean) * slope;
     }
 };
 
-struct NormGradient : MapOfValues<Squares> {
-    double scale;
+template <bool WIDE> struct NormGradient : MapOfValues<InRange<Squares, WIDE>> {
+    double slope, scale;
     bool is_flat;
 
-    __device__ void prepare(const Squares& state, double grad, double, int) {
-        scale = grad / sqrt(state.total.value());
+    __device__ void prepare(const InRange<Squares, WIDE>& state, double grad, double, int) {
+        scale = state.scale();
+        slope = grad / sqrt(state.total.value());
         is_flat = state.total.value() == 0;
     }
-    __device__ double operator()(double x, double, int) const { return is_flat ? 0 : x * scale; }
+    __device__ double operator()(double x, double, int) const {
+        return is_flat ? 0 : (WIDE ? x * scale : x) * slope;
+    }
 };
 
 struct ProductGradient : MapOfValues<Product> {

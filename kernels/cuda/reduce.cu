@@ -16,7 +16,7 @@ struct Output {
 template <typename Reducer>
 __device__ void write_result(const Reducer& state, Index slice, const Output& output) {
     bool is_filled = !(state.count > output.ddof);
-    Index bits = state.finish(output.ddof, output.variant).bits;
+    Index bits = Result(state.finish(output.ddof, output.variant)).bits;
     if (output.is_float32) {
         int narrow = __float_as_int(float(__longlong_as_double(bits)));
         static_cast<int*>(output.results)[slice] = is_filled ? int(output.fill) : narrow;

@@ -4,9 +4,9 @@ from ..interface import Array, Segments, Slices, Statistic
 from .transform import transform
 
 _MAPS: dict[Statistic, tuple[str, int]] = {
-    "var": ("SpreadGradient", 0),
-    "std": ("SpreadGradient", 1),
-    "norm": ("NormGradient", 0),
+    "var": ("SpreadGradient<{wide}>", 0),
+    "std": ("SpreadGradient<{wide}>", 1),
+    "norm": ("NormGradient<{wide}>", 0),
     "prod": ("ProductGradient", 0),
     "logsumexp": ("LogsumexpGradient<{real}>", 0),
     "max": ("ExtremeGradient<{entry}>", 0),

@@ -42,6 +42,10 @@ struct Compensated {
         add(other.total);
         error += other.error;
     }
+    __device__ void shrink_squares(double factor) {
+        total = total * factor * factor;
+        error = error * factor * factor;
+    }
     // An infinite total has a NaN for its error.
     __device__ double value() const { return error == error ? total + error : total; }
 };
@@ -78,10 +82,12 @@ template <bool SQUARED> struct PowerSum {
         count += other.count;
         total.merge(other.total);
     }
-    __device__ Result finish(double, bool variant) const {
+    __device__ double finish(double, bool variant) const {
         double sum = total.value();
         return !variant ? sum : SQUARED ? sqrt(sum) : sum / count;
     }
+
+    __device__ void shrink(double factor) { total.shrink_squares(factor); }
 };
 using Sum = PowerSum<false>;
 using Squares = PowerSum<true>;
@@ -112,9 +118,15 @@ struct Moments {
         }
     }
 
-    __device__ Result finish(double ddof, bool root) const {
+    __device__ double finish(double ddof, bool root) const {
         double variance = spread() / (count - ddof);
         return root ? sqrt(variance) : variance;
+    }
+
+    __device__ void shrink(double factor) {
+        centre *= factor;
+        drift *= factor;
+        squares.shrink_squares(factor);
     }
 
     // The sum of squared deviations from the mean.
@@ -131,6 +143,37 @@ struct Moments {
         centre = target;
         drift -= count * move;
         return -move * (before + drift);
+    }
+};
+
+// Squares or Moments of entries times a power of two, which keeps the squares of doubles in range.
+// It falls as larger entries come. Narrower entries need none.
+template <typename Inner, bool WIDE> struct InRange : Inner {
+    __device__ double scale() const { return 1; }
+};
+template <typename Inner> struct InRange<Inner, true> : Inner {
+    long long level = 0;
+
+    __device__ double scale() const { return level == 0 ? 0x1p600 : level == 1 ? 1 : 0x1p-600; }
+
+    template <typename Batch> __device__ void add(const Batch& batch, int variant) {
+        const double top = batch.map([](double x) { return fabs(x); }).largest();
+        raise_to((top >= 0x1p-300) + (top >= 0x1p300));
+        const double factor = scale();
+        Inner::add(batch.map([&](double x) { return x * factor; }), variant);
+    }
+    __device__ void merge(InRange other) {
+        raise_to(other.level);
+        other.raise_to(level);
+        Inner::merge(other);
+    }
+    __device__ double finish(double ddof, bool root) const {
+        const double back = level == 0 ? 0x1p-600 : level == 1 ? 1 : 0x1p600;
+        return Inner::finish(ddof, root) * back * (root ? 1 : back);
+    }
+
+    __device__ void raise_to(long long wanted) {
+        for (; level < wanted; ++level) Inner::shrink(0x1p-600);
     }
 };
 
@@ -223,6 +266,7 @@ template <typename Real> struct Exponentials {
 // Whether a reducer needs more registers than the others.
 template <typename Reducer> constexpr bool IS_BULKY = false;
 template <> constexpr bool IS_BULKY<Exponentials<double>> = true;
+template <typename Inner> constexpr bool IS_BULKY<InRange<Inner, true>> = true;
 
 // A product in parts, so that no order of the factors overflows and any one can be taken out again.
 // Zeros and infinities give the fraction only their sign, and a NaN counts as one of each.

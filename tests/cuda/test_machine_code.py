@@ -28,6 +28,7 @@ pytestmark = on_cuda
 SOURCES = sorted(path.name for path in cuda.loader.FOLDER.glob("*.cu"))
 WITHOUT_PACKS = re.compile(
     r"""finish | gather< | expand<  # They read a few states or offsets.
+    | add_noise<float  # A thread's entries come in pairs.
     | convolve_vectors<  # Each output's terms start one entry further on.
     | \w+<GatheringWalk | move_rows<(?!uint4)  # Each entry has a row of its own.
     | \w+<SliceWalk<(\w*\ ?(char|short)|__half),\ true  # Four slices of these are under 16 bytes.
@@ -69,7 +70,7 @@ def call_products_and_conversions():
 
 def call_layers(x):
     for name in typing.get_args(layers.Activation):
-        layers.activate(name, x, layers.activate(name, x))
+        layers.activate(name, x, x if name in ("sigmoid", "tanh") else layers.activate(name, x))
     norm = norms.Norm(1, 0.0, True), (1,)
     norms.standardize_gradient(
         *norm, norms.standardize(*norm, x, 1, 0), 1, layers.dropout(x, 0, 0.5)
@@ -91,7 +92,7 @@ def launches():
         for dtype in ("f4", "f8"):
             call_layers(put(np.zeros((1, 1, 1), dtype)))
             outer(*[put(np.zeros((1, 1, 1), dtype))] * 2)
-            cuda.add_noise(put(np.zeros(1, dtype)), interface.Stream(0, 0, 0), 1.0, 1.0)
+            cuda.add_noise(put(np.zeros(1, dtype)), interface.Stream((0,) * 8), 1.0, 1.0)
         for dtypes, (sweep, _) in itertools.product(DTYPES, SWEEPS.values()):
             param, grad = (put(np.zeros((1, 1), dtype)) for dtype in dtypes)
             job = interface.Job(param, [], put([1.0]), grad.strides)

@@ -7,6 +7,8 @@ import weakref
 import numpy as np
 import pytest
 
+from tests.edges import assert_agree, edge_operands
+
 from . import real
 from .standin import allowed, cupy, device_answers, ufuncs
 from .standin.modules import MODULES
@@ -239,3 +241,21 @@ def test_device_answers_agrees_with_cupy():
         except real_cupy.cuda.runtime.CUDARuntimeError:
             count = 0
     assert device_answers() == (count > 0)
+
+
+@pytest.mark.skipif(not device_answers(), reason="CuPy computes only on a device")
+@pytest.mark.parametrize("dtype", ["i8", "f4", "f8"])
+@pytest.mark.parametrize("name", sorted(set(allowed.UFUNCS) - {"matmul", "frexp", "ldexp"}))
+def test_ufuncs_give_cupys_values(name, dtype):
+    ours = getattr(cupy, name)
+    operands = [x[abs(x) < 64] if dtype == "i8" else x for x in edge_operands(dtype)]
+    operands = [x.ravel() for x in np.meshgrid(*operands * ours.nin)]
+    if dtype == "i8" and name in ("power", "reciprocal", "left_shift", "right_shift"):
+        operands = [x[operands[-1] > 0] for x in operands]
+    try:
+        expected = ours(*map(cupy.array, operands)).get()
+    except TypeError:
+        return  # To refuse more than CuPy does is safe.
+    with real.active() as real_cupy:
+        found = getattr(real_cupy, name)(*map(real_cupy.asarray, operands)).get()
+    assert_agree(found, expected)

@@ -1,6 +1,6 @@
 """A training step only queues work: the host never waits for the device."""
 
-from tests.support import run_python
+from tests.support import run_python, start_python
 
 # Only the stand-in can see waits, so this runs on it even where a device answers.
 STEPS = """
@@ -54,3 +54,46 @@ MASKED_STEPS = """
 
 def test_masked_and_sparse_reductions_never_wait_for_the_host():
     assert run_python(MASKED_STEPS, FASTGRAD_BACKEND="cuda") == "[] [] True"
+
+
+COUNTED = """
+    from tests.cuda import standin
+    standin.install()
+    import cupy, numpy as np, fastgrad as fg
+
+    table, b, rows = cupy.zeros((50, 8), "f4"), cupy.ones(1, "f4"), cupy.arange(5)
+    grad, x, y = cupy.ones((50, 8), "f4"), fg.ones((64, 40), "f4"), fg.zeros(64, int)
+    model = fg.nn.Sequential(fg.nn.Linear(40, 50), fg.nn.ReLU(), fg.nn.Linear(50, 3))
+    optimizer = fg.optim.WNGrad(model.parameters())
+
+    def mlp():
+        fg.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for step in (
+        lambda: fg.optim.wngrad(table, b, grad, -0.1),
+        lambda: fg.optim.sparse_wngrad(table, b, rows, grad[:5], -0.1),
+        mlp,
+    ):
+        step()
+        with standin.recorded("launch") as launches, standin.recorded("transfer") as transfers:
+            step()
+        print(len(launches), len(transfers))
+"""
+
+
+def test_a_step_launches_little():
+    assert run_python(COUNTED, FASTGRAD_BACKEND="cuda").splitlines() == ["2 0", "0 0", "0 0"]
+
+
+def test_a_fault_that_is_first_reported_at_exit_fails_the_process():
+    code = """
+        from tests.support import start_backend
+        start_backend()
+        import cupy, fastgrad as fg
+        fg.optim.wngrad(cupy.zeros(3), cupy.full(1, -1.0), cupy.ones(3), 0.1)
+    """
+    process = start_python(code, FASTGRAD_BACKEND="cuda")
+    assert "seq_b" in process.communicate()[1]
+    assert process.returncode == 120

@@ -45,8 +45,19 @@ def test_processes_that_start_cold_together_leave_a_cache_that_serves(checkout, 
 def test_damage_and_edits_to_any_kernel_file_cause_a_recompile(checkout):
     first = run_python(SUMS, checkout, AXES="1")
     (entry,) = checkout.rglob("*.nbc")
-    entry.write_bytes(entry.read_bytes()[:100])
-    assert run_python(SUMS, checkout, AXES="1") == first
+    whole = entry.read_bytes()
+    at = whole.index(b"\x7fELF") + 500  # In the machine code.
+    for damaged in (
+        whole[:100],
+        whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :],
+        whole[:at] + bytes(4096) + whole[at + 4096 :],
+    ):
+        entry.write_bytes(damaged)
+        assert run_python(SUMS, checkout, AXES="1") == first
+    for shared in ("interface/update.py", "job_table.py"):
+        with open(checkout / "kernels" / shared, "a") as source:
+            source.write("EDITED = 1\n")
+        assert run_python(SUMS, checkout, AXES="1") == first
     source = checkout / "kernels/cpu/blocks.py"
     source.write_text(source.read_text().replace("= operator.add", "= operator.sub"))
     assert run_python(SUMS, checkout, AXES="1") != first

@@ -21,12 +21,16 @@ def _others(x):
     return np.where(np.eye(len(x), dtype=bool), 1, x).prod(1)
 
 
+def _softmax(x):
+    return np.exp(x - x.max()) / np.exp(x - x.max()).sum()
+
+
 FORMULAS = {
     "var": lambda g, x, n: g * 2 * (x - x.mean()) / n if np.isfinite(x).all() else np.nan,
     "std": lambda g, x, n: g * (x - x.mean()) / np.sqrt(x.var() * len(x) * n) if np.ptp(x) else 0,
     "norm": lambda g, x, n: g * x / np.linalg.norm(x) if x.any() else 0,
     "prod": lambda g, x, n: g * _others(x),
-    "logsumexp": lambda g, x, n: g * np.exp(x - x.max()) / np.exp(x - x.max()).sum(),
+    "logsumexp": lambda g, x, n: np.where(x == -np.inf, 0, g * _softmax(x)),
     "max": lambda g, x, n: _shared(g, x, x.max()),
     "min": lambda g, x, n: _shared(g, x, x.min()),
 }

@@ -108,6 +108,7 @@ MOVERS = [
     numpy_row("tile: new axes", lambda x: np.tile(x, (BATCH, 1, 2)), VECTOR),
     *each("flipud fliplr"),
     numpy_row("real", lambda x: np.real(x[::-1])),
+    numpy_row("imag", lambda x: np.imag(x) + x),
     numpy_row("broadcast_arrays", lambda x, y: np.stack(np.broadcast_arrays(x, y)), MATRIX, VECTOR),
     numpy_row("meshgrid", lambda x, y: np.stack(np.meshgrid(x, y), -1), VECTOR, (BATCH,)),
     numpy_row("delete", lambda x: np.delete(x, [0, -2])),

@@ -118,7 +118,7 @@ def test_questions_are_answered_for_tracked_tensors():
         lambda x: x[1:].searchsorted([1, 2], "right"),
         lambda x: np.digitize(x, [2]),
         lambda x: np.isin(x, [1]),
-        lambda x: np.lexsort([x, -x]),
+        lambda x: np.lexsort((x, -x)),
         lambda x: np.linalg.matrix_rank(np.outer(x, x)),
         lambda x: x.itemsize,
     ],

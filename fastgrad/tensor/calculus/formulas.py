@@ -179,7 +179,8 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
     slopes = spread(scale) * x
     if op.name == "var":
         return slopes
-    return slopes + only(groups.spread(result._array == 0), x)._applying(cusp)
+    varies = op.counts > (op.name == "std")  # One entry's deviation stays 0.
+    return slopes + only(groups.spread((result._array == 0) & varies), x)._applying(cusp)
 
 
 def _piecewise_linear(op: Any, step: Step, grad: Tensor, saved: Sequence[Tensor]) -> Tensor:

@@ -9,9 +9,9 @@ import ctypes
 from .. import real
 from .array import Hazard
 from .modules import MODULES, cupy, cupyx
-from .stream import host_waits
+from .stream import host_waits, recorded
 
-__all__ = ["Hazard", "cupy", "cupyx", "device_answers", "host_waits", "install"]
+__all__ = ["Hazard", "cupy", "cupyx", "device_answers", "host_waits", "install", "recorded"]
 
 
 def install() -> None:

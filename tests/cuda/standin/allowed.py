@@ -1,6 +1,7 @@
 """The names that the stand-in offers. To offer another that CuPy has, add it to a row.
 
-Each runs as NumPy's function of that name, unless `departures.py` defines it.
+Each runs as NumPy's function of that name, unless `departures.py` or `numerics.py` defines it.
+Read CuPy's source before adding one: some are left out because their values are not NumPy's.
 """
 
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ FUNCTIONS = _rows(
     (Rule(), "ascontiguousarray atleast_1d atleast_2d broadcast_arrays broadcast_to diagonal"),
     (Rule(), "array_split expand_dims flip matrix_transpose moveaxis ravel reshape split squeeze"),
     (Rule(), "swapaxes transpose diag diff pad repeat roll tile tril triu"),
-    (Rule(), "angle around clip copyto isclose round take where"),
+    (Rule(), "clip copyto isclose round take where"),
     (Rule(), "all amax amin any argmax argmin count_nonzero max min nansum prod sum trace"),
     (Rule(), "argsort cumprod cumsum quantile sort"),
     (Rule(warns=True), "mean median nanmean std var"),
@@ -40,13 +41,11 @@ FUNCTIONS = _rows(
     (Rule(arrays=2), "convolve put_along_axis"),
     (Rule(waits=True), "argwhere bincount flatnonzero nonzero unique"),
     (Rule(arrays=0, on_host=True), "asnumpy can_cast ndim result_type shape size"),
-    (Rule(arrays=2, on_host=True), "may_share_memory"),
-    (Rule(arrays=2, on_host=True, waits=True), "shares_memory"),
 )
 
 METHODS = _rows(
     (Rule(), "diagonal flatten ravel reshape squeeze swapaxes transpose view"),
-    (Rule(), "clip conj fill repeat round set take"),
+    (Rule(), "clip conj fill repeat set take"),
     (Rule(), "all any argmax argmin argsort cumprod cumsum max min prod sum trace"),
     (Rule(warns=True), "mean std var"),
     (Rule(keeps_order=True), "astype copy"),
@@ -62,12 +61,12 @@ LINALG = _rows(
 
 UFUNCS = _names("""
     abs absolute arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil conj conjugate cos cosh
-    deg2rad exp exp2 expm1 fabs fix floor frexp i0 invert isfinite isinf isnan log log10 log1p log2
-    logical_not modf negative positive rad2deg reciprocal rint sign signbit sin sinc sinh sqrt
+    deg2rad exp exp2 expm1 fabs floor frexp i0 invert isfinite isinf isnan log log10 log1p log2
+    logical_not modf negative positive rad2deg reciprocal rint sign signbit sin sinh sqrt
     square tan tanh trunc
-    add arctan2 bitwise_and bitwise_or bitwise_xor copysign divide divmod equal floor_divide fmax
+    add arctan2 bitwise_and bitwise_or bitwise_xor copysign divide equal floor_divide fmax
     fmin fmod greater greater_equal heaviside hypot ldexp left_shift less less_equal logaddexp
-    logaddexp2 logical_and logical_or logical_xor matmul maximum minimum mod multiply nextafter
+    logical_and logical_or logical_xor matmul maximum minimum multiply nextafter
     not_equal power remainder right_shift subtract true_divide
 """)
 
@@ -77,8 +76,6 @@ SPECIAL_UFUNCS = _names("digamma erf erfc erfinv expit gammaln i0 i1 logit psi x
 # The dtypes of target that `ufunc.at` takes.
 SCATTER_DTYPES = {
     "add": _names("int32 int64 uint32 uint64 float16 float32 float64"),
-    "maximum": _names("int32 int64 uint32 uint64 float32 float64"),
-    "minimum": _names("int32 int64 uint32 uint64 float32 float64"),
 }
 
 # CuPy's very own objects are NumPy's.

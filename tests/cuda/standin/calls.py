@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import real
-from . import stream
+from . import allowed, stream
 from .allowed import Rule
 from .array import adopt, check_writable, ndarray
 
@@ -68,7 +68,15 @@ def run(path: str, function: Callable, rule: Rule, args: tuple, kwargs: dict):
                 result = function(*args, **kwargs)
         else:
             result = function(*args, **kwargs)
-    return result if rule.on_host else adopt(result, operands, rule.keeps_order)
+    if rule.on_host:
+        return result
+    result = adopt(result, operands, rule.keeps_order)
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    is_view = any(getattr(first, "data", None) and first.data.mem is x.data.mem for x in operands)
+    is_ufunc = path.rpartition(".")[2] in allowed.UFUNCS
+    if "empty" not in path and (is_ufunc or out is not None or not is_view):
+        stream.note("launch", path)
+    return result
 
 
 def on_device_arrays(function: Callable) -> Callable:

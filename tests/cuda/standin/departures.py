@@ -6,8 +6,8 @@ Unless marked `on_device_arrays`, each receives NumPy arrays in place of device 
 import numpy as np
 import scipy.special
 
-from . import stream, transfers
-from .array import check_apart, check_writable, ndarray, poison
+from . import numerics, stream, transfers
+from .array import Hazard, check_apart, check_writable, ndarray, poison
 from .calls import SCALARS, on_device_arrays, unsupported
 from .indexing import check_scatter, in_range
 
@@ -45,6 +45,8 @@ def where(condition, *choices):
 
 def clip(a, a_min, a_max, out=None):
     _require("clip", (a_min, a_max), (np.ndarray, type(None), *SCALARS))
+    if any(np.any(bound != bound) for bound in (a_min, a_max)):
+        raise Hazard("CuPy's clip ignores a bound that is NaN")
     return np.clip(a, a_min, a_max, out=out)
 
 
@@ -63,7 +65,7 @@ def fill(self, value):
     if np.ndim(value):
         raise ValueError("a non-scalar array cannot be used for fill")
     check_writable(self)
-    self.fill(value)
+    self.fill(value or type(value)(0))  # Zeros are set byte by byte, which loses the sign.
 
 
 def einsum(subscripts, *operands, dtype=None, optimize=False):
@@ -84,12 +86,12 @@ def _check_sort_kind(kind) -> None:
 
 def sort(a, axis=-1, kind=None):
     _check_sort_kind(kind)
-    return np.sort(a, axis, kind="stable")
+    return numerics.FUNCTIONS["sort"](a, axis, kind="stable")
 
 
 def argsort(a, axis=-1, kind=None):
     _check_sort_kind(kind)
-    return np.argsort(a, axis, kind="stable")
+    return numerics.FUNCTIONS["argsort"](a, axis, kind="stable")
 
 
 def take(a, indices, axis=None, out=None):
@@ -138,6 +140,7 @@ def as_strided(x, shape=None, strides=None):
 
 
 FUNCTIONS = {
+    **numerics.FUNCTIONS,
     "argsort": argsort,
     "array": transfers.array,
     "array_equal": array_equal,
@@ -167,6 +170,7 @@ FUNCTIONS = {
 METHODS = {
     "argsort": argsort,
     "astype": astype,
+    "cumprod": numerics.FUNCTIONS["cumprod"],
     "fill": fill,
     "get": transfers.get,
     "repeat": repeat,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .. import real
-from . import allowed, departures
+from . import allowed, departures, numerics
 from .array import ndarray
 from .calls import offer, offers_array
 from .ufuncs import SPECIAL_UFUNCS, UFUNCS
@@ -13,7 +13,7 @@ FUNCTIONS = {
     for name, rule in allowed.FUNCTIONS.items()
 }
 LINALG = {
-    name: offer(f"cupy.linalg.{name}", getattr(np.linalg, name), rule)
+    name: offer(f"cupy.linalg.{name}", numerics.in_float64(getattr(np.linalg, name)), rule)
     for name, rule in allowed.LINALG.items()
 }
 

@@ -43,6 +43,7 @@ def in_range(gather, *args, **kwargs):
 def get_item(array: ndarray, key) -> ndarray:
     key, has_arrays = _host_key(key)
     if has_arrays:
+        stream.note("launch", "indexing")
         return to_device(in_range(array._host.__getitem__, key))
     return adopt(array._host[key], [array])
 
@@ -60,6 +61,7 @@ def host_value(value):
 def set_item(array: ndarray, key, value) -> None:
     key, has_arrays = _host_key(key)
     value = host_value(value)
+    stream.note("launch", "assignment")
     if has_arrays:
         check_scatter(array._host, key, value)
     else:
@@ -85,11 +87,10 @@ def scatter(ufunc: np.ufunc, array: ndarray, key, value) -> None:
     value = host_value(value)
     check_writable(array._host)
     _check_not_read_while_written(array._host, value)
+    stream.note("launch", "at")
     with np.errstate(all="ignore"):
         value = np.asarray(value).astype(array.dtype)
         if has_arrays:
-            # CuPy's atomic maximum and minimum skip a NaN.
-            ufunc = {np.maximum: np.fmax, np.minimum: np.fmin}.get(ufunc, ufunc)
             in_range(ufunc.at, array._host, key, value)
         else:
             ufunc(array._host[key], value, out=array._host[key])

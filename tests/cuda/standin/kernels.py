@@ -3,6 +3,7 @@
 import functools
 
 from ..emulator import DevicePointer, Kernel, LaunchError
+from . import stream
 from .array import MemoryPointer, ndarray
 
 
@@ -36,6 +37,7 @@ class RawKernel:
         return Kernel(self.code, self.name, self.options)
 
     def __call__(self, grid, block, args) -> None:
+        stream.note("launch", self.name)
         self._kernel.launch(grid, block, [_for_emulator(argument) for argument in args])
 
 

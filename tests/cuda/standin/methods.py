@@ -21,7 +21,7 @@ _ARITHMETIC = {
     "lshift": "left_shift",
     "rshift": "right_shift",
 }
-_NEVER_IN_PLACE = {"matmul": "matmul", "divmod": "divmod"}
+_NEVER_IN_PLACE = {"matmul": "matmul"}
 _COMPARISONS = {
     "eq": "equal",
     "ne": "not_equal",

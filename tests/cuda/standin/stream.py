@@ -1,6 +1,7 @@
-"""The device, its one stream, and the record of the host's waits for it."""
+"""The device, its one stream, and the record of what is asked of it."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ import numpy as np
 
 MULTIPROCESSORS = 2  # few, so that grids sized by it stay quick to emulate
 
-_recorders: dict[int, list[str]] = {}
+_recorders: dict[int, tuple[str, list[str]]] = {}
 _downloads_in_flight: list[tuple[np.ndarray, np.ndarray]] = []
 
 
@@ -17,19 +18,30 @@ class CUDARuntimeError(RuntimeError):
 
 
 @contextlib.contextmanager
-def host_waits() -> Iterator[list[str]]:
-    """Yield a list that gains the name of each call that makes the host wait for the device."""
-    waits: list[str] = []
-    _recorders[id(waits)] = waits
+def recorded(kind: str) -> Iterator[list[str]]:
+    """Yield a list that gains the name of each "wait", "launch" or "transfer".
+
+    One of CuPy's functions counts as one launch, though some make several.
+    """
+    names: list[str] = []
+    _recorders[id(names)] = kind, names
     try:
-        yield waits
+        yield names
     finally:
-        del _recorders[id(waits)]
+        del _recorders[id(names)]
+
+
+host_waits = functools.partial(recorded, "wait")
+
+
+def note(kind: str, name: str) -> None:
+    for wanted, names in _recorders.values():
+        if wanted == kind:
+            names.append(name)
 
 
 def wait(reason: str) -> None:
-    for waits in _recorders.values():
-        waits.append(reason)
+    note("wait", reason)
     _finish_downloads()
 
 

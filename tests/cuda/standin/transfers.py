@@ -6,7 +6,7 @@ import numpy as np
 
 from ..emulator import Allocation
 from . import stream as device
-from .array import adopt, ndarray, poison, to_device
+from .array import Hazard, adopt, ndarray, poison, to_device
 from .calls import offered_array, on_device_arrays, unwrap
 
 _DLPACK_CUDA = (2, 0)
@@ -55,9 +55,16 @@ def array(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, *, blocki
             operands: list[ndarray] = []
             values = unwrap("cupy.array", obj, operands)
             values = np.array(values, dtype, copy=copy, order=order, ndmin=ndmin)
+            if values is not operands[0]._host:
+                device.note("launch", "array")
             return adopt(values, operands, keep_order=True)
         if copy is False:
             raise ValueError("Unable to avoid copy while creating an array as requested.")
+        if _is_pinned(obj) and not blocking:
+            raise Hazard("CuPy reads pinned memory later, by when it may have changed")
+        if np.ndim(obj) == 0 and np.asarray(obj).dtype.kind == "f":
+            obj = np.asarray(obj) + 0  # A scalar goes by `fill`, which loses the sign of a zero.
+        device.note("transfer" if np.ndim(obj) else "launch", "upload")
         if order in (None, "K", "A"):
             order = "F" if isinstance(obj, np.ndarray) and obj.flags.fnc else "C"
         uploaded = to_device(np.array(obj, dtype, order=order, ndmin=ndmin), keep_order=True)
@@ -92,6 +99,7 @@ def get(self, stream=None, order="C", out=None, blocking=True) -> np.ndarray:
     if out is None:
         out = np.empty_like(self._host, order=order)
     _check_alike(self, out)
+    device.note("transfer", "get")
     if not out.flags.forc:
         raise RuntimeError("`out` must be contiguous")
     if blocking or not _is_pinned(out):  # a copy to pageable memory always blocks
@@ -108,6 +116,7 @@ def set_(self, arr, stream=None) -> None:
     _check_alike(self, arr)
     if not self._host.flags.forc:
         raise RuntimeError("Cannot set to non-contiguous array")
+    device.note("transfer", "set")
     self._host[...] = arr
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.special
 
 from .. import real
-from . import allowed
+from . import allowed, numerics
 from .allowed import Rule
 from .array import check_writable, ndarray
 from .calls import SCALARS, check_signature, offered_array, run, unsupported
@@ -30,6 +30,8 @@ class ufunc:
         for operand in args:
             if not isinstance(operand, (ndarray, *SCALARS)):
                 raise unsupported(self._path, operand)
+            if type(operand) is int and not -(2**63) <= operand < 2**64:
+                raise OverflowError("Python int too large to convert to C long")
         for out in args[self.nin :]:
             check_writable(out._host)
         return run(self._path, self._function, Rule(), args, kwargs)
@@ -76,15 +78,6 @@ def _with_cupys_dtypes(path: str, function, nin: int):
     return compute
 
 
-def _power(base, exponent, *args, **kwargs):
-    """An integer's negative power, which NumPy refuses, is rounded toward zero."""
-    dtype = np.result_type(base, exponent)
-    if dtype.kind == "i" and (negative := np.less(exponent, 0)).any():
-        base = np.where(negative & ~np.isin(base, (1, -1)), 0, np.asarray(base, dtype))
-        exponent = np.where(negative, 2 - np.asarray(exponent, dtype) % 2, exponent)
-    return np.power(base, exponent, *args, **kwargs)
-
-
 def _make(path: str, function) -> ufunc:
     nin = getattr(function, "nin", 1)
     if path.startswith("cupyx") or not isinstance(function, np.ufunc):
@@ -93,9 +86,11 @@ def _make(path: str, function) -> ufunc:
 
 
 UFUNCS = {
-    name: _make(f"cupy.{name}", np.trunc if name == "fix" else getattr(np, name))
+    name: ufunc(f"cupy.{name}", numerics.UFUNCS[name], 2)
+    if name in numerics.UFUNCS
+    else _make(f"cupy.{name}", getattr(np, name))
     for name in allowed.UFUNCS
-} | {"power": ufunc("cupy.power", _power, 2)}
+}
 SPECIAL_UFUNCS = {
     name: _make(f"cupyx.scipy.special.{name}", getattr(scipy.special, name))
     for name in allowed.SPECIAL_UFUNCS

@@ -1,0 +1,40 @@
+"""What a released fastgrad saved still resumes."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastgrad as fg
+from tests.checkpoint import released
+from tests.support import assert_close
+
+
+@pytest.fixture(scope="module")
+def state():
+    return fg.load(Path(__file__).with_name("release-96e02b5.safetensors"))
+
+
+@pytest.mark.parametrize("run", released.RUNS)
+def test_a_run_goes_on_as_it_would_have(state, run):
+    (model, optimizer), saved = released.build(run), state[run]
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    for own, stored in zip(
+        optimizer.state_dict()["state"], saved["optimizer"]["state"], strict=True
+    ):
+        np.testing.assert_equal({name: own[name] for name in stored}, stored)
+    for name, tensor in released.train(model, optimizer).items():
+        tolerance = 16 * np.finfo(tensor.dtype).eps
+        assert_close(tensor, saved["three steps on"][name], tolerance, tolerance)
+
+
+def test_a_private_run_keeps_what_it_has_spent(state):
+    (model, private), saved = released.build_private(), state["private"]
+    model.load_state_dict(saved["model"])
+    private.load_state_dict(saved["optimizer"])
+    assert (private.steps, private.epsilon(1e-5)) == (3, pytest.approx(saved["epsilon"]))
+    for rows in private.batches(1):
+        private.step(lambda rows: model(released.X[rows])[:, 0] ** 2, rows)
+    assert private.steps == 5
+    assert private.epsilon(1e-5) > saved["epsilon"]

@@ -1,0 +1,192 @@
+"""What a private step sees to by itself."""
+
+import functools
+import threading
+
+import numpy as np
+import pytest
+
+import fastgrad as fg
+from benchmarks.allocation import peak_bytes
+from fastgrad import nn
+from fastgrad.nn.functional import cross_entropy
+from fastgrad.privacy import PrivateOptimizer
+from tests.privacy.test_optimizer import X, losses_of, make, train, values
+from tests.support import assert_close, assert_equal
+
+ROWS = np.arange(11)
+
+
+@pytest.mark.parametrize("micro_batch", [1, 4, 11, 50])
+def test_micro_batches_give_the_same_step(micro_batch):
+    (whole, v), (pieces, w), sizes = make(seed=1), make(seed=1), []
+
+    def loss_fn(rows):
+        sizes.append(len(rows))
+        return losses_of(w)(rows)
+
+    expected = whole.step(losses_of(v), ROWS)
+    losses = pieces.step(loss_fn, ROWS, micro_batch=micro_batch)
+    assert (losses.requires_grad, pieces.steps, max(sizes)) == (False, 1, min(micro_batch, 11))
+    assert_close(losses, expected)
+    assert_close(values(w), values(v))
+
+
+def test_memory_follows_the_micro_batch(rng):
+    x, peaks = rng.normal(size=(1024, 500)), []
+    for rows in (128, 128, 1024):  # The first compiles.
+        private, w = make([500], assume_independent=True)
+        step = functools.partial(private.step, micro_batch=64)
+        peaks.append(peak_bytes(lambda: step(lambda r: np.tanh(x[r] * w).sum(1), range(rows))))  # noqa: B023
+    assert peaks[2] < 1.5 * peaks[1]
+
+
+MIXING = {
+    "in-batch negatives": lambda x, w: cross_entropy(
+        (x * w + x) @ (x[:, ::-1] * w + 1).T, np.arange(len(x)), reduction="none"
+    ),
+    "a batch mean": lambda x, w: (x - x.mean(0)) @ w,
+    "a batch maximum": lambda x, w: (x / abs(x).max() @ w - 1) ** 2,
+    "a division by its size": lambda x, w: (x @ w - 1) ** 2 / len(x),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("size", [2, 300])
+@pytest.mark.parametrize("losses", MIXING.values(), ids=MIXING)
+def test_rows_that_depend_on_each_other_are_refused(rng, losses, size, dtype):
+    (private, w), x = make(dtype=dtype), rng.normal(size=(size, 5)).astype(dtype)
+    x[0] *= 0.5
+    with pytest.raises(RuntimeError, match="mixes samples"):
+        private.step(lambda rows: losses(x[rows], w), range(size))
+    assert (private.steps, values(w).any()) == (0, False)
+    trusting, w = make(dtype=dtype, assume_independent=True)
+    trusting.step(lambda rows: losses(x[rows], w), range(size))
+    assert trusting.steps == 1
+
+
+def test_new_code_is_tested_however_it_is_reached():
+    private, w = make()
+
+    def calling(inner):
+        return lambda rows: inner(rows)
+
+    for wrap in (calling, functools.partial):
+        private.step(wrap(losses_of(w)), ROWS)
+        with pytest.raises(RuntimeError, match="mixes samples"):
+            private.step(wrap(lambda rows: X[rows] @ w / len(rows)), ROWS)
+
+
+def test_it_tests_now_and_then_and_cheaply():
+    (private, w), calls, mixes = make(lr=0.01), [], False
+
+    def loss_fn(rows):
+        calls.append(len(rows))
+        return losses_of(w)(rows) / (len(rows) if mixes else 1)
+
+    private.step(loss_fn, [0])
+    assert calls == [1]
+    for _ in range(999):
+        private.step(loss_fn, ROWS)
+    assert 1000 < len(calls) < 1020
+    mixes = True
+    with pytest.raises(RuntimeError, match="mixes samples"):  # noqa: PT012
+        for _ in range(400):
+            private.step(loss_fn, ROWS)
+
+
+def test_dropout_and_padding_raise_no_alarm_and_the_test_draws_nothing(rng):
+    texts = [rng.integers(1, 20, n) for n in rng.integers(1, 30, 11)]
+
+    def run(**settings):
+        fg.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(20, 8), nn.Dropout(0.5), nn.Linear(8, 1), nn.Tanh())
+
+        def loss_fn(rows):
+            longest = max(len(texts[row]) for row in rows)
+            ids = np.array([np.pad(texts[row], (0, longest - len(texts[row]))) for row in rows])
+            return (model(ids)[..., 0] * (ids > 0)).sum(1)
+
+        optimizer = fg.optim.SGD(model.parameters(), lr=0.1)
+        private = PrivateOptimizer(optimizer, 1.0, 1.0, 4, 11, seed=0, **settings)
+        return [private.step(loss_fn, ROWS).tolist() for _ in range(12)]
+
+    assert run() == run(assume_independent=True)
+
+
+def test_rounding_raises_no_alarm_when_a_small_residual_is_left(rng):
+    x = rng.normal(100, size=(30, 50)).astype(np.float32)
+    private, w = make([50], np.float32)
+    w.data = np.full(50, 3)
+    y = (x @ values(w) + rng.normal(size=30)).astype(np.float32)
+    private.step(lambda rows: (x[rows] @ w - y[rows]) ** 2, range(30))
+    assert private.steps == 1
+
+
+def by_data(buffer, x):
+    buffer.data += x.mean()
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+@pytest.mark.parametrize(
+    "move", [None, by_data, lambda buffer, x: buffer.detach()[:1].fill(x.mean())]
+)
+def test_buffers_that_would_move_are_refused_before_they_do(move, trusted):
+    norm, x = nn.InstanceNorm1d(1, track_running_stats=True), np.float32([[[1234, 1236]]])
+    (private, w), norm.training = make([2], assume_independent=trusted), move is None
+
+    def loss_fn(rows):
+        if move:
+            move(norm.running_mean, x)
+        return norm(x[rows])[:, 0] @ w
+
+    with pytest.raises(RuntimeError, match="would change a buffer"):
+        private.step(loss_fn, [0])
+    assert_equal(norm.running_mean, [0])
+    norm.train()(x)
+    assert_close(norm.running_mean, [123.5])
+
+
+def test_steps_from_several_threads_are_all_counted():
+    private, w = make(lr=0.01)
+
+    def run():
+        for _ in range(200):
+            private.step(lambda rows: X[rows] @ (w * w), [0, 1])
+
+    threads = [threading.Thread(target=run) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert private.steps == 400
+
+
+def test_loading_never_lowers_what_has_been_spent():
+    (private, _), (other, _) = make(seed=1), make(noise_multiplier=2)
+    train(private, 0.2), train(other, 0.1)
+    early = private.state_dict()
+    batches = train(private, 0.3)[0]
+    private.load_state_dict(early)
+    assert private.steps == 5
+    assert train(private, 0.3)[0] != batches
+    private.load_state_dict(other.state_dict())
+    history = private.state_dict()["history"]
+    assert {phase["noise_multiplier"]: phase["steps"] for phase in history} == {4: 8, 2: 1}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"noise_multiplier": 2},
+        {"max_norm": 1},
+        {"batch_size": 5},
+        {"dataset_size": 41},
+        {"lr": 0.5},
+    ],
+)
+def test_steps_with_other_settings_have_other_noise(change):
+    (first, v), (second, w) = make([4000], seed=1), make([4000], seed=1, **change)
+    for private in (first, second):
+        private.step(fg.zeros, [])
+    assert abs(np.corrcoef(values(v), values(w))[0, 1]) < 0.06
