@@ -21,11 +21,11 @@ def _stepping(optimizer: object, params: list) -> Step:
     return step
 
 
-def _ours(grads: np.ndarray) -> Step:
+def _ours(grads: np.ndarray, check_finite: bool) -> Step:
     params = [fg.tensor(np.zeros_like(grad), requires_grad=True) for grad in grads]
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad
-    return _stepping(fg.optim.Adam(params, LR), params)
+    return _stepping(fg.optim.Adam(params, LR, check_finite=check_finite), params)
 
 
 def _pytorch(torch: object, grads: np.ndarray, **form: bool) -> Step:
@@ -59,9 +59,9 @@ def _jax(jax: object, grads: np.ndarray) -> Step:
     return step
 
 
-def _row(workload: str, count: int, size: int) -> str:
+def _rows(workload: str, count: int, size: int) -> Iterator[str]:
     grads = np.random.default_rng(0).standard_normal((count, size), np.float32)
-    steps = {"fastgrad": _ours(grads)}
+    steps = {"fastgrad": _ours(grads, True), "unchecked": _ours(grads, False)}
     if torch := peer("torch"):
         steps["PyTorch fused"] = _pytorch(torch, grads, fused=True)
         steps["PyTorch foreach"] = _pytorch(torch, grads, foreach=True)
@@ -71,13 +71,16 @@ def _row(workload: str, count: int, size: int) -> str:
     expected = -2 * LR * grads / (np.abs(grads) + EPS)
     for name, step in steps.items():
         step()
-        found = np.stack([np.asarray(param) for param in step()])
+        with fg.no_grad():
+            found = np.stack([np.asarray(param) for param in step()])
         np.testing.assert_allclose(found, expected, 1e-4, err_msg=name)
     workload = allocated(workload, steps["fastgrad"], grads.nbytes)
     times = race(steps)
-    return row(workload, times.pop("fastgrad"), times, 1)
+    checked, unchecked = times.pop("fastgrad"), times.pop("unchecked")
+    yield row(workload, checked, times, 1)
+    yield row("the same, with `check_finite=False`", unchecked, times, 1)
 
 
 def rows() -> Iterator[str]:
-    yield _row("Adam, 2²⁵ elements", 1, 2**25)
-    yield _row("Adam, 200 tensors of 1,024", 200, 1024)
+    yield from _rows("Adam, 2²⁵ elements", 1, 2**25)
+    yield from _rows("Adam, 200 tensors of 1,024", 200, 1024)

@@ -23,8 +23,6 @@ Edge: TypeAlias = tuple[int, "Node", Sequence[Saved]]
 
 tick = itertools.count().__next__
 
-_HALF = np.dtype(np.float16)
-
 
 class Node:
     """How a tensor's values came to be. A leaf has no operation, and a freed node no edges.
@@ -162,7 +160,7 @@ def walk(
                 masks.note(parent, op, read, total is None)
             if total is None:
                 heappush(queue, (-parent.time, parent))
-            if isinstance(part, Patch) or (total is not None and parent.dtype is _HALF):
+            if isinstance(part, Patch) or (total is not None and parent.dtype.itemsize == 2):
                 pending[parent] = parent.plus(total, part)
                 continue
             if part.shape != shape or part.dtype is not parent.dtype:

@@ -71,8 +71,8 @@ cusp = Elementwise(np.zeros_like, lambda g: _only(g != 0, g * math.nan), name="a
 """The slope of a norm at its zero: 0 by choice, and with no derivative."""
 
 
-def _direction(part: Array, length: Array) -> Array:
-    return np.where(length == 0, cusp(part), part / length)
+def _along_length(g: Array, part: Array, length: Array) -> Array:
+    return np.where(length == 0, cusp(part), g * (part / length))
 
 
 def _power(x: Array, y: Array) -> Array:
@@ -222,8 +222,8 @@ arctan2 = Elementwise(
 )
 hypot = Elementwise(
     np.hypot,
-    lambda g, x, out: g * _direction(x, out),
-    lambda g, y, out: g * _direction(y, out),
+    lambda g, x, out: _along_length(g, x, out),
+    lambda g, y, out: _along_length(g, y, out),
 )
 logaddexp = Elementwise(
     np.logaddexp, lambda g, x, y: _log_share(g, x, y), lambda g, x, y: _log_share(g, y, x)

@@ -22,7 +22,7 @@ from fastgrad.backend.segments import Segments
 from fastgrad.backend.select import select
 from fastgrad.ops.base import RowPatch
 from fastgrad.tensor.dispatch import borrowed, broadcasts, dress, is_sparse, wrap, zero_filled
-from fastgrad.tensor.sparse.lookup import at
+from fastgrad.tensor.sparse.lookup import at, left_out_zeros
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> None:
     """Run a pass from `root`, and only then change any `.grad`."""
     require_outside_grad("backward")
+    if left_out_zeros(root) and not is_sparse(grad):  # The seed is for those too.
+        root = root.copy()
     seed, known = library().ones((), root.dtype), None
     if grad is not None:
         given = borrowed(grad)

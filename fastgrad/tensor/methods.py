@@ -15,9 +15,18 @@ from fastgrad.backend.axes import named_axis
 from fastgrad.backend.gate import is_matrix
 from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
+from fastgrad.ops.elementwise import where as choose
 from fastgrad.tensor import elementwise, indexing, products, reductions, shapes
-from fastgrad.tensor.creation import asarray
-from fastgrad.tensor.dispatch import apply, borrowed, with_gaps, wrap, zero_filled
+from fastgrad.tensor.dispatch import (
+    apply,
+    borrowed,
+    broadcasts,
+    dress,
+    evaluate,
+    plain,
+    with_gaps,
+    zero_filled,
+)
 from fastgrad.tensor.routines import picking, repeating
 from fastgrad.tensor.sparse.lookup import at
 from fastgrad.tensor.spellings import Spellings
@@ -180,19 +189,21 @@ class Methods(Spellings):
 
     def masked_fill(self: Any, mask: Any, value: Any) -> Tensor:
         """Return a copy with `value` where `mask` holds. Hidden entries stay hidden."""
-        return self.copy().masked_fill_(mask, value)  # type: ignore[no-any-return]
-
-    def masked_fill_(self: Any, mask: Any, value: Any) -> Tensor:
-        """Assign `value` where `mask` holds and is valid, and return this tensor."""
         mask = borrowed(with_gaps(mask))
         if mask.dtype != np.bool_:
             raise TypeError(f"mask must be boolean, but is {mask.dtype}.")
-        if self._pattern is not None and self._valid is not None:
-            listed = at(mask, self._pattern)
-            self.values().masked_fill_(wrap(zero_filled(listed)._array), value)
-            return self  # type: ignore[no-any-return]
-        value = asarray(value, self.dtype)
-        return deliver(elementwise.where(zero_filled(mask.to_dense()), value, self), self)
+        if not broadcasts(mask.shape, self.shape):
+            raise ValueError(f"A mask of shape {mask.shape} does not fit {self.shape}.")
+        value, pattern = plain(value, "masked_fill").astype(self.dtype), self._pattern
+        if self._valid is None:  # Absent zeros may be filled too, so the result is dense.
+            return elementwise.where(zero_filled(mask.to_dense()), value, self.to_dense())
+        mask, value = (x.to_dense() if pattern is None else at(x, pattern) for x in (mask, value))
+        filled = evaluate(choose, zero_filled(mask)._array, value, self)
+        return dress(filled, self._valid, pattern, self.layout)
+
+    def masked_fill_(self: Any, mask: Any, value: Any) -> Tensor:
+        """Write `masked_fill` to this tensor, and return it."""
+        return deliver(self.masked_fill(mask, value), self)
 
     def expand_as(self, other: Any) -> Tensor:
         """Return the read-only view that is stretched to the shape of `other`."""

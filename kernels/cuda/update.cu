@@ -200,7 +200,8 @@ __global__ void __launch_bounds__(BLOCK, 2)
     using T = Computed<P>;
     using Rule = RuleOf<T>;
     // Registers let few threads run at once, so each keeps two 16-byte loads of an array in flight.
-    constexpr int WIDTH = 2 * PACK_WIDTH<T>;
+    // Three moments, a remainder and a wider gradient leave room for only one.
+    constexpr int WIDTH = (Rule::WRITTEN > 3 && sizeof(P) < sizeof(G) ? 1 : 2) * PACK_WIDTH<T>;
     // In shared memory, the job costs no registers.
     __shared__ Job job;
     if (threadIdx.x < sizeof(Job) / sizeof(Index)) {

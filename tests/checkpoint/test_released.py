@@ -25,7 +25,7 @@ def test_a_run_goes_on_as_it_would_have(state, run):
     ):
         np.testing.assert_equal({name: own[name] for name in stored}, stored)
     for name, tensor in released.train(model, optimizer).items():
-        tolerance = 16 * np.finfo(tensor.dtype).eps
+        tolerance = 16 * np.finfo(run.split()[1]).eps
         assert_close(tensor, saved["three steps on"][name], tolerance, tolerance)
 
 

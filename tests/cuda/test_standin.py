@@ -29,14 +29,18 @@ def evaluate(code: str, xp=cupy):
     "code",
     [
         *("np.exp(x)", "2 - x", "np.float32(2) * x", "np.float32(0.5) < x", "-x // 0.3", "~i"),
-        *("x @ x.T", "x**i", "np.add(x, 1, dtype=np.float64)", "np.divmod(x, 0.3)[1]"),
+        *("x @ x.T", "x**i", "np.add(x, 1, dtype=np.float64)"),
         *("np.sqrt(x, out=x); x", "np.sqrt(x, x); x", "x += x[::-1]; x", "x[0] *= 2; x"),
-        *("np.sinc(x)", "np.i0(x)", "np.angle(x)", "np.round(x, 1)", "np.nan_to_num(x / 0)"),
+        *("np.i0(x)", "np.round(x)", "np.nan_to_num(x / 0)"),
         *("special.erf(x)", "special.digamma(x)", "special.xlogy(x, x)", "special.i0(x)"),
         *("np.where(x > 0.4, x, 0)", "np.clip(x, 0.3, None)", "x.clip(max=0.5)"),
         *("np.concatenate([x, x], axis=1)", "np.stack((i, i), 1)", "xp.array([i, i])"),
         *("np.einsum('ij,kj->ik', x, x)", "np.einsum('ij->ji', x)[0] = 7; x", "np.dot(x, i)"),
-        *("np.tensordot(x, x, (0, 0))", "np.linalg.norm(x, axis=1)", "np.add.reduce(x)"),
+        *(
+            "np.tensordot(x, x, (0, 0))",
+            "np.linalg.norm(x.astype(float), axis=1)",
+            "np.add.reduce(x)",
+        ),
         *("x.sum()", "np.mean(x, axis=0, keepdims=True)", "x.var(1, ddof=1)", "np.max(x)"),
         *("np.argmin(x, 1)", "np.count_nonzero(i)", "np.cumsum(x, 1)", "np.sort(x)"),
         *("np.argsort(i)", "np.searchsorted(np.sort(i), i)", "np.median(x, 1)"),
@@ -81,7 +85,11 @@ def test_results_are_numpys_but_stay_on_the_device(code):
         "cupyx.scipy.special.polygamma(i[0], x).dtype == np.float64",
         "np.maximum.at(x, i, np.nan); not np.isnan(x.get()).any()",
         "(xp.arange(-2, 3) ** xp.asarray([-1, -3, -1, -2, 2])).tolist() == [0, -1, 0, 1, 4]",
-        "np.result_type(x, 1.0) == np.float32 and np.may_share_memory(x, x[0]) is True",
+        "np.result_type(x, 1.0) == np.float32",
+        "(xp.full(1, 1e9, 'f4') % 7).item() == 64 and (xp.ones(1) // 0.1).item() == 10",
+        "np.fmod(xp.full(1, 2**53 + 1), 2).item() == 0",
+        "np.isnan(np.convolve(xp.array([np.nan, 1, 1, 1]), xp.ones(2))).all()",
+        "not np.signbit(xp.asarray(-0.0))",
     ],
 )
 def test_where_cupy_departs_from_numpy(claim):
@@ -150,7 +158,17 @@ def test_what_cupy_would_get_wrong_in_silence(code, message):
         evaluate(f"{code}; None")
 
 
-@pytest.mark.parametrize("code", ["np.add.reduceat(x, i)", "np.kron(x, x)", "xp.random"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "np.add.reduceat(x, i)",
+        "np.kron(x, x)",
+        "xp.random",
+        "np.sinc(x)",
+        "np.angle(x)",
+        "np.may_share_memory(x, x)",
+    ],
+)
 def test_a_name_that_only_the_stand_in_lacks_says_so(code):
     with pytest.raises((AssertionError, AttributeError), match=r"allowed\.py"):
         evaluate(code)
@@ -171,7 +189,7 @@ def test_a_name_that_only_the_stand_in_lacks_says_so(code):
                     "np.where(x > 0)",
                     "np.unique(i)",
                 ),
-                *("np.bincount(i)", "np.repeat(i, i)", "np.shares_memory(x, x.T)"),
+                *("np.bincount(i)", "np.repeat(i, i)"),
                 *("xp.cuda.Device().synchronize()", "xp.cuda.get_current_stream().synchronize()"),
                 *("xp.cuda.Event().synchronize()", "x.get(out=host.copy(), blocking=False)"),
                 "x.get(out=cupyx.empty_pinned((2, 3), 'f4'))",
@@ -181,7 +199,7 @@ def test_a_name_that_only_the_stand_in_lacks_says_so(code):
             (code, 0)
             for code in (
                 *("np.where(x > 0, x, 0).sum() * x[i]", "x.set(host)", "np.repeat(i, 2)"),
-                *("np.may_share_memory(x, x.T)", "xp.asnumpy(host)", "xp.cuda.Event().done"),
+                *("xp.asnumpy(host)", "xp.cuda.Event().done"),
                 "x.get(out=cupyx.empty_pinned((2, 3), 'f4'), blocking=False)",
             )
         ],

@@ -139,7 +139,7 @@ def test_views_match(code):
         *("np.asarray(a)", "[1, 2][a[0, 0, 0]]", "np.add(a, a, where=True)", "np.insert(a, 0, 1)"),
         *("np.add(a, a, order='C')", "np.maximum.reduce(a)", "np.reshape(a, shape=(24,))"),
         *("np.clip(a, min=0)", "a.astype('f4', casting='unsafe')", "a.fill(a)"),
-        *("np.may_share_memory(a, np.ones(1))", "a.set(np.ones((2, 3, 4), 'f4'))"),
+        *("a.set(np.ones((2, 3, 4), 'f4'))"),
         "xp.ndarray((3,), strides=(-8,))",
     ],
 )

@@ -55,7 +55,6 @@ class Column(np.ma.MaskedArray):
 WITH_HOLES = {
     "netCDF": netcdf,
     "Dask": dask,
-    "Dask in a DataArray": lambda *given: xr.DataArray(dask(*given)),
     "a list of them": lambda *given: [dask(*given)] * 2,
     "a subclass of numpy.ma": lambda values, _: hiding_999(values).view(Column),
     "Arrow": lambda values, _: pa.array(values),

@@ -206,7 +206,7 @@ def test_but_not_where_that_length_cannot_move(rng):
 @pytest.mark.parametrize("layout", ["to_sparse", "to_sparse_csr"])
 def test_tracked_zeros_that_a_sparse_layout_left_out(layout, columns):
     w, other = fg.tensor([[0.0, 2.0] * columns], requires_grad=True), np.ones((2 * columns, 1))
-    for use in (lambda s: s @ other, fg.sum, lambda s: (s * 2).T.to_dense(), lambda s: s + w):
+    for use in (lambda s: s @ other, fg.sum, lambda s: (s * 2).T.to_dense(), lambda s: s):
         with pytest.raises(RuntimeError, match="sparse_mask"):
             use(getattr(w, layout)()).backward()
     sparse = getattr(w, layout)()

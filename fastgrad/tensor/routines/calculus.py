@@ -117,7 +117,7 @@ def trapezoid(
 ) -> Tensor:
     """Return the integral along `axis` by the trapezoid rule, over points `x` or steps `dx`."""
     axis = named_axis(axis, dim, -1)
-    y = plain(sole(y), "trapezoid")
+    y = plain(sole(y) if x is None and not np.ndim(dx) else y, "trapezoid")
     own = normalize_axis_index(axis, y.ndim)
     if x is not None:
         x = plain(x, "trapezoid")

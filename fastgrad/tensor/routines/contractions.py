@@ -48,12 +48,12 @@ def inner(a: Any, b: Any, /) -> Tensor:
 
 def vdot(a: Any, b: Any, /) -> Tensor:
     """Return the dot product of both, flattened."""
-    return ravel(a) @ ravel(b)
+    return ravel(owned(a)) @ ravel(owned(b))
 
 
 def outer(a: Any, b: Any, out: Any = None) -> Tensor:
     """Return the matrix of all products of an entry of `a` and one of `b`."""
-    return deliver(ravel(a).reshape(-1, 1) * ravel(b), out)
+    return deliver(ravel(owned(a)).reshape(-1, 1) * ravel(owned(b)), out)
 
 
 def kron(a: Any, b: Any) -> Tensor:

@@ -70,7 +70,7 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
 
 def solve(a: Any, b: Any) -> Tensor:
     """Return the x with `a @ x == b`, where `b` is one vector, or matrices."""
-    a, b = _square(a, "solve"), _operand(b, "solve")
+    a, b = _square(owned(a), "solve"), _operand(b, "solve")
     if not b.ndim or b.shape[-2:][0] != a.shape[-1]:
         raise ValueError(
             f"For matrices of shape {a.shape}, b must be a vector of length {a.shape[-1]} or "
@@ -91,7 +91,7 @@ def solve_triangular(
     """
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f'trans must be 0 or "N", or else 1 or "T", got {trans!r}.')
-    a, skipped = _square(a, "solve_triangular"), int(unit_diagonal)
+    a, skipped = _square(owned(a), "solve_triangular"), int(unit_diagonal)
     a = tril(a, -skipped) if lower else triu(a, skipped)
     if unit_diagonal:
         a = a + wrap(library().eye(a.shape[-1], dtype=a.dtype))

@@ -109,14 +109,19 @@ def sparse_mask(tensor: Tensor, mask: Tensor) -> Tensor:
     return looked_up(tensor, mask._pattern, mask.layout)
 
 
+def left_out_zeros(tensor: Tensor) -> bool:
+    """Return whether this is what `to_sparse` made of a tensor with tracked zeros."""
+    return _origin(tensor) is not None
+
+
 def _stored(tensor: Tensor) -> Tensor:
     """Return an operand for a caller that takes care of the zeros that `to_sparse` left out."""
-    return tensor if _origin(tensor) is None else view_through(tensor, None)
+    return view_through(tensor, None) if left_out_zeros(tensor) else tensor
 
 
 def as_operand(tensor: Tensor, node: Node | None) -> Node | None:
     """Return the history through which an operation reads a sparse tensor, zeros and all."""
-    if node is None or _origin(tensor) is None:
+    if node is None or not left_out_zeros(tensor):
         return node
     return Node(tensor, tensor._array, ZerosLeftOut(), [(0, node, ())])
 

@@ -76,6 +76,7 @@ SPECIAL_UFUNCS = _names("digamma erf erfc erfinv expit gammaln i0 i1 logit psi x
 # The dtypes of target that `ufunc.at` takes.
 SCATTER_DTYPES = {
     "add": _names("int32 int64 uint32 uint64 float16 float32 float64"),
+    "maximum": _names("int32 int64 uint32 uint64 float32"),  # CuPy rounds float64 to float32.
 }
 
 # CuPy's very own objects are NumPy's.

@@ -91,6 +91,7 @@ def scatter(ufunc: np.ufunc, array: ndarray, key, value) -> None:
     with np.errstate(all="ignore"):
         value = np.asarray(value).astype(array.dtype)
         if has_arrays:
+            ufunc = np.fmax if ufunc is np.maximum else ufunc  # CuPy's atomic one skips a NaN.
             in_range(ufunc.at, array._host, key, value)
         else:
             ufunc(array._host[key], value, out=array._host[key])

@@ -51,8 +51,9 @@ def _of_both_signs(x, y, *_, **__):
     return {np.result_type(x).kind, np.result_type(y).kind} == {"i", "u"}
 
 
-def _from_float16_infinity(x, y, *_, **__):
-    return np.result_type(x, y) == np.float16 and np.isinf(x)
+def _nextafter(x, y):
+    result = np.nextafter(x, y)
+    return np.where(np.isinf(x), np.nan, result) if result.dtype == np.float16 else result
 
 
 def _one_float16_result(a, b, **_):
@@ -88,7 +89,7 @@ UFUNCS = {
     "logical_and": _refusing(np.logical_and, _of_both_signs, "mistakes signed beside unsigned"),
     "logical_xor": _refusing(np.logical_xor, _of_both_signs, "mistakes signed beside unsigned"),
     "matmul": _refusing(np.matmul, _one_float16_result, "rounds each term to float16"),
-    "nextafter": _refusing(np.nextafter, _from_float16_infinity, "gives NaN"),
+    "nextafter": _nextafter,
     "power": _power,
 }
 
