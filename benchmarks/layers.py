@@ -66,6 +66,7 @@ LAYERS = [
     ("group norm of 32⁴", lambda nn: nn.GroupNorm(8, 32), IMAGES, False),
     ("layer norm, 2,048 x 512", lambda nn: nn.LayerNorm(512), TOKENS, False),
     ("relu, 2,048 x 512", lambda nn: nn.ReLU(), TOKENS, False),
+    ("tanh, 2,048 x 512", lambda nn: nn.Tanh(), TOKENS, False),
     ("gelu, 2,048 x 512", lambda nn: nn.GELU(), TOKENS, False),
     ("dropout, 2,048 x 512", lambda nn: nn.Dropout(0.1), TOKENS, False),
     ("cross-entropy, 2,048 x 1,000", lambda nn: nn.Sequential(), (2048, 1000), True),
