@@ -52,6 +52,13 @@ def plain_adam(xp: Any, param: Any, mean: Any, square: Any, step: Any, grad: Any
     return (param,)
 
 
+def plain_convolve(xp: Any, signal: Any, taps: Any) -> tuple[Any]:
+    if xp.__name__ == "torch":
+        with xp.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return (xp.nn.functional.conv1d(signal[None], taps.flip(0)[None, None])[0],)
+    return (xp.convolve(signal, taps, "valid"),)
+
+
 def our_adam(param: Any, *arrays: Any) -> tuple[Any]:
     fg.optim.adam_step(param, *arrays, -LR)
     return (param,)
@@ -90,6 +97,15 @@ def workloads(shrink: int) -> Iterator[Workload]:
         count * (3 * 4 * 64 + 8),
         lambda *arrays: fg.optim.sparse_wngrad(*arrays, LR),
         plain_sparse_wngrad,
+    )
+
+    length = cut(2**22, 2)
+    yield Workload(
+        f"convolve, {length} by 15",
+        (random(length), random(15)),
+        2 * 4 * length,
+        lambda signal, taps: (fg.convolve(signal, taps, "valid").data,),
+        plain_convolve,
     )
 
     batch, outputs, inputs = cut(256), cut(512), cut(784)

@@ -29,6 +29,7 @@ def test_the_table_has_a_row_for_each_workload(capsys):
         "wngrad, 3355",
         "Adam, 3355",
         "sparse_wngrad, 163 rows of 104 x 64",
+        "convolve, 419 by 15",
         "outer, 2 x 5 x 7",
     ]
     assert {len(row) for row in rows} == {len(header)}
