@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -16,6 +16,7 @@ class _Mode(threading.local):
         self.recording = True
         self.differentiating = False  # Inside a function that `grad` was given.
         self.private = False  # Inside the loss function of a private step.
+        self.lent: list[tuple[Any, Any]] = []  # What it took of a model's `data`, and the copy.
         self.drops_out = True  # Off while losses are compared.
         self.outer: list[bool] = []  # What `recording` was before each open `no_grad`.
 
@@ -24,7 +25,7 @@ mode = _Mode()
 
 
 @contextlib.contextmanager
-def switched(**settings: bool) -> Iterator[None]:
+def switched(**settings: Any) -> Iterator[None]:
     """Change some of this thread's modes for a while."""
     before = {name: getattr(mode, name) for name in settings}
     vars(mode).update(settings)

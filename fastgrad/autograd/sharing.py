@@ -13,7 +13,8 @@ import numpy as np
 
 from fastgrad.autograd.storage import Storage
 from fastgrad.backend import Array, lock
-from fastgrad.backend.memory import is_same_view, span_of
+from fastgrad.backend.arrays import is_writable
+from fastgrad.backend.memory import address, is_same_view, span_of, window
 
 _TOO_LARGE_TO_COPY = 1 << 20
 
@@ -94,7 +95,10 @@ def borrowed_from(source: Any, array: Array, storage: Storage) -> Array:
         first: Array = storage.memory
         if storage.lockable and storage.lockable[-1] is source and is_same_view(first, array):
             return first.view()  # Taken before any lock.
-        if first is array and (owners := _owners(source)):
+        if (held := storage.locked()) and held.arrays and not is_writable(array):
+            if array.dtype == first.dtype:  # It is read-only just for being taken meanwhile.
+                array = window(first, address(array) - address(first), array.shape, array.strides)
+        elif first is array and (owners := _owners(source)):
             storage.lockable = owners
             return array
         return exposed(array, storage)

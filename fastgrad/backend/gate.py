@@ -4,6 +4,7 @@ What an array means beyond its values (a mask, units, named axes, a gradient) is
 refused, never stripped. No library is imported here: one that is not loaded has made no array.
 """
 
+import itertools
 import sys
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastgrad.backend import Array
-from fastgrad.backend.choice import on_device
+from fastgrad.backend.choice import library_of, on_device
 
 Mask: TypeAlias = NDArray[np.bool_] | None
 
@@ -62,6 +63,23 @@ def sole(data: Any) -> Any:
     return data.data if _has_named_axes(data) else data
 
 
+def unnamed(data: Any) -> Any:
+    """Return what a DataArray with no axes holds, which may be a tensor; else `data`."""
+    return data.data if _has_named_axes(data) and not data.ndim else data
+
+
+def require_one_order(*arrays: Any) -> None:
+    """Refuse to pair pandas objects by position, where pandas would pair them otherwise."""
+    labelled = [x for x in arrays if _is(x, "pandas", "DataFrame", "Series")]
+    for a, b in itertools.combinations(labelled, 2):
+        for own, other in zip(a.axes[::-1], b.axes[::-1], strict=False):
+            if len(own) == len(other) and not own.equals(other) and own.isin(other).all():
+                raise ValueError(
+                    "These pandas objects have the same labels in different orders. Line them up "
+                    "with a.align(b), or pass their to_numpy() to pair them by position."
+                )
+
+
 def lined_up(data: Any, mask: Any) -> tuple[Any, Any]:
     """Return an array and its mask. Two DataArrays are matched by name, and lose their names."""
     if _is(data, "xarray", "DataArray") and _is(mask, "xarray", "DataArray"):
@@ -69,6 +87,7 @@ def lined_up(data: Any, mask: Any) -> tuple[Any, Any]:
             raise ValueError(f"The mask has axes that the data lacks: {sorted(map(str, extra))}.")
         sys.modules["xarray"].align(data, mask, join="exact", copy=False)
         mask = mask.variable.set_dims(dict(data.sizes)).data
+    require_one_order(data, mask)
     return sole(data), mask
 
 
@@ -80,15 +99,15 @@ def detached(data: Any) -> Any:
 def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
     """Return the plain values of anything, and its mask, True where valid, if it has one.
 
-    With `nan`, what a pandas table lacks is NaN instead, unless floats would round the rest.
-    Numbers, lists of them and sparse arrays come back as they are.
+    With `nan`, what a pandas table of numbers lacks is NaN instead, unless floats would round the
+    rest. Numbers, lists of them and sparse arrays come back as they are.
     """
     if type(data) in _PLAIN or on_device(data) or is_scipy_sparse(data):
         return data, None
     if isinstance(data, list | tuple):
         return _from_list(data, nan)
-    if _has_named_axes(data) and not data.ndim:
-        return split_mask(data.data)
+    if (inner := unnamed(data)) is not data:
+        return split_mask(inner)
     if _is(data, "dask.array", "Array"):
         return split_mask(data.compute())
     if _is_pandas(data):
@@ -162,6 +181,8 @@ def _from_list(items: Any, nan: bool) -> tuple[Any, Mask]:
         return items, None
     parts = [split_mask(item, nan=nan) for item in items]
     if all(valid is None for _, valid in parts):
+        if device := next((library_of(x) for x, _ in parts if on_device(x)), None):
+            return np.stack([device.asarray(values) for values, _ in parts]), None
         return [values for values, _ in parts], None
     return _joined(parts, 0)
 
@@ -176,14 +197,17 @@ def _joined(parts: list[tuple[Any, Mask]], axis: int) -> tuple[NDArray[Any], Mas
 
 def _from_arrow(column: Any) -> tuple[NDArray[Any], Mask]:
     """Take a column of PyArrow's or polars's, in its own dtype."""
+    if inner := getattr(getattr(column, "dtype", None), "shape", ()):  # polars's Array.
+        values, known = _from_arrow(column.reshape((-1,)))
+        return values.reshape(-1, *inner), None if known is None else known.reshape(-1, *inner)
     valid = ~np.asarray(column.is_null())
     if valid.all():
         return np.asarray(column), None
     present = np.asarray(column.filter(valid))
     untyped = present.dtype == object and not present.size
-    values = np.zeros((len(valid), *present.shape[1:]), float if untyped else present.dtype)
+    values = np.zeros(len(valid), float if untyped else present.dtype)
     values[valid] = present
-    return values, np.broadcast_to(valid, values.shape[::-1]).T
+    return values, valid
 
 
 def _from_pandas(table: Any, nan: bool) -> tuple[NDArray[Any], Mask]:
@@ -202,7 +226,7 @@ def _from_pandas(table: Any, nan: bool) -> tuple[NDArray[Any], Mask]:
     if common.kind == "f":
         return np.asarray(table.to_numpy(common, na_value=np.nan)), None if nan else valid
     values = np.asarray(table.to_numpy(common, na_value=common.type(0)))
-    if nan and -(2**53) <= int(values.min()) <= int(values.max()) <= 2**53:
+    if nan and common.kind != "b" and -(2**53) <= int(values.min()) <= int(values.max()) <= 2**53:
         return np.where(valid, values, np.nan), None
     return values, valid
 

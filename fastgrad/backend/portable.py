@@ -103,8 +103,9 @@ def angle(x: Array) -> Array:
 
 @_in_place_of(np.i0)
 def i0(x: Array) -> Array:
-    """CuPy's takes small integers to a narrow float."""
-    return np.i0(_as_float(x))
+    """CuPy's takes small integers to a narrow float, and gives no NaN for an infinity."""
+    x = _as_float(x)
+    return np.i0(x) + (x - x)
 
 
 @_in_place_of(np.logaddexp2)

@@ -6,7 +6,6 @@ import string
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.choice import on_device
 from fastgrad.backend.masks import any_along, any_to
 from fastgrad.backend.memory import Shape, compact, may_overlap
 from fastgrad.backend.owners import Owners, fold
@@ -232,7 +231,7 @@ def _aligned(x: Array, labels: str, wanted: str) -> Array:
 
 
 def _contract(terms: list[str], result: str, operands: tuple[Array, ...]) -> Array:
-    if on_device(operands[0]) and np.result_type(*operands) == np.float16:  # CuPy rounds each step.
+    if np.result_type(*operands) == np.float16:  # Or each partial sum would be rounded.
         wide = tuple(operand.astype(np.float32) for operand in operands)
         return _contract(terms, result, wide).astype(np.float16)
     lengths = {

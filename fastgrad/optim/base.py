@@ -30,6 +30,7 @@ class Optimizer:
     """
 
     _recipe: ClassVar[Callable[..., Recipe]]
+    check_finite = True
 
     def __init__(self, params: Iterable[Any], *, check_finite: bool, **defaults: Any) -> None:
         if isinstance(params, Mapping) or _is_one_param(params):

@@ -9,33 +9,34 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastgrad.autograd.mode import switched
+from fastgrad.autograd.mode import mode, require_outside_private_step, switched
+from fastgrad.backend import cached_property
 from fastgrad.backend.arrays import to_host
 from fastgrad.backend.rescaling import norms
-from fastgrad.per_sample.grads import per_sample_grads
+from fastgrad.nn.module import Module
+from fastgrad.per_sample.grads import PerSampleGrads, per_sample_grads
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import zero_filled
 
 LossFunction: TypeAlias = Callable[[Any], Tensor]
 
-_MOST_ROWS = 32
 _EARLY_TESTS, _INTERVAL = (10, 100), 400  # In steps. Zero weights can hide mixing at first.
 
 
-def as_rows(rows: Any) -> Any:
-    """Return a batch in a form that slices and arrays of positions can index."""
-    if isinstance(rows, Tensor):
-        return rows
-    array = np.asarray(rows)
-    if not array.ndim:
-        raise TypeError(f"rows must list the rows of a batch, but is a {type(rows).__name__}.")
-    return array
+def picked(rows: Any, places: Sequence[int]) -> Any:
+    """Return some of a batch's rows by position, in the container that it has."""
+    if isinstance(rows, list | tuple):
+        return [rows[place] for place in places]
+    rows = np.asarray(rows) if isinstance(rows, range) else getattr(rows, "iloc", rows)
+    return rows[np.fromiter(places, np.int64)]
 
 
 def losses_of(loss_fn: LossFunction, rows: Any) -> Tensor:
     """Return `loss_fn(rows)`, which may change nothing that a model keeps."""
-    with switched(private=True):
+    with switched(private=True, lent=[]):
         losses = loss_fn(rows)
+        if any(((own != copy) & ((own == own) | (copy == copy))).any() for own, copy in mode.lent):
+            require_outside_private_step()
     if not isinstance(losses, Tensor) or losses.shape != (len(rows),):
         got = f"shape {losses.shape}" if isinstance(losses, Tensor) else type(losses).__name__
         raise ValueError(
@@ -55,8 +56,12 @@ class _Run:
     def __init__(self, loss_fn: LossFunction, rows: Any, params: list[Tensor]) -> None:
         with switched(drops_out=False):
             losses = losses_of(loss_fn, rows)
-        self.grads = per_sample_grads(losses, params)
+        self._graph = losses, params
         self.losses = to_host(zero_filled(losses.detach().to_dense())._array)
+
+    @cached_property
+    def grads(self) -> PerSampleGrads:
+        return per_sample_grads(*self._graph)
 
     def gradient(self, row: int) -> list[Any]:
         chosen = self.grads._xp.arange(len(self.losses)) == row
@@ -87,23 +92,24 @@ class _Trial:
         self._allowed = {"loss": slack * losses, "gradient": slack * sizes}
 
     @np.errstate(all="ignore")
-    def difference(self, places: Sequence[int]) -> tuple[str, int] | None:
-        """Run these rows apart, and return what differs first. One row's gradient is compared."""
+    def difference(self, places: Sequence[int], gradient: bool = True) -> tuple[str, int] | None:
+        """Run these rows apart, and return what differs: a loss, or the largest `gradient`."""
         places = list(places)
-        apart = _Run(self._loss_fn, self._rows[places], self._params)
+        apart = _Run(self._loss_fn, picked(self._rows, places), self._params)
         ours, theirs = self.together.losses[places], apart.losses
         same = abs(ours - theirs) <= self._allowed["loss"][places]
         same |= (ours == theirs) | ~(np.isfinite(ours) | np.isfinite(theirs))
         if not (same | (~self.finite[places] & np.isfinite(ours))).all():
             return "loss", places[int(same.argmin())]
-        if len(places) == 1 and self.finite[row := places[0]]:
-            pairs = zip(self.together.gradient(row), apart.gradient(0), strict=True)
+        there = int(np.where(self.finite, self.norms, 0)[places].argmax())
+        if gradient and self.finite[row := places[there]]:
+            pairs = zip(self.together.gradient(row), apart.gradient(there), strict=True)
             if not _size(a - b for a, b in pairs) <= self._allowed["gradient"][row]:
                 return "gradient", row
         return None
 
     def error(self, what: str, row: int) -> RuntimeError:
-        if self.difference(range(len(self.finite))):
+        if self.difference(range(len(self.finite)), gradient=False):
             return RuntimeError(
                 "loss_fn gives other results each time, so it cannot be tested for rows that "
                 "depend on each other. Take its randomness from fastgrad's dropout, or draw it "
@@ -126,9 +132,10 @@ def check_independent(loss_fn: LossFunction, rows: Any, params: Iterable[Tensor]
     `loss_fn(rows)` returns one loss for each row. This sees the mixing that a backward pass cannot,
     through untracked data or `detach`. A private step does as much on a few rows by itself.
     """
-    if len(rows := as_rows(rows)) < 2:
+    if len(rows) < 2:
         raise ValueError(f"It takes at least 2 rows to see mixing, but got {len(rows)}.")
-    trial = _Trial(loss_fn, rows, [params] if isinstance(params, Tensor) else list(params))
+    params = [params] if isinstance(params, Tensor) else list(params)
+    trial = _Trial(loss_fn, picked(rows, range(len(rows))), params)
     if not trial.finite.all():
         raise ValueError(
             "A loss or a gradient is not finite, and cannot be compared; use other rows."
@@ -144,25 +151,35 @@ class SpotChecks:
     def __init__(self) -> None:
         self._uses: dict[int, int] = {}  # By the hash of its code.
 
-    def before_step(self, loss_fn: LossFunction, rows: Any, params: list[Tensor]) -> None:
-        """Raise if a test is due, and fails."""
-        if len(rows) < 2:
+    def before_step(
+        self, loss_fn: LossFunction, rows: Any, most: int, params: list[Tensor], max_norm: float
+    ) -> None:
+        """Raise if a test is due, and fails. It runs at `most` so many rows at a time."""
+        if (count := min(len(rows), most)) < 2:
             return
         code = hash(frozenset(_code_of(loss_fn, set())))
         uses = self._uses.get(code, 0)
         if uses in _EARLY_TESTS or not uses % _INTERVAL:
-            _spot_check(_Trial(loss_fn, rows[:_MOST_ROWS], params))
+            spread = [i * len(rows) // count for i in range(count)]
+            trial = _Trial(loss_fn, picked(rows, spread), params)
+            if found := _spot_check(trial):
+                if not trial.norms.sum() < 1e-3 * max_norm:
+                    raise trial.error(*found)
+                return  # At an exact fit there is only rounding to compare, so the next step tests.
         self._uses[code] = uses + 1
 
 
-def _spot_check(trial: _Trial) -> None:
+def _spot_check(trial: _Trial) -> tuple[str, int] | None:
     # A row with no gradient might have none in any company, so the steepest goes alone.
     steepest, *others = np.argsort(-np.where(trial.finite, trial.norms, 0)).tolist()
-    found = trial.difference([steepest])
-    if found and found[0] == "gradient" and trial.norms[others[0]]:
-        found = trial.difference(others[:1])  # Rounding may put one row across a kink.
-    if found := found or trial.difference(sorted(others)):
-        raise trial.error(*found)
+    for places in ([steepest], sorted(others)[::2]):
+        found = trial.difference(places)
+        if found and found[0] == "gradient":  # Rounding may put one row across a kink.
+            witnesses = [row for row in others if row != found[1] and trial.norms[row]]
+            found = trial.difference(witnesses[:1]) if witnesses else found
+        if found:
+            return found
+    return None
 
 
 def _code_of(function: Any, seen: set[int]) -> list[Any]:
@@ -174,15 +191,21 @@ def _code_of(function: Any, seen: set[int]) -> list[Any]:
     if isinstance(function, functools.partial):
         own, inner = [], [function.func, *function.args, *function.keywords.values()]
     elif isinstance(function, types.MethodType):
-        own, inner = [], [function.__func__, function.__self__]
+        own, inner = (
+            [type(function.__self__)],
+            [function.__func__, *getattr(function.__self__, "__dict__", {}).values()],
+        )
     elif isinstance(function, types.FunctionType):
         scope, own = function.__globals__, [function.__code__]
         named = (scope.get(name) for name in function.__code__.co_names)
-        inner = [other for other in named if getattr(other, "__globals__", None) is scope]
+        inner = [
+            x for x in named if not isinstance(x, types.FunctionType) or x.__globals__ is scope
+        ]
         inner += function.__defaults__ or ()
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # Not assigned yet.
                 inner.append(cell.cell_contents)
     else:
-        own, inner = [type(function)], []
+        members = function._members() if isinstance(function, Module) else ()
+        own, inner = [type(function), *(type(member) for _, member in members)], []
     return own + [code for other in inner for code in _code_of(other, seen)]

@@ -5,13 +5,13 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgrad.backend import Array, atomic
+from fastgrad.backend import Array, atomic, cached_property
 from fastgrad.backend.choice import library
 from fastgrad.backend.noise import noised
 from fastgrad.distributed.ranks import Ranks, ranks_of
@@ -20,7 +20,7 @@ from fastgrad.optim.base import Optimizer
 from fastgrad.per_sample.grads import per_sample_grads
 from fastgrad.privacy import arguments
 from fastgrad.privacy.accounting import epsilon_of
-from fastgrad.privacy.independence import LossFunction, SpotChecks, as_rows, losses_of
+from fastgrad.privacy.independence import LossFunction, SpotChecks, losses_of, picked
 from fastgrad.privacy.keys import fresh_key, poisson_rows
 from fastgrad.privacy.ledger import Ledger
 from fastgrad.tensor.core import Tensor
@@ -57,6 +57,8 @@ class PrivateOptimizer(Replica):
     its own row alone. With an MPI `comm`, its ranks share each batch.
     """
 
+    _assume_independent = False
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -77,10 +79,14 @@ class PrivateOptimizer(Replica):
             self._dataset_size = arguments.integer("dataset_size", dataset_size, self._batch_size)
             self._seed = None if seed is None else arguments.integer("seed", seed, 0)
             self._assume_poisson = arguments.flag("assume_poisson", assume_poisson)
-            trusted = arguments.flag("assume_independent", assume_independent)
-            self._checks, self._ledger = None if trusted else SpotChecks(), Ledger()
+            self._assume_independent = arguments.flag("assume_independent", assume_independent)
+            self._ledger = Ledger()
             self._strengths()
         super().__init__(optimizer, ranks)
+
+    @cached_property
+    def _checks(self) -> SpotChecks:
+        return SpotChecks()
 
     @property
     def batch_size(self) -> int:
@@ -174,25 +180,27 @@ class PrivateOptimizer(Replica):
         self, loss_fn: LossFunction, rows: Any, micro_batch: int | None, max_norm: float
     ) -> tuple[dict[int, Array], Tensor]:
         """Return the sums, in at least float32 and by the parameters' positions, and the losses."""
-        if not callable(loss_fn) or rows is None:
+        if not callable(loss_fn) or not isinstance(rows, Sized):
             raise TypeError(
                 "step takes a function and the batch that it is for: step(loss_fn, rows)."
             )
         if not all(isinstance(param, Tensor) for param in self._params()):
             raise TypeError("Private training needs tensors as parameters, not plain arrays.")
         trained = {i: param for i, param in enumerate(self._params()) if param.requires_grad}
-        params, rows = list(trained.values()), as_rows(rows)
+        params, places = list(trained.values()), range(len(rows))
         size = (
             len(rows) if micro_batch is None else arguments.integer("micro_batch", micro_batch, 1)
         )
         if not len(rows):
             return {i: library().zeros(p.shape, _wide(p)) for i, p in trained.items()}, zeros(0)
-        if self._checks:
-            self._checks.before_step(loss_fn, rows[:size], params)
-        sums, losses = _clipped(loss_fn, rows[:size], params, max_norm)
+        if not self._assume_independent:
+            self._checks.before_step(loss_fn, rows, size, params, max_norm)
+        sums, losses = _clipped(loss_fn, picked(rows, places[:size]), params, max_norm)
         parts = [losses]
         for start in range(size, len(rows), size):
-            more, losses = _clipped(loss_fn, rows[start : start + size], params, max_norm)
+            more, losses = _clipped(
+                loss_fn, picked(rows, places[start : start + size]), params, max_norm
+            )
             parts.append(losses)
             for total in sums:
                 total += more.pop(0)

@@ -149,8 +149,9 @@ class Tensor(Variable, Methods):
 
         Assigning to it, as `w.data -= step` does, counts as a write under `no_grad`.
         """
-        if mode.private and self._holds_state():  # `+=` must be refused before it has written.
-            return self._array.copy()
+        if mode.private and self._holds_state():  # A write must be refused before it lands.
+            mode.lent.append((self._array, copy := self._array.copy()))
+            return copy
         return sharing.exposed(self._array, self._registered())
 
     @data.setter

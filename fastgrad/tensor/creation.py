@@ -89,7 +89,7 @@ def _converted(data: Any, dtype: DTypeLike | None) -> tuple[Tensor, bool]:
     """Return another library's data as a tensor, and whether that is surely a copy."""
     if is_scipy_sparse(data):
         return shared(operand(data), dtype), True
-    values, valid = split_mask(data)
+    values, valid = split_mask(data, nan=dtype is None or np.dtype(dtype).kind == "f")
     array = to_backend(values, dtype if valid is None else None)  # A hidden value could warn.
     result = wrap(array.view())
     result._read_only = not is_writable(array) or overlaps_itself(array)
@@ -100,7 +100,7 @@ def _converted(data: Any, dtype: DTypeLike | None) -> tuple[Tensor, bool]:
 
 def array(nested: Any, dtype: DTypeLike | None = None) -> Tensor:
     """Return a new tensor built from nested lists of tensors and numbers, differentiably."""
-    if not holds_tensor(nested):
+    if not holds_tensor(nested := sole(nested)):
         return tensor(nested, dtype)
     return copy(nested) if dtype is None else astype(nested, dtype)
 

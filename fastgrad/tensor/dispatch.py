@@ -17,12 +17,12 @@ from fastgrad.autograd.variable import Variable, blank
 from fastgrad.backend import Array, checks
 from fastgrad.backend.arrays import as_array, to_backend
 from fastgrad.backend.choice import library
-from fastgrad.backend.gate import is_scipy_sparse, sole, split_mask
+from fastgrad.backend.gate import is_scipy_sparse, require_one_order, sole, split_mask, unnamed
 from fastgrad.backend.masks import is_everything
 from fastgrad.backend.memory import Shape, compact, compact_copy
 from fastgrad.backend.pattern import Pattern
 from fastgrad.ops.base import Op, takes_no_mask, takes_no_sparse
-from fastgrad.ops.elementwise import where
+from fastgrad.ops.elementwise import Elementwise, where
 from fastgrad.ops.movement import Stack
 from fastgrad.tensor import core
 
@@ -56,6 +56,8 @@ def operand(value: Any, *, nan: bool = True) -> Any:
     """Return `value` as a tensor if it has more than values to lose, else as a backend array."""
     if isinstance(value, Variable):
         return value
+    if isinstance(value := unnamed(value), Variable):
+        return value
     if holds_tensor(value):
         return apply(Stack(0), *map(operand, value))
     if is_scipy_sparse(value):
@@ -66,14 +68,14 @@ def operand(value: Any, *, nan: bool = True) -> Any:
 
 
 def with_gaps(value: Any) -> Any:
-    """Return a condition or labels as an `operand`, with gaps hidden: NaN would be true."""
+    """Return labels as an `operand`, in which what is missing is hidden instead of NaN."""
     return operand(value, nan=False)
 
 
 def holds_tensor(value: Any) -> bool:
     """Return whether `value` is a tensor, or nested lists with one somewhere."""
     if not isinstance(value, list | tuple):
-        return isinstance(value, Variable)
+        return isinstance(value, Variable) or isinstance(unnamed(value), Variable)
     return not set(map(type, value)) <= SCALAR_TYPES and any(map(holds_tensor, value))
 
 
@@ -131,7 +133,7 @@ def apply(op: Op, *operands: Any) -> Tensor:
         elif type(value) in SCALAR_TYPES and not _is_huge(value):
             arrays.append(value)
         else:
-            return _apply_to_any(op, _converted(operands))
+            return _apply_to_any(op, _converted(op, operands))
     # This is `evaluate`, spelled out for the commonest case.
     data = op.forward(*arrays)
     result = blank(core.Tensor, data if type(data) is np.ndarray else library().asarray(data))
@@ -140,7 +142,9 @@ def apply(op: Op, *operands: Any) -> Tensor:
     return result
 
 
-def _converted(operands: tuple[Any, ...]) -> list[Any]:
+def _converted(op: Op, operands: tuple[Any, ...]) -> list[Any]:
+    if isinstance(op, Elementwise):
+        require_one_order(*operands)
     if sum(type(x) not in SCALAR_TYPES for x in operands) == 1:
         operands = tuple(map(sole, operands))
     return [x if type(x) in SCALAR_TYPES else operand(x) for x in operands]

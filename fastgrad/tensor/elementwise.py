@@ -12,7 +12,7 @@ from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.elementwise import where as choose
-from fastgrad.tensor.dispatch import apply, operand, with_gaps
+from fastgrad.tensor.dispatch import apply, operand
 from fastgrad.tensor.writes import deliver
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def nan_to_num(
 
 def where(condition: Any, x: Any, y: Any, /, *, out: Any = None) -> Tensor:
     """Take each entry, and pass its gradient, from `x` where `condition` holds, else from `y`."""
-    condition = with_gaps(condition)
+    condition = operand(condition, nan=False)
     if condition.dtype != bool:
         condition = apply(ops.not_equal, condition, 0)
     return _finish(apply(choose, condition, x, y), out)

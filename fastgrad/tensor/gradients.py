@@ -63,27 +63,39 @@ def receive(holder: Tensor, share: Array, cover: Array | None) -> None:
         return
     grad = _laid_out(holder, holder._grad, either(holder._grad._valid, cover))
     if share.dtype == np.float16:
-        # The float32 sum so far still holds for the entries that nobody has written since.
-        earlier = grad._array.astype(np.float32) if grad._unrounded is None else grad._unrounded
-        earlier = np.where(earlier.astype(np.float16) == grad._array, earlier, grad._array)
-        grad._array[...] = grad._unrounded = library().asarray(earlier + share)
+        grad._array[...] = grad._unrounded = library().asarray(_sum_so_far(grad) + share)
     else:
         grad._array += share
     grad._shared_storage().count_write()
 
 
+def _sum_so_far(grad: Tensor) -> Array:
+    """Return a float16 gradient in float32: unrounded, where nobody has written to it since."""
+    if (unrounded := grad._unrounded) is None:
+        return grad._array.astype(np.float32)
+    return np.where(unrounded.astype(np.float16) == grad._array, unrounded, grad._array)
+
+
 def _receive_rows(leaf: Tensor, patches: list[RowPatch]) -> None:
     earlier: Any = leaf._grad if leaf._accumulates else None
+    is_half = leaf.dtype == np.float16
     if is_sparse(earlier):
+        earlier = earlier._sibling(_sum_so_far(earlier)) if is_half else earlier
         patches, earlier = [*patches, RowPatch(*earlier._as_rows())], None
     rows, values = (np.concatenate(parts) for parts in zip(*patches, strict=True))
     groups, rows = Partition(len(leaf), rows).occupied
-    values = Segments(groups, rest=leaf.shape[1:]).reduce("sum", values.astype(leaf.dtype)).values
+    values = values.astype(np.float32 if is_half else leaf.dtype)
+    values = Segments(groups, rest=leaf.shape[1:]).reduce("sum", values).values
     if earlier is None:
-        leaf._grad = dress(wrap(values.reshape(-1)), None, RowPattern(leaf.shape, rows))
+        flat = values.reshape(-1)
+        grad = dress(wrap(flat.astype(leaf.dtype, copy=False)), None, RowPattern(leaf.shape, rows))
+        leaf._grad, grad._unrounded = grad, flat if is_half else None
         return
     grad = _laid_out(leaf, earlier, None)
-    grad._array[rows] += values
+    total = _sum_so_far(grad) if is_half else grad._array
+    total[rows] += values
+    if is_half:
+        grad._array[...] = grad._unrounded = total
     grad._shared_storage().count_write()
 
 

@@ -81,10 +81,13 @@ def _part(part: Any) -> Any:
         return int(part)
     if isinstance(part, str | bytes):
         raise IndexError("Only integers, slices, None, ... and arrays can index a tensor.")
-    values, _ = split_mask(part, nan=False)
-    # What a column lacks is False, as in pandas. What `numpy.ma` hides may be anything.
-    is_column = getattr(values, "dtype", None) == np.bool_ and not (
-        is_numpy_ma(part) or type(part) is list
-    )
-    array = as_array(values if is_column else part)
+    values, valid = split_mask(part, nan=False)
+    if valid is None:
+        array = as_array(values)
+    else:  # What a column lacks is False, as in pandas.
+        array = (
+            values & valid
+            if values.dtype == bool and not is_numpy_ma(part)
+            else as_array(np.ma.array(values, mask=~valid))
+        )
     return array.astype(np.int64) if isinstance(part, list | tuple) and not array.size else array

@@ -24,7 +24,6 @@ from fastgrad.tensor.dispatch import (
     evaluate,
     plain,
     view_through,
-    with_gaps,
     wrap,
 )
 from fastgrad.tensor.shapes import broadcast_to
@@ -74,7 +73,7 @@ class MaskedTensor(Tensor):
 
     def keep(self, condition: Any) -> "MaskedTensor":
         """Return a view in which entries stay valid only where `condition` holds, and is valid."""
-        condition = borrowed(with_gaps(condition))
+        condition = borrowed(condition)
         _require_boolean(condition)
         if not broadcasts(condition.shape, self.shape):
             raise ValueError(f"A condition of shape {condition.shape} does not fit {self.shape}.")
@@ -198,7 +197,7 @@ def _checked(data: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
         return values, None
     if type(mask) is np.ndarray and 0 in mask.strides:  # An upload would expand a broadcast.
         mask = broadcast_to(compact(mask), mask.shape)
-    given = borrowed(with_gaps(mask))
+    given = borrowed(mask)
     if isinstance(mask, list) and not given.size:
         given = given.astype(bool)
     if layout != "strided":

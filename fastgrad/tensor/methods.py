@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastgrad.autograd.variable import Variable
+from fastgrad.backend.arrays import to_backend
 from fastgrad.backend.axes import named_axis
 from fastgrad.backend.gate import is_matrix
 from fastgrad.ops import ufuncs as ops
@@ -18,13 +19,13 @@ from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import where as choose
 from fastgrad.tensor import elementwise, indexing, products, reductions, shapes
 from fastgrad.tensor.dispatch import (
+    SCALAR_TYPES,
     apply,
     borrowed,
     broadcasts,
     dress,
     evaluate,
     plain,
-    with_gaps,
     zero_filled,
 )
 from fastgrad.tensor.routines import picking, repeating
@@ -189,11 +190,13 @@ class Methods(Spellings):
 
     def masked_fill(self: Any, mask: Any, value: Any) -> Tensor:
         """Return a copy with `value` where `mask` holds. Hidden entries stay hidden."""
-        mask = borrowed(with_gaps(mask))
+        mask = borrowed(mask)
         if mask.dtype != np.bool_:
             raise TypeError(f"mask must be boolean, but is {mask.dtype}.")
         if not broadcasts(mask.shape, self.shape):
             raise ValueError(f"A mask of shape {mask.shape} does not fit {self.shape}.")
+        if type(value) in SCALAR_TYPES:  # Unlike an array, a number that does not fit is refused.
+            value = to_backend(np.asarray(value).item(), self.dtype)
         value, pattern = plain(value, "masked_fill").astype(self.dtype), self._pattern
         if self._valid is None:  # Absent zeros may be filled too, so the result is dense.
             return elementwise.where(zero_filled(mask.to_dense()), value, self.to_dense())

@@ -122,3 +122,12 @@ def test_a_plain_tensor_cannot_replace_what_a_module_saves():
         layer.weight *= 0.5
     layer.weight, layer.bias = fg.nn.Parameter(layer.weight * 0.5), None
     assert_equal(layer.state_dict()["weight"], [0.25, 0.25])
+
+
+def test_a_part_that_is_wrapped_while_the_whole_is_locked_can_be_written():
+    b = put(np.ones(LOCKED))
+    _, loss = graph_on(b)
+    part = fg.asarray(b[1:3])
+    loss.backward()
+    part += 1
+    assert_equal(b[:4], [1, 2, 2, 1])

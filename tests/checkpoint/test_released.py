@@ -1,5 +1,6 @@
 """What a released fastgrad saved still resumes."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -38,3 +39,9 @@ def test_a_private_run_keeps_what_it_has_spent(state):
         private.step(lambda rows: model(released.X[rows])[:, 0] ** 2, rows)
     assert private.steps == 5
     assert private.epsilon(1e-5) > saved["epsilon"]
+
+
+def test_optimizers_that_it_pickled_step():
+    model, private = pickle.loads(Path(__file__).with_name("release-96e02b5.pickle").read_bytes())
+    private.step(lambda rows: model(released.X[rows])[:, 0] ** 2, [0, 1])
+    assert (private.steps, private.optimizer.check_finite) == (4, True)

@@ -26,6 +26,7 @@ LAUNCHERS = [
     for name in ("reduce", "segments", "update", "convert", "launch_shapes", "grids", "transfers")
 ]
 KERNELS = ["tests/kernels", *LAUNCHERS, "tests/cuda/test_standin_against_cupy.py"]
+KERNELS += ["tests/cuda/test_training_step.py::test_a_fault_at_exit_fails_the_process"]
 # The rest of tests/cuda checks the emulator and the compiler's output, which need no device.
 NOT_IN_THE_SUITE = ["tests/kernels", "tests/cuda", "tests/examples"]
 # These meet a missing package in a process of their own, or in a doctest.
@@ -42,7 +43,8 @@ def is_here(name):
 
 def pytest(*arguments, workers=None):
     workers = workers or min(len(os.sched_getaffinity(0)), 16)
-    options = f"-q -rfEs --tb=short -p tests.cuda.as_found -n {workers} --dist worksteal".split()
+    plugins = "-p no:benchmark -p tests.cuda.as_found"  # pytest-benchmark objects to workers.
+    options = f"-q -rfEs --tb=short {plugins} -n {workers} --dist worksteal".split()
     return [sys.executable, "-m", "pytest", *options, "-m", "not own_process", *arguments]
 
 

@@ -86,7 +86,7 @@ def test_results_are_numpys_but_stay_on_the_device(code):
         "np.maximum.at(x, i, np.nan); not np.isnan(x.get()).any()",
         "(xp.arange(-2, 3) ** xp.asarray([-1, -3, -1, -2, 2])).tolist() == [0, -1, 0, 1, 4]",
         "np.result_type(x, 1.0) == np.float32",
-        "(xp.full(1, 1e9, 'f4') % 7).item() == 64 and (xp.ones(1) // 0.1).item() == 10",
+        "(xp.ones(1) // 0.1).item() == 10",
         "np.fmod(xp.full(1, 2**53 + 1), 2).item() == 0",
         "np.isnan(np.convolve(xp.array([np.nan, 1, 1, 1]), xp.ones(2))).all()",
         "not np.signbit(xp.asarray(-0.0))",

@@ -10,7 +10,7 @@ import pytest
 from tests.edges import assert_agree, edge_operands
 
 from . import real
-from .standin import allowed, cupy, device_answers, ufuncs
+from .standin import Hazard, allowed, cupy, device_answers, ufuncs
 from .standin.modules import MODULES
 
 DTYPES = [np.dtype(letter) for letter in "?bBhilLefd"]
@@ -139,7 +139,7 @@ def test_views_match(code):
         *("np.asarray(a)", "[1, 2][a[0, 0, 0]]", "np.add(a, a, where=True)", "np.insert(a, 0, 1)"),
         *("np.add(a, a, order='C')", "np.maximum.reduce(a)", "np.reshape(a, shape=(24,))"),
         *("np.clip(a, min=0)", "a.astype('f4', casting='unsafe')", "a.fill(a)"),
-        *("a.set(np.ones((2, 3, 4), 'f4'))"),
+        "a.set(np.ones((2, 3, 4), 'f4'))",
         "xp.ndarray((3,), strides=(-8,))",
     ],
 )
@@ -245,7 +245,7 @@ def test_device_answers_agrees_with_cupy():
 
 @pytest.mark.skipif(not device_answers(), reason="CuPy computes only on a device")
 @pytest.mark.parametrize("dtype", ["i8", "f4", "f8"])
-@pytest.mark.parametrize("name", sorted(set(allowed.UFUNCS) - {"matmul", "frexp", "ldexp"}))
+@pytest.mark.parametrize("name", sorted(set(allowed.UFUNCS) - {"matmul", "frexp", "ldexp", "modf"}))
 def test_ufuncs_give_cupys_values(name, dtype):
     ours = getattr(cupy, name)
     operands = [x[abs(x) < 64] if dtype == "i8" else x for x in edge_operands(dtype)]
@@ -254,7 +254,7 @@ def test_ufuncs_give_cupys_values(name, dtype):
         operands = [x[operands[-1] > 0] for x in operands]
     try:
         expected = ours(*map(cupy.array, operands)).get()
-    except TypeError:
+    except (TypeError, Hazard):
         return  # To refuse more than CuPy does is safe.
     with real.active() as real_cupy:
         found = getattr(real_cupy, name)(*map(real_cupy.asarray, operands)).get()

@@ -88,7 +88,7 @@ def test_a_step_launches_little():
     assert run_python(COUNTED, FASTGRAD_BACKEND="cuda").splitlines() == ["2 0", "5 0", "58 2"]
 
 
-def test_a_fault_that_is_first_reported_at_exit_fails_the_process():
+def test_a_fault_at_exit_fails_the_process():
     code = """
         from tests.support import start_backend
         start_backend()

@@ -235,3 +235,38 @@ def test_the_advice_for_times_and_labels_is_right():
     with pytest.raises(TypeError, match=r"pandas.factorize\(labels\)\[0\]"):
         fg.group_reduce([1, 2, 4, 8], labels, "sum")
     assert_equal(fg.group_reduce([1, 2, 4, 8], pd.factorize(labels)[0], "sum").filled(0), [5, 8])
+
+
+@pytest.mark.parametrize("column", NULLABLE, ids=["pandas", "Arrow", "polars"])
+def test_a_gap_is_never_true_or_an_integer(column):
+    truths, labels = column([False, None]), column([1, None])
+    assert not fg.any(truths).item()
+    assert str(fg.tensor(labels, int)) == "[ 1 --]"
+    assert fg.nn.functional.cross_entropy(fg.ones((2, 3)), labels).item() == pytest.approx(
+        np.log(3)
+    )
+
+
+def test_gaps_inside_other_arrays():
+    import dask.array
+    import polars
+
+    nested = polars.Series([[2**60 + 1, None], None], dtype=polars.Array(polars.Int64, 2))
+    assert fg.tensor(nested).filled(0).tolist() == [[2**60 + 1, 0], [0, 0]]
+    index = dask.array.from_array(np.ma.array([True, True, False], mask=[False, True, False]))
+    assert_equal(fg.arange(3)[index], [0])
+
+
+def test_pandas_objects_in_different_orders_are_refused():
+    series = pd.Series([1.0, 2.0], ["a", "b"])
+    with pytest.raises(ValueError, match="different orders"):
+        fg.add(series, series[::-1])
+    with pytest.raises(ValueError, match="different orders"):
+        fg.masked.sum(series, where=series[::-1] > 1)
+    assert_equal(fg.add(*series.align(series[::-1])), [2, 4])
+
+
+@pytest.mark.parametrize("name", ["gelu", "elu", "softplus", "relu"])
+def test_an_activation_takes_a_dataarray(name):
+    function = getattr(fg.nn.functional, name)
+    assert_equal(function(xr.DataArray([1.0, -1.0])), function([1.0, -1.0]))

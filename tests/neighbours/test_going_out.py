@@ -90,3 +90,10 @@ def test_xarray_computes_on_a_tensor_that_it_holds(copies):
     (a - a.mean()).data.sum().backward()
     assert_close(w.grad, np.zeros(len(w)))
     assert fg.sum(a).requires_grad
+
+
+def test_a_tensor_comes_out_of_a_dataarray_with_its_gradient():
+    w = fg.tensor([1.0, 2.0], requires_grad=True)
+    a = xr.DataArray(w, dims="x")
+    (fg.array(a).sum() + fg.array([a.sum(), a.mean()]).sum() + (w * a.max()).sum()).backward()
+    assert_equal(w.grad, [2.5 + 2, 2.5 + 5])

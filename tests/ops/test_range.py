@@ -1,5 +1,7 @@
 """Results at the ends of each dtype's range, on both sides of the kernels' threshold."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -131,6 +133,22 @@ def test_float16_gradients_add_up_in_float32(total):
     assert fg.grad(total)(x).item() == 5000
 
 
+@pytest.mark.parametrize("columns", [2, 20])
+def test_they_do_in_einsum(columns):
+    x = fg.ones(columns, np.float16, requires_grad=True)
+    fg.einsum("ij,j->i", np.ones((5000, columns), np.float16), x).backward()
+    assert_equal(x.grad, np.full(columns, 5000))
+
+
+@pytest.mark.parametrize("first_is_sparse", [False, True])
+def test_they_do_by_rows(first_is_sparse):
+    table = fg.ones((2, 1), np.float16, requires_grad=True)
+    functional.embedding([0], table, sparse=first_is_sparse).backward([[2048]])
+    for _ in range(10):
+        functional.embedding([0], table, sparse=True).backward()
+    assert_equal(table.gradient(), [[2058], [0]])
+
+
 def test_they_do_across_entries_and_passes_too():
     x = fg.ones(2, np.float16, requires_grad=True)
     (x * 2048).backward()
@@ -187,7 +205,13 @@ def test_quantiles_have_numpys_dtypes(q, dtype):
 
 
 @pytest.mark.parametrize(
-    "length", [fg.norm, fg.std, np.linalg.norm, lambda x: np.hypot(x[0], x[1])]
+    "length",
+    [
+        fg.norm,
+        fg.std,
+        *(functools.partial(np.linalg.norm, ord=p) for p in (None, 1, 3, np.inf)),
+        lambda x: np.hypot(x[0], x[1]),
+    ],
 )
 @pytest.mark.parametrize("width", [2, 1026])
 def test_a_second_derivative_at_a_zero_length_is_nan(length, width):

@@ -4,6 +4,7 @@ import functools
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fastgrad as fg
@@ -12,7 +13,7 @@ from fastgrad import nn
 from fastgrad.nn.functional import cross_entropy
 from fastgrad.privacy import PrivateOptimizer
 from tests.privacy.test_optimizer import X, losses_of, make, train, values
-from tests.support import assert_close, assert_equal
+from tests.support import assert_close, assert_equal, values_and_mask
 
 ROWS = np.arange(11)
 
@@ -63,6 +64,68 @@ def test_rows_that_depend_on_each_other_are_refused(rng, losses, size, dtype):
     trusting, w = make(dtype=dtype, assume_independent=True)
     trusting.step(lambda rows: losses(x[rows], w), range(size))
     assert trusting.steps == 1
+
+
+def by_class_size(labels):
+    return len(labels) / np.bincount(labels)[labels] / len(set(labels))
+
+
+@pytest.mark.parametrize(
+    ("weights", "micro_batch"),
+    [
+        (lambda rows: by_class_size(rows // 150), None),
+        (lambda rows: by_class_size(rows // 150), 40),
+        (lambda rows: np.argsort(np.argsort(-np.sin(rows))) < 100, None),
+        (lambda rows: 1 / np.bincount(rows // 2)[rows // 2], None),
+    ],
+)
+def test_mixing_that_a_few_sorted_rows_would_hide(weights, micro_batch):
+    private, w = make()
+    with pytest.raises(RuntimeError, match="mixes samples"):
+        private.step(
+            lambda rows: losses_of(w)(rows % 40) * weights(rows),
+            range(200),
+            micro_batch=micro_batch,
+        )
+
+
+def test_a_batch_keeps_its_container():
+    hidden = np.ma.masked_equal([[1.0, 2], [-999, 3], [4, 5]], -999)
+    for batch, loss in [
+        (hidden, lambda part, w: (fg.asarray(part) * w).sum(1)),
+        (pd.DataFrame({"a": [3, 3, 9]}, [7, 5, 6]), lambda part, w: part["a"] * w),
+        ([[1, 2], [3], [4, 5]], lambda part, w: w * list(map(sum, part))),
+    ]:
+        private, w = make([()])
+        w.data = 1
+        losses = private.step(functools.partial(loss, w=w), batch, micro_batch=2)
+        assert_equal(values_and_mask(losses)[0], [3, 3, 9])
+
+
+def test_an_exact_fit_raises_no_alarm(rng):
+    model = nn.Sequential(nn.Linear(30, 50), nn.ReLU(), nn.Linear(50, 4))
+    x = rng.normal(size=(64, 30)).astype(np.float32)
+    y = model(x).numpy()
+    private = PrivateOptimizer(fg.optim.SGD(model.parameters()), 1.0, 1.0, 4, 64)
+    private.step(lambda rows: ((model(x[rows]) - y[rows]) ** 2).sum(1), range(64))
+    assert private.steps == 1
+
+
+class Centre(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+def test_a_new_layer_is_new_code():
+    (private, w), model = make(), nn.Sequential(nn.Tanh())
+
+    def loss_fn(rows):
+        return model(X[rows]) @ w
+
+    private.step(loss_fn, ROWS)
+    model = nn.Sequential(nn.Tanh(), Centre())
+    with pytest.raises(RuntimeError, match="mixes samples"):
+        private.step(loss_fn, ROWS)
 
 
 def test_new_code_is_tested_however_it_is_reached():
@@ -129,7 +192,13 @@ def by_data(buffer, x):
 
 @pytest.mark.parametrize("trusted", [False, True])
 @pytest.mark.parametrize(
-    "move", [None, by_data, lambda buffer, x: buffer.detach()[:1].fill(x.mean())]
+    "move",
+    [
+        None,
+        by_data,
+        lambda buffer, x: buffer.data.fill(x.mean()),
+        lambda buffer, x: buffer.detach()[:1].fill(x.mean()),
+    ],
 )
 def test_buffers_that_would_move_are_refused_before_they_do(move, trusted):
     norm, x = nn.InstanceNorm1d(1, track_running_stats=True), np.float32([[[1234, 1236]]])

@@ -110,3 +110,7 @@ def test_leaves_pickle_and_deep_copy(duplicate):
     assert str(duplicate(fg.masked_nan([1, np.nan]))) == "[1. --]"
     with pytest.raises(RuntimeError, match="history"):
         duplicate(w * 2)
+
+
+def test_a_list_may_hold_the_backends_own_arrays():
+    assert_equal(fg.tensor([[put([1.0, 2.0]), [3, 4]]]), [[[1, 2], [3, 4]]])

@@ -108,3 +108,9 @@ def test_dim_is_taken_wherever_axis_is(module):
 def test_dim_means_axis(call, axis):
     x = fg.tensor(VALUES)
     assert_equal(call(x, dim=axis), call(x, axis=axis))
+
+
+@pytest.mark.parametrize("value", [300, np.nan, -np.inf])
+def test_masked_fill_refuses_a_number_that_does_not_fit(value):
+    with pytest.raises((OverflowError, ValueError)):
+        fg.ones(2, np.int8).masked_fill([True, False], value)

@@ -13,7 +13,16 @@ from fastgrad.ops import ufuncs
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.losses import CrossEntropy, binary_cross_entropy
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, borrowed, broadcasts, is_masked, is_sparse, owned, wrap
+from fastgrad.tensor.dispatch import (
+    apply,
+    borrowed,
+    broadcasts,
+    is_masked,
+    is_sparse,
+    owned,
+    with_gaps,
+    wrap,
+)
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.masked import as_masked_tensor, intersect_masks
 from fastgrad.tensor.reductions import log_softmax
@@ -108,7 +117,7 @@ def cross_entropy(
     that shape without the classes' axis, or probabilities in that very shape. `weight` has an entry
     for each class. A hidden logit rules its class out.
     """
-    logits, target = floats(input, "cross_entropy"), borrowed(target)
+    logits, target = floats(input, "cross_entropy"), borrowed(with_gaps(target))
     smoothing = probability(label_smoothing, "label_smoothing")
     if is_sparse(logits) or is_sparse(target):
         raise takes_no_sparse("cross_entropy")

@@ -169,10 +169,18 @@ def _vector_norm(x: Tensor, order: Any, axis: int, keepdims: bool) -> Tensor:
     if getattr(order, "requires_grad", False):
         raise TypeError("linalg.norm has no gradient with respect to ord; pass ord.detach().")
     size, order = abs(strided(x, "linalg.norm of this order")), float(order)
-    if math.isinf(order) and (order < 0 or x.shape[axis]):
-        return (size.max if order > 0 else size.min)(axis, keepdims=keepdims)
-    if order in (0, 1, math.inf):  # The last is of no entries.
-        return (size if order else where(x == 0, size, 1)).sum(axis, keepdims=keepdims)
+    if order == -math.inf:
+        return size.min(axis, keepdims=keepdims)
+    if order == 0:
+        return where(x == 0, size, 1).sum(axis, keepdims=keepdims)
+    if order in (1, math.inf):
+        result = (size.max if order > 1 and x.shape[axis] else size.sum)(axis, keepdims=keepdims)
+        # At zero, the Euclidean norm knows that it has no second derivative.
+        return (
+            where(result == 0, x.norm(axis, keepdims=keepdims), result)
+            if x.requires_grad
+            else result
+        )
     # Measured against the entry that dominates, no power overflows.
     unit: Any = 1
     if x.size:

@@ -17,7 +17,7 @@ from fastgrad.backend.gate import sole
 from fastgrad.backend.sorting import sorting_order
 from fastgrad.ops.rearranging import Permutation
 from fastgrad.tensor import reductions
-from fastgrad.tensor.dispatch import apply, operand, owned, plain, with_gaps, wrap
+from fastgrad.tensor.dispatch import apply, operand, owned, plain, wrap
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.routines.arguments import along, integers, strided, with_axis
 from fastgrad.tensor.shapes import concatenate, diagonal
@@ -94,7 +94,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     choices = [x if type(x) in (int, float) else operand(x) for x in (*choicelist, default)]
     dtype = np.result_type(*(getattr(x, "dtype", x) for x in choices))
     *choices, result = (dtype.type(x) if type(x) in (int, float) else x for x in choices)
-    for condition, choice in reversed(list(zip(map(with_gaps, condlist), choices, strict=True))):
+    for condition, choice in reversed(list(zip(map(operand, condlist), choices, strict=True))):
         if condition.dtype != bool:
             raise TypeError(f"Each condition of select must be boolean, not {condition.dtype}.")
         result = where(condition, choice, result)

@@ -43,6 +43,15 @@ def _power(base, exponent, *args, **kwargs):
     return np.power(base, exponent, *args, **kwargs)
 
 
+def _through_a_quotient(x, y, *_, **__):
+    """Which value comes out depends on whether the compiler fuses the product."""
+    return np.result_type(x, y).kind == "f" and x - np.floor(x / y) * y != np.remainder(x, y)
+
+
+def i0(x):
+    return np.where(np.isinf(x), np.inf, np.i0(x))
+
+
 def _past_the_width(x, count, *_, **__):
     return (count < 0) | (count >= 8 * np.result_type(x, count).itemsize)
 
@@ -82,7 +91,7 @@ def _convolve(a, v, mode="full"):
 
 UFUNCS = {
     "floor_divide": _by_formula(np.floor_divide, "f", lambda x, y: np.floor(x / y)),
-    "remainder": _by_formula(np.remainder, "f", lambda x, y: x - np.floor(x / y) * y),
+    "remainder": _refusing(np.remainder, _through_a_quotient, "is x - floor(x / y) * y"),
     "fmod": _by_formula(np.fmod, "iu", lambda x, y: np.where(y == 0, 0, np.fmod(x * 1.0, y * 1.0))),
     "left_shift": _refusing(np.left_shift, _past_the_width, "is undefined for this count"),
     "right_shift": _refusing(np.right_shift, _past_the_width, "is undefined for this count"),

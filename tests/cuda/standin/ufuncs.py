@@ -88,7 +88,7 @@ def _make(path: str, function) -> ufunc:
 UFUNCS = {
     name: ufunc(f"cupy.{name}", numerics.UFUNCS[name], 2)
     if name in numerics.UFUNCS
-    else _make(f"cupy.{name}", getattr(np, name))
+    else _make(f"cupy.{name}", numerics.i0 if name == "i0" else getattr(np, name))
     for name in allowed.UFUNCS
 }
 SPECIAL_UFUNCS = {
