@@ -78,8 +78,8 @@ class Storage:
         """Note a write. Saved values that were not preserved are now stale."""
         for storage in self.joined or (self,):
             storage.version += 1
-            for reference in tuple(storage.saved) if storage.lockable else ():
-                if (saved := reference()) is not None:
+            if storage.lockable:
+                for saved in filter(None, [reference() for reference in tuple(storage.saved)]):
                     saved.lock = None
             storage.saved.clear()
 
