@@ -3,9 +3,12 @@
 import tracemalloc
 from collections.abc import Callable
 
+from fastgrad.backend import pool
+
 
 def peak_bytes(call: Callable[[], object]) -> int:
     """Return the most that Python and NumPy held for `call`. The kernels allocate nothing."""
+    pool.release()  # Or it would reuse memory unseen.
     tracemalloc.start()
     try:
         call()

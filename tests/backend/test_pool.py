@@ -24,3 +24,16 @@ def test_a_long_aligned_array_starts_on_a_cache_line():
     arrays = [pool.aligned(np, (3, 10_000 + n), np.dtype("f4")) for n in range(8)]
     assert [array.ctypes.data % 64 for array in arrays] == [0] * 8
     assert all(array.flags.c_contiguous and array.flags.writeable for array in arrays)
+
+
+def test_medium_blocks_are_reused_up_to_a_limit():
+    def medium():
+        return pool.empty(np, (2**19,), np.dtype(float))
+
+    pool.release()
+    arrays = [medium()[1:] for _ in range(40)]
+    starts = list(map(address, arrays))
+    assert len(set(starts)) == 40
+    del arrays
+    assert 2**25 < sum(map(len, pool._spare_medium.values())) <= 2**26
+    assert address(medium()[1:]) in starts

@@ -5,7 +5,7 @@ import pytest
 
 import fastgrad as fg
 from benchmarks.allocation import peak_bytes
-from fastgrad.backend import checks
+from fastgrad.backend import checks, pool
 from fastgrad.nn import functional
 from fastgrad.ops.embedding import Embedding
 from fastgrad.tensor.dispatch import apply
@@ -312,6 +312,7 @@ def test_a_convolution_s_patches_are_not_kept_between_calls(rng):
     w = fg.tensor(rng.normal(size=(64, 32, 5, 5)), requires_grad=True)
     losses = fg.nn.functional.conv2d(x, w).sum((1, 2, 3))
     expected = fg.per_sample_grads(losses, w).norms()  # Compiles what it needs.
+    pool.release()  # Or it would reuse memory unseen.
     tracemalloc.start()
     try:
         grads = fg.per_sample_grads(losses, w)
