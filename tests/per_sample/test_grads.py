@@ -317,6 +317,7 @@ def test_a_convolution_s_patches_are_not_kept_between_calls(rng):
     try:
         grads = fg.per_sample_grads(losses, w)
         norms = grads.norms()
+        pool.release()  # Spare blocks are not held by the gradients.
         held, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
