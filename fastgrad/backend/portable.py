@@ -206,8 +206,12 @@ def cumprod(rows: Array) -> Array:
     if not on_device(rows):
         with contextlib.suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
             return rows.cumprod(-1)
-    scaled = imported("fastgrad.kernels.reference.rows").running_product(rows)
-    return np.ldexp(*scaled).astype(rows.dtype, copy=False)
+    return np.ldexp(*running_product(rows)).astype(rows.dtype, copy=False)
+
+
+def running_product(rows: Array) -> Any:
+    """Return the products along the last axis, as fractions and powers of 2."""
+    return imported("fastgrad.kernels.reference.rows").running_product(rows)
 
 
 @_in_place_of(np.sign)

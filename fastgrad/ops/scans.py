@@ -88,9 +88,23 @@ def _product_before(rows: Array) -> Array:
     return portable.cumprod(np.concatenate([np.ones_like(rows[..., :1]), rows[..., :-1]], -1))
 
 
-def product_of_others(rows: Array) -> Array:
-    """Return the gradient of the product along the last axis, with no division."""
-    return _product_before(rows) * _product_before(rows[..., ::-1])[..., ::-1]
+def product_of_others(rows: Array, values: Array = None) -> Array:
+    """Return the gradient of the product along the last axis, with no division.
+
+    For a tensor, `values` is its bare array. The factors are scaled so that no part overflows.
+    """
+    powers = portable.running_product(rows if values is None else values)[1].astype(np.int64)
+    steps = powers - np.concatenate([np.zeros_like(powers[..., :1]), powers[..., :-1]], -1)
+    dtype, rows = rows.dtype, _scaled(rows.astype(np.float64), -steps)
+    others = _product_before(rows) * _product_before(rows[..., ::-1])[..., ::-1]
+    return _scaled(others, powers[..., -1:] - steps).astype(dtype, copy=False)
+
+
+def _scaled(x: Array, powers: Array) -> Array:
+    """Return `x * 2**powers`, by two factors that are each in range."""
+    powers = np.clip(powers, -2044, 2046).astype(np.int32)
+    one, half = np.ones_like(powers, np.float64), powers // 2
+    return x * np.ldexp(one, half) * np.ldexp(one, powers - half)
 
 
 def cumprod_gradient(grad: Array, x: Array) -> Array:

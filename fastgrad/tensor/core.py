@@ -395,11 +395,10 @@ def _called_by_an_assertion() -> bool:
     """Return whether `numpy.testing` asks for the values, with no user's code in between."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
-        if module.startswith("numpy.testing") or module.partition(".")[0] not in (
-            "numpy",
-            "fastgrad",
-        ):
-            return bool(module.startswith("numpy.testing"))
+        if module.startswith("numpy.testing"):
+            return True
+        if module.partition(".")[0] not in ("numpy", "fastgrad"):
+            break
     return False
 
 

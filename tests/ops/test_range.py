@@ -87,9 +87,15 @@ def test_a_product_does_not_depend_on_its_order(ones):
     value, slopes = value_and_slopes(fg.prod, x)
     assert_close(value, 1e-100, 1e-12, 0)
     assert_close(slopes[:4], [1e100, 1e100, 0, 1e-100][: len(x)], 1e-12, 0)
+    assert_close(fg.grad(fg.prod)(fg.tensor(x, requires_grad=True)), slopes, 1e-12, 0)
     assert_close(fg.cumprod(x)[:3], [1e-200, 0, 1e-100], 1e-12, 0)
     assert_equal(fg.cumprod([0, 1, 1e300, 1e300]), np.zeros(4))
     assert fg.tensor([1e300, 1e300, 0]).to_sparse().prod().item() == 0
+
+
+def test_the_traced_gradient_of_a_product_whose_parts_overflow():
+    x = fg.tensor([1e200, 1e200, 1e-100, 1e-200, 1e-100], requires_grad=True)
+    assert_close(fg.grad(fg.prod)(x), [1e-200, 1e-200, 1e100, 1e200, 1e100], 1e-12, 0)
 
 
 @widths

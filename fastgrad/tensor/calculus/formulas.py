@@ -164,7 +164,8 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
     if op.name == "prod":
         if not isinstance(groups, Axes):
             return _once(op, step, grad, *saved)
-        others: Tensor = groups.rowwise(product_of_others, only(step.read, x, 1))
+        factors = only(step.read, x, 1)
+        others: Tensor = groups.rowwise(product_of_others, factors, factors._array)
         return spread(grad) * others
     result = evaluate(Summary(op.name, groups, 0, op.ddof), x)
     if op.name == "logsumexp":
