@@ -34,7 +34,7 @@ def accuracy(name: str, lr: float, images: np.ndarray, labels: np.ndarray) -> fl
     model = nn.Sequential(
         nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 10)
     )
-    optimizer = OPTIMIZERS[name](model.parameters(), lr)
+    optimizer = OPTIMIZERS[name](model.parameters(), lr, check_finite=False)  # Let it diverge.
     for _ in range(EPOCHS):
         for rows in rng.permutation(train).reshape(-1, BATCH):
             optimizer.zero_grad()

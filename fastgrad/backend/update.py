@@ -196,10 +196,10 @@ def _inspect(parts: Sequence[_Part], gate: Array | None, policy: Policy) -> tupl
     is_safe, dtype = norm <= limit, state_dtype(strictest.slot.param)
 
     def refuse() -> None:
+        large = f", or has a norm above {limit:.2g}, which could overflow the {dtype} state"
         raise FloatingPointError(
-            f"A gradient is NaN or infinite, or has a norm above {limit:.2g}, which could overflow "
-            f"the optimizer's {dtype} state; nothing was changed. Lower lr, clip with "
-            "max_grad_norm, or skip such steps with skip_nonfinite=True."
+            f"A gradient is NaN or infinite{large * (limit < Limits().float64)}; nothing was "
+            "changed. Lower lr, or skip such steps with skip_nonfinite=True."
         )
 
     if not policy.skip_nonfinite:
