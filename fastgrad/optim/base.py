@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from fastgrad.backend import Array, atomic
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.choice import on_device
+from fastgrad.backend.arrays import to_host, to_library
+from fastgrad.backend.choice import library_of, on_device
 from fastgrad.backend.gate import is_torch, view_of
 from fastgrad.backend.slots import check_target
 from fastgrad.optim import operands
@@ -52,6 +52,13 @@ class Optimizer:
             for param in group["params"]:
                 _check_param(param, group)
         self._recipes()
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """Tensors unpickle on the current backend, so their state must follow them there."""
+        vars(self).update(attributes, _complete=[])
+        for param, state in zip(self._params, self._states, strict=True):
+            xp = library_of(operands.target(param, "param"))
+            state.update({name: to_library(array, xp) for name, array in state.items()})
 
     def _listed(self) -> list[Any]:
         return [param for group in self.param_groups for param in group["params"]]
