@@ -10,7 +10,7 @@ from pathlib import Path
 
 import fastgrad as fg
 from benchmarks.harness import HEADER
-from fastgrad.backend.choice import _cuda_obstacle
+from fastgrad.backend.device.choice import _cuda_obstacle
 
 CPU = (
     "reduce",

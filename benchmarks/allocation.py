@@ -3,7 +3,7 @@
 import tracemalloc
 from collections.abc import Callable
 
-from fastgrad.backend import pool
+from fastgrad.backend.device import pool
 
 
 def peak_bytes(call: Callable[[], object]) -> int:

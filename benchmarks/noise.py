@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.harness import Contenders, peer, race, row
-from fastgrad.backend.noise import KEY_BYTES, noised
+from fastgrad.privacy.noise import KEY_BYTES, noised
 
 DEVIATION, SCALE = 2.0, 0.25
 

@@ -13,7 +13,7 @@ from fastgrad import privacy as privacy
 from fastgrad.autograd.mode import no_grad as no_grad
 from fastgrad.backend import get_num_threads as get_num_threads
 from fastgrad.backend import set_num_threads as set_num_threads
-from fastgrad.backend.choice import get_backend as get_backend
+from fastgrad.backend.device.choice import get_backend as get_backend
 from fastgrad.checkpoint.files import load as load
 from fastgrad.checkpoint.files import save as save
 from fastgrad.nn.expanded import call_for_per_sample_grads as call_for_per_sample_grads
@@ -21,9 +21,6 @@ from fastgrad.per_sample.expanded import ExpandedWeight as ExpandedWeight
 from fastgrad.per_sample.grads import per_sample_grads as per_sample_grads
 from fastgrad.rng import *
 from fastgrad.tensor.average import *
-from fastgrad.tensor.calculus.check import *
-from fastgrad.tensor.calculus.custom import *
-from fastgrad.tensor.calculus.transforms import *
 from fastgrad.tensor.core import Tensor as Tensor
 from fastgrad.tensor.creation import *
 from fastgrad.tensor.creation import tensor as tensor
@@ -45,6 +42,9 @@ from fastgrad.tensor.skipping_nan import *
 from fastgrad.tensor.sparse.classes import SparseTensor as SparseTensor
 from fastgrad.tensor.sparse.creation import *
 from fastgrad.tensor.ufuncs import *
+from fastgrad.transforms.check import *
+from fastgrad.transforms.custom import *
+from fastgrad.transforms.derivatives import *
 
 __version__ = "0.1.0"
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import fastgrad as fg
-from fastgrad.backend.choice import library
+from fastgrad.backend.device.choice import library
 
 SHAPE = (64, 80)  # Large enough to reach the compiled kernels.
 

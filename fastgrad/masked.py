@@ -12,17 +12,18 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from fastgrad.backend import Array, Hidden, Statistic, checks
-from fastgrad.backend.arrays import to_library
-from fastgrad.backend.axes import Axis, degrees_of_freedom, reduced_axes
-from fastgrad.backend.choice import library_of, on_device
-from fastgrad.backend.gate import lined_up, split_mask
-from fastgrad.backend.groups import Axes
-from fastgrad.backend.reduce import result_dtype
-from fastgrad.backend.rescaling import reduce_in_range
+from fastgrad.backend import Array, Hidden, Statistic
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.arrays import to_library
+from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.backend.device.gate import lined_up, split_mask
+from fastgrad.backend.launch.groups import AxisGroups
+from fastgrad.backend.launch.reduce import result_dtype
+from fastgrad.backend.launch.rescaling import reduce_in_range
+from fastgrad.backend.layout.axes import Axis, degrees_of_freedom, reduced_axes
 from fastgrad.ops.reductions import Quantile, Ranking, quantile_dtype, quantile_levels
 from fastgrad.ops.scans import Cumulative
-from fastgrad.tensor.dispatch import bare, broadcasts, holds_tensor
+from fastgrad.tensor.dispatch import bare_array, broadcasts, holds_tensor
 
 __all__ = [
     "all",
@@ -141,7 +142,9 @@ def count(
         raise ValueError("A count is an integer, which cannot hold fill=nan; pass an integer.")
     values, mask = _values_and_mask(data, where)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
-    counts = library_of(values).asarray(Axes(values.shape, axes, keepdims, mask).counts(values))
+    counts = library_of(values).asarray(
+        AxisGroups(values.shape, axes, keepdims, mask).counts(values)
+    )
     return _unwrapped(np.where(counts > 0, counts, int(fill)) if fill else counts)
 
 
@@ -172,7 +175,7 @@ def quantile(
     levels, (values, mask) = quantile_levels(q), _values_and_mask(data, where)
     _check_fill(fill, np.dtype(float))
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
-    groups, dtype = Axes(values.shape, axes, keepdims, mask), quantile_dtype(values.dtype, q)
+    groups, dtype = AxisGroups(values.shape, axes, keepdims, mask), quantile_dtype(values.dtype, q)
     if dtype.kind != "f" and (_check_fill(fill, dtype) or groups.counts(values).all()):
         fill = fill if fill == fill else 0
         ends = [groups.reduce(end, values, fill).values for end in ("min", "max")]
@@ -226,7 +229,7 @@ def _statistic(
     values, mask = _values_and_mask(data, where)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
     fits = _check_fill(fill, result_dtype(name, values.dtype))
-    groups = Axes(values.shape, axes, keepdims, mask)
+    groups = AxisGroups(values.shape, axes, keepdims, mask)
     result, counts, _ = reduce_in_range(name, groups, values, fill if fits else 0, ddof, not fits)
     if not fits:
         checks.require(counts.all(), _needs_fill)
@@ -255,11 +258,11 @@ def _cumulative(
     return result
 
 
-def _along(values: Array, mask: Array | Hidden, axis: Axis, spellings: Any) -> Axes:
+def _along(values: Array, mask: Array | Hidden, axis: Axis, spellings: Any) -> AxisGroups:
     axes, _ = reduced_axes(values.ndim, axis, **spellings)
     if len(axes) != 1:
         raise ValueError(f"This function runs along one axis, but got {axes}; reshape first.")
-    return Axes(values.shape, axes, mask=mask)
+    return AxisGroups(values.shape, axes, mask=mask)
 
 
 def _values_and_mask(data: Any, where: Any) -> tuple[Array, Array | Hidden]:
@@ -281,7 +284,7 @@ def _values_and_mask(data: Any, where: Any) -> tuple[Array, Array | Hidden]:
 
 def _plain(data: Any) -> tuple[Array, Array | None]:
     values, valid = (data, None) if holds_tensor(data) else split_mask(data, nan=False)
-    return bare(values, "A function of fastgrad.masked"), valid
+    return bare_array(values, "A function of fastgrad.masked"), valid
 
 
 def _check_fill(fill: Any, dtype: np.dtype[Any]) -> bool:

@@ -26,7 +26,7 @@ hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_terminal_summary(terminalreporter):
-    from fastgrad.backend.choice import get_backend
+    from fastgrad.backend.device.choice import get_backend
 
     where = ""
     if get_backend() == "cuda":

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from fastgrad.autograd.mode import no_grad
-from fastgrad.backend import checks
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.choice import library
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.choice import library
 
 ROOT = Path(__file__).parent.parent
 

@@ -82,7 +82,7 @@ def test_a_gradient_is_not_dropped_silently():
 def test_the_numba_kernels_allocate_nothing_of_the_inputs_size(monkeypatch, axis):
     from fastgrad.kernels import cpu
 
-    monkeypatch.setattr("fastgrad.backend.slicing.kernels_for", lambda _: cpu)
+    monkeypatch.setattr("fastgrad.backend.layout.slicing.kernels_for", lambda _: cpu)
     data, mask = np.ones((400, 8, 800))[:, :, ::2], np.ones((8, 400), bool)
     fg.masked.var(data, axis, where=mask)
     peak = peak_bytes(lambda: fg.masked.var(data, axis, where=mask))

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastgrad.autograd.kept import Kept
+from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.storage import Saved, unpack
 from fastgrad.backend import Array
-from fastgrad.backend.choice import library
-from fastgrad.backend.memory import Strides, dense_strides, zeros_strided
-from fastgrad.backend.reduce import sum_to
-from fastgrad.backend.select import ordered_like
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.reduce import sum_to
+from fastgrad.backend.launch.select import ordered_like
+from fastgrad.backend.layout.memory import Strides, dense_strides, zeros_strided
 from fastgrad.ops.base import Op, Patch, RowPatch
 
 Edge: TypeAlias = tuple[int, "Node", Sequence[Saved]]
@@ -67,7 +67,7 @@ class Node:
         buffer[...] = ordered_like(buffer, array)
         return buffer
 
-    def fitted(self, grad: Array) -> Array:
+    def unbroadcast(self, grad: Array) -> Array:
         """Undo the broadcasting and promotion that the tensor went through."""
         if grad.shape != self.shape:
             grad = sum_to(grad, self.shape)
@@ -87,7 +87,7 @@ class Node:
             buffer = self.zeros(wide) if total is None else self.buffer(*total)
             part.places.add(buffer, part.values)
             return buffer, True
-        part = library().asarray(self.fitted(part))
+        part = library().asarray(self.unbroadcast(part))
         if total is None:
             return part, owned
         return library().asarray(np.add(total[0], part, out=total[0] if total[1] else None)), True
@@ -108,7 +108,7 @@ class ViewNode(Node):
 def walk(
     root: Node,
     seed: Array,
-    masks: Kept,
+    masks: GradMasks,
     wanted: Callable[[Node], bool],
     *,
     free: bool,
@@ -164,7 +164,7 @@ def walk(
                 pending[parent] = parent.plus(total, part)
                 continue
             if part.shape != shape or part.dtype is not parent.dtype:
-                part = parent.fitted(part)
+                part = parent.unbroadcast(part)
             # What comes out 0-d may be an immutable NumPy scalar, so it is never owned.
             if total is None and part is grad:
                 pending[parent] = part, owned and (len(edges) == 1 or op.consumes_grad)

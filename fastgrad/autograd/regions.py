@@ -12,13 +12,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from fastgrad.autograd.tiling import Geometry
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.masks import any_to, both, stretched
-from fastgrad.backend.memory import Shape, address, window
-from fastgrad.backend.owners import NOBODY, Owners, fold, tidy, varying
-from fastgrad.backend.reduce import sum_to
-from fastgrad.backend.select import ordered_like, select
+from fastgrad.backend import Array, Shape, address
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.launch.reduce import sum_to
+from fastgrad.backend.launch.select import ordered_like, select
+from fastgrad.backend.layout.masks import any_to, broadcast_mask, mask_and
+from fastgrad.backend.layout.memory import window
+from fastgrad.backend.owners import NO_SAMPLE, SampleIds, fold, tidy, varying
 from fastgrad.ops.base import Op, Patch
 
 
@@ -74,7 +74,7 @@ class Region(Op):
         return grad if self.whole else Patch(self, grad)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | Patch | None:
-        return self.gradient(index, both(kept, self.mask), shape)
+        return self.gradient(index, mask_and(kept, self.mask), shape)
 
     def kept_gradient(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
@@ -100,7 +100,7 @@ class Region(Op):
 
     def mark(self, mask: Array, kept: Array | None) -> None:
         if kept is not None or self.overlapping:
-            self.add(mask, stretched(kept, self.shape))
+            self.add(mask, broadcast_mask(kept, self.shape))
         elif 0 not in self.shape:
             self._window(mask, self.distinct_shape).fill(True)
 
@@ -111,7 +111,7 @@ class Region(Op):
         offset = self.offset // self.itemsize
         return Geometry(base_shape, base_strides, offset, self.distinct_shape, strides)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         if self.whole:
             return owners
         folded = fold(owners, (axis for axis, stride in enumerate(self.strides) if not stride))
@@ -120,7 +120,7 @@ class Region(Op):
         # A batch takes over the whole of each tile that it touches; a lone sample must not.
         changing = varying(folded)
         tiles = self.geometry(shape).tiled(changing, (), whole_tiles=not changing)
-        base, view = tiles.laid_out(NOBODY)
+        base, view = tiles.laid_out(NO_SAMPLE)
         view[...] = folded
         return tidy(base) if (view == folded).all() else None  # A view may overlap itself.
 
@@ -144,7 +144,7 @@ def _overlapping(shape: Shape, strides: Shape) -> Shape:
     return tuple(overlapping)
 
 
-class Entries(Protocol):
+class Indexer(Protocol):
     """Scattered entries of an array."""
 
     def forward(self, array: Array) -> Array:
@@ -156,14 +156,14 @@ class Entries(Protocol):
     def write(self, array: Array, values: Array) -> None:
         """Assign values of that shape."""
 
-    def forward_owners(self, owners: Owners, shape: Shape) -> Owners:
+    def forward_owners(self, owners: SampleIds, shape: Shape) -> SampleIds:
         """Return the owners of those values, given the owners of an array of `shape`."""
 
 
-class ValidEntries:
+class MaskedIndexer:
     """Those of some `entries`, or of a whole array, at which `mask` holds. It has their shape."""
 
-    def __init__(self, mask: Array, entries: Entries | None) -> None:
+    def __init__(self, mask: Array, entries: Indexer | None) -> None:
         self.mask, self.entries = mask, entries
 
     def _read(self, array: Array) -> Array:
@@ -179,7 +179,7 @@ class ValidEntries:
     def write(self, array: Array, values: Array) -> None:
         assign(array, self.entries, np.where(self.mask, values, self._read(array)))
 
-    def forward_owners(self, owners: Owners, shape: Shape) -> Owners:
+    def forward_owners(self, owners: SampleIds, shape: Shape) -> SampleIds:
         return owners if self.entries is None else self.entries.forward_owners(owners, shape)
 
 
@@ -189,7 +189,7 @@ class Overwrite(Op):
     name = "an in-place write"
     consumes_grad = drops = linear = True
 
-    def __init__(self, view: Array, base: Array, entries: Entries | None) -> None:
+    def __init__(self, view: Array, base: Array, entries: Indexer | None) -> None:
         self.region, self.entries, self.shape = Region(view, base), entries, base.shape
 
     def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
@@ -203,7 +203,7 @@ class Overwrite(Op):
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array:
         return self.gradient(index, kept, shape)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         region, entries = self.region, self.entries
         geometry = region.geometry(self.shape)
         if index == 1:
@@ -216,11 +216,11 @@ class Overwrite(Op):
         if entries is not None or 0 in region.shape or (within_samples and owners.size > 1):
             return owners  # A sample may go on owning entries that get no gradient.
         base, view = tiles.laid_out(owners)
-        view[...] = NOBODY
+        view[...] = NO_SAMPLE
         return tidy(base)
 
 
-def assign(place: Array, entries: Entries | None, values: Array) -> None:
+def assign(place: Array, entries: Indexer | None, values: Array) -> None:
     """Write `values`, broadcast, to all of `place` or to those entries of it."""
     if entries is None:
         place[...] = values

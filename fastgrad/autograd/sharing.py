@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastgrad.autograd.storage import Storage
-from fastgrad.backend import Array, lock
-from fastgrad.backend.arrays import is_writable
-from fastgrad.backend.memory import address, is_same_view, span_of, window
+from fastgrad.backend import Array, address, lock
+from fastgrad.backend.device.arrays import is_writable
+from fastgrad.backend.layout.memory import is_same_view, span_of, window
 
 _TOO_LARGE_TO_COPY = 1 << 20
 

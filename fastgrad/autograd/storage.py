@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastgrad.backend import Array, lock
-from fastgrad.backend.memory import compact_copy
+from fastgrad.backend.layout.memory import compact_copy
 
 
 class Lock:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastgrad.backend.memory import Shape, Strides, is_dense, window, zeros_strided
-from fastgrad.backend.owners import Owners
+from fastgrad.backend import Shape
+from fastgrad.backend.layout.memory import Strides, is_dense, window, zeros_strided
+from fastgrad.backend.owners import SampleIds
 
 
 class Geometry(NamedTuple):
@@ -48,7 +49,7 @@ class Geometry(NamedTuple):
                 )
         return self
 
-    def laid_out(self, owners: Owners | int) -> tuple[Owners, Owners]:
+    def laid_out(self, owners: SampleIds | int) -> tuple[SampleIds, SampleIds]:
         """Return a copy of the base's owners, and the view of it."""
         dtype = np.dtype(np.int32)
         base_strides, strides = (

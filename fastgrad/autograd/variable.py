@@ -13,16 +13,16 @@ import numpy as np
 
 from fastgrad.autograd import sharing
 from fastgrad.autograd.graph import Edge, Node, ViewNode, walk
-from fastgrad.autograd.kept import Kept
+from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.mode import mode, require_outside_private_step
-from fastgrad.autograd.regions import Entries, Overwrite, Region, assign
+from fastgrad.autograd.regions import Indexer, Overwrite, Region, assign
 from fastgrad.autograd.storage import Saved, Storage
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import is_writable
-from fastgrad.backend.masks import both
-from fastgrad.backend.memory import compact_copy, may_overlap, overlaps_itself
-from fastgrad.backend.pattern import Pattern
-from fastgrad.backend.select import select
+from fastgrad.backend.device.arrays import is_writable
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.masks import mask_and
+from fastgrad.backend.layout.memory import compact_copy, may_overlap, overlaps_itself
+from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops.base import Op, RowPatch
 
 V = TypeVar("V", bound="Variable")
@@ -220,7 +220,7 @@ class Variable:
         self._grad = self._grad if self._accumulates else None
         self._node, self._accumulates = None, False
 
-    def _write(self, values: Array, source: Self | None, entries: Entries | None = None) -> None:
+    def _write(self, values: Array, source: Self | None, entries: Indexer | None = None) -> None:
         """Assign `values`, which are `source`'s if they have a history, in place.
 
         They must have this variable's dtype, and broadcast to what they replace.
@@ -275,15 +275,15 @@ class Variable:
             view = view._source
         return view._base is not None
 
-    def _seeded(self, seed: Array, known: Array | None = None) -> tuple[Node, Array, Kept]:
+    def _seeded(self, seed: Array, known: Array | None = None) -> tuple[Node, Array, GradMasks]:
         """Return what a walk starts from, when `seed` is this variable's gradient where `known`.
 
         The seed is broadcast and copied.
         """
-        root, valid = self._required_history(), both(self._valid, known)
+        root, valid = self._required_history(), mask_and(self._valid, known)
         seed = seed.astype(root.dtype, copy=False)
         seed = root.buffer(seed, owned=False) if valid is None else select(valid, seed)
-        return root, seed, Kept(root, valid)
+        return root, seed, GradMasks(root, valid)
 
     def _gradients(
         self, seed: Array, known: Array | None, *, retain_graph: bool, keep_all: bool
@@ -311,7 +311,7 @@ class Variable:
         ]
 
 
-def blank(kind: type[V], array: Array, valid: Array | None = None) -> V:
+def new_untracked(kind: type[V], array: Array, valid: Array | None = None) -> V:
     """Return an untracked variable of that class on `array`."""
     made = _new(kind)
     made._array, made._valid = array, valid

@@ -3,8 +3,10 @@
 from fastgrad.kernels import drafts, interface, locks, threads
 
 Array = interface.Array
+Shape = tuple[int, ...]
 Hidden = interface.Hidden
 Statistic = interface.Statistic
+address = interface.address
 atomic, lock = locks.atomic, locks.lock
 cached_property, imported = locks.cached_property, locks.imported
 drafted = drafts.drafted

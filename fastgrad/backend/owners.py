@@ -11,36 +11,35 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgrad.backend import Array
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.memory import Shape
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.arrays import to_host
 
-Owners: TypeAlias = NDArray[Any]
+SampleIds: TypeAlias = NDArray[Any]
 
-NOBODY = -1
+NO_SAMPLE = -1
 """The owner of an entry that no loss reads."""
 
 
-def nobody(shape: Shape) -> Owners:
+def nobody(shape: Shape) -> SampleIds:
     """Return owners of this very shape, with no entry read."""
-    return np.full(shape, NOBODY, np.int32)
+    return np.full(shape, NO_SAMPLE, np.int32)
 
 
-def along(axis: int, owners: Owners, ndim: int) -> Owners:
+def along(axis: int, owners: SampleIds, ndim: int) -> SampleIds:
     """Return the owners of an array in which they change along one axis, as listed."""
     return owners.reshape([-1 if i == axis else 1 for i in range(ndim)])
 
 
-def varying(owners: Owners) -> list[int]:
+def varying(owners: SampleIds) -> list[int]:
     """Return the axes along which the owners may change."""
     return [axis for axis, n in enumerate(owners.shape) if n > 1]
 
 
-def _agree(part: Owners, whole: Owners) -> bool:
-    return bool(((part == whole) | (part == NOBODY)).all())
+def _agree(part: SampleIds, whole: SampleIds) -> bool:
+    return bool(((part == whole) | (part == NO_SAMPLE)).all())
 
 
-def fold(owners: Owners, axes: Iterable[int]) -> Owners | None:
+def fold(owners: SampleIds, axes: Iterable[int]) -> SampleIds | None:
     """Return the one owner along `axes`, which keep length 1."""
     axes = tuple(axis for axis in axes if owners.shape[axis] > 1)
     if not axes:
@@ -49,7 +48,7 @@ def fold(owners: Owners, axes: Iterable[int]) -> Owners | None:
     return folded if _agree(owners, folded) else None
 
 
-def fold_to(owners: Owners | None, shape: Shape) -> Owners | None:
+def fold_to(owners: SampleIds | None, shape: Shape) -> SampleIds | None:
     """Undo a broadcast from `shape`."""
     if owners is None:
         return None
@@ -58,7 +57,7 @@ def fold_to(owners: Owners | None, shape: Shape) -> Owners | None:
     return None if folded is None else folded.reshape((1,) * -lead + folded.shape[max(lead, 0) :])
 
 
-def merge(a: Owners | None, b: Owners | None) -> Owners | None:
+def merge(a: SampleIds | None, b: SampleIds | None) -> SampleIds | None:
     """Return the owners under two uses of one array."""
     if a is None or b is None or a is b:
         return None if b is None else a
@@ -66,7 +65,7 @@ def merge(a: Owners | None, b: Owners | None) -> Owners | None:
     return tidy(merged) if _agree(a, merged) and _agree(b, merged) else None
 
 
-def tidy(owners: Owners) -> Owners:
+def tidy(owners: SampleIds) -> SampleIds:
     """Cut the axes along which the owners do not change to length 1."""
     for axis in reversed(varying(owners)):
         first = owners[(slice(None),) * axis + (slice(1),)]
@@ -75,7 +74,7 @@ def tidy(owners: Owners) -> Owners:
     return owners
 
 
-def by_label(owners: Owners, labels: Array, count: int) -> Owners | None:
+def by_label(owners: SampleIds, labels: Array, count: int) -> SampleIds | None:
     """Return the owners of `count` rows, where row `labels[i]` is read on behalf of `owners[i]`."""
     labels, found = to_host(labels), nobody((count, *owners.shape[1:]))
     owners = np.broadcast_to(owners, (len(labels), *owners.shape[1:]))
@@ -83,14 +82,14 @@ def by_label(owners: Owners, labels: Array, count: int) -> Owners | None:
     return found if _agree(owners, found[labels]) else None
 
 
-def at_labels(owners: Owners, shape: Shape, labels: Array) -> Owners:
+def at_labels(owners: SampleIds, shape: Shape, labels: Array) -> SampleIds:
     """Return the owners at some flat positions of an array of `shape`."""
     if owners.size == 1:
         return owners.reshape(1)
     return np.broadcast_to(owners, shape)[np.unravel_index(to_host(labels), shape)]
 
 
-def reshaped(owners: Owners, shape: Shape, new_shape: Shape) -> Owners:
+def reshaped(owners: SampleIds, shape: Shape, new_shape: Shape) -> SampleIds:
     """Return the owners after a reshape in C order."""
     last = max(varying(owners), default=-1) + 1
     sizes, new_sizes = (np.cumprod((1, *lengths)).tolist() for lengths in (shape, new_shape))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastgrad.backend import drafted
-from fastgrad.backend.arrays import to_backend
+from fastgrad.backend.device.arrays import to_backend
 from fastgrad.checkpoint import container, tree
 from fastgrad.checkpoint.container import Arrays, Unreadable
 from fastgrad.tensor.dispatch import wrap

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgrad.backend.arrays import as_array, to_backend, to_host
-from fastgrad.backend.gate import detached, split_mask
+from fastgrad.backend.device.arrays import as_array, to_backend, to_host
+from fastgrad.backend.device.gate import detached, split_mask
 from fastgrad.checkpoint.container import METADATA, Arrays, Unreadable, storable
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import wrap

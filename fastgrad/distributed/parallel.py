@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import to_backend, to_host
-from fastgrad.backend.pattern import RowPattern
+from fastgrad.backend.device.arrays import to_backend, to_host
+from fastgrad.backend.sparse.pattern import RowPattern
 from fastgrad.distributed.ranks import ranks_of
 from fastgrad.distributed.replicas import Replica, outline
 from fastgrad.optim import operands
 from fastgrad.optim.base import Optimizer, own_gradient
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import dress, is_sparse, wrap
+from fastgrad.tensor.dispatch import is_sparse, with_layout, wrap
 
 
 class _Gradient(NamedTuple):
@@ -112,4 +112,4 @@ def _row_sparse(grads: list[_Gradient | None], param: Any, shares: list[float]) 
     total = np.zeros((len(rows), *values.shape[1:]), values.dtype)
     np.add.at(total, places, values)
     pattern = RowPattern(_wide(param)[0], to_backend(rows))
-    return dress(wrap(to_backend(total.reshape(-1))), None, pattern)
+    return with_layout(wrap(to_backend(total.reshape(-1))), None, pattern)

@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import to_host, to_library
-from fastgrad.backend.choice import library_of
+from fastgrad.backend.device.arrays import to_host, to_library
+from fastgrad.backend.device.choice import library_of
 
 _PIECE = 1 << 27  # Elements in one message. Older MPI libraries count in 32 bits.
 

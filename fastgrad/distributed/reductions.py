@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.axes import Axis, named_axis, reduced_axes
-from fastgrad.backend.gate import sole
-from fastgrad.backend.masks import stretched
-from fastgrad.backend.reduce import result_dtype
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.launch.reduce import result_dtype
+from fastgrad.backend.layout.axes import Axis, named_axis, reduced_axes
+from fastgrad.backend.layout.masks import broadcast_mask
 from fastgrad.distributed.ranks import ranks_of
 from fastgrad.tensor import reductions
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.creation import tensor
-from fastgrad.tensor.dispatch import borrowed, is_masked, wrap, zero_filled
+from fastgrad.tensor.dispatch import as_tensor, is_masked, wrap, zero_filled
 from fastgrad.tensor.masked import as_masked_tensor, masked_tensor
 
 _OPS = ("sum", "mean", "var", "std", "min", "max", "count")
@@ -49,12 +49,12 @@ def reduce(
 
 
 def _shard(data: Any) -> Tensor:
-    shard = borrowed(sole(data))
+    shard = as_tensor(unlabelled(data))
     if shard.requires_grad:
         raise TypeError("A reduction over ranks has no gradient; pass the tensor's detach().")
     if is_masked(shard):
         return shard
-    return as_masked_tensor(shard.to_dense(), wrap(stretched(None, shard.shape)))
+    return as_masked_tensor(shard.to_dense(), wrap(broadcast_mask(None, shard.shape)))
 
 
 def _summary(shard: Tensor, op: str, axes: tuple[int, ...]) -> list[Any]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fastgrad.backend.arrays import to_host, to_library
-from fastgrad.backend.choice import library_of
+from fastgrad.backend.device.arrays import to_host, to_library
+from fastgrad.backend.device.choice import library_of
 from fastgrad.distributed.ranks import Ranks
 from fastgrad.optim import operands
 from fastgrad.optim.base import Optimizer

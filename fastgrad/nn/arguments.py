@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from fastgrad.backend.memory import Shape
+from fastgrad.backend import Shape
 from fastgrad.ops.base import takes_no_mask, takes_no_sparse
 from fastgrad.tensor.dispatch import is_masked, is_sparse, operand
 

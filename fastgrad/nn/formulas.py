@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fastgrad.backend.choice import library
+from fastgrad.backend.device.choice import library
 from fastgrad.ops.losses import CrossEntropy
 from fastgrad.ops.norms import Standardize
 from fastgrad.ops.windows import MaxPool, Winners
-from fastgrad.tensor.calculus.formulas import Adjoint, Step, only, traced_gradient
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import evaluate, wrap
+from fastgrad.transforms.formulas import Adjoint, Step, only, traced_gradient
 
 
 @traced_gradient.register

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from fastgrad.autograd.mode import require_outside_private_step
-from fastgrad.backend.gate import detached
+from fastgrad.backend.device.gate import detached
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.creation import tensor
 

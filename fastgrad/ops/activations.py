@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from fastgrad.backend import Array, layers
-from fastgrad.backend.memory import Shape
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.launch import layers
 from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.ufuncs import erfc, sigmoid
 

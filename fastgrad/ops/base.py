@@ -3,16 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from fastgrad.backend import Array
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners
-from fastgrad.backend.select import select
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.owners import SampleIds
 
 OUT = -1
 """Stands for the result among the values that an operation saves; inputs go by position."""
 
 
-class Places(Protocol):
+class Scatterer(Protocol):
     """Some of the entries of an array."""
 
     def add(self, array: Array, values: Array) -> None:
@@ -25,7 +24,7 @@ class Places(Protocol):
 class Patch(NamedTuple):
     """A gradient or a mask that is zero outside `places`, and so costs only what it touches."""
 
-    places: Places
+    places: Scatterer
     values: Array
 
 
@@ -36,7 +35,7 @@ class RowPatch(NamedTuple):
     values: Array
 
 
-class Terms(NamedTuple):
+class Factors(NamedTuple):
     """A gradient as a sum of outer products, one for each cell of a grid that samples own.
 
     That sum has shape (stack, m, n), and holds the gradient in C order.
@@ -44,7 +43,7 @@ class Terms(NamedTuple):
 
     left: Array  # Of shape (*grid, stack, m); or integers of shape `grid`, for one-hot rows.
     right: Array  # Of shape (*grid, stack, n).
-    owners: Owners  # Of the grid.
+    owners: SampleIds  # Of the grid.
 
 
 class Op:
@@ -142,7 +141,7 @@ class Op:
 
     # Per-sample gradients. No array in these calls is empty.
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         """Return which sample reads each entry of input `index`, given the owners of the result.
 
         This may be left in the shape that the input was broadcast to. None means that samples share
@@ -155,14 +154,14 @@ class Op:
         )
 
     def terms(
-        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         """Return the gradient of input `index` in factors, if it has that form."""
         return None
 
     def kept_terms(
-        self, index: int, owners: Owners, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, kept: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         """Return `terms`, without the NaN that outputs outside `kept` may have read."""
         return self.terms(index, owners, grad, shape, *saved)
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array, portable
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners, fold
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import portable
+from fastgrad.backend.owners import SampleIds, fold
 from fastgrad.ops.multilinear import Product
 
 
@@ -41,5 +41,5 @@ class Convolve(Product):
         seen = np.pad(np.pad(kept, self.cut), (1, 0)).cumsum()
         return seen[width:] > seen[:-width]
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return fold(owners, [0])

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library, on_device
-from fastgrad.backend.lapack import lapack
-from fastgrad.backend.memory import Shape
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library, on_device
+from fastgrad.backend.device.lapack import lapack
 from fastgrad.ops.base import OUT
 from fastgrad.ops.linalg import OfMatrices, eye_like
 from fastgrad.ops.products import transposed as _t

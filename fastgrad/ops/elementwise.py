@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library
-from fastgrad.backend.masks import both, is_everything, negated, stretched
-from fastgrad.backend.memory import Shape, compact
-from fastgrad.backend.owners import Owners
-from fastgrad.backend.select import select
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, mask_and, negated
+from fastgrad.backend.layout.memory import compact
+from fastgrad.backend.owners import SampleIds
 from fastgrad.ops.base import OUT, Op
 
 Rule = Callable[..., Array]
@@ -53,7 +53,7 @@ class Elementwise(Op):
         valid = common_mask(inputs, masks)
         return on_valid(self.forward, inputs, valid), valid
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return owners
 
     def pointwise(self, index: int) -> bool:
@@ -63,12 +63,14 @@ class Elementwise(Op):
 def common_mask(inputs: Sequence[Array], masks: Sequence[Array | None]) -> Array:
     """Return where all of the inputs are valid, in the shape that they broadcast to."""
     shape = np.broadcast_shapes(*(getattr(x, "shape", ()) for x in inputs))
-    return functools.reduce(both, (stretched(mask, shape) for mask in masks if mask is not None))
+    return functools.reduce(
+        mask_and, (broadcast_mask(mask, shape) for mask in masks if mask is not None)
+    )
 
 
 def on_valid(forward: Callable[..., Array], inputs: Sequence[Array], valid: Array) -> Array:
     """Return `forward(*inputs)`, with the warnings and errors of the valid entries alone."""
-    if library() is not np or is_everything(valid):  # A device flags nothing.
+    if library() is not np or is_all_true(valid):  # A device flags nothing.
         return forward(*inputs)
     try:
         with np.errstate(
@@ -108,13 +110,13 @@ class Where(Elementwise):
     @staticmethod
     def chosen(index: int, condition: Array, shape: Shape) -> Array:
         """Return where a result of that `shape` comes from input `index`."""
-        return stretched(condition if index == 1 else negated(condition), shape)
+        return broadcast_mask(condition if index == 1 else negated(condition), shape)
 
     def kept_gradient(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array, Array]:
         chosen = self.chosen(index, saved[0], grad.shape)
-        return select(chosen, grad), both(kept, chosen)
+        return select(chosen, grad), mask_and(kept, chosen)
 
     def masked(self, inputs: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, Array]:
         result, (known, *sides) = self.forward(*inputs), masks
@@ -123,8 +125,8 @@ class Where(Elementwise):
             condition = compact(inputs[0])
             x, y = (True if side is None else compact(side) for side in sides)
             valid = (condition & x) | (~condition & y)
-        return result, both(
-            *(m if m is None else stretched(m, result.shape) for m in (known, valid))
+        return result, mask_and(
+            *(m if m is None else broadcast_mask(m, result.shape) for m in (known, valid))
         )
 
 

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from fastgrad.backend import Array, checks
-from fastgrad.backend.arrays import to_library
-from fastgrad.backend.choice import library
-from fastgrad.backend.gather import take
-from fastgrad.backend.masks import stretched
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners, by_label, fold
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.segments import Segments
-from fastgrad.backend.select import select
-from fastgrad.ops.base import Op, RowPatch, Terms
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.arrays import to_library
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.gather import take
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.masks import broadcast_mask
+from fastgrad.backend.owners import SampleIds, by_label, fold
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.segments import LabelGroups
+from fastgrad.ops.base import Factors, Op, RowPatch
 
 
 class Embedding(Op):
@@ -44,7 +44,7 @@ class Embedding(Op):
         return rows if self.counted is None else select(self.counted[:, None], rows)
 
     def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
-        return Segments(self.ids, rest=shape[1:]).reduce("sum", self._rows(grad)).values
+        return LabelGroups(self.ids, rest=shape[1:]).reduce("sum", self._rows(grad)).values
 
     def row_gradient(self, grad: Array) -> RowPatch | None:
         if not self.sparse:
@@ -54,16 +54,18 @@ class Embedding(Op):
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None and self.counted is None:
-            return stretched(self.ids.is_occupied[:, None], shape)
-        used = self._rows(stretched(kept, (*self.shape, 1 if kept is None else shape[1])))
-        return stretched(Segments(self.ids, rest=used.shape[1:]).reduce("any", used).values, shape)
+            return broadcast_mask(self.ids.is_occupied[:, None], shape)
+        used = self._rows(broadcast_mask(kept, (*self.shape, 1 if kept is None else shape[1])))
+        return broadcast_mask(
+            LabelGroups(self.ids, rest=used.shape[1:]).reduce("any", used).values, shape
+        )
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         listed = np.broadcast_to(owners, (*self.shape, owners.shape[-1]))
         return by_label(listed.reshape(self.ids.size, -1), self.ids.labels, shape[0])
 
-    def terms(self, index: int, owners: Owners, grad: Array, shape: Shape) -> Terms | None:
+    def terms(self, index: int, owners: SampleIds, grad: Array, shape: Shape) -> Factors | None:
         if (rows := fold(owners, [owners.ndim - 1])) is None:
             return None
         right = self._rows(grad).reshape(*self.shape, 1, shape[1])
-        return Terms(self.ids.labels.reshape(self.shape), right, rows[..., 0])
+        return Factors(self.ids.labels.reshape(self.shape), right, rows[..., 0])

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array, checks
-from fastgrad.backend.arrays import to_host, to_library
-from fastgrad.backend.choice import library, library_of, on_device
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import NOBODY, Owners, by_label, fold, nobody, tidy, varying
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.pattern import flat_positions
-from fastgrad.backend.segments import Segments
-from fastgrad.backend.select import ordered_like
-from fastgrad.backend.slicing import SMALL
-from fastgrad.ops.base import Patch, Terms
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.arrays import to_host, to_library
+from fastgrad.backend.device.choice import library, library_of, on_device
+from fastgrad.backend.launch.select import ordered_like
+from fastgrad.backend.layout.slicing import SMALL
+from fastgrad.backend.owners import NO_SAMPLE, SampleIds, by_label, fold, nobody, tidy, varying
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.pattern import flat_positions
+from fastgrad.backend.sparse.segments import LabelGroups
+from fastgrad.ops.base import Factors, Patch
 from fastgrad.ops.movement import Movement
 
 
@@ -112,7 +112,7 @@ class Selection(Movement):
         if rows.ndim > 1 and max(target.size // 4, SMALL) < rows.size:  # `add.at` is slow on rows.
             places = flat_positions(self._indices, self._lengths)
             groups = Partition(math.prod(self._lengths), places)
-            segments = Segments(groups, None, rows.shape[1:], target.shape)
+            segments = LabelGroups(groups, None, rows.shape[1:], target.shape)
             totals = segments.reduce("any" if rows.dtype == bool else "sum", rows).values
             target += ordered_like(target, totals)
             return
@@ -134,19 +134,19 @@ class Selection(Movement):
         rows = self._listed(values)
         self._front(array)[self._indices] = rows if self._winners is None else rows[self._winners]
 
-    def forward_owners(self, owners: Owners, shape: Shape) -> Owners:
+    def forward_owners(self, owners: SampleIds, shape: Shape) -> SampleIds:
         """Return the owners of the entries that are picked from an array of `shape`."""
         host = copy.copy(self)
         host._indices = tuple(map(to_host, self._indices))
         host._winners = None if self._winners is None else to_host(self._winners)
-        return tidy(host.forward(np.broadcast_to(owners - NOBODY, shape)) + NOBODY)
+        return tidy(host.forward(np.broadcast_to(owners - NO_SAMPLE, shape)) + NO_SAMPLE)
 
-    def _listed_owners(self, owners: Owners) -> Owners:
+    def _listed_owners(self, owners: SampleIds) -> SampleIds:
         picked, lengths = self._result_axes(), list(owners.shape)
         lengths[picked.start : picked.stop] = self._picked
         return tidy(self._listed(np.broadcast_to(owners, lengths)))
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         listed, count = self._listed_owners(owners), len(self._axes)
         front = listed[(None,) * (count - 1)]
         if len(listed) > 1 or listed.size == 1:
@@ -173,15 +173,15 @@ class Selection(Movement):
         return whole
 
     def terms(
-        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         count, listed = len(self._axes), self._listed_owners(owners)
         whole_rows = all(part == slice(None) for part in self._basic[:-1])
         rows = fold(listed, range(1, listed.ndim))
         if rows is None or not whole_rows or self._axes != list(range(count)):
             return None
         ids = flat_positions(self._indices, self._lengths)
-        return Terms(ids, self._listed(grad).reshape(len(ids), 1, -1), rows.reshape(-1))
+        return Factors(ids, self._listed(grad).reshape(len(ids), 1, -1), rows.reshape(-1))
 
 
 def _axes_taken(part: Any) -> int:

@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library
-from fastgrad.backend.lapack import BLOCK, lapack, solve
-from fastgrad.backend.masks import any_along, both, stretched
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners, fold
-from fastgrad.backend.select import select
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.lapack import BLOCK, lapack, solve
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.masks import any_along, broadcast_mask, mask_and
+from fastgrad.backend.owners import SampleIds, fold
 from fastgrad.ops.base import OUT, Op
 from fastgrad.ops.products import transposed as _t
 
@@ -45,11 +44,11 @@ class OfMatrices(Op):
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is not None:
             kept = self._by_matrix(any_along(kept, self._own_axes(kept)))
-            kept = stretched(kept, kept.shape[:-2] + shape[-2:])
+            kept = broadcast_mask(kept, kept.shape[:-2] + shape[-2:])
         # Those that drop entries by themselves drop the upper triangle.
-        return both(kept, stretched(_lower(shape[-1]), shape)) if self.drops else kept
+        return mask_and(kept, broadcast_mask(_lower(shape[-1]), shape)) if self.drops else kept
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         folded = fold(owners, self._own_axes(owners))
         return None if folded is None else self._by_matrix(folded)
 
@@ -124,9 +123,9 @@ class Solve(Selective):
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None or not index:
             return super().reads(index, kept, shape)
-        return stretched(any_along(kept, (kept.ndim - self.rank,)), kept.shape)
+        return broadcast_mask(any_along(kept, (kept.ndim - self.rank,)), kept.shape)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return fold(owners, [owners.ndim - self.rank]) if index else super().owners(0, owners, ())
 
 
@@ -187,7 +186,7 @@ class Eigh(Selective):
 
     def slopes(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
         values, vectors, n = saved[0][..., :1, :], saved[0][..., 1:, :], grad.shape[-1]
-        used = stretched(kept, grad.shape)[..., 1:, :].any(-2, keepdims=True)
+        used = broadcast_mask(kept, grad.shape)[..., 1:, :].any(-2, keepdims=True)
         turned = vectors * grad[..., :1, :]
         if used.any():
             # Between equal eigenvalues the vectors have no derivative. Zero would be a wrong one

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from fastgrad.backend import Array, Hidden
-from fastgrad.backend.masks import both, stretched
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners
-from fastgrad.backend.reduce import reduce_gradient
-from fastgrad.backend.softmax import softmax
+from fastgrad.backend import Array, Hidden, Shape
+from fastgrad.backend.launch.reduce import reduce_gradient
+from fastgrad.backend.launch.softmax import softmax
+from fastgrad.backend.layout.masks import broadcast_mask, mask_and
+from fastgrad.backend.owners import SampleIds
 from fastgrad.ops.activations import log_one_plus_exp
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import Elementwise
@@ -44,14 +43,14 @@ class CrossEntropy(Op):
         return out
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
-        return None if kept is None else _for_each_class(both(kept, self.counted), shape)
+        return None if kept is None else _for_each_class(mask_and(kept, self.counted), shape)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return owners[..., None]
 
 
 def _for_each_class(mask: Array, shape: Shape) -> Array:
-    return stretched(mask[..., None], shape)
+    return broadcast_mask(mask[..., None], shape)
 
 
 def _binary_cross_entropy(x: Array, y: Array, z: Array) -> Array:

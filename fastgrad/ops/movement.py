@@ -6,10 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.masks import stretched
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners, reshaped, tidy
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.layout.masks import broadcast_mask
+from fastgrad.backend.owners import SampleIds, reshaped, tidy
 from fastgrad.ops.base import Op
 
 
@@ -19,7 +18,7 @@ class Movement(Op):
     linear = True
 
     def masked(self, inputs: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, Array]:
-        whole = (stretched(mask, x.shape) for x, mask in zip(inputs, masks, strict=True))
+        whole = (broadcast_mask(mask, x.shape) for x, mask in zip(inputs, masks, strict=True))
         return self.forward(*inputs), self.forward(*whole)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
@@ -41,7 +40,7 @@ class Reshape(Movement):
     def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
         return grad.reshape(shape, order=self.order)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         if self.order == "C":
             return reshaped(owners, self.shape, shape)
         return reshaped(owners.T, self.shape[::-1], shape[::-1]).T
@@ -63,7 +62,7 @@ class Concatenate(Movement):
 
     formula = gradient
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return owners if owners.shape[self.axis] == 1 else tidy(self.gradient(index, owners, shape))
 
 
@@ -81,5 +80,5 @@ class Stack(Movement):
 
     formula = gradient
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return tidy(self.gradient(index if owners.shape[self.axis] > 1 else 0, owners, shape))

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.masks import both, is_everything, is_surely_full, stretched
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners
-from fastgrad.backend.select import select
-from fastgrad.ops.base import Op, Terms
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, is_surely_full, mask_and
+from fastgrad.backend.owners import SampleIds
+from fastgrad.ops.base import Factors, Op
 
 
 class Product(Op):
@@ -38,8 +37,8 @@ class Product(Op):
         return _only(read, part), read
 
     def kept_terms(
-        self, index: int, owners: Owners, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, kept: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         return self.terms(index, owners, grad, shape, *self.cleaned(index, kept, saved))
 
 
@@ -67,7 +66,7 @@ class Skipping(Product):
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         paired = self.product.paired(index, self.masks.get(1 - index), shape)
-        return both(self.product.reads(index, kept, shape), paired)
+        return mask_and(self.product.reads(index, kept, shape), paired)
 
     def kept_gradient(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
@@ -79,12 +78,12 @@ class Skipping(Product):
         )
         return part, self.reads(index, kept, shape)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return self.product.owners(index, owners, shape)
 
     def kept_terms(
-        self, index: int, owners: Owners, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, kept: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         saved = tuple(self.cleaned(index, kept, saved))
         return self.product.kept_terms(index, owners, grad, kept, shape, *saved)
 
@@ -94,14 +93,14 @@ def _without_hidden_terms(
     product: Callable[..., Array], factors: Sequence[Array], masks: Sequence[Array | None]
 ) -> Array:
     out = product(*factors)
-    if out.dtype.kind != "f" or all(map(is_everything, masks)) or not np.isnan(out).any():
+    if out.dtype.kind != "f" or all(map(is_all_true, masks)) or not np.isnan(out).any():
         return out
 
     # A hidden zero may have met a valid inf or NaN. So sum the finite terms, and count the others.
     def tally(flags: Iterable[Array]) -> Array:
         return product(*(flag.astype(np.float64) for flag in flags))
 
-    valid = [stretched(mask, x.shape) for mask, x in zip(masks, factors, strict=True)]
+    valid = [broadcast_mask(mask, x.shape) for mask, x in zip(masks, factors, strict=True)]
     finite = [np.isfinite(x) & mask for mask, x in zip(valid, factors, strict=True)]
     signs = [(x > 0).astype(np.int8) - (x < 0) for x in factors]
     wild = tally(valid) - tally(finite)

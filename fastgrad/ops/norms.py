@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.choice import on_device
-from fastgrad.backend.masks import any_along, stretched
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.norms import Norm, standardize, standardize_gradient
-from fastgrad.backend.owners import Owners, fold
-from fastgrad.backend.reduce import reduce_all
-from fastgrad.backend.select import select
-from fastgrad.ops.base import Op, Terms
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import on_device
+from fastgrad.backend.launch.norms import Norm, standardize, standardize_gradient
+from fastgrad.backend.launch.reduce import reduce_all
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.masks import any_along, broadcast_mask
+from fastgrad.backend.owners import SampleIds, fold
+from fastgrad.ops.base import Factors, Op
 
 _FAR = 2.0**300
 
@@ -90,7 +89,7 @@ class Standardize(Op):
         if kept is None or index:
             return kept
         rows = kept.reshape(self.as_rows(shape))
-        return stretched(any_along(rows, (rows.ndim - 1,)), rows.shape).reshape(shape)
+        return broadcast_mask(any_along(rows, (rows.ndim - 1,)), rows.shape).reshape(shape)
 
     def kept_gradient(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
@@ -104,7 +103,7 @@ class Standardize(Op):
         part *= grad
         return part if kept is None else select(kept, part), read
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         if index:
             return owners
         first = owners.ndim - len(self.parameters)
@@ -116,12 +115,12 @@ class Standardize(Op):
         return None if rows is None else rows.repeat(members, -1).reshape(folded.shape)
 
     def kept_terms(
-        self, index: int, owners: Owners, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, kept: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         own = tuple(axis for axis in range(-len(shape), 0) if shape[axis] > 1)
         if not index or (cells := fold(owners, own)) is None:
             return None
         parts = self.kept_gradient(index, grad, kept, shape, *saved)[0]
         parts = np.moveaxis(parts, own, range(-len(own), 0))
         parts = parts.reshape(*parts.shape[: parts.ndim - len(own)], 1, -1)
-        return Terms(np.ones_like(parts[..., :1]), parts, cells.squeeze(own))
+        return Factors(np.ones_like(parts[..., :1]), parts, cells.squeeze(own))

@@ -5,12 +5,12 @@ import string
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.masks import any_along, any_to
-from fastgrad.backend.memory import Shape, compact, may_overlap
-from fastgrad.backend.owners import Owners, fold
-from fastgrad.backend.portable import matmul
-from fastgrad.ops.base import Terms
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.portable import matmul
+from fastgrad.backend.layout.masks import any_along, any_to
+from fastgrad.backend.layout.memory import compact, may_overlap
+from fastgrad.backend.owners import SampleIds, fold
+from fastgrad.ops.base import Factors
 from fastgrad.ops.multilinear import Product
 
 
@@ -89,12 +89,12 @@ class Matmul(Product):
 
     formula = gradient
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return self._as_einsum().owners(index, owners, shape)
 
     def terms(
-        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         return self._as_einsum().terms(index, owners, grad, shape, *saved)
 
     def _as_einsum(self) -> "Einsum":
@@ -133,7 +133,7 @@ class Linear(Product):
             return any_to(any_along(kept, (kept.ndim - 1,)), shape)
         return any_to(kept[..., None], shape)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         if index == 2:
             return owners
         if index == 0:
@@ -145,11 +145,11 @@ class Linear(Product):
         return index == 2
 
     def terms(
-        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         if index != 1 or (rows := fold(owners, [owners.ndim - 1])) is None:
             return None
-        return Terms(grad[..., None, :], saved[0][..., None, :], rows[..., 0])
+        return Factors(grad[..., None, :], saved[0][..., None, :], rows[..., 0])
 
 
 class Einsum(Product):
@@ -187,14 +187,14 @@ class Einsum(Product):
         read = any_along(kept, tuple(i for i, c in enumerate(self.result) if c not in own))
         return any_to(_aligned(compact(read), self.result, own), shape)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         own = self.labels[index]
         folded = fold(owners, (i for i, c in enumerate(self.result) if c not in own))
         return None if folded is None else _aligned(folded, self.result, own)
 
     def terms(
-        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         if len(saved) != 1:
             return None
         sides = [(grad, self.result), (saved[0], self.labels[1 - index])]
@@ -219,7 +219,7 @@ class Einsum(Product):
             return x.reshape(*full[: len(grid)], -1, math.prod(lengths[c] for c in last))
 
         left, right = factor(*sides[0], lead[len(stack) :]), factor(*sides[1], own[len(lead) :])
-        return Terms(left, right, _aligned(folded, self.result, grid))
+        return Factors(left, right, _aligned(folded, self.result, grid))
 
 
 def _aligned(x: Array, labels: str, wanted: str) -> Array:

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners, fold
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.owners import SampleIds, fold
 from fastgrad.ops.base import Op
 from fastgrad.ops.indexing import Selection
 from fastgrad.ops.movement import Movement
@@ -28,7 +27,7 @@ class Permutation(Movement):
         np.put_along_axis(restored, self.order, grad, self.axis)
         return restored
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return fold(owners, [self.axis])
 
 
@@ -52,5 +51,5 @@ class BinSums(Op):
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         return self.places.forward(kept)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return self.places.forward_owners(owners, (self.count,))

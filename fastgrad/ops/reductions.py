@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array, Statistic
-from fastgrad.backend.arrays import as_array, to_host
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.groups import Groups
-from fastgrad.backend.masks import both
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners
-from fastgrad.backend.reduce import result_dtype
-from fastgrad.backend.rescaling import gradient_in_range, reduce_in_range
+from fastgrad.backend import Array, Shape, Statistic
+from fastgrad.backend.device.arrays import as_array, to_host
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.launch.groups import Groups
+from fastgrad.backend.launch.reduce import result_dtype
+from fastgrad.backend.launch.rescaling import gradient_in_range, reduce_in_range
+from fastgrad.backend.layout.masks import mask_and
+from fastgrad.backend.owners import SampleIds
 from fastgrad.ops.base import Op
 
 
@@ -56,9 +55,9 @@ class Reduction(OverGroups):
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         whole = kept is None or (kept is self._valid and not self.ddof)
-        return self.groups.valid if whole else both(self.groups.valid, self.groups.spread(kept))
+        return self.groups.valid if whole else mask_and(self.groups.valid, self.groups.spread(kept))
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return self.groups.spread_owners(owners)
 
 

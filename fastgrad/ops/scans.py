@@ -4,11 +4,11 @@ from typing import Literal
 
 import numpy as np
 
-from fastgrad.backend import Array, portable
-from fastgrad.backend.groups import Groups
-from fastgrad.backend.masks import both
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import portable
+from fastgrad.backend.launch.groups import Groups
+from fastgrad.backend.layout.masks import mask_and
+from fastgrad.backend.owners import SampleIds
 from fastgrad.ops.base import OUT
 from fastgrad.ops.reductions import OverGroups
 
@@ -24,9 +24,9 @@ class Scan(OverGroups):
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         valid = self.groups.valid
-        return valid if kept is None or kept is valid else both(valid, self.reach(kept))
+        return valid if kept is None or kept is valid else mask_and(valid, self.reach(kept))
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return self.groups.pool_owners(owners)
 
 

@@ -5,17 +5,23 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.gather import put, take
-from fastgrad.backend.masks import any_along, any_to, both, is_everything, is_surely_full, stretched
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import Owners, at_labels, by_label, fold
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.products import sampled_product, sparse_product
-from fastgrad.backend.segments import Segments
-from fastgrad.backend.select import select
-from fastgrad.ops.base import Op, Terms
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.launch.gather import put, take
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.masks import (
+    any_along,
+    any_to,
+    broadcast_mask,
+    is_all_true,
+    is_surely_full,
+    mask_and,
+)
+from fastgrad.backend.owners import SampleIds, at_labels, by_label, fold
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.products import sampled_product, sparse_product
+from fastgrad.backend.sparse.segments import LabelGroups
+from fastgrad.ops.base import Factors, Op
 from fastgrad.ops.movement import Movement
 from fastgrad.ops.multilinear import Product
 
@@ -39,16 +45,18 @@ class Lookup(Movement):
         return take(flat, self.sources.labels)
 
     def masked(self, inputs: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, Array]:
-        if self.spare or not is_everything(masks[0]):
+        if self.spare or not is_all_true(masks[0]):
             return super().masked(inputs, masks)
-        return self.forward(*inputs), stretched(None, (self.sources.size,))
+        return self.forward(*inputs), broadcast_mask(None, (self.sources.size,))
 
     def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
         if self.unique:
             flat = put(grad, self.sources.labels, np.zeros_like(grad, shape=self.sources.count))
         else:
             flat = (
-                Segments(self.sources).reduce("any" if grad.dtype == bool else "sum", grad).values
+                LabelGroups(self.sources)
+                .reduce("any" if grad.dtype == bool else "sum", grad)
+                .values
             )
         return self._shaped(flat, shape)
 
@@ -57,14 +65,14 @@ class Lookup(Movement):
             return self._shaped(self.sources.is_occupied, shape)
         return self.gradient(index, kept, shape)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         flat = by_label(owners, self.sources.labels, self.sources.count)
         return None if flat is None else self._shaped(flat, shape)
 
     def terms(
-        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
-        return None if self.spare else Terms(self.sources.labels, grad[:, None, None], owners)
+        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
+        return None if self.spare else Factors(self.sources.labels, grad[:, None, None], owners)
 
     def _shaped(self, flat: Array, shape: Shape) -> Array:
         return (flat[:-1] if self.spare else flat).reshape(shape)
@@ -91,7 +99,7 @@ class Scatter(Movement):
         rest.reshape(-1)[self.positions] = 0
         return rest
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return owners if index else at_labels(owners, self.shape, self.positions)
 
 
@@ -101,19 +109,19 @@ def _matrix(x: Array, groups: Partition) -> Array:
 
 def _rows_reached(groups: Partition, entries: Array | None, shape: Shape) -> Array:
     """Return, in `shape`, the rows whose groups hold one of these entries, or any entry at all."""
-    whole = is_everything(entries)
-    reached = groups.is_occupied if whole else Segments(groups).reduce("any", entries).values
-    return stretched(reached.reshape(*shape[:-1], 1), shape)
+    whole = is_all_true(entries)
+    reached = groups.is_occupied if whole else LabelGroups(groups).reduce("any", entries).values
+    return broadcast_mask(reached.reshape(*shape[:-1], 1), shape)
 
 
 def _entries_reached(groups: Partition, mask: Array | None) -> Array | None:
     """Return the entries whose group's row of `mask` holds anywhere."""
     if mask is None:
         return None
-    return Segments(groups).spread(any_along(mask, (mask.ndim - 1,)))
+    return LabelGroups(groups).spread(any_along(mask, (mask.ndim - 1,)))
 
 
-def _row_owners(groups: Partition, entries: Owners | None, shape: Shape) -> Owners | None:
+def _row_owners(groups: Partition, entries: SampleIds | None, shape: Shape) -> SampleIds | None:
     rows = None if entries is None else by_label(entries, groups.labels, groups.count)
     return None if rows is None else rows.reshape(*shape[:-1], 1)
 
@@ -123,19 +131,19 @@ def _row_terms(
     values: Array,
     others: Partition,
     dense: Array,
-    owners: Owners,
+    owners: SampleIds,
     kept: Array,
-) -> Terms:
+) -> Factors:
     """Each `kept` entry adds its value times its row of `dense` to its own row of the gradient."""
     dense, by_row = _matrix(dense, others), by_label(owners, others.labels, others.count)
     if by_row is None or others.count * own.count > values.size * dense.shape[1]:
         rows = values[:, None] * take(dense, others.labels)
         rows = rows if is_surely_full(kept) else select(kept[:, None], rows)
-        return Terms(own.labels, rows[:, None], owners)
+        return Factors(own.labels, rows[:, None], owners)
     values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
     left = np.zeros_like(values, shape=(others.count, 1, own.count))  # Smaller than the terms.
     library_of(left).add.at(left, (others.labels, 0, own.labels), values)
-    return Terms(left, dense[:, None], by_row)
+    return Factors(left, dense[:, None], by_row)
 
 
 class SparseProduct(Product):
@@ -165,7 +173,7 @@ class SparseProduct(Product):
         if index == 0:
             return entries
         columns = None if kept is None else any_to(any_to(kept, shape[-1:]), shape)
-        return both(_rows_reached(self.sources, entries, shape), columns)
+        return mask_and(_rows_reached(self.sources, entries, shape), columns)
 
     def reached(self, entries: Array) -> Array:
         """Return the results to which one of these entries adds."""
@@ -176,17 +184,17 @@ class SparseProduct(Product):
             return _entries_reached(self.sources, other)
         return _rows_reached(self.sources, other, shape)
 
-    def _entry_owners(self, owners: Owners) -> Owners | None:
+    def _entry_owners(self, owners: SampleIds) -> SampleIds | None:
         rows = fold(owners, [owners.ndim - 1])
         return None if rows is None else at_labels(rows, (*self.shape[:-1], 1), self.targets.labels)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         entries = self._entry_owners(owners)
         return _row_owners(self.sources, entries, shape) if index else entries
 
     def terms(
-        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         if not index or (entries := self._entry_owners(owners)) is None or not self.sources.size:
             return None
         return _row_terms(self.sources, saved[0], self.targets, grad, entries, None)
@@ -215,12 +223,12 @@ class SampledProduct(Product):
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         return _rows_reached(self.sides[index], kept, shape)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return _row_owners(self.sides[index], owners, shape)
 
     def kept_terms(
-        self, index: int, owners: Owners, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, kept: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         (other,) = self.cleaned(index, kept, saved)
         return _row_terms(self.sides[index], grad, self.sides[1 - index], other, owners, kept)
 

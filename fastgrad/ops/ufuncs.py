@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from fastgrad.backend import Array, checks, portable
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.choice import library, library_of, on_device
-from fastgrad.backend.layers import rectified, saturating_gradient
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.select import select
-from fastgrad.backend.special import log_odds, logistic, special
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import checks, portable
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.choice import library, library_of, on_device
+from fastgrad.backend.device.special import log_odds, logistic, special
+from fastgrad.backend.launch.layers import rectified, saturating_gradient
+from fastgrad.backend.launch.select import select
 from fastgrad.ops.elementwise import Elementwise, Rule, common_mask
 
 

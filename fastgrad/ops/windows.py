@@ -7,16 +7,16 @@ import math
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.convolve import method_for
-from fastgrad.backend.layers import working_dtype
-from fastgrad.backend.masks import any_to
-from fastgrad.backend.memory import Shape, compact
-from fastgrad.backend.owners import Owners, fold
-from fastgrad.backend.reduce import narrowed
-from fastgrad.backend.windows import Windows
-from fastgrad.ops.base import Op, Terms
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.launch.convolve import method_for
+from fastgrad.backend.launch.layers import working_dtype
+from fastgrad.backend.launch.reduce import narrowed
+from fastgrad.backend.launch.windows import Windows
+from fastgrad.backend.layout.masks import any_to
+from fastgrad.backend.layout.memory import compact
+from fastgrad.backend.owners import SampleIds, fold
+from fastgrad.ops.base import Factors, Op
 from fastgrad.ops.multilinear import Product
 
 
@@ -78,7 +78,7 @@ class Convolution(Product):
         ).any(2)
         return _pixels_read(self.windows, groups).repeat(shape[1] // self.groups, 1)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         if index == 0:
             return fold(owners, range(1, owners.ndim))
         return owners if index == 2 else None
@@ -87,17 +87,17 @@ class Convolution(Product):
         return index == 2
 
     def terms(
-        self, index: int, owners: Owners, grad: Array, shape: Shape, *saved: Array
-    ) -> Terms | None:
+        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
+    ) -> Factors | None:
         if index != 1 or (cells := fold(owners, [1])) is None:
             return None
         (x, grad), cells = _alike(*map(channels_last, (*saved, grad))), cells[:, 0]
         m, n = shape[0] // self.groups, math.prod(shape[1:])
         if cells.size > len(cells) or m * n > self.windows.count * (m + n):
-            return Terms(*self.method.factors(x, grad), cells)
+            return Factors(*self.method.factors(x, grad), cells)
         # The images' gradients are smaller than their factors, so all patches need never exist.
         formed = self.method.image_gradients(x, grad).reshape(len(x), 1, -1)
-        return Terms(np.ones_like(formed[..., :1]), formed, cells.reshape(-1))
+        return Factors(np.ones_like(formed[..., :1]), formed, cells.reshape(-1))
 
 
 def _alike(*arrays: Array) -> list[Array]:
@@ -115,7 +115,7 @@ class Pool(Op):
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         return None if kept is None else _pixels_read(self.windows, kept)
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return fold(owners, range(2, owners.ndim))
 
 

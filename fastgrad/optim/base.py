@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from fastgrad.backend import Array, atomic
-from fastgrad.backend.arrays import to_host, to_library
-from fastgrad.backend.choice import library_of, on_device
-from fastgrad.backend.gate import is_torch, view_of
-from fastgrad.backend.slots import check_target
+from fastgrad.backend.device.arrays import to_host, to_library
+from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.backend.device.gate import is_torch, view_of
 from fastgrad.optim import operands
 from fastgrad.optim.recipes import Recipe, number
+from fastgrad.optim.slots import check_target
 from fastgrad.optim.stepper import Options, Stepper, loaded_state, policy_of
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import is_sparse

@@ -7,11 +7,11 @@ import numpy as np
 
 from fastgrad.autograd import sharing
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import as_array, is_writable, to_backend, to_library
-from fastgrad.backend.choice import library_of, on_device
-from fastgrad.backend.gate import is_numpy_ma, is_torch, split_mask, view_of
+from fastgrad.backend.device.arrays import as_array, is_writable, to_backend, to_library
+from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.backend.device.gate import is_numpy_ma, is_torch, split_mask, view_of
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import bare, is_sparse, wrap
+from fastgrad.tensor.dispatch import bare_array, is_sparse, wrap
 
 
 def target(value: Any, name: str) -> Array:
@@ -141,7 +141,7 @@ def learning_rate(value: Any) -> float | Array:
     """Return a float, or a one-element array if reading it would mean waiting for a device."""
     if isinstance(value, float):
         return float(value)
-    array = bare(value, "An optimizer")
+    array = bare_array(value, "An optimizer")
     if array.size != 1:
         raise ValueError(f"lr must be a number or have one element, but has shape {array.shape}.")
     # A copy, which the step cannot overwrite.

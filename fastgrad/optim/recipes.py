@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.choice import library_of, on_device
-from fastgrad.backend.slots import REMAINDER, Scalar, state_dtype
-from fastgrad.backend.update import Limits, Sweep
+from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.optim.slots import REMAINDER, Scalar, state_dtype
+from fastgrad.optim.update import Limits, Sweep
 
 _B = Scalar("b", is_count=False)
 _STEP = Scalar("step", is_count=True)

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import as_array, to_host, to_library
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.footprint import Footprint
-from fastgrad.backend.gate import detached
-from fastgrad.backend.slots import REMAINDER, Slot
-from fastgrad.backend.update import Policy, Work, run
+from fastgrad.backend.device.arrays import as_array, to_host, to_library
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.device.gate import detached
 from fastgrad.optim import operands
+from fastgrad.optim.footprint import Footprint
 from fastgrad.optim.recipes import Recipe, flag, positive
+from fastgrad.optim.slots import REMAINDER, ParamState
+from fastgrad.optim.update import Policy, Work, run
 from fastgrad.tensor.dispatch import is_sparse
 
 Options = Mapping[str, Any]
@@ -21,7 +21,7 @@ State = Mapping[str, Any]
 Member = tuple[Any, State, Any]  # A parameter, its state and its gradient.
 
 
-def make_slot(recipe: Recipe, param: Any, state: State) -> Slot:
+def make_slot(recipe: Recipe, param: Any, state: State) -> ParamState:
     """Check a parameter and its state, given in any library's arrays."""
     array = operands.target(param, "param")
     names = recipe.kept_names(array) if REMAINDER in state else recipe.state_names()
@@ -33,7 +33,7 @@ def make_slot(recipe: Recipe, param: Any, state: State) -> Slot:
         raise ValueError(f"{recipe.scalar.name} must have one element for a sparse param.")
     moments = [(name, arrays[name]) if name else None for name in recipe.moments]
     scalar, valid = arrays[recipe.scalar.name], operands.mask_of(param)
-    return Slot(array, moments, recipe.scalar, scalar, valid, arrays.get(REMAINDER))
+    return ParamState(array, moments, recipe.scalar, scalar, valid, arrays.get(REMAINDER))
 
 
 def loaded_state(recipe: Recipe, param: Array, saved: State) -> dict[str, Array]:
@@ -76,8 +76,8 @@ class Stepper:
 
     def __init__(self) -> None:
         # By the parameter's id, which stays unique while the entry holds the parameter.
-        self._known: dict[int, tuple[Any, Slot, Any]] = {}
-        self._slots: list[Slot] = []
+        self._known: dict[int, tuple[Any, ParamState, Any]] = {}
+        self._slots: list[ParamState] = []
         self._written = Footprint([])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -106,7 +106,7 @@ class Stepper:
                 operands.count_write(param)
 
 
-def _slot(recipe: Recipe, param: Any, state: State) -> Slot:
+def _slot(recipe: Recipe, param: Any, state: State) -> ParamState:
     slot = make_slot(recipe, param, state)
     if slot.scalar.shape != recipe.scalar_shape(slot.param):
         raise ValueError("per_row cannot change once there is state; make a new optimizer.")

@@ -14,15 +14,15 @@ from typing import Any, Literal
 import numpy as np
 
 from fastgrad.backend import Array, atomic
-from fastgrad.backend.arrays import checked_dtype, to_library
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.footprint import Footprint
-from fastgrad.backend.slots import Scalar
-from fastgrad.backend.update import Policy, Sweep, Work, run
+from fastgrad.backend.device.arrays import checked_dtype, to_library
+from fastgrad.backend.device.choice import library_of
 from fastgrad.optim import operands, recipes
+from fastgrad.optim.footprint import Footprint
 from fastgrad.optim.recipes import Recipe
+from fastgrad.optim.slots import Scalar
 from fastgrad.optim.stepper import State, make_slot
-from fastgrad.tensor.dispatch import bare, is_sparse
+from fastgrad.optim.update import Policy, Sweep, Work, run
+from fastgrad.tensor.dispatch import bare_array, is_sparse
 
 _SEQ_B = Scalar("seq_b", is_count=False)
 
@@ -191,7 +191,7 @@ def _step(recipe: Recipe, param: Any, state: State, grad: Any, indices: Any) -> 
     elif is_sparse(param) or is_sparse(grad) or getattr(grad, "is_sparse", False):
         raise TypeError("indices go with a dense param and dense rows of gradient; leave them out.")
     else:
-        values, rows = operands.gradient(grad, param)[0], bare(indices, "An optimizer")
+        values, rows = operands.gradient(grad, param)[0], bare_array(indices, "An optimizer")
     work = Work(recipe.sweeps, [(slot, values, rows)], least_lr=recipe.least_lr)
     if run([work], Footprint(slot.written), Policy()):
         for value in (param, *state.values()):

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend import outer as backend
-from fastgrad.backend.arrays import to_library
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.reduce import reduce_all
-from fastgrad.ops.base import Terms
+from fastgrad.backend.device.arrays import to_library
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.launch.reduce import reduce_all
+from fastgrad.ops.base import Factors
+from fastgrad.per_sample import outer_product as backend
 from fastgrad.per_sample.factored import constant, factored
 from fastgrad.per_sample.grads import PerSampleGrads
-from fastgrad.per_sample.shares import Dense, Share, Zeros
-from fastgrad.tensor.dispatch import bare
+from fastgrad.per_sample.shares import Dense, PerSampleGrad, Zeros
+from fastgrad.tensor.dispatch import bare_array
 
 
 def outer(inputs: Any, grad_outputs: Any) -> Array:
@@ -36,13 +36,13 @@ def from_factors(layers: Iterable[tuple[Any, Any]], bias: bool = False) -> PerSa
     pairs = [_factors(*layer, "per_sample.from_factors") for layer in layers]
     if len({(len(x), library_of(x)) for _, x in pairs}) != 1:
         raise ValueError("from_factors needs one or more layers with one batch size, in one place.")
-    shares: list[Share] = []
+    shares: list[PerSampleGrad] = []
     dtypes = []
     for g, x in pairs:
         batch, shape = len(x), (g.shape[2], x.shape[2])
         dtype = np.result_type(g.dtype, x.dtype, 1.0)
         g, x = g.astype(dtype), x.astype(dtype)
-        terms = Terms(g[:, :, None], x[:, :, None], np.arange(batch)[:, None])
+        terms = Factors(g[:, :, None], x[:, :, None], np.arange(batch)[:, None])
         empty = not (g.size and x.size)
         shares.append(
             Zeros(batch, shape, library_of(x))
@@ -56,7 +56,7 @@ def from_factors(layers: Iterable[tuple[Any, Any]], bias: bool = False) -> PerSa
 
 def _factors(inputs: Any, grad_outputs: Any, function: str) -> tuple[Array, Array]:
     """Return the output gradients and the inputs, with three axes and where the inputs live."""
-    x, g = bare(inputs, function), bare(grad_outputs, function)
+    x, g = bare_array(inputs, function), bare_array(grad_outputs, function)
     if x.ndim not in (2, 3) or x.shape[:-1] != g.shape[:-1]:
         raise ValueError(
             "inputs and grad_outputs must have shapes (B, [T,] in) and (B, [T,] out), "

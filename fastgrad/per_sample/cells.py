@@ -4,17 +4,16 @@ import math
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import NOBODY, Owners, varying
-from fastgrad.backend.select import select
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.owners import NO_SAMPLE, SampleIds, varying
 
 
-class Cells:
+class SampleGather:
     """Which cells of `grid` each of `batch` samples owns. `most` is the largest number."""
 
-    def __init__(self, owners: Owners, grid: Shape, batch: int) -> None:
+    def __init__(self, owners: SampleIds, grid: Shape, batch: int) -> None:
         self.grid, self.batch = grid, batch
         axes, self._axis = varying(owners), None
         if len(axes) == 1 and owners.size % batch == 0:
@@ -24,7 +23,7 @@ class Cells:
             self.most = math.prod(grid) // batch
             return
         flat = np.broadcast_to(owners, grid).reshape(-1)
-        self._counts = np.bincount(flat - NOBODY, minlength=batch + 1)[1:]
+        self._counts = np.bincount(flat - NO_SAMPLE, minlength=batch + 1)[1:]
         self._order = np.argsort(flat, kind="stable")[len(flat) - self._counts.sum() :]
         self._starts = self._counts.cumsum() - self._counts
         self.most = int(self._counts.max(initial=0))

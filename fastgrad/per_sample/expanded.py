@@ -10,16 +10,16 @@ import numpy as np
 
 from fastgrad.autograd.graph import Node, tick
 from fastgrad.autograd.mode import mode
-from fastgrad.autograd.variable import blank
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library
-from fastgrad.backend.memory import Shape, dense_strides
-from fastgrad.backend.owners import Owners, along
+from fastgrad.autograd.variable import new_untracked
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.layout.memory import dense_strides
+from fastgrad.backend.owners import SampleIds, along
 from fastgrad.ops.base import Op
-from fastgrad.per_sample.uses import Flow
-from fastgrad.per_sample.walk import shares_of
+from fastgrad.per_sample.uses import Cotangent
+from fastgrad.per_sample.walk import per_sample_walk
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import dress, evaluate, owned, wrap
+from fastgrad.tensor.dispatch import evaluate, own_tensor, with_layout, wrap
 from fastgrad.tensor.methods import Methods
 
 P = ParamSpec("P")
@@ -182,7 +182,7 @@ def expandable(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
             return function(*args, **kwargs)
         first, *rest = args or (kwargs.pop(first_name, None),)
         if not (first is None or isinstance(first, ExpandedWeight | int | float | str)):
-            first = owned(first)
+            first = own_tensor(first)
         start, collectors = tick(), []
 
         def stand_in(wrapper: ExpandedWeight) -> Tensor:
@@ -199,7 +199,7 @@ def expandable(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
                 f"one sample, of shape {first.shape}. Add a first axis to the input."
             )
         tap = _Tap(out._required_history(), collectors, start)
-        out = dress(evaluate(tap, out, *collectors), out._valid)
+        out = with_layout(evaluate(tap, out, *collectors), out._valid)
         for collector in collectors:
             collector._hand_over_to_graph()
         return out
@@ -216,7 +216,7 @@ class _Collector(Tensor):
     @classmethod
     def of(cls, wrapper: ExpandedWeight) -> "_Collector":
         shape = (wrapper.batch_size, *wrapper.shape)
-        made = blank(cls, np.broadcast_to(library().zeros((), wrapper.dtype), shape))
+        made = new_untracked(cls, np.broadcast_to(library().zeros((), wrapper.dtype), shape))
         made._node, made._accumulates = Node(made, made._array, None, ()), True
         made._node.strides = dense_strides(shape, wrapper.dtype.itemsize)
         made.wrapper, made.stand_in = wrapper, wrapper.orig_weight.detach().requires_grad_()
@@ -264,10 +264,12 @@ class _Tap(Op):
                 f"grad_sample has shape {np.shape(earlier)}, but this pass gives {shape}. "
                 "Set it to None between batches."
             )
-        flow = Flow(grad, kept, along(0, np.arange(len(grad), dtype=np.int32), grad.ndim), False)
+        flow = Cotangent(
+            grad, kept, along(0, np.arange(len(grad), dtype=np.int32), grad.ndim), False
+        )
         leaf = collector.stand_in._required_history()
-        (share,) = shares_of([leaf], self.root, flow, len(grad), self.since)
+        (share,) = per_sample_walk([leaf], self.root, flow, len(grad), self.since)
         return share.form(slice(None)), None
 
-    def owners(self, index: int, owners: Owners, shape: Shape) -> Owners | None:
+    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
         return owners

@@ -15,17 +15,17 @@ import numpy as np
 
 from fastgrad.autograd.graph import Node
 from fastgrad.autograd.regions import Region
-from fastgrad.backend import Array
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.choice import library_of, on_device
-from fastgrad.backend.memory import Shape, dense_strides
-from fastgrad.backend.outer import outer
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.rescaling import LEAST_ROOT, norms
-from fastgrad.backend.segments import Segments
-from fastgrad.ops.base import Terms
-from fastgrad.per_sample.cells import Cells
-from fastgrad.per_sample.shares import Dense, Share, joint, only
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.backend.launch.rescaling import LEAST_ROOT, norms
+from fastgrad.backend.layout.memory import dense_strides
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.segments import LabelGroups
+from fastgrad.ops.base import Factors
+from fastgrad.per_sample.cells import SampleGather
+from fastgrad.per_sample.outer_product import outer
+from fastgrad.per_sample.shares import Dense, PerSampleGrad, joint, only
 
 CANCELLING = 0.01
 """Below this share of its terms' own squares, a sum of Gram products is not to be trusted."""
@@ -36,8 +36,8 @@ _FEW_TERMS = 64
 class Source(NamedTuple):
     """One use of a parameter. `terms` raises if the values behind them have been overwritten."""
 
-    terms: Callable[[], Terms]
-    cells: Cells
+    terms: Callable[[], Factors]
+    cells: SampleGather
     one_hot: bool
     xp: Any
 
@@ -57,11 +57,15 @@ class Pair(NamedTuple):
         return Pair(*(x.swapaxes(0, 1).reshape(1, x.shape[1], -1, x.shape[3]) for x in self))
 
 
-def factored(terms: Terms, again: Callable[[], Terms], shape: Shape, batch: int) -> Share:
+def factored(
+    terms: Factors, again: Callable[[], Factors], shape: Shape, batch: int
+) -> PerSampleGrad:
     """Return the share that these terms make, formed at once if that is smaller."""
     left, right, owners = terms
     (*grid, stack, n), one_hot = right.shape, left.ndim < right.ndim
-    source = Source(constant(terms), Cells(owners, tuple(grid), batch), one_hot, library_of(right))
+    source = Source(
+        constant(terms), SampleGather(owners, tuple(grid), batch), one_hot, library_of(right)
+    )
     m = math.prod(shape) // (stack * n)
     length = source.cells.most
     if length > 1 and m * n <= length * (n + (1 if one_hot else m)):
@@ -81,7 +85,7 @@ def _holding_terms(method: Callable[..., Array]) -> Callable[..., Array]:
     return held
 
 
-class Factored(Share):
+class Factored(PerSampleGrad):
     """The sum over `sources`, whose products all have the shape `matrices`: (stack, m, n)."""
 
     def __init__(self, sources: Sequence[Source], matrices: Shape, shape: Shape) -> None:
@@ -94,7 +98,7 @@ class Factored(Share):
         self._by_gram = length <= 1 or 2 * length**2 <= m * n
         self._cancelling: list[int] = []  # The samples that are formed, for norms and sums alike.
 
-    def through(self, region: Region, base: Node) -> Share:
+    def through(self, region: Region, base: Node) -> PerSampleGrad:
         flat = region.mask is None and not region.offset and self.size == math.prod(base.shape)
         flat = flat and base.strides == dense_strides(base.shape, region.itemsize)
         if flat and region.strides == dense_strides(self.shape, region.itemsize):
@@ -126,7 +130,7 @@ class Factored(Share):
         (count, stack, length, n), m = pair.right.shape, self.matrices[1]
         if pair.one_hot:
             rows = pair.left.reshape(count, length) + m * self.xp.arange(count)[:, None]
-            groups = Segments(Partition(count * m, rows.reshape(-1)), rest=(n,))
+            groups = LabelGroups(Partition(count * m, rows.reshape(-1)), rest=(n,))
             out = groups.reduce("sum", pair.right.reshape(count * length, n)).values
         else:
             out = outer(*(x.reshape(count * stack, length, x.shape[3]) for x in pair))
@@ -221,19 +225,19 @@ class Factored(Share):
             s._replace(terms=constant(t)) for s, t in zip(self.sources, renumbered, strict=True)
         ]
         out = self.xp.zeros((m, n))
-        out[rows] = Share.variance(Factored(sources, (1, len(rows), n), (len(rows), n)))
+        out[rows] = PerSampleGrad.variance(Factored(sources, (1, len(rows), n), (len(rows), n)))
         return out.reshape(self.shape)
 
 
-def constant(terms: Terms) -> Callable[[], Terms]:
+def constant(terms: Factors) -> Callable[[], Factors]:
     """Return a source of terms that nobody can overwrite."""
     return lambda: terms
 
 
 def _swapped(source: Source) -> Source:
-    def terms() -> Terms:
+    def terms() -> Factors:
         left, right, owners = source.terms()
-        return Terms(right, left, owners)
+        return Factors(right, left, owners)
 
     return source._replace(terms=terms)
 

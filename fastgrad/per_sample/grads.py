@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from fastgrad.autograd.mode import require_outside_grad
-from fastgrad.backend import Array, cached_property, checks
-from fastgrad.backend.arrays import to_library
-from fastgrad.backend.choice import on_device
-from fastgrad.per_sample.shares import Share, joint
-from fastgrad.per_sample.uses import Flow
-from fastgrad.per_sample.walk import shares_of
+from fastgrad.backend import Array, cached_property
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.arrays import to_library
+from fastgrad.backend.device.choice import on_device
+from fastgrad.per_sample.shares import PerSampleGrad, joint
+from fastgrad.per_sample.uses import Cotangent
+from fastgrad.per_sample.walk import per_sample_walk
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import bare, wrap
+from fastgrad.tensor.dispatch import bare_array, wrap
 
 
 class PerSampleGrads:
@@ -27,7 +28,10 @@ class PerSampleGrads:
     """
 
     def __init__(
-        self, shares: list[Share], dtypes: list[np.dtype[Any]], params: list[Tensor] | None = None
+        self,
+        shares: list[PerSampleGrad],
+        dtypes: list[np.dtype[Any]],
+        params: list[Tensor] | None = None,
     ) -> None:
         """Without `params`, it is indexed by position and gives arrays."""
         self._shares, self._dtypes, self._params = shares, dtypes, params
@@ -38,7 +42,7 @@ class PerSampleGrads:
         array = self._xp.asarray(array, dtype)
         return array if self._params is None else wrap(array)
 
-    def _for_each(self, compute: Callable[[Share], Array]) -> list[Any]:
+    def _for_each(self, compute: Callable[[PerSampleGrad], Array]) -> list[Any]:
         with np.errstate(all="ignore"):
             return list(map(self._result, map(compute, self._shares), self._dtypes))
 
@@ -75,7 +79,7 @@ class PerSampleGrads:
     def weighted_sum(self, weights: Any) -> list[Any]:
         """Return, for each parameter, the sum of sample i's gradient times `weights[i]`."""
         weights = weights.detach() if isinstance(weights, Tensor) else weights
-        values = to_library(bare(weights, "weighted_sum"), self._xp).astype(np.float64)
+        values = to_library(bare_array(weights, "weighted_sum"), self._xp).astype(np.float64)
         if values.shape != (self._batch,):
             raise ValueError(f"weights must have shape ({self._batch},), but has {values.shape}.")
         return self._for_each(lambda share: share.weighted_sum(values, None))
@@ -145,6 +149,6 @@ def per_sample_grads(losses: Tensor, params: Iterable[Tensor] | Tensor) -> PerSa
 
     losses = losses.to_dense()
     root, seed, _ = losses._seeded(np.ones_like(losses._array))
-    flow = Flow(seed, losses._valid, np.arange(len(seed), dtype=np.int32), False)
-    shares = shares_of(nodes, root, flow, len(seed))
+    flow = Cotangent(seed, losses._valid, np.arange(len(seed), dtype=np.int32), False)
+    shares = per_sample_walk(nodes, root, flow, len(seed))
     return PerSampleGrads(shares, [node.dtype for node in nodes], params)

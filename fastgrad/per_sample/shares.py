@@ -9,20 +9,19 @@ import numpy as np
 
 from fastgrad.autograd.graph import Node
 from fastgrad.autograd.regions import Region
-from fastgrad.backend import Array
-from fastgrad.backend.choice import library, library_of
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.owners import NOBODY, Owners
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.rescaling import norms, reduce_in_range
-from fastgrad.backend.segments import Segments
-from fastgrad.backend.select import select
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library, library_of
+from fastgrad.backend.launch.rescaling import norms, reduce_in_range
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.owners import NO_SAMPLE, SampleIds
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.segments import LabelGroups
 
 CHUNK = 1 << 20
 """The most entries that are formed at once for a norm or a sum, unless one sample has more."""
 
 
-class Share:
+class PerSampleGrad:
     """B gradients of one shape, in arrays of the library `xp`.
 
     Norms and sums form them a few samples at a time, which is always right. A subclass that knows
@@ -65,11 +64,14 @@ class Share:
 
     def variance(self) -> Array:
         """Return the variance over the samples, in float64."""
-        mean = Share.weighted_sum(self, self.xp.ones(self.batch), None).reshape(-1) / self.batch
+        mean = (
+            PerSampleGrad.weighted_sum(self, self.xp.ones(self.batch), None).reshape(-1)
+            / self.batch
+        )
         squares: Array = sum(((self.rows(samples) - mean) ** 2).sum(0) for samples in self.chunks())
         return (squares / self.batch).reshape(self.shape)
 
-    def through(self, region: Region, base: Node) -> "Share":
+    def through(self, region: Region, base: Node) -> "PerSampleGrad":
         """Return these gradients, which are those of a view, as gradients of its base."""
         return ThroughView(self, region, base)
 
@@ -89,7 +91,7 @@ def only(kept: Array | None, samples: slice, rows: Array) -> Array:
     return rows if kept is None else select(kept[samples].reshape(-1, *[1] * (rows.ndim - 1)), rows)
 
 
-class Dense(Share):
+class Dense(PerSampleGrad):
     """The gradients themselves."""
 
     def __init__(self, values: Array) -> None:
@@ -104,10 +106,10 @@ class Dense(Share):
         return self._values[samples]
 
 
-class Owned(Share):
+class Owned(PerSampleGrad):
     """No two samples read one entry, so a single gradient holds them all."""
 
-    def __init__(self, grad: Array, owners: Owners, batch: int) -> None:
+    def __init__(self, grad: Array, owners: SampleIds, batch: int) -> None:
         super().__init__(batch, grad.shape)
         self._grad, self._owners = grad, self.xp.asarray(owners)
 
@@ -117,12 +119,12 @@ class Owned(Share):
 
     def norms(self) -> Array:
         steady = tuple(axis for axis, n in enumerate(self._owners.shape) if n == 1)
-        groups = Segments(Partition(self.batch + 1, self._owners.reshape(-1) - NOBODY))
+        groups = LabelGroups(Partition(self.batch + 1, self._owners.reshape(-1) - NO_SAMPLE))
         parts = norms(self._grad, steady).reshape(-1)
         return reduce_in_range("norm", groups, parts, 0, 0, False).values[1:]
 
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
-        counted = self._owners != NOBODY
+        counted = self._owners != NO_SAMPLE
         counted = counted if kept is None else counted & kept[self._owners]
         return np.where(counted, self._grad * weights[self._owners], 0)
 
@@ -130,10 +132,10 @@ class Owned(Share):
         return np.diag(self.norms() ** 2)
 
 
-class ThroughView(Share):
+class ThroughView(PerSampleGrad):
     """The gradients of a view, as gradients of its base."""
 
-    def __init__(self, share: Share, region: Region, base: Node) -> None:
+    def __init__(self, share: PerSampleGrad, region: Region, base: Node) -> None:
         super().__init__(share.batch, base.shape)
         self._share, self._region, self._base = share, region, base
         self._one_to_one = region.is_one_to_one and region.mask is None
@@ -161,10 +163,10 @@ class ThroughView(Share):
         return self._placed(self._share.variance()) if self._one_to_one else super().variance()
 
 
-class Total(Share):
+class Total(PerSampleGrad):
     """The sum over a parameter's uses."""
 
-    def __init__(self, uses: Sequence[Share], dtype: np.dtype[Any]) -> None:
+    def __init__(self, uses: Sequence[PerSampleGrad], dtype: np.dtype[Any]) -> None:
         super().__init__(uses[0].batch, uses[0].shape)
         self._uses, self._dtype = uses, np.promote_types(dtype, np.float32)
 
@@ -175,7 +177,7 @@ class Total(Share):
         return total
 
 
-class Zeros(Share):
+class Zeros(PerSampleGrad):
     """The gradients of a parameter that no loss reads."""
 
     def form(self, samples: slice) -> Array:

@@ -6,29 +6,29 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fastgrad.autograd.graph import Node, walk
-from fastgrad.autograd.kept import Kept
+from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.storage import Saved, unpack
 from fastgrad.backend import Array, cached_property
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.choice import library
-from fastgrad.backend.masks import both, stretched
-from fastgrad.backend.owners import NOBODY, Owners, fold, fold_to, nobody, tidy
-from fastgrad.backend.reduce import reduce_all
-from fastgrad.backend.select import select
-from fastgrad.ops.base import Op, Patch, Terms
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.reduce import reduce_all
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.masks import broadcast_mask, mask_and
+from fastgrad.backend.owners import NO_SAMPLE, SampleIds, fold, fold_to, nobody, tidy
+from fastgrad.ops.base import Factors, Op, Patch
 from fastgrad.ops.multilinear import Product, Skipping
-from fastgrad.per_sample.cells import Cells
+from fastgrad.per_sample.cells import SampleGather
 from fastgrad.per_sample.factored import factored
-from fastgrad.per_sample.shares import Dense, Owned, Share
+from fastgrad.per_sample.shares import Dense, Owned, PerSampleGrad
 
 
-class Flow:
+class Cotangent:
     """A node's gradient, with the entries that were kept, and the samples that own them.
 
     Owners are `loose` if they came through a lookup in which no two samples happened to meet.
     """
 
-    def __init__(self, grad: Array, kept: Array | None, owners: Owners, loose: bool) -> None:
+    def __init__(self, grad: Array, kept: Array | None, owners: SampleIds, loose: bool) -> None:
         self.grad, self.kept, self.owners, self.loose = grad, kept, owners, loose
 
 
@@ -36,13 +36,13 @@ class Use:
     """`op`, whose result has `flow`, read `node` as its input `index`."""
 
     def __init__(
-        self, node: Node, op: Op, index: int, saved: Sequence[Saved], flow: Flow, name: str
+        self, node: Node, op: Op, index: int, saved: Sequence[Saved], flow: Cotangent, name: str
     ) -> None:
         self.node, self.op, self.index, self.saved, self.flow = node, op, index, saved, flow
         self.name = name
 
     @cached_property
-    def owners(self) -> Owners | None:
+    def owners(self) -> SampleIds | None:
         """Which sample reads each entry of the node this way, unless samples share one."""
         shape = self.node.shape
         return fold_to(self.op.owners(self.index, self.flow.owners, shape), shape)
@@ -50,7 +50,7 @@ class Use:
     @property
     def loose(self) -> bool:
         """Whether it may be mere chance that the entries have one owner each."""
-        chance = self.op.looks_up and self.owners is not None and NOBODY in self.owners
+        chance = self.op.looks_up and self.owners is not None and NO_SAMPLE in self.owners
         return self.flow.loose or chance
 
     def gradient(self, sample: int | None = None) -> tuple[Array | Patch, Array | Patch | None]:
@@ -58,13 +58,13 @@ class Use:
         op, grad, kept, shape = self.op, self.flow.grad, self.flow.kept, self.node.shape
         saved = unpack(self.saved, op.name)
         if sample is not None:
-            own = stretched(library().asarray(self.flow.owners == sample), grad.shape)
-            grad, kept = select(own, grad), both(kept, own)
+            own = broadcast_mask(library().asarray(self.flow.owners == sample), grad.shape)
+            grad, kept = select(own, grad), mask_and(kept, own)
         if kept is not None and saved and isinstance(op, Product) and type(op) is not Skipping:
             op = Skipping(op)  # Or a NaN that one sample reads would reach another.
         return op.backward(self.index, grad, kept, shape, *saved)
 
-    def share(self, batch: int) -> Share:
+    def share(self, batch: int) -> PerSampleGrad:
         """Return the samples' gradients from this use, kept apart in the cheapest way."""
         values = unpack(self.saved, self.op.name)
         if (terms := self._terms(values)) is not None:
@@ -74,11 +74,11 @@ class Use:
         summed = self._summed(batch) if self.op.pointwise(self.index) else None
         return Replayed(self, batch) if summed is None else Dense(summed)
 
-    def _terms(self, values: Sequence[Array]) -> Terms | None:
+    def _terms(self, values: Sequence[Array]) -> Factors | None:
         flow, shape = self.flow, self.node.shape
         return self.op.kept_terms(self.index, flow.owners, flow.grad, flow.kept, shape, *values)
 
-    def _source(self, values: Sequence[Array], terms: Terms) -> Callable[[], Terms]:
+    def _source(self, values: Sequence[Array], terms: Factors) -> Callable[[], Factors]:
         """Return a way to get the terms again.
 
         Those that outweigh what they come from, as a convolution's patches do, are not kept.
@@ -86,7 +86,7 @@ class Use:
         origins = self.flow.grad.size + sum(getattr(value, "size", 1) for value in values)
         known = terms if terms.left.size + terms.right.size <= origins else None
 
-        def current() -> Terms:
+        def current() -> Factors:
             latest = unpack(self.saved, self.op.name)
             # A recorded write moves the saved values away from the memory that it changes.
             moved = any(map(operator.is_not, values, latest))
@@ -107,7 +107,7 @@ class Use:
         within = tuple(i for i in stretches if owners.shape[i] == 1 < part.shape[i])
         part = reduce_all("sum", part, within, keepdims=True) if within else part
         part, grid = part.transpose(stretches + others), tuple(owners.shape[i] for i in stretches)
-        cells = Cells(owners.reshape(grid), grid, batch).gather(part, slice(None))
+        cells = SampleGather(owners.reshape(grid), grid, batch).gather(part, slice(None))
         sums = cells if cells.shape[1] == 1 else reduce_all("sum", cells, (1,))
         return sums.reshape(batch, *self.node.shape)
 
@@ -116,13 +116,13 @@ class OpaqueUse(Use):
     """A use whose owners are observed: an entry is the sample's whose gradient is not 0 there."""
 
     @cached_property
-    def owners(self) -> Owners | None:
+    def owners(self) -> SampleIds | None:
         # The samples' gradients are added up here, as a user's rule need not be linear.
         found, self._total = nobody(self.node.shape), self.node.zeros()
-        for sample in np.unique(self.flow.owners[self.flow.owners != NOBODY]):
+        for sample in np.unique(self.flow.owners[self.flow.owners != NO_SAMPLE]):
             part: Array = self.gradient(sample)[0]
             reached = to_host(part) != 0
-            if (found[reached] != NOBODY).any():
+            if (found[reached] != NO_SAMPLE).any():
                 return None
             found[reached] = sample
             self._total += part.astype(self.node.dtype, copy=False)
@@ -132,7 +132,7 @@ class OpaqueUse(Use):
         return (self._total, None) if sample is None else super().gradient(sample)
 
 
-class Replayed(Share):
+class Replayed(PerSampleGrad):
     """One call of the operation's gradient for each sample."""
 
     def __init__(self, use: Use, batch: int) -> None:
@@ -144,10 +144,10 @@ class Replayed(Share):
         return np.stack([self._use.node.plus(None, part)[0] for part in parts])
 
 
-class Upstream(Share):
+class Upstream(PerSampleGrad):
     """What a computed node that samples share passes on to `leaf`: a backward pass for each."""
 
-    def __init__(self, uses: Sequence[Use], share: Share, leaf: Node) -> None:
+    def __init__(self, uses: Sequence[Use], share: PerSampleGrad, leaf: Node) -> None:
         super().__init__(share.batch, leaf.shape)
         self._uses, self._share, self._leaf, self._node = uses, share, leaf, uses[0].node
 
@@ -156,18 +156,18 @@ class Upstream(Share):
 
     @cached_property
     def _direction(self) -> Array:
-        return self._pass(self.xp.ones(self._node.shape), Kept(self._node, None))
+        return self._pass(self.xp.ones(self._node.shape), GradMasks(self._node, None))
 
     def _gradient(self, sample: int) -> Array:
         node, seed = self._node, self._share.form(slice(sample, sample + 1))[0, ...]
         if seed.size == 1:  # Such as a penalty: one pass serves all the samples.
             grad = self._direction * seed.reshape(())
         else:
-            grad = self._pass(seed, Kept(node, None))
+            grad = self._pass(seed, GradMasks(node, None))
         if np.isfinite(grad).all():
             return self.xp.asarray(grad)
         # The entries that this sample does not read must be dropped, which takes longer.
-        total, masks = None, Kept(node, None)
+        total, masks = None, GradMasks(node, None)
         for use in self._uses:
             part, read = use.gradient(sample)
             masks.note(node, use.op, read, total is None)
@@ -175,6 +175,6 @@ class Upstream(Share):
         assert total is not None
         return self._pass(total[0], masks)
 
-    def _pass(self, seed: Array, masks: Kept) -> Array:
+    def _pass(self, seed: Array, masks: GradMasks) -> Array:
         leaf, seed = self._leaf, seed.astype(self._node.dtype, copy=False)
         return walk(self._node, seed, masks, lambda node: node is leaf, free=False)[leaf]

@@ -11,15 +11,15 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from fastgrad.autograd.graph import Node
-from fastgrad.autograd.kept import Kept
+from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.regions import Region
-from fastgrad.backend.owners import NOBODY, Owners, merge
+from fastgrad.backend.owners import NO_SAMPLE, SampleIds, merge
 from fastgrad.ops.base import Patch
 from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.ufuncs import positive
 from fastgrad.per_sample.factored import Factored
-from fastgrad.per_sample.shares import Share, Total, Zeros
-from fastgrad.per_sample.uses import Flow, OpaqueUse, Upstream, Use
+from fastgrad.per_sample.shares import PerSampleGrad, Total, Zeros
+from fastgrad.per_sample.uses import Cotangent, OpaqueUse, Upstream, Use
 
 # Passes on a gradient that a write has worked out, and that is the reader's to change.
 _handed_over = Elementwise(np.positive, lambda g: g, name="an in-place write")
@@ -27,15 +27,15 @@ _handed_over.consumes_grad = True
 
 
 @np.errstate(all="ignore")
-def shares_of(
-    leaves: Sequence[Node], root: Node, flow: Flow, batch: int, since: int = 0
-) -> list[Share]:
+def per_sample_walk(
+    leaves: Sequence[Node], root: Node, flow: Cotangent, batch: int, since: int = 0
+) -> list[PerSampleGrad]:
     """Return each leaf's per-sample gradients, given the flow at `root`. Frees nothing.
 
     Nodes older than `since` are left alone.
     """
     nodes = _leading_to(leaves, root, since)
-    found: dict[Node, list[Share]] = defaultdict(list)
+    found: dict[Node, list[PerSampleGrad]] = defaultdict(list)
     waiting: dict[Node, list[Use]] = defaultdict(list)
     shared: dict[Node, str] = {}  # The nodes behind one that samples share, and what read them.
 
@@ -103,10 +103,10 @@ def _is_parameter(node: Node) -> bool:
     return node.op is None
 
 
-def _joined(node: Node, uses: list[Use], owners: Owners) -> Flow:
+def _joined(node: Node, uses: list[Use], owners: SampleIds) -> Cotangent:
     """Return the flow at a computed node whose uses agree on its owners."""
     assert node.op is not None
-    total, masks = None, Kept(node, None)
+    total, masks = None, GradMasks(node, None)
     for use in sorted(uses, key=lambda use: not use.op.consumes_grad):
         part, read = use.gradient()
         masks.note(node, use.op, read, total is None)
@@ -114,10 +114,10 @@ def _joined(node: Node, uses: list[Use], owners: Owners) -> Flow:
     assert total is not None
     total = total[0].astype(node.dtype, copy=False), total[1]
     grad = node.buffer(*total) if node.op.consumes_grad else total[0]
-    return Flow(grad, masks.take(node, node.op), owners, all(use.loose for use in uses))
+    return Cotangent(grad, masks.take(node, node.op), owners, all(use.loose for use in uses))
 
 
-def _uses_by(node: Node, flow: Flow, name: str, wanted: Collection[Node]) -> Iterator[Use]:
+def _uses_by(node: Node, flow: Cotangent, name: str, wanted: Collection[Node]) -> Iterator[Use]:
     """Yield the uses that the operation behind `node` made of the `wanted` nodes."""
     op = node.op
     assert op is not None
@@ -132,7 +132,7 @@ def _uses_by(node: Node, flow: Flow, name: str, wanted: Collection[Node]) -> Ite
                 continue
             owners = op.owners(index, flow.owners, parent.shape)
             assert owners is not None
-            use = Use(parent, _handed_over, 0, (), Flow(part, read, owners, flow.loose), name)
+            use = Use(parent, _handed_over, 0, (), Cotangent(part, read, owners, flow.loose), name)
         yield use
 
 
@@ -151,11 +151,11 @@ def _refuse_mixing(uses: list[Use], sharer: str | None) -> None:
 def _is_by_sample(use: Use) -> bool:
     if use.owners is None:
         return use.op.mixes and use.index == 0
-    read = use.owners[use.owners != NOBODY]
+    read = use.owners[use.owners != NO_SAMPLE]
     return bool((read != read[:1]).any())
 
 
-def _total(shares: list[Share], node: Node, batch: int) -> Share:
+def _total(shares: list[PerSampleGrad], node: Node, batch: int) -> PerSampleGrad:
     """Return the sum of a node's shares. Factors of one shape join, for their cross terms."""
     alike: dict[tuple[int, ...], list[Factored]] = defaultdict(list)
     for share in shares:

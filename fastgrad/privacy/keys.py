@@ -8,7 +8,7 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgrad.backend.noise import KEY_BYTES, noised
+from fastgrad.privacy.noise import KEY_BYTES, noised
 
 
 def fresh_key(seed: int | None, *purpose: object) -> bytes:

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastgrad.backend import Array, atomic, cached_property
-from fastgrad.backend.choice import library
-from fastgrad.backend.noise import noised
+from fastgrad.backend.device.choice import library
 from fastgrad.distributed.ranks import Ranks, ranks_of
 from fastgrad.distributed.replicas import Replica, outline
 from fastgrad.optim.base import Optimizer
@@ -23,6 +22,7 @@ from fastgrad.privacy.accounting import epsilon_of
 from fastgrad.privacy.independence import LossFunction, SpotChecks, losses_of, picked
 from fastgrad.privacy.keys import fresh_key, poisson_rows
 from fastgrad.privacy.ledger import Ledger
+from fastgrad.privacy.noise import noised
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.creation import zeros
 from fastgrad.tensor.shapes import concatenate

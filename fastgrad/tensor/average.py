@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fastgrad.backend import checks
-from fastgrad.backend.axes import Axis, named_axis
-from fastgrad.backend.choice import library
-from fastgrad.backend.masks import stretched
-from fastgrad.backend.memory import inverse_order
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.layout.axes import Axis, named_axis
+from fastgrad.backend.layout.masks import broadcast_mask
+from fastgrad.backend.layout.memory import inverse_order
 from fastgrad.ops.ufuncs import multiply
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, is_masked, owned
+from fastgrad.tensor.dispatch import apply, is_masked, own_tensor
 from fastgrad.tensor.masked import intersect_masks
 from fastgrad.tensor.reductions import count, mean, sum
 from fastgrad.tensor.shapes import astype, broadcast_to
@@ -41,8 +41,8 @@ def average(
             if returned
             else result
         )
-    x = owned(x)
-    weights = _aligned(owned(weights), x.shape, axis)
+    x = own_tensor(x)
+    weights = _aligned(own_tensor(weights), x.shape, axis)
     exact = (np.float64,) if x.dtype.kind != "f" else ()
     dtype = np.result_type(x.dtype, weights.dtype, *exact)
     weights = astype(weights, np.promote_types(dtype, np.float32), copy=False)
@@ -53,7 +53,7 @@ def average(
         ones = np.broadcast_to(library().ones((), weights.dtype), x._array.shape)
         weights = apply(multiply, x._sibling(ones), weights)
     total = sum(weights, axis, keepdims=keepdims)
-    empty = (total._array == 0) & stretched(total._valid, total._array.shape)
+    empty = (total._array == 0) & broadcast_mask(total._valid, total._array.shape)
     checks.require(~empty.any(), _weights_cancel)
     result = astype(sum(terms, axis, keepdims=keepdims) / total, dtype, copy=False)
     if not returned:

@@ -15,15 +15,15 @@ from numpy.typing import DTypeLike, NDArray
 
 from fastgrad.autograd import sharing
 from fastgrad.autograd.mode import mode, no_grad
-from fastgrad.autograd.variable import Variable, blank
-from fastgrad.backend import Array
-from fastgrad.backend.arrays import read_only, to_host
-from fastgrad.backend.groups import Axes, Groups
-from fastgrad.backend.memory import Shape, is_same_view
+from fastgrad.autograd.variable import Variable, new_untracked
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.arrays import read_only, to_host
+from fastgrad.backend.launch.groups import AxisGroups, Groups
+from fastgrad.backend.layout.memory import is_same_view
 from fastgrad.ops.base import Op
 from fastgrad.tensor import creation, dispatch, gradients, printing, protocols
+from fastgrad.tensor.layouts import lookup
 from fastgrad.tensor.methods import Methods
-from fastgrad.tensor.sparse import lookup
 from fastgrad.tensor.writes import write
 
 _serial_numbers = itertools.count()
@@ -50,7 +50,7 @@ class Tensor(Variable, Methods):
     _origin: tuple[Any, Any] = None, None  # See `lookup.to_sparse`.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return blank(cls, None)
+        return new_untracked(cls, None)
 
     def __init__(
         self,
@@ -60,14 +60,16 @@ class Tensor(Variable, Methods):
         requires_grad: bool = False,
         name: str | None = None,
     ) -> None:
-        self._array = dispatch.plain(creation.tensor(data, dtype), type(self).__name__)._array
+        self._array = dispatch.plain_tensor(
+            creation.tensor(data, dtype), type(self).__name__
+        )._array
         self._name = name
         self.requires_grad = requires_grad
 
     def _sibling(self, data: Array, cover: Array | None = None) -> Tensor:
         """Return an untracked tensor with this one's pattern, and its mask or else `cover`."""
         valid = cover if self._valid is None else self._valid
-        return dispatch.dress(dispatch.wrap(data), valid, self._pattern, self._layout)
+        return dispatch.with_layout(dispatch.wrap(data), valid, self._pattern, self._layout)
 
     def _is_plain(self) -> bool:
         return self._valid is None and self._pattern is None
@@ -77,7 +79,7 @@ class Tensor(Variable, Methods):
 
     def _groups(self, axes: Shape, keepdims: bool) -> Groups:
         """Return the entries as a reduction over `axes` sees them."""
-        return Axes(self._array.shape, axes, keepdims, self._valid)
+        return AxisGroups(self._array.shape, axes, keepdims, self._valid)
 
     if TYPE_CHECKING:  # A result is masked or sparse if its operands are, which no type can say.
 
@@ -199,7 +201,7 @@ class Tensor(Variable, Methods):
 
     def sparse_mask(self, mask: Any) -> Any:
         """Return the values at all the places that a sparse `mask` stores, in its layout."""
-        return lookup.sparse_mask(self, dispatch.borrowed(mask))
+        return lookup.sparse_mask(self, dispatch.as_tensor(mask))
 
     # Tracking.
 
@@ -375,7 +377,7 @@ class Tensor(Variable, Methods):
     @property
     def _data(self) -> NDArray[Any]:
         """How `numpy.ma` reads an operand. It heeds no other protocol, so this must refuse."""
-        return read_only(to_host(dispatch.bare(self, "numpy.ma")))
+        return read_only(to_host(dispatch.bare_array(self, "numpy.ma")))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         function = ufunc if method == "__call__" else getattr(ufunc, method)
@@ -403,7 +405,7 @@ def _called_by_an_assertion() -> bool:
 
 
 def _of_shape(values: Any, shape: Shape, attribute: str) -> Tensor:
-    tensor = dispatch.borrowed(values)
+    tensor = dispatch.as_tensor(values)
     if tensor.shape != shape:
         raise ValueError(f"{attribute} must have shape {shape}, but has shape {tensor.shape}.")
     return tensor

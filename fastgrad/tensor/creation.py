@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from fastgrad.autograd.mode import no_grad
-from fastgrad.autograd.variable import Variable, blank
-from fastgrad.backend import Array
-from fastgrad.backend.arrays import checked_dtype, is_writable, to_backend, to_host
-from fastgrad.backend.choice import library
-from fastgrad.backend.gate import is_scipy_sparse, sole, split_mask
-from fastgrad.backend.memory import Shape, overlaps_itself
-from fastgrad.backend.pattern import Pattern
-from fastgrad.tensor.dispatch import bare, borrowed, dress, holds_tensor, operand, wrap
+from fastgrad.autograd.variable import Variable, new_untracked
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.arrays import checked_dtype, is_writable, to_backend, to_host
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import is_scipy_sparse, split_mask, unlabelled
+from fastgrad.backend.layout.memory import overlaps_itself
+from fastgrad.backend.sparse.pattern import Pattern
+from fastgrad.tensor.dispatch import as_tensor, bare_array, holds_tensor, operand, with_layout, wrap
 from fastgrad.tensor.shapes import astype, broadcast_to, copy
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def tensor(
     A `numpy.ma` array gives a MaskedTensor, and a SciPy sparse array a SparseTensor. Missing
     values in a pandas table become NaN.
     """
-    data = sole(data)
+    data = unlabelled(data)
     source: Tensor = operand(data) if holds_tensor(data) else _converted(data, dtype)[0]
     source._check_convertible(implicitly=source is not data)
     with no_grad():
@@ -71,7 +71,7 @@ def asarray(data: Any, dtype: DTypeLike | None = None) -> Tensor:
     A SciPy sparse array is copied into a SparseTensor. While backward needs the values of a large
     NumPy array, that array is read-only; those of any other are copied for it.
     """
-    return shared(sole(data), dtype)
+    return shared(unlabelled(data), dtype)
 
 
 def shared(data: Any, dtype: DTypeLike | None = None) -> Tensor:
@@ -94,13 +94,13 @@ def _converted(data: Any, dtype: DTypeLike | None) -> tuple[Tensor, bool]:
     result = wrap(array.view())
     result._read_only = not is_writable(array) or overlaps_itself(array)
     if valid is not None:
-        result = shared(dress(result, to_backend(valid)), dtype)
+        result = shared(with_layout(result, to_backend(valid)), dtype)
     return result, array is not values or array.dtype != result.dtype
 
 
 def array(nested: Any, dtype: DTypeLike | None = None) -> Tensor:
     """Return a new tensor built from nested lists of tensors and numbers, differentiably."""
-    if not holds_tensor(nested := sole(nested)):
+    if not holds_tensor(nested := unlabelled(nested)):
         return tensor(nested, dtype)
     return copy(nested) if dtype is None else astype(nested, dtype)
 
@@ -120,10 +120,12 @@ def rebuild(
 ) -> Tensor:
     """Unpickle a tensor."""
     valid = None if mask is None else to_backend(mask).copy("K")
-    result = blank(kind, to_backend(values).copy("K"), valid)
+    result = new_untracked(kind, to_backend(values).copy("K"), valid)
     if places is not None:
         shape, positions, layout = places
-        dress(result, valid, Pattern.from_positions(shape, to_backend(positions).copy()), layout)
+        with_layout(
+            result, valid, Pattern.from_positions(shape, to_backend(positions).copy()), layout
+        )
     result._name = name
     return result.requires_grad_(requires_grad)
 
@@ -160,7 +162,7 @@ def full(
 
 
 def _like(x: Any, dtype: DTypeLike | None) -> Array:
-    x = borrowed(sole(x))
+    x = as_tensor(unlabelled(x))
     dtype = x.dtype if dtype is None else checked_dtype(dtype)
     return np.zeros_like(x._array, dtype) if x._pattern is None else library().zeros(x.shape, dtype)
 
@@ -191,7 +193,7 @@ def full_like(
 
 
 def _bound(value: Any, function: str) -> Any:
-    return to_host(bare(value, function))[()] if holds_tensor(value) else value
+    return to_host(bare_array(value, function))[()] if holds_tensor(value) else value
 
 
 def arange(

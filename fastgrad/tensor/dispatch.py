@@ -13,14 +13,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastgrad.autograd.mode import mode
-from fastgrad.autograd.variable import Variable, blank
-from fastgrad.backend import Array, checks
-from fastgrad.backend.arrays import as_array, to_backend
-from fastgrad.backend.choice import library
-from fastgrad.backend.gate import is_scipy_sparse, require_one_order, sole, split_mask, unnamed
-from fastgrad.backend.masks import is_everything
-from fastgrad.backend.memory import Shape, compact, compact_copy
-from fastgrad.backend.pattern import Pattern
+from fastgrad.autograd.variable import Variable, new_untracked
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.arrays import as_array, to_backend
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import (
+    is_scipy_sparse,
+    require_one_order,
+    scalar_data,
+    split_mask,
+    unlabelled,
+)
+from fastgrad.backend.layout.masks import is_all_true
+from fastgrad.backend.layout.memory import compact, compact_copy
+from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops.base import Op, takes_no_mask, takes_no_sparse
 from fastgrad.ops.elementwise import Elementwise, where
 from fastgrad.ops.movement import Stack
@@ -38,10 +45,10 @@ CLASSES: dict[tuple[bool, bool], Any] = {}
 
 def wrap(data: Array) -> Tensor:
     """Return an untracked tensor on a backend array."""
-    return blank(core.Tensor, data)
+    return new_untracked(core.Tensor, data)
 
 
-def dress(
+def with_layout(
     new: Tensor, valid: Array | None, pattern: Pattern | None = None, layout: str = "sparse_coo"
 ) -> Tensor:
     """Give a tensor that nobody else has seen its mask and its pattern, and return it."""
@@ -56,7 +63,7 @@ def operand(value: Any, *, nan: bool = True) -> Any:
     """Return `value` as a tensor if it has more than values to lose, else as a backend array."""
     if isinstance(value, Variable):
         return value
-    if isinstance(value := unnamed(value), Variable):
+    if isinstance(value := scalar_data(value), Variable):
         return value
     if holds_tensor(value):
         return apply(Stack(0), *map(operand, value))
@@ -64,7 +71,7 @@ def operand(value: Any, *, nan: bool = True) -> Any:
         return CLASSES[False, True]._from_scipy(value)
     value, valid = split_mask(value, nan=nan)
     data = to_backend(value)
-    return data if valid is None else dress(wrap(compact_copy(data)), to_backend(valid))
+    return data if valid is None else with_layout(wrap(compact_copy(data)), to_backend(valid))
 
 
 def with_gaps(value: Any) -> Any:
@@ -75,7 +82,7 @@ def with_gaps(value: Any) -> Any:
 def holds_tensor(value: Any) -> bool:
     """Return whether `value` is a tensor, or nested lists with one somewhere."""
     if not isinstance(value, list | tuple):
-        return isinstance(value, Variable) or isinstance(unnamed(value), Variable)
+        return isinstance(value, Variable) or isinstance(scalar_data(value), Variable)
     return not set(map(type, value)) <= SCALAR_TYPES and any(map(holds_tensor, value))
 
 
@@ -89,21 +96,21 @@ def is_sparse(value: Any) -> bool:
     return isinstance(value, Variable) and value._pattern is not None
 
 
-def borrowed(value: Any) -> Tensor:
+def as_tensor(value: Any) -> Tensor:
     """Return `value` as a tensor to be read at once, and neither saved nor viewed."""
     value = operand(value)
     return value if isinstance(value, core.Tensor) else wrap(value)
 
 
-def owned(value: Any) -> Tensor:
+def own_tensor(value: Any) -> Tensor:
     """Return `value` as a tensor. A bare array is copied: its writes go uncounted."""
     value = operand(value)
     return value if isinstance(value, core.Tensor) else wrap(compact_copy(value))
 
 
-def plain(value: Any, function: str) -> Tensor:
-    """Return `owned(value)`, which must be strided and have no mask."""
-    tensor = owned(value)
+def plain_tensor(value: Any, function: str) -> Tensor:
+    """Return `own_tensor(value)`, which must be strided and have no mask."""
+    tensor = own_tensor(value)
     if tensor._valid is not None:
         raise takes_no_mask(function)
     if tensor._pattern is not None:
@@ -111,7 +118,7 @@ def plain(value: Any, function: str) -> Tensor:
     return tensor
 
 
-def bare(value: Any, function: str) -> Array:
+def bare_array(value: Any, function: str) -> Array:
     """Return the input of a function on plain arrays, where it lives and without a copy."""
     if type(value) is np.ndarray or not holds_tensor(value):
         return as_array(value)
@@ -121,7 +128,7 @@ def bare(value: Any, function: str) -> Array:
             f"{function} works on plain arrays, and would lose this tensor's gradient or mask. "
             "Use the tensor's own methods, or pass its detach() or filled(value)."
         )
-    return plain(tensor, function)._array
+    return plain_tensor(tensor, function)._array
 
 
 def apply(op: Op, *operands: Any) -> Tensor:
@@ -136,7 +143,9 @@ def apply(op: Op, *operands: Any) -> Tensor:
             return _apply_to_any(op, _converted(op, operands))
     # This is `evaluate`, spelled out for the commonest case.
     data = op.forward(*arrays)
-    result = blank(core.Tensor, data if type(data) is np.ndarray else library().asarray(data))
+    result = new_untracked(
+        core.Tensor, data if type(data) is np.ndarray else library().asarray(data)
+    )
     if mode.recording and data.dtype.kind == "f":
         result._record(op, operands)
     return result
@@ -146,7 +155,7 @@ def _converted(op: Op, operands: tuple[Any, ...]) -> list[Any]:
     if isinstance(op, Elementwise):
         require_one_order(*operands)
     if sum(type(x) not in SCALAR_TYPES for x in operands) == 1:
-        operands = tuple(map(sole, operands))
+        operands = tuple(map(unlabelled, operands))
     return [x if type(x) in SCALAR_TYPES else operand(x) for x in operands]
 
 
@@ -172,7 +181,7 @@ def _apply_to_any(op: Op, operands: list[Any]) -> Tensor:
 
 def require_equal_masks(a: Array, b: Array) -> None:
     """Raise ValueError unless two masks of one shape are equal."""
-    if a is not b and not (is_everything(a) and is_everything(b)):
+    if a is not b and not (is_all_true(a) and is_all_true(b)):
         checks.require((compact(a) == compact(b)).all(), masks_differ)
 
 
@@ -189,7 +198,7 @@ def run(op: Op, *operands: Any) -> Tensor:
         return evaluate(op, *operands)
     masks = [getattr(x, "_valid", None) for x in operands]
     data, valid = op.masked(_arrays(operands), masks)
-    return dress(_recorded(op, operands, data), library().asarray(valid))
+    return with_layout(_recorded(op, operands, data), library().asarray(valid))
 
 
 def evaluate(op: Op, *operands: Any) -> Tensor:
@@ -210,7 +219,7 @@ def _recorded(op: Op, operands: tuple[Any, ...], data: Array) -> Tensor:
 
 def zero_filled(value: Any) -> Any:
     """Return an operand whose values, as `evaluate` sees them, are zero where it is hidden."""
-    if not is_masked(value) or is_everything(value._valid):
+    if not is_masked(value) or is_all_true(value._valid):
         return value
     return evaluate(where, wrap(value._valid), value, value.dtype.type(0).item())
 
@@ -219,7 +228,7 @@ def view(tensor: Tensor, function: Callable[[Array], Array]) -> Tensor:
     """Return the view that `function` takes of a strided tensor's data, and of its mask."""
     result = wrap(function(tensor._array))
     result._become_view_of(tensor)
-    return result if tensor._valid is None else dress(result, function(tensor._valid))
+    return result if tensor._valid is None else with_layout(result, function(tensor._valid))
 
 
 def view_through(tensor: Tensor, mask: Array | None) -> Tensor:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from fastgrad.backend.gate import sole
+from fastgrad.backend.device.gate import unlabelled
 from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.elementwise import where as choose
 from fastgrad.tensor.dispatch import apply, operand
-from fastgrad.tensor.writes import deliver
+from fastgrad.tensor.writes import write_out
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -50,7 +50,7 @@ def binary(op: Op) -> Binary:
 
 
 def _finish(result: Tensor, out: Any) -> Tensor:
-    return result if out is None else deliver(result, out, broadcast=True)
+    return result if out is None else write_out(result, out, broadcast=True)
 
 
 def _publish(function: F, op: Op, meaning: str) -> F:
@@ -76,7 +76,7 @@ def clip(
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise TypeError("clip got a bound twice; min and max are other names for a_min and a_max.")
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    x = operand(x if np.ndim(low) or np.ndim(high) else sole(x))
+    x = operand(x if np.ndim(low) or np.ndim(high) else unlabelled(x))
     if x.dtype.kind in "iu":  # As in NumPy, a bound that the dtype cannot reach is no bound.
         limits = np.iinfo(x.dtype)
         low = None if type(low) is int and low <= limits.min else low
@@ -93,7 +93,7 @@ clamp = clip
 
 def round(x: Any, decimals: int = 0, out: Any = None) -> Tensor:
     """Round to that many decimals, with halves going to the even neighbour."""
-    return _finish(apply(ops.rounding(decimals), operand(sole(x))), out)
+    return _finish(apply(ops.rounding(decimals), operand(unlabelled(x))), out)
 
 
 around = round
@@ -118,7 +118,7 @@ def nan_to_num(
     out: Any = None,
 ) -> Tensor:
     """Replace NaN and the infinities, by default with 0 and the largest finite values."""
-    return _finish(apply(ops.nan_to_num(nan, posinf, neginf), operand(sole(x))), out)
+    return _finish(apply(ops.nan_to_num(nan, posinf, neginf), operand(unlabelled(x))), out)
 
 
 def where(condition: Any, x: Any, y: Any, /, *, out: Any = None) -> Tensor:

@@ -13,16 +13,23 @@ import numpy as np
 from fastgrad.autograd.mode import require_outside_grad
 from fastgrad.autograd.regions import Region
 from fastgrad.backend import Array, lock
-from fastgrad.backend.choice import library
-from fastgrad.backend.masks import either, stretched
-from fastgrad.backend.memory import overlaps_itself, zeros_like_strided, zeros_strided
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.pattern import RowPattern
-from fastgrad.backend.segments import Segments
-from fastgrad.backend.select import select
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.masks import broadcast_mask, mask_or
+from fastgrad.backend.layout.memory import overlaps_itself, zeros_like_strided, zeros_strided
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.pattern import RowPattern
+from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.ops.base import RowPatch
-from fastgrad.tensor.dispatch import borrowed, broadcasts, dress, is_sparse, wrap, zero_filled
-from fastgrad.tensor.sparse.lookup import at, left_out_zeros
+from fastgrad.tensor.dispatch import (
+    as_tensor,
+    broadcasts,
+    is_sparse,
+    with_layout,
+    wrap,
+    zero_filled,
+)
+from fastgrad.tensor.layouts.lookup import at, left_out_zeros
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -35,12 +42,12 @@ def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> Non
         root = root.copy()
     seed, known = library().ones((), root.dtype), None
     if grad is not None:
-        given = borrowed(grad)
+        given = as_tensor(grad)
         if not broadcasts(given.shape, root.shape):
             raise ValueError(f"grad must have shape {root.shape}, but has {given.shape}.")
         given = _lined_up(given, root)
         seed = zero_filled(given)._array if given.dtype != root.dtype else given._array
-        known = None if given._valid is None else stretched(given._valid, root._array.shape)
+        known = None if given._valid is None else broadcast_mask(given._valid, root._array.shape)
     shares = root._gradients(seed, known, retain_graph=retain_graph, keep_all=keep_all)
     with lock, np.errstate(all="ignore"):  # Separate graphs may share a leaf.
         for holder, share, cover in shares:
@@ -61,7 +68,7 @@ def receive(holder: Tensor, share: Array, cover: Array | None) -> None:
     if holder._grad is None or not holder._accumulates:
         holder._grad = holder._sibling(share, cover)
         return
-    grad = _laid_out(holder, holder._grad, either(holder._grad._valid, cover))
+    grad = _laid_out(holder, holder._grad, mask_or(holder._grad._valid, cover))
     if share.dtype == np.float16:
         grad._array[...] = grad._unrounded = library().asarray(_sum_so_far(grad) + share)
     else:
@@ -85,10 +92,12 @@ def _receive_rows(leaf: Tensor, patches: list[RowPatch]) -> None:
     rows, values = (np.concatenate(parts) for parts in zip(*patches, strict=True))
     groups, rows = Partition(len(leaf), rows).occupied
     values = values.astype(np.float32 if is_half else leaf.dtype)
-    values = Segments(groups, rest=leaf.shape[1:]).reduce("sum", values).values
+    values = LabelGroups(groups, rest=leaf.shape[1:]).reduce("sum", values).values
     if earlier is None:
         flat = values.reshape(-1)
-        grad = dress(wrap(flat.astype(leaf.dtype, copy=False)), None, RowPattern(leaf.shape, rows))
+        grad = with_layout(
+            wrap(flat.astype(leaf.dtype, copy=False)), None, RowPattern(leaf.shape, rows)
+        )
         leaf._grad, grad._unrounded = grad, flat if is_half else None
         return
     grad = _laid_out(leaf, earlier, None)
@@ -129,7 +138,7 @@ def current(tensor: Tensor) -> Tensor | None:
         valid = zeros_strided(library(), whole._valid.shape, steps, np.dtype(bool))
         valid[...] = whole._valid
         valid = region.forward(valid)
-    return dress(grad, valid, tensor._pattern, tensor.layout)
+    return with_layout(grad, valid, tensor._pattern, tensor.layout)
 
 
 def assign(tensor: Tensor, values: Tensor) -> None:
@@ -139,7 +148,7 @@ def assign(tensor: Tensor, values: Tensor) -> None:
         raise ValueError("A broadcast's gradient is read-only; assign to its base's.")
     if holder is tensor and tensor._is_plain() and is_sparse(values):
         copy = zero_filled(values.detach())._array.astype(tensor.dtype)
-        tensor._grad = dress(wrap(copy), None, values._pattern, values.layout)
+        tensor._grad = with_layout(wrap(copy), None, values._pattern, values.layout)
         return
     array = zero_filled(_lined_up(values, tensor))._array
     array = array.copy() if tensor._valid is None else select(tensor._valid, array)

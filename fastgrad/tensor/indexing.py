@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastgrad.backend.arrays import as_array
-from fastgrad.backend.gate import is_numpy_ma, split_mask
+from fastgrad.backend.device.arrays import as_array
+from fastgrad.backend.device.gate import is_numpy_ma, split_mask
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.indexing import Selection
 from fastgrad.tensor import core
 from fastgrad.tensor.dispatch import apply, view
+from fastgrad.tensor.layouts.movement import rows
 from fastgrad.tensor.shapes import copy
-from fastgrad.tensor.sparse.movement import rows
 from fastgrad.tensor.writes import write
 
 if TYPE_CHECKING:

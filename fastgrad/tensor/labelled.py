@@ -7,21 +7,21 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fastgrad.backend import Array, checks
-from fastgrad.backend.axes import degrees_of_freedom, named_axis
-from fastgrad.backend.choice import library
-from fastgrad.backend.gate import sole
-from fastgrad.backend.masks import both, is_surely_full, stretched
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.pattern import Pattern, checked_shape, flat_positions
-from fastgrad.backend.segments import Segments
-from fastgrad.backend.sparse_axes import Places
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.layout.axes import degrees_of_freedom, named_axis
+from fastgrad.backend.layout.masks import broadcast_mask, is_surely_full, mask_and
+from fastgrad.backend.sparse.axes import SparseGroups
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.pattern import Pattern, checked_shape, flat_positions
+from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.reductions import Summary
 from fastgrad.ops.scans import Softmax
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import borrowed, dress, evaluate, is_masked, with_gaps, wrap
+from fastgrad.tensor.dispatch import as_tensor, evaluate, is_masked, with_gaps, with_layout, wrap
 from fastgrad.tensor.reducing import reduced
 from fastgrad.tensor.shapes import moveaxis
 
@@ -59,9 +59,9 @@ def group_reduce(
         x, groups = _dense_groups(x, axis, Partition(count, labels), used)
     else:
         places, valid, shape = _sparse_groups(x, x._pattern, axis, labels, used, count)
-        groups = Places(places, valid, shape, sparse=len(shape) > 1)
+        groups = SparseGroups(places, valid, shape, sparse=len(shape) > 1)
     if op == "count":
-        result = dress(wrap(groups.counts(x._array)), None, groups.pattern)
+        result = with_layout(wrap(groups.counts(x._array)), None, groups.pattern)
     else:
         result = reduced(Summary(op, groups, 0, ddof), x, masked=True)
     return moveaxis(result, 0, axis) if axis and x._pattern is None else result
@@ -80,14 +80,14 @@ def group_softmax(x: Any, labels: Any, *, axis: int = 0, dim: int | None = None)
         x, groups = _dense_groups(x, axis, Partition(count, labels).economical(), used)
     else:
         places, valid, _ = _sparse_groups(x, x._pattern, axis, labels, used, count)
-        groups = Segments(places.economical(), valid)
-    valid = stretched(groups.valid, x._array.shape)
-    result = dress(evaluate(Softmax(False, groups), x), valid, x._pattern, x.layout)
+        groups = LabelGroups(places.economical(), valid)
+    valid = broadcast_mask(groups.valid, x._array.shape)
+    result = with_layout(evaluate(Softmax(False, groups), x), valid, x._pattern, x.layout)
     return moveaxis(result, 0, axis) if axis and x._pattern is None else result
 
 
 def _entries(x: Any, axis: int, function: str) -> tuple[Tensor, int]:
-    x = borrowed(sole(x))
+    x = as_tensor(unlabelled(x))
     if x._pattern is not None and not is_masked(x):
         raise takes_no_sparse(f"{function}, unless masked_tensor(sparse) hides the absent entries,")
     return x, normalize_axis_index(axis, x.ndim)
@@ -95,7 +95,7 @@ def _entries(x: Any, axis: int, function: str) -> tuple[Tensor, int]:
 
 def _labels(labels: Any, n: int, count: int | None) -> tuple[Array, Array | None, int]:
     """Return a private copy of the labels, all in range; which of them count; and the groups."""
-    given = borrowed(with_gaps(sole(labels))).to_dense()
+    given = as_tensor(with_gaps(unlabelled(labels))).to_dense()
     if given.dtype.kind not in "iu" and given.size:
         raise TypeError(
             f"labels must be integers, but are {given.dtype}; number them with "
@@ -111,19 +111,19 @@ def _labels(labels: Any, n: int, count: int | None) -> tuple[Array, Array | None
     elif (count := operator.index(count)) < 0:
         raise ValueError(f"num_groups cannot be negative, got {count}.")
     checks.in_range(values, -1, count, f"a label among {count} groups")
-    used = both(given._valid, library().asarray(values >= 0))
+    used = mask_and(given._valid, library().asarray(values >= 0))
     labels = np.clip(values.astype(np.int64), 0, max(count - 1, 0))
     return labels, None if is_surely_full(used) else used, count
 
 
 def _dense_groups(
     x: Tensor, axis: int, partition: Partition, used: Array | None
-) -> tuple[Tensor, Segments]:
+) -> tuple[Tensor, LabelGroups]:
     """Return `x` with `axis` first, and its groups."""
     x = moveaxis(x, axis, 0) if axis else x
     if used is not None:
-        used = stretched(used.reshape(-1, *[1] * (x.ndim - 1)), x.shape)
-    return x, Segments(partition, both(x._valid, used), x.shape[1:])
+        used = broadcast_mask(used.reshape(-1, *[1] * (x.ndim - 1)), x.shape)
+    return x, LabelGroups(partition, mask_and(x._valid, used), x.shape[1:])
 
 
 def _sparse_groups(
@@ -133,5 +133,5 @@ def _sparse_groups(
     shape = checked_shape((*x.shape[:axis], count, *x.shape[axis + 1 :]))
     along = pattern.coordinates(axis)
     places = [labels[along] if i == axis else pattern.coordinates(i) for i in range(x.ndim)]
-    valid = both(x._valid, None if used is None else used[along])
+    valid = mask_and(x._valid, None if used is None else used[along])
     return Partition(math.prod(shape), flat_positions(places, shape)), valid, shape

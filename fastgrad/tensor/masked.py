@@ -7,27 +7,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.choice import library
-from fastgrad.backend.gate import is_scipy_sparse, lined_up
-from fastgrad.backend.masks import both, stretched
-from fastgrad.backend.memory import compact, compact_copy
-from fastgrad.backend.pattern import Pattern
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import is_scipy_sparse, lined_up
+from fastgrad.backend.layout.masks import broadcast_mask, mask_and
+from fastgrad.backend.layout.memory import compact, compact_copy
+from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops.elementwise import where
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.creation import asarray, shared
 from fastgrad.tensor.dispatch import (
     SCALAR_TYPES,
-    borrowed,
+    as_tensor,
     broadcasts,
-    dress,
     evaluate,
-    plain,
+    plain_tensor,
     view_through,
+    with_layout,
     wrap,
 )
+from fastgrad.tensor.layouts.lookup import at, looked_up, lookup_for, pattern_of, to_dense
 from fastgrad.tensor.shapes import broadcast_to
-from fastgrad.tensor.sparse.lookup import at, looked_up, lookup_for, pattern_of, to_dense
 
 __all__ = ["MaskedTensor", "as_masked_tensor", "intersect_masks", "masked_nan", "masked_tensor"]
 
@@ -50,22 +50,24 @@ class MaskedTensor(Tensor):
                 stacklevel=3,
             )
         self._array = source._array.copy("K")
-        dress(self, source._valid, source._pattern, source.layout).requires_grad = requires_grad
+        with_layout(
+            self, source._valid, source._pattern, source.layout
+        ).requires_grad = requires_grad
 
     def get_data(self) -> Tensor:
         """Return the values as a plain, differentiable view. Hidden ones are unspecified."""
-        return dress(view_through(self, self._valid), None, self._pattern, self.layout)
+        return with_layout(view_through(self, self._valid), None, self._pattern, self.layout)
 
     def get_mask(self) -> Tensor:
         """Return the mask as a read-only tensor in this one's layout; True means valid."""
         mask = wrap(np.broadcast_to(self._valid, self._valid.shape))
         mask._read_only = True
-        return dress(mask, None, self._pattern, self.layout)
+        return with_layout(mask, None, self._pattern, self.layout)
 
     def filled(self, value: Any) -> Tensor:
         """Return a plain, dense, differentiable tensor with `value` in the hidden places."""
         if type(value) not in SCALAR_TYPES:
-            value = plain(value, "filled")
+            value = plain_tensor(value, "filled")
             if not broadcasts(value.shape, self.shape):
                 raise ValueError(f"A value of shape {value.shape} does not fit {self.shape}.")
         dense = self.to_dense()
@@ -73,11 +75,11 @@ class MaskedTensor(Tensor):
 
     def keep(self, condition: Any) -> "MaskedTensor":
         """Return a view in which entries stay valid only where `condition` holds, and is valid."""
-        condition = borrowed(condition)
+        condition = as_tensor(condition)
         _require_boolean(condition)
         if not broadcasts(condition.shape, self.shape):
             raise ValueError(f"A condition of shape {condition.shape} does not fit {self.shape}.")
-        return _under(self, both(self._valid, _where_holds(condition, self)))
+        return _under(self, mask_and(self._valid, _where_holds(condition, self)))
 
     def to_numpy_ma(self) -> "np.ma.MaskedArray[Any, Any]":
         """Return an untracked copy as a `numpy.ma` array, in whose mask True means hidden."""
@@ -104,15 +106,15 @@ def _under(tensor: Tensor, valid: Array) -> MaskedTensor:
     """Return the view of `tensor` under a mask that lies within its own, and is never written."""
     result = view_through(tensor, valid)
     result._covers = tensor.base is None
-    return cast(MaskedTensor, dress(result, valid, tensor._pattern, tensor.layout))
+    return cast(MaskedTensor, with_layout(result, valid, tensor._pattern, tensor.layout))
 
 
 def _where_holds(condition: Tensor, tensor: Tensor) -> Array:
     """Return, as a private mask for `tensor`'s values, where `condition` is valid and true."""
     pattern = tensor._pattern
     listed = condition.to_dense() if pattern is None else at(condition, pattern)
-    holds = both(compact_copy(listed._array), listed._valid)
-    return stretched(holds, tensor._array.shape)
+    holds = mask_and(compact_copy(listed._array), listed._valid)
+    return broadcast_mask(holds, tensor._array.shape)
 
 
 def masked_tensor(data: Any, mask: Any = None, requires_grad: bool = False) -> MaskedTensor:
@@ -136,7 +138,7 @@ def as_masked_tensor(data: Any, mask: Any = None) -> MaskedTensor:
             values, values._valid if values._pattern is None else values._pattern.everything
         )
     if (pattern := given._pattern) is None:
-        return _under(values, both(values._valid, _where_holds(given, values)))
+        return _under(values, mask_and(values._valid, _where_holds(given, values)))
     valid = pattern.everything if given._array.all() else given._array.copy()
     if pattern.nnz == len(values._array):
         result = _under(values, valid)
@@ -146,13 +148,15 @@ def as_masked_tensor(data: Any, mask: Any = None) -> MaskedTensor:
     lookup.cover = _where_holds(given, values) if values.requires_grad else None
     copy = evaluate(lookup, values)
     copy._read_only = True  # A write would not reach `data`.
-    return cast(MaskedTensor, dress(copy, valid, pattern, given.layout))
+    return cast(MaskedTensor, with_layout(copy, valid, pattern, given.layout))
 
 
 def masked_nan(data: Any) -> MaskedTensor:
     """Return a differentiable view of `data` with its NaN entries, and absent ones, hidden."""
     values = asarray(data)
-    return _under(values, both(values._valid, library().asarray(values._array == values._array)))
+    return _under(
+        values, mask_and(values._valid, library().asarray(values._array == values._array))
+    )
 
 
 def intersect_masks(a: Any, b: Any) -> tuple[MaskedTensor, MaskedTensor]:
@@ -165,13 +169,13 @@ def intersect_masks(a: Any, b: Any) -> tuple[MaskedTensor, MaskedTensor]:
     hosts = [x for x in (a, b) if x._pattern is not None and x._valid is not None]
     if not hosts:
         a, b = (x if x.shape == shape else broadcast_to(x, shape) for x in map(to_dense, (a, b)))
-        valid = stretched(both(a._valid, b._valid), shape)
+        valid = broadcast_mask(mask_and(a._valid, b._valid), shape)
         return _under(a, valid), _under(b, valid)
     host = next((x for x in hosts if x.shape == shape), None)
     host = broadcast_to(hosts[0], shape) if host is None else host
     pattern = pattern_of(host)
     a, b = (x if x._pattern is pattern else looked_up(x, pattern, host.layout) for x in (a, b))
-    valid = both(a._valid, b._valid)
+    valid = mask_and(a._valid, b._valid)
     return _under(a, valid), _under(b, valid)
 
 
@@ -197,7 +201,7 @@ def _checked(data: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
         return values, None
     if type(mask) is np.ndarray and 0 in mask.strides:  # An upload would expand a broadcast.
         mask = broadcast_to(compact(mask), mask.shape)
-    given = borrowed(mask)
+    given = as_tensor(mask)
     if isinstance(mask, list) and not given.size:
         given = given.astype(bool)
     if layout != "strided":

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastgrad.autograd.variable import Variable
-from fastgrad.backend.arrays import to_backend
-from fastgrad.backend.axes import named_axis
-from fastgrad.backend.gate import is_matrix
+from fastgrad.backend.device.arrays import to_backend
+from fastgrad.backend.device.gate import is_matrix
+from fastgrad.backend.layout.axes import named_axis
 from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import where as choose
@@ -21,17 +21,17 @@ from fastgrad.tensor import elementwise, indexing, products, reductions, shapes
 from fastgrad.tensor.dispatch import (
     SCALAR_TYPES,
     apply,
-    borrowed,
+    as_tensor,
     broadcasts,
-    dress,
     evaluate,
-    plain,
+    plain_tensor,
+    with_layout,
     zero_filled,
 )
+from fastgrad.tensor.layouts.lookup import at
 from fastgrad.tensor.routines import picking, repeating
-from fastgrad.tensor.sparse.lookup import at
 from fastgrad.tensor.spellings import Spellings
-from fastgrad.tensor.writes import deliver, write
+from fastgrad.tensor.writes import write, write_out
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -55,7 +55,7 @@ def _arithmetic(forward: Operator) -> tuple[Operator, Operator, Operator]:
     return (
         forward,
         lambda self, other: forward(other, self),
-        lambda self, other: deliver(forward(self, other), self),
+        lambda self, other: write_out(forward(self, other), self),
     )
 
 
@@ -190,23 +190,23 @@ class Methods(Spellings):
 
     def masked_fill(self: Any, mask: Any, value: Any) -> Tensor:
         """Return a copy with `value` where `mask` holds. Hidden entries stay hidden."""
-        mask = borrowed(mask)
+        mask = as_tensor(mask)
         if mask.dtype != np.bool_:
             raise TypeError(f"mask must be boolean, but is {mask.dtype}.")
         if not broadcasts(mask.shape, self.shape):
             raise ValueError(f"A mask of shape {mask.shape} does not fit {self.shape}.")
         if type(value) in SCALAR_TYPES:  # Unlike an array, a number that does not fit is refused.
             value = to_backend(np.asarray(value).item(), self.dtype)
-        value, pattern = plain(value, "masked_fill").astype(self.dtype), self._pattern
+        value, pattern = plain_tensor(value, "masked_fill").astype(self.dtype), self._pattern
         if self._valid is None:  # Absent zeros may be filled too, so the result is dense.
             return elementwise.where(zero_filled(mask.to_dense()), value, self.to_dense())
         mask, value = (x.to_dense() if pattern is None else at(x, pattern) for x in (mask, value))
         filled = evaluate(choose, zero_filled(mask)._array, value, self)
-        return dress(filled, self._valid, pattern, self.layout)
+        return with_layout(filled, self._valid, pattern, self.layout)
 
     def masked_fill_(self: Any, mask: Any, value: Any) -> Tensor:
         """Write `masked_fill` to this tensor, and return it."""
-        return deliver(self.masked_fill(mask, value), self)
+        return write_out(self.masked_fill(mask, value), self)
 
     def expand_as(self, other: Any) -> Tensor:
         """Return the read-only view that is stretched to the shape of `other`."""

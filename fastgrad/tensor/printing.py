@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastgrad.backend.arrays import to_host
+from fastgrad.backend.device.arrays import to_host
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor

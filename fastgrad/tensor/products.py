@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 from fastgrad.autograd.mode import mode
 from fastgrad.backend import Array
-from fastgrad.backend.masks import both, is_surely_full, stretched
-from fastgrad.backend.memory import compact, compact_copy, window
+from fastgrad.backend.layout.masks import broadcast_mask, is_surely_full, mask_and
+from fastgrad.backend.layout.memory import compact, compact_copy, window
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.products import Einsum, Matmul
 from fastgrad.ops.ufuncs import multiply
 from fastgrad.tensor.dispatch import (
     apply,
-    borrowed,
-    dress,
+    as_tensor,
     is_masked,
     is_sparse,
     operand,
-    owned,
+    own_tensor,
     view,
+    with_layout,
 )
+from fastgrad.tensor.layouts import products as sparse
 from fastgrad.tensor.shapes import copy
-from fastgrad.tensor.sparse import products as sparse
-from fastgrad.tensor.writes import deliver
+from fastgrad.tensor.writes import write_out
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -42,12 +42,12 @@ def matmul(a: Any, b: Any, /, out: Any = None) -> Tensor:
     a, b = operand(a), operand(b)
     product = Matmul(a.shape, b.shape)
     if is_sparse(a) or is_sparse(b):
-        return deliver(sparse.matmul(*_tensors(a, b)), out)
+        return write_out(sparse.matmul(*_tensors(a, b)), out)
     if is_masked(a) or is_masked(b):
         a, b = _tensors(a, b)
         result = sparse.skipping(product, a, b)
-        return deliver(dress(result, stretched(_has_terms(a, b), result.shape)), out)
-    return deliver(apply(product, a, b), out)
+        return write_out(with_layout(result, broadcast_mask(_has_terms(a, b), result.shape)), out)
+    return write_out(apply(product, a, b), out)
 
 
 def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:
@@ -55,7 +55,7 @@ def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:
 
     With a sparse mask, nothing else is computed. A MaskedTensor stands for its own mask.
     """
-    (a, b), mask = _tensors(a, b), borrowed(mask)
+    (a, b), mask = _tensors(a, b), as_tensor(mask)
     product = Matmul(a.shape, b.shape)
     if is_sparse(a) or is_sparse(b):
         raise takes_no_sparse("masked_matmul, but for its mask,")
@@ -69,26 +69,26 @@ def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:
             f"The mask must have the product's shape, {product.result_shape()}, but has shape "
             f"{mask.shape}."
         )
-    valid = mask._valid if mask.dtype != bool else both(mask._valid, _private(mask))
+    valid = mask._valid if mask.dtype != bool else mask_and(mask._valid, _private(mask))
     if mask._pattern is not None:
         return sparse.sampled(a, b, mask._pattern, valid, mask.layout)
     result = sparse.skipping(product, a, b)
     if is_masked(a) or is_masked(b):
-        valid = both(valid, stretched(_has_terms(a, b), result.shape))
-    return dress(result, valid)
+        valid = mask_and(valid, broadcast_mask(_has_terms(a, b), result.shape))
+    return with_layout(result, valid)
 
 
 def _private(mask: Tensor) -> Array:
     """Return the values of a boolean tensor as a mask that no later write can change."""
     whole = mask._pattern is not None and is_surely_full(mask._array)
-    return stretched(None, mask._array.shape) if whole else compact_copy(mask._array)
+    return broadcast_mask(None, mask._array.shape) if whole else compact_copy(mask._array)
 
 
 def _tensors(*values: Any) -> list[Tensor]:
     """Return the factors as tensors, copying bare arrays only if backward will need them."""
     operands = list(map(operand, values))
     saved = mode.recording and any(getattr(x, "requires_grad", False) for x in operands)
-    return list(map(owned if saved else borrowed, operands))
+    return list(map(own_tensor if saved else as_tensor, operands))
 
 
 def _has_terms(a: Tensor, b: Tensor) -> Array:
@@ -104,7 +104,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Tensor:
     """Return `numpy.dot`: the sum over the last axis of `a` and the second-last of `b`."""
     a, b = operand(a), operand(b)
     if a.ndim == 0 or b.ndim == 0:
-        return deliver(apply(multiply, a, b), out)
+        return write_out(apply(multiply, a, b), out)
     if a.ndim == 1 or b.ndim <= 2:
         return matmul(a, b, out)
     Matmul(a.shape, b.shape)  # Checks the shared axis, which einsum would let broadcast.
@@ -123,16 +123,16 @@ def einsum(*arguments: Any, out: Any = None, optimize: Any = None) -> Tensor:
     terms, result = _parse(subscripts, [value.ndim for value in operands])
     if len(terms) == 1 and set(terms[0]) == set(result):
         relabelled = _relabel(operands[0], terms[0], result)
-        return deliver(relabelled if result else copy(relabelled), out)
+        return write_out(relabelled if result else copy(relabelled), out)
     for i, term in enumerate(terms):
         if len(distinct := "".join(dict.fromkeys(term))) < len(term):
             operands[i], terms[i] = _relabel(operands[i], term, distinct), distinct
-    return deliver(apply(Einsum(terms, result), *operands), out)
+    return write_out(apply(Einsum(terms, result), *operands), out)
 
 
 def _relabel(value: Any, term: str, result: str) -> Tensor:
     """Return the view with one axis for each label of `result`; repeated ones run diagonally."""
-    tensor = owned(value)
+    tensor = own_tensor(value)
     if is_sparse(tensor):
         raise takes_no_sparse("einsum")
     groups = [[axis for axis, own in enumerate(term) if own == label] for label in result]

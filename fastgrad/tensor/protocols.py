@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend.arrays import read_only, to_host
+from fastgrad.backend.device.arrays import read_only, to_host
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.tensor import core, elementwise, ufuncs
-from fastgrad.tensor.dispatch import bare, operand
+from fastgrad.tensor.dispatch import bare_array, operand
 from fastgrad.tensor.shapes import astype
 
 _OVERRIDES: dict[Any, Callable[..., Any]] = {}
@@ -153,5 +153,5 @@ def call_cupy(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     """Run one of CuPy's ufuncs on the raw data, if that loses nothing and writes to no tensor."""
     if any(isinstance(x, core.Tensor) for x in (*args[kernel.nin :], *kwargs.values())):
         raise TypeError("CuPy cannot write to a tensor; call NumPy's function with out=.")
-    raw = (bare(x, "CuPy") if isinstance(x, core.Tensor) else x for x in args)
+    raw = (bare_array(x, "CuPy") if isinstance(x, core.Tensor) else x for x in args)
     return kernel(*raw, **kwargs)

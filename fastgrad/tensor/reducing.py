@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastgrad.backend import Hidden, Statistic, checks
-from fastgrad.backend.axes import Axis, reduced_axes
-from fastgrad.backend.choice import library
-from fastgrad.backend.gate import sole
-from fastgrad.backend.groups import Axes, Groups
-from fastgrad.backend.masks import both
-from fastgrad.backend.reduce import IDENTITIES, result_dtype
-from fastgrad.backend.segments import Segments
+from fastgrad.backend import Hidden, Statistic
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.launch.groups import AxisGroups, Groups
+from fastgrad.backend.launch.reduce import IDENTITIES, result_dtype
+from fastgrad.backend.layout.axes import Axis, reduced_axes
+from fastgrad.backend.layout.masks import mask_and
+from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.reductions import (
     Quantile,
@@ -27,9 +28,9 @@ from fastgrad.ops.reductions import (
     quantile_levels,
 )
 from fastgrad.ops.scans import Cumulative, Scan, Softmax
-from fastgrad.tensor.dispatch import borrowed, dress, evaluate, wrap
+from fastgrad.tensor.dispatch import as_tensor, evaluate, with_layout, wrap
 from fastgrad.tensor.shapes import astype, ravel, stack
-from fastgrad.tensor.writes import deliver
+from fastgrad.tensor.writes import write_out
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -63,7 +64,7 @@ def over(
     **spellings: Any,
 ) -> Tensor:
     """Reduce `x` over `axis`."""
-    x = borrowed(sole(x))
+    x = as_tensor(unlabelled(x))
     groups = x._groups(*reduced_axes(x.ndim, axis, **spellings))
     return _finished(compute(*_converted(x, groups, dtype, skip_nan)), dtype, out)
 
@@ -77,7 +78,7 @@ def _converted(
         if keeps_nan and x._is_plain() and not x.requires_grad:  # A gradient needs a mask.
             groups = groups.under(Hidden.NAN)
         else:
-            groups = groups.under(both(groups.valid, library().asarray(x._array == x._array)))
+            groups = groups.under(mask_and(groups.valid, library().asarray(x._array == x._array)))
         if not keeps_nan:
             x = x._sibling(groups.filled(x._array, 0))
     return x if dtype is None else astype(x, dtype, copy=False), groups
@@ -85,14 +86,14 @@ def _converted(
 
 def _finished(result: Tensor, dtype: DTypeLike | None, out: Any) -> Tensor:
     result = result if dtype is None else astype(result, dtype, copy=False)
-    return result if out is None else deliver(result, out)
+    return result if out is None else write_out(result, out)
 
 
 def reduced(op: Reduction, x: Tensor, masked: bool) -> Tensor:
     """Run a reduction. If `masked`, it hides the groups that have too few entries."""
     result, pattern = evaluate(op, x), op.groups.pattern
     if masked or pattern is not None:
-        dress(result, op.valid() if masked else None, pattern)
+        with_layout(result, op.valid() if masked else None, pattern)
     return result
 
 
@@ -129,7 +130,7 @@ def counts(x: Tensor, groups: Groups) -> Tensor:
     """Return the number of valid entries in each group."""
     if x._valid is None:
         _require_strided("count", groups)
-    return dress(wrap(library().asarray(groups.counts(x._array))), None, groups.pattern)
+    return with_layout(wrap(library().asarray(groups.counts(x._array))), None, groups.pattern)
 
 
 def quantiles(q: Any, whole: float = 1) -> Compute:
@@ -168,19 +169,19 @@ def _along(
     out: Any = None,
     **spellings: Any,
 ) -> Tensor:
-    x = borrowed(sole(x))
+    x = as_tensor(unlabelled(x))
     axes, _ = reduced_axes(x.ndim, axis, **spellings)
     if len(axes) != 1:
         raise ValueError(f"This function runs along one axis, but got {axes}; reshape first.")
-    groups: Groups = Axes(x.shape, axes, mask=x._valid)
+    groups: Groups = AxisGroups(x.shape, axes, mask=x._valid)
     if (pattern := x._pattern) is not None:
         others = tuple(axis for axis in range(x.ndim) if axis not in axes)
-        groups = Segments(pattern.by(others).economical(), x._valid)
+        groups = LabelGroups(pattern.by(others).economical(), x._valid)
     x, groups = _converted(x, groups, dtype, skip_nan)
     op = make_op(groups)
     if pattern is not None and x._valid is None:
         raise takes_no_sparse(f"{op.name}, unless masked_tensor(sparse) hides the absent entries,")
-    return _finished(dress(evaluate(op, x), x._valid, pattern, x.layout), dtype, out)
+    return _finished(with_layout(evaluate(op, x), x._valid, pattern, x.layout), dtype, out)
 
 
 def softmaxes(log: bool, x: Any, axis: int | None, options: Options) -> Tensor:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from numpy.typing import DTypeLike
 
-from fastgrad.backend.axes import Axis, degrees_of_freedom
+from fastgrad.backend.layout.axes import Axis, degrees_of_freedom
 from fastgrad.tensor.reducing import (
     Keywords,
     Options,

@@ -10,18 +10,18 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from fastgrad.backend import Array
-from fastgrad.backend.arrays import as_array, checked_dtype
-from fastgrad.backend.axes import named_axis
-from fastgrad.backend.gate import sole
-from fastgrad.backend.memory import Shape, may_overlap, overlaps
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.arrays import as_array, checked_dtype
+from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.layout.axes import named_axis
+from fastgrad.backend.layout.memory import may_overlap, overlaps
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.movement import Concatenate, Reshape, Stack
 from fastgrad.tensor import core
-from fastgrad.tensor.dispatch import apply, operand, owned, view
-from fastgrad.tensor.sparse import movement as sparse
-from fastgrad.tensor.writes import deliver
+from fastgrad.tensor.dispatch import apply, operand, own_tensor, view
+from fastgrad.tensor.layouts import movement as sparse
+from fastgrad.tensor.writes import write_out
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -57,13 +57,13 @@ Axes: TypeAlias = int | Sequence[int]
 
 def copy(x: Any, order: str = "K") -> Tensor:
     """Return a differentiable copy."""
-    x = operand(sole(x))
+    x = operand(unlabelled(x))
     return apply(cast(x.dtype, order), x)
 
 
 def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
     """Return a copy in another dtype; between floats it is differentiable."""
-    x, dtype = operand(sole(x)), checked_dtype(dtype)
+    x, dtype = operand(unlabelled(x)), checked_dtype(dtype)
     if not copy and x.dtype == dtype and isinstance(x, core.Tensor):
         return x
     return apply(cast(dtype, "K"), x)
@@ -71,12 +71,12 @@ def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
 
 def real(val: Any) -> Tensor:
     """Return the tensor itself, as no dtype is complex."""
-    return owned(sole(val))
+    return own_tensor(unlabelled(val))
 
 
 def imag(val: Any) -> Tensor:
     """Return untracked zeros with the tensor's mask and layout, as no dtype is complex."""
-    x = owned(sole(val))
+    x = own_tensor(unlabelled(val))
     return x._sibling(np.zeros_like(x._array))
 
 
@@ -87,7 +87,7 @@ def as_lengths(shape: Any) -> Shape:
 
 def reshape(x: Any, shape: Axes, order: Order = "C") -> Tensor:
     """Return the entries in another shape: a view if the strides allow one, else a copy."""
-    x, lengths = owned(sole(x)), as_lengths(shape)
+    x, lengths = own_tensor(unlabelled(x)), as_lengths(shape)
     if order == "A":
         flags = x._array.flags
         order = "F" if flags.f_contiguous and not flags.c_contiguous else "C"
@@ -103,7 +103,7 @@ def reshape(x: Any, shape: Axes, order: Order = "C") -> Tensor:
 
 def ravel(x: Any, order: Order = "C") -> Tensor:
     """Return the entries along one axis: a view if they are contiguous in that order."""
-    x = owned(sole(x))
+    x = own_tensor(unlabelled(x))
     if order == "K":
         return ravel(_as_in_memory(x))
     flags = x._array.flags
@@ -113,7 +113,11 @@ def ravel(x: Any, order: Order = "C") -> Tensor:
 
 def flatten(x: Any, order: Order = "C") -> Tensor:
     """Return a copy with one axis."""
-    flat = reshape(_as_in_memory(owned(sole(x))), -1) if order == "K" else reshape(x, -1, order)
+    flat = (
+        reshape(_as_in_memory(own_tensor(unlabelled(x))), -1)
+        if order == "K"
+        else reshape(x, -1, order)
+    )
     return flat if flat.base is None and flat._pattern is None else copy(flat)
 
 
@@ -130,7 +134,7 @@ def _as_in_memory(x: Tensor) -> Tensor:
 
 
 def _rearranged(x: Any, function: Callable[[Array], Array]) -> Tensor:
-    x = owned(sole(x))
+    x = own_tensor(unlabelled(x))
     return view(x, function) if x._pattern is None else sparse.rearrange(x, function)
 
 
@@ -174,7 +178,7 @@ def flip(
 ) -> Tensor:
     """Return the view that runs backwards along these axes, by default all of them."""
     axis = named_axis(axis, dim)
-    x = operand(sole(x))
+    x = operand(unlabelled(x))
     axes = None if axis is None else normalize_axis_tuple(axis, x.ndim)
     return _rearranged(x, lambda array: np.flip(array, axes)) if x.ndim else copy(x)
 
@@ -191,7 +195,7 @@ def fliplr(m: Any) -> Tensor:
 
 def broadcast_to(x: Any, shape: Axes) -> Tensor:
     """Return a read-only view stretched to `shape`."""
-    x, lengths = owned(sole(x)), as_lengths(shape)
+    x, lengths = own_tensor(unlabelled(x)), as_lengths(shape)
     if x._pattern is not None:
         return sparse.broadcast_to(sparse.reshape(x, x.shape), lengths)
     result = view(x, lambda array: np.broadcast_to(array, lengths))
@@ -201,14 +205,14 @@ def broadcast_to(x: Any, shape: Axes) -> Tensor:
 
 def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
     """Return each tensor, or a read-only view of it, in the shape that they broadcast to."""
-    tensors = list(map(owned, args))
+    tensors = list(map(own_tensor, args))
     shape = np.broadcast_shapes(*(x.shape for x in tensors))
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)
 
 
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """Return a read-only view of a diagonal. `einsum("ii->i", x)` gives a writable one."""
-    if (x := owned(sole(x)))._pattern is not None:
+    if (x := own_tensor(unlabelled(x)))._pattern is not None:
         raise takes_no_sparse("diagonal")
     result = view(x, lambda array: array.diagonal(offset, axis1, axis2))
     result._read_only = True
@@ -241,7 +245,7 @@ def concatenate(
         parts, axis = [ravel(part) for part in parts], 0
     if any(part.ndim == 0 for part in parts):
         raise ValueError("0-d tensors cannot be concatenated; use stack.")
-    return deliver(apply(Concatenate(normalize_axis_index(axis, parts[0].ndim)), *parts), out)
+    return write_out(apply(Concatenate(normalize_axis_index(axis, parts[0].ndim)), *parts), out)
 
 
 def stack(
@@ -250,12 +254,12 @@ def stack(
     """Join tensors of one shape along a new axis."""
     axis = named_axis(axis, dim, 0)
     parts = _parts(tensors, "stack")
-    return deliver(apply(Stack(normalize_axis_index(axis, parts[0].ndim + 1)), *parts), out)
+    return write_out(apply(Stack(normalize_axis_index(axis, parts[0].ndim + 1)), *parts), out)
 
 
 def _both_raw(a: Any, b: Any) -> list[Any]:
     return [
-        value._array if isinstance(value, core.Tensor) else as_array(sole(value))
+        value._array if isinstance(value, core.Tensor) else as_array(unlabelled(value))
         for value in (a, b)
     ]
 

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from numpy.typing import DTypeLike
 
-from fastgrad.backend.axes import Axis, degrees_of_freedom
+from fastgrad.backend.layout.axes import Axis, degrees_of_freedom
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.reducing import Keywords, Options, cumulative, over, quantiles, summary
 

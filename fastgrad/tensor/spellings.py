@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fastgrad.tensor import elementwise, ufuncs
-from fastgrad.tensor.writes import deliver
+from fastgrad.tensor.writes import write_out
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -17,7 +17,7 @@ def _forms(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     function = getattr(ufuncs, name, None) or getattr(elementwise, name)
 
     def in_place(x: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-        return deliver(function(x, *args, **kwargs), x)
+        return write_out(function(x, *args, **kwargs), x)
 
     in_place.__name__ = in_place.__qualname__ = f"{name}_"
     in_place.__doc__ = f"Write `fastgrad.{name}(x, ...)` to `x`, and return `x`."

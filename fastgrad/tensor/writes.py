@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from fastgrad.autograd.mode import mode
-from fastgrad.autograd.regions import Entries, ValidEntries
-from fastgrad.backend import Array
-from fastgrad.backend.arrays import to_backend, to_library
-from fastgrad.backend.choice import library_of
-from fastgrad.backend.gate import is_numpy_ma, split_mask, view_of
-from fastgrad.backend.masks import is_everything, negated
-from fastgrad.backend.memory import Shape, compact
-from fastgrad.backend.select import select
+from fastgrad.autograd.regions import Indexer, MaskedIndexer
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.arrays import to_backend, to_library
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.device.gate import is_numpy_ma, split_mask, view_of
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.masks import is_all_true, negated
+from fastgrad.backend.layout.memory import compact
 from fastgrad.tensor import core
-from fastgrad.tensor.dispatch import SCALAR_TYPES, borrowed, broadcasts, holds_tensor
-from fastgrad.tensor.sparse.lookup import at, to_dense
+from fastgrad.tensor.dispatch import SCALAR_TYPES, as_tensor, broadcasts, holds_tensor
+from fastgrad.tensor.layouts.lookup import at, to_dense
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
 
 
-def write(target: Tensor, value: Any, entries: Entries | None = None) -> None:
+def write(target: Tensor, value: Any, entries: Indexer | None = None) -> None:
     """Assign `value` to all of `target`, or to those entries of it, casting as assignment does.
 
     Hidden places keep what they hold, since a plain tensor on the same memory may show them.
@@ -32,13 +32,13 @@ def write(target: Tensor, value: Any, entries: Entries | None = None) -> None:
         value = value.item()  # Unlike an array, a number that does not fit is refused.
     if isinstance(value, bool | int | float | list | tuple) and not holds_tensor(value):
         value = value if split_mask(value)[1] is not None else to_backend(value, target.dtype)
-    source = borrowed(value)
+    source = as_tensor(value)
     if target._pattern is not None:
         source = _on_pattern_of(target, source)
     elif source._pattern is not None:
         source = to_dense(source)
     shape = target._array.shape if entries is None else entries.result_shape(target._array)
-    values, valid = _fitted(source._array, shape), target._valid
+    values, valid = _without_extra_axes(source._array, shape), target._valid
     if valid is not None and entries is not None:
         valid = entries.forward(valid)
     if source._valid is not None:
@@ -47,12 +47,12 @@ def write(target: Tensor, value: Any, entries: Entries | None = None) -> None:
             _require_known(known, valid)
         if values.dtype != target.dtype:  # Casting a hidden value could warn.
             values = select(known, values)
-    if not is_everything(valid):
-        entries = ValidEntries(valid, entries)
+    if not is_all_true(valid):
+        entries = MaskedIndexer(valid, entries)
     target._write(values.astype(target.dtype, copy=False), source, entries)
 
 
-def _fitted(values: Array, shape: Shape) -> Array:
+def _without_extra_axes(values: Array, shape: Shape) -> Array:
     """Return `values` without extra leading axes, if they then broadcast to `shape`."""
     if values.shape == shape:
         return values
@@ -67,7 +67,7 @@ def _does_not_fit(values: Shape, target: Shape) -> ValueError:
 
 
 def _require_known(known: Array, needed: Array | None) -> None:
-    if is_everything(known):
+    if is_all_true(known):
         return
     unknown = compact(negated(known))
     # A write must be refused before it starts, so this cannot wait for a late verdict.
@@ -101,7 +101,7 @@ def _on_pattern_of(target: Tensor, source: Tensor) -> Tensor:
     return listed
 
 
-def deliver(result: Tensor, out: Any, *, broadcast: bool = False) -> Tensor:
+def write_out(result: Tensor, out: Any, *, broadcast: bool = False) -> Tensor:
     """Return `result`, or write it to `out` and return that."""
     if isinstance(out, tuple) and len(out) == 1:
         (out,) = out

@@ -8,7 +8,7 @@ import numpy as np
 from .. import threads
 from ..interface import Activation, Array
 from .maths import exp, multiply_add
-from .memory import Memory
+from .memory import Pointer
 from .runs import claimed_entries
 from .tracing import launch
 from .values import WIDTH, Value, as_value, larger, smaller, where
@@ -22,7 +22,12 @@ def activate(name: Activation, x: Array, grad: Array | None, out: Array) -> None
 
 
 def _activate(
-    name: Activation, ticket: Memory, values: Memory, grad: Memory | None, out: Memory, size: Value
+    name: Activation,
+    ticket: Pointer,
+    values: Pointer,
+    grad: Pointer | None,
+    out: Pointer,
+    size: Value,
 ) -> None:
     for at, count in claimed_entries(ticket, size):
         x = (values + at).load(WIDTH, count)

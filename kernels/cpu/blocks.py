@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .flow import Variable, span, when
-from .memory import Memory, first_lanes, working_type
+from .flow import Local, span, when
+from .memory import Pointer, first_lanes, working_type
 from .packing import SQUARE, pack, unpack
 from .values import (
     WIDTH,
@@ -25,7 +25,7 @@ from .values import (
     larger,
     opaque,
     smaller,
-    spread,
+    splat,
     where,
 )
 
@@ -57,7 +57,7 @@ class Fold(NamedTuple):
 class Operand(NamedTuple):
     """Where a block lies in an array. Distances count elements."""
 
-    start: Memory
+    start: Pointer
     stride: Number  # From one lane to the next.
     step: Number  # From one read to the next.
     ahead: Number = 0  # From a read to the memory that is asked for meanwhile.
@@ -86,9 +86,7 @@ class Block(abc.ABC):
         kinds = [
             self._flag_type if f.identity.dtype == np.int32 else f.identity.dtype for f in folds
         ]
-        running = [
-            Variable(spread(f.identity.astype(k))) for f, k in zip(folds, kinds, strict=True)
-        ]
+        running = [Local(splat(f.identity.astype(k))) for f, k in zip(folds, kinds, strict=True)]
         for _, entries, _ in self._pass():
             for fold, kind, so_far in zip(folds, kinds, running, strict=True):
                 so_far.set(fold.combine(so_far.get(), fold.term(entries).to(kind)))
@@ -98,7 +96,7 @@ class Block(abc.ABC):
     def write(self, out: Operand, formula: Callable[[Entries], Value], fill: Value) -> None:
         """Write `formula` of the valid entries to `out`, and `fill` for the others."""
         dtype, in_place = working_type(out.start.dtype), as_value(out.stride) == 1
-        buffer = Memory.on_stack(out.start.dtype, _MOST_READS * WIDTH)
+        buffer = Pointer.on_stack(out.start.dtype, _MOST_READS * WIDTH)
         target = buffer.unless(in_place, out.start)
         step = where(in_place, out.step, WIDTH)
         for i, entries, count in self._pass():
@@ -115,7 +113,7 @@ class Block(abc.ABC):
     def _settle(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
         """Return one value for each slice."""
 
-    def _readable(self, source: Operand) -> tuple[Memory, Value]:
+    def _readable(self, source: Operand) -> tuple[Pointer, Value]:
         """Return where whole lanes of `source` can be read, and the step between them there.
 
         Lanes may run on past the block, as long as they stay inside the array.
@@ -123,7 +121,7 @@ class Block(abc.ABC):
         start, stride, step, _ = source
         reach = larger((self._reads - 1) * step, 0) + WIDTH
         in_place = (as_value(stride) == 1) & start.holds(reach)
-        buffer = Memory.on_stack(start.dtype, _MOST_READS * WIDTH)
+        buffer = Pointer.on_stack(start.dtype, _MOST_READS * WIDTH)
         with when(~in_place):
             squares = (self._reads + (SQUARE - 1)) & -SQUARE
             room = start.holds(larger((self._lanes - 1) * stride, 0) + squares)
@@ -132,7 +130,7 @@ class Block(abc.ABC):
             )
         return buffer.unless(in_place, start), where(in_place, step, WIDTH)
 
-    def _copy(self, copy: Any, buffer: Memory, operand: Operand, reads: Value) -> None:
+    def _copy(self, copy: Any, buffer: Pointer, operand: Operand, reads: Value) -> None:
         start, stride, step, _ = operand
         for row, lanes in (0, where(reads > 1, self._lanes, self._last)), (reads - 1, self._last):
             for lane in 0, lanes - 1:
@@ -154,7 +152,7 @@ class Block(abc.ABC):
                 floor = larger(lane_numbers() + 1 - count.to(np.int32) << 8, floor)
             valid = flags.to(self._flag_type) > floor
         elif self._sources.mask is None or self.dtype.kind != "f":
-            valid = spread(True) if count is None else first_lanes(count)
+            valid = splat(True) if count is None else first_lanes(count)
         else:
             x = x if count is None else fence(where(first_lanes(count), x, np.nan))
             valid = x == x
@@ -192,7 +190,7 @@ class Across(Block):
 
     def _pass(self) -> Iterator[tuple[Value, Entries, Value | None]]:
         for i in span(0, self._reads):
-            yield i, self._read(i, spread(i.to(np.int32))), self._lanes
+            yield i, self._read(i, splat(i.to(np.int32))), self._lanes
 
     def _settle(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
         return lanes

@@ -4,12 +4,12 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array
-from .flow import Variable, repeat, span
-from .memory import Memory
+from .chunks import flat_chunks, group_chunks
+from .flow import Local, repeat, span
+from .memory import Pointer
 from .runs import claimed
-from .shares import shares, stretches
 from .tracing import launch
-from .values import WIDTH, Value, as_value, larger, smaller, spread
+from .values import WIDTH, Value, as_value, larger, smaller, splat
 
 _CHUNK = 1 << 15  # Elements in a chunk.
 _AHEAD = 32  # How many rows early a scattered one is asked for.
@@ -39,14 +39,14 @@ def _move_rows(gathers: bool, scattered: Array, indices: Array, listed: Array) -
 def _move(
     gathers: bool,
     is_wide: bool,
-    ticket: Memory,
-    scattered: Memory,
-    indices: Memory,
-    listed: Memory,
+    ticket: Pointer,
+    scattered: Pointer,
+    indices: Pointer,
+    listed: Pointer,
     width: Value,
 ) -> None:
     width = width if is_wide else as_value(1)
-    for _, start, end in stretches(ticket, indices.size(), larger(as_value(_CHUNK) // width, 1)):
+    for _, start, end in flat_chunks(ticket, indices.size(), larger(as_value(_CHUNK) // width, 1)):
         for i in span(start, end):
             (scattered + indices[smaller(i + _AHEAD, end - 1)] * width).prefetch(1)
             rows = scattered + indices[i] * width, listed + i * width
@@ -61,12 +61,12 @@ def expand(offsets: Array, labels: Array) -> None:
     launch(_expand, (), threads.threads_for(labels.nbytes + offsets.nbytes), offsets, labels)
 
 
-def _expand(ticket: Memory, offsets: Memory, labels: Memory) -> None:
-    for _, (first, stop), (begin, end) in shares(ticket, offsets, as_value(_CHUNK)):
+def _expand(ticket: Pointer, offsets: Pointer, labels: Pointer) -> None:
+    for _, (first, stop), (begin, end) in group_chunks(ticket, offsets, as_value(_CHUNK)):
         for group in span(larger(first - 1, 0), stop):
             # Lanes that run past the group are overwritten by the next, up to the chunk's end.
             for i in span(larger(offsets[group], begin), smaller(offsets[group + 1], end), WIDTH):
-                (labels + i).store(spread(group.to(labels.dtype)), smaller(end - i, WIDTH))
+                (labels + i).store(splat(group.to(labels.dtype)), smaller(end - i, WIDTH))
 
 
 def sort_labels(labels: Array, offsets: Array, order: Array) -> None:
@@ -82,9 +82,14 @@ def sort_labels(labels: Array, offsets: Array, order: Array) -> None:
 
 
 def _deal(
-    ticket: Memory, labels: Memory, cursors: Memory, count: Value, size: Value, order: Memory | None
+    ticket: Pointer,
+    labels: Pointer,
+    cursors: Pointer,
+    count: Value,
+    size: Value,
+    order: Pointer | None,
 ) -> None:
-    for part, start, end in stretches(ticket, labels.size(), size):
+    for part, start, end in flat_chunks(ticket, labels.size(), size):
         own = cursors + part * count
         for i in span(start, end):
             cursor = own + labels[i]
@@ -98,15 +103,17 @@ def compress(mask: Array, offsets: Array, columns: Array) -> None:
     launch(_compress, (), threads.threads_for(4 * mask.size), mask, mask.shape[1], offsets, columns)
 
 
-def _compress(ticket: Memory, mask: Memory, width: Value, offsets: Memory, columns: Memory) -> None:
+def _compress(
+    ticket: Pointer, mask: Pointer, width: Value, offsets: Pointer, columns: Pointer
+) -> None:
     rows = larger(as_value(_CHUNK) // width, 1)
     for row in claimed(ticket, offsets.size() - 1, rows):
         _compress_row(mask + row * width, offsets[row], offsets[row + 1], columns)
 
 
-def _compress_row(flags: Memory, start: Value, end: Value, columns: Memory) -> None:
+def _compress_row(flags: Pointer, start: Value, end: Value, columns: Pointer) -> None:
     """Write every column, but move on only from a true one, which needs no branch."""
-    column, place = Variable(0), Variable(start)
+    column, place = Local(0), Local(start)
     with repeat(lambda: place.get() < end):
         columns[place.get()] = column.get()
         place.set(place.get() + (flags[column.get()] != 0))

@@ -4,11 +4,11 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array, Patches
-from .flow import Variable, span
+from .flow import Local, span
 from .maths import multiply_add
-from .memory import Memory, claims
+from .memory import Pointer, claims
 from .tracing import launch
-from .values import WIDTH, Value, current, smaller, spread
+from .values import WIDTH, Value, current, smaller, splat
 
 _ROWS = 6  # Their sums stay in registers, and are enough to hide the latency of each.
 _ROWS_PER_CHUNK = 16 * _ROWS
@@ -29,25 +29,25 @@ def _convolve(
     depthwise: bool,
     whole: bool,
     paired: bool,
-    ticket: Memory,
-    values: Memory,
-    rows: Memory,
-    terms: Memory,
-    dense: Memory,
-    bias: Memory | None,
-    out: Memory,
+    ticket: Pointer,
+    values: Pointer,
+    rows: Pointer,
+    terms: Pointer,
+    dense: Pointer,
+    bias: Pointer | None,
+    out: Pointer,
     *sizes: Value,
 ) -> None:
     length, total, pieces, height, width = sizes
     vectors = 2 if paired and out.dtype == np.float32 and _has_32_registers() else 1
-    lanes, zeros = range(0, vectors * WIDTH, WIDTH), spread(out.dtype.type(0))
+    lanes, zeros = range(0, vectors * WIDTH, WIDTH), splat(out.dtype.type(0))
 
     def tile(piece: Value, first: Value, column: Value) -> None:
         count = None if whole else width - column
         numbers = [smaller(first + i, height - 1) for i in range(_ROWS)]  # The last may repeat.
         starts = [values + rows[number] for number in numbers]
         initial = [zeros if bias is None else (bias + column + j).load(WIDTH, count) for j in lanes]
-        sums = [list(map(Variable, initial)) for _ in numbers]
+        sums = [list(map(Local, initial)) for _ in numbers]
         for k in span(piece * length, smaller((piece + 1) * length, total)):
             factors = [(dense + k * width + column + j).load(WIDTH, count) for j in lanes]
             for start, own in zip(starts, sums, strict=True):

@@ -15,9 +15,9 @@ import numpy as np
 from .. import threads
 from ..interface import Array, Hidden, Slices
 from .blocks import Across, Along, Block, Operand, Sources, most_reads
-from .flow import Variable, repeat, span, when
+from .flow import Local, repeat, span, when
 from .jobs import Ends, Job, States
-from .memory import Memory
+from .memory import Pointer
 from .reducers import MOST_FIELDS, State
 from .runs import claimed
 from .tracing import launch
@@ -105,7 +105,7 @@ class _Chunk:
     """Finds a chunk's blocks in the values, the mask, the gradients and the output."""
 
     def __init__(
-        self, across: bool, nan: bool, table: Memory, grid: _Grid, arrays: Any, number: Value
+        self, across: bool, nan: bool, table: Pointer, grid: _Grid, arrays: Any, number: Value
     ) -> None:
         self._across, self._nan, self._grid, self._arrays = across, nan, grid, arrays
         self._axes = table + len(grid)
@@ -127,7 +127,7 @@ class _Chunk:
         (_, *gaps), (run, *steps) = self._axis(grid.kept - 1), self._axis(grid.ndim - 1)
         origin = self._locate(0, grid.kept, self.first_slice, [0] * 4)
         begin = self.piece * grid.piece
-        end, reached = smaller(begin + grid.piece, grid.length), Variable(begin)
+        end, reached = smaller(begin + grid.piece, grid.length), Local(begin)
         with repeat(lambda: reached.get() < end):
             position = reached.get()
             offsets = self._locate(grid.kept, grid.ndim, position, origin)
@@ -149,7 +149,7 @@ class _Chunk:
             return ((i, j, count) for i in span(0, size, depth) for j, count in self.groups())
         return ((i, j, count) for j, count in self.groups() for i in span(0, size, depth))
 
-    def _operand(self, start: Memory, step: Value, gap: Value) -> Operand:
+    def _operand(self, start: Pointer, step: Value, gap: Value) -> Operand:
         ahead = step * self._grid.ahead
         return Operand(start, *((gap, step) if self._across else (step, step * WIDTH)), ahead)
 
@@ -158,7 +158,7 @@ class _Chunk:
 
     def _locate(self, first: Any, last: Value, index: Value, origin: list[Any]) -> list[Value]:
         """Return where the `index`-th entry of axes `first:last` lies, counting from `origin`."""
-        rest, offsets = Variable(index), list(map(Variable, origin))
+        rest, offsets = Local(index), list(map(Local, origin))
         for back in span(0, last - first):
             length, *strides = self._axis(last - 1 - back)
             for offset, stride in zip(offsets, strides, strict=True):
@@ -171,15 +171,15 @@ def _sweep(
     job: Job,
     across: bool,
     nan: bool,
-    ticket: Memory,
-    table: Memory,
+    ticket: Pointer,
+    table: Pointer,
     stages: Value,
-    shared: Memory,
+    shared: Pointer,
     *args: Any,
 ) -> None:
     arrays, ends = args[:4], Ends(*args[4:])
     grid = _Grid(*(table[i] for i in range(len(_Grid._fields))))
-    own = Memory.on_stack(np.int64, MOST_FIELDS * (_TILE + WIDTH))
+    own = Pointer.on_stack(np.int64, MOST_FIELDS * (_TILE + WIDTH))
     room = grid.tile + WIDTH  # The padding keeps a state's fields out of each other's cache sets.
 
     def states_of(chunk: Value) -> States:

@@ -4,7 +4,7 @@ import numpy as np
 
 from .. import threads
 from ..interface import SPLITMIX_ROUNDS, SPLITMIX_STEP, Array
-from .memory import Memory
+from .memory import Pointer
 from .runs import claimed_entries
 from .tracing import launch
 from .values import WIDTH, Value, lane_numbers, where
@@ -16,7 +16,13 @@ def dropout(x: Array, key: int, threshold: int, scale: float, out: Array) -> Non
 
 
 def _dropout(
-    ticket: Memory, x: Memory, key: Value, threshold: Value, scale: Value, out: Memory, size: Value
+    ticket: Pointer,
+    x: Pointer,
+    key: Value,
+    threshold: Value,
+    scale: Value,
+    out: Pointer,
+    size: Value,
 ) -> None:
     first = (lane_numbers().to(np.uint64) + 1) * SPLITMIX_STEP + key
     for at, count in claimed_entries(ticket, size):

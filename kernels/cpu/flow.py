@@ -16,7 +16,7 @@ from numba.core import cgutils
 from .values import Number, Value, as_value, current
 
 
-class Variable:
+class Local:
     """A value that a loop or a branch may replace."""
 
     def __init__(self, initial: Number) -> None:
@@ -73,7 +73,7 @@ class _Reference:
 
 def span(start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
     """Loop as over a `range` that rises."""
-    counter = Variable(as_value(start, np.int64))
+    counter = Local(as_value(start, np.int64))
     with repeat(lambda: counter.get() < stop):
         index = counter.get()
         yield index

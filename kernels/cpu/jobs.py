@@ -8,7 +8,7 @@ import numpy as np
 
 from .blocks import Block, Entries, Operand
 from .flow import either, when
-from .memory import Memory
+from .memory import Pointer
 from .reducers import Reducer, State
 from .values import Number, Value, as_value, where
 
@@ -64,7 +64,7 @@ class Ends(NamedTuple):
 class States(NamedTuple):
     """Room for states, field by field. Each field has `size` places of 8 bytes."""
 
-    memory: Memory
+    memory: Pointer
     size: Value | int
 
     def get(self, index: Number, like: State) -> State:
@@ -84,5 +84,5 @@ class States(NamedTuple):
                 self.set(index, reducer.merge(self.get(index, state), state))
         return state
 
-    def _at(self, number: int, field: Value, index: Number) -> Memory:
+    def _at(self, number: int, field: Value, index: Number) -> Pointer:
         return (self.memory + self.size * number).view(field.dtype) + index

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from . import half
-from .flow import Variable, either, repeat, when
+from .flow import Local, either, repeat, when
 from .values import (
     WIDTH,
     Number,
@@ -20,7 +20,7 @@ from .values import (
     lane_numbers,
     llvm_type,
     smaller,
-    spread,
+    splat,
     suffix,
     where,
 )
@@ -32,7 +32,7 @@ def working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Memory:
+class Pointer:
     """A place in an array. Adding an integer moves it by that many elements.
 
     `bounds` are the addresses between which the array lies, and `NUMBA_BOUNDSCHECK` enforces them.
@@ -43,26 +43,26 @@ class Memory:
     bounds: tuple[Value, Value] | None = None
 
     @staticmethod
-    def on_stack(dtype: Any, size: int) -> "Memory":
+    def on_stack(dtype: Any, size: int) -> "Pointer":
         dtype = np.dtype(dtype)
         with current.builder.goto_entry_block():
             room = current.builder.alloca(cgutils.int8_t, size * dtype.itemsize)
             room.align = 64
             address = Value(current.builder.ptrtoint(room, cgutils.intp_t), np.int64)
-            return Memory(address, dtype, (address, address + size * dtype.itemsize))
+            return Pointer(address, dtype, (address, address + size * dtype.itemsize))
 
-    def __add__(self, offset: Number) -> "Memory":
+    def __add__(self, offset: Number) -> "Pointer":
         step = as_value(offset, np.int64) * self.dtype.itemsize
-        return Memory(self.address + step, self.dtype, self.bounds)
+        return Pointer(self.address + step, self.dtype, self.bounds)
 
-    def view(self, dtype: Any) -> "Memory":
-        return Memory(self.address, np.dtype(dtype), self.bounds)
+    def view(self, dtype: Any) -> "Pointer":
+        return Pointer(self.address, np.dtype(dtype), self.bounds)
 
-    def unless(self, condition: Value, other: "Memory") -> "Memory":
+    def unless(self, condition: Value, other: "Pointer") -> "Pointer":
         """Return `other` if `condition` holds, and else this place."""
         ends = zip(other.bounds or (), self.bounds or (), strict=True)
         low, high = (where(condition, *pair) for pair in ends)
-        return Memory(where(condition, other.address, self.address), self.dtype, (low, high))
+        return Pointer(where(condition, other.address, self.address), self.dtype, (low, high))
 
     def size(self) -> Value:
         """Return how many elements a contiguous array has from here on."""
@@ -96,7 +96,7 @@ class Memory:
             raw = current.builder.load(pointer, align=1)
         else:
             self.check(smaller(count, lanes))
-            zeros = spread(self._raw_type.type(0), lanes)
+            zeros = splat(self._raw_type.type(0), lanes)
             operands = pointer, cgutils.int32_t(1), first_lanes(count, lanes), zeros
             raw = call_llvm(f"masked.load.{suffix(zeros)}.p0", zeros.llvm.type, *operands)
         value = Value(raw, self._raw_type)
@@ -141,9 +141,9 @@ def first_lanes(count: Value, lanes: int = WIDTH) -> Value:
     return lane_numbers(range(lanes)) < count.to(np.int32)
 
 
-def claims(ticket: Memory, chunks: Value) -> Iterator[Value]:
+def claims(ticket: Pointer, chunks: Value) -> Iterator[Value]:
     """Loop over the chunks that this thread takes from the counter that all of them share."""
-    chunk = Variable(0)
+    chunk = Local(0)
 
     def claim() -> Value:
         counter = current.builder.inttoptr(ticket.address.llvm, cgutils.intp_t.as_pointer())

@@ -7,12 +7,12 @@ import numpy as np
 from .. import threads
 from ..interface import Array
 from ..interface.noise import CHACHA_CONSTANTS, CHACHA_QUARTERS, CHACHA_ROTATIONS, Stream
-from .flow import Variable, span, when
+from .chunks import flat_chunks
+from .flow import Local, span, when
 from .maths import multiply_add, polynomial, sqrt
-from .memory import Memory
-from .shares import stretches
+from .memory import Pointer
 from .tracing import launch
-from .values import WIDTH, Value, as_value, call, lane_numbers, shuffle, smaller, spread, where
+from .values import WIDTH, Value, as_value, call, lane_numbers, shuffle, smaller, splat, where
 
 _CHUNK = 1 << 14  # Entries in a chunk.
 _PAIRS = 256  # Made at a time, which keeps them in the L1 cache.
@@ -26,19 +26,19 @@ def add_noise(values: Array, stream: Stream, deviation: float, scale: float) -> 
 
 
 def _add_noise(
-    ticket: Memory,
-    values: Memory,
+    ticket: Pointer,
+    values: Pointer,
     size: Value,
     deviation: Value,
     scale: Value,
-    key: Memory,
+    key: Pointer,
     double_rounds: Value,
 ) -> None:
     """Each stage has a short loop of its own, so that the CPU can overlap several turns of it."""
     dtype = values.dtype
-    words = [Memory.on_stack(np.uint32, _PAIRS) for _ in range(4)]
-    radii = Memory.on_stack(dtype, _PAIRS)
-    for _, first, end in stretches(ticket, size, as_value(_CHUNK)):
+    words = [Pointer.on_stack(np.uint32, _PAIRS) for _ in range(4)]
+    radii = Pointer.on_stack(dtype, _PAIRS)
+    for _, first, end in flat_chunks(ticket, size, as_value(_CHUNK)):
         for start in span(first, end, 2 * _PAIRS):
             count = smaller(size - start + 1 >> 1, _PAIRS)
             for i in span(0, count, 4 * WIDTH):
@@ -54,7 +54,7 @@ def _add_noise(
                 _add_pairs(values + start + 2 * i, size - start - 2 * i, scale.to(dtype), pairs)
 
 
-def _add_pairs(values: Memory, room: Value, scale: Value, pairs: list[Value]) -> None:
+def _add_pairs(values: Pointer, room: Value, scale: Value, pairs: list[Value]) -> None:
     for half in (0, WIDTH):
         noise = shuffle(pairs[0], pairs[1], [(half + i) // 2 + i % 2 * WIDTH for i in range(WIDTH)])
         place, count = values + half, smaller(room - half, WIDTH)
@@ -62,13 +62,13 @@ def _add_pairs(values: Memory, room: Value, scale: Value, pairs: list[Value]) ->
             place.store(multiply_add(scale, place.load(count=count), noise), count)
 
 
-def _chacha(key: Memory, first: Value, double_rounds: Value) -> list[Value]:
+def _chacha(key: Pointer, first: Value, double_rounds: Value) -> list[Value]:
     """Return the words of as many blocks as there are lanes."""
     blocks, zero = first + lane_numbers().to(np.int64), np.uint32(0)
-    constants = [spread(np.uint32(word)) for word in CHACHA_CONSTANTS]
+    constants = [splat(np.uint32(word)) for word in CHACHA_CONSTANTS]
     counter = blocks.to(np.uint32), (blocks >> 32).to(np.uint32)
-    start = [*constants, *(spread(key[i]) for i in range(8)), *counter, spread(zero), spread(zero)]
-    state = list(map(Variable, start))
+    start = [*constants, *(splat(key[i]) for i in range(8)), *counter, splat(zero), splat(zero)]
+    state = list(map(Local, start))
     for _ in span(0, double_rounds):
         for a, b, c, d in ([state[i] for i in places] for places in CHACHA_QUARTERS):
             for (x, y, z), bits in zip([(a, b, d), (c, d, b)] * 2, CHACHA_ROTATIONS, strict=True):
@@ -78,7 +78,7 @@ def _chacha(key: Memory, first: Value, double_rounds: Value) -> list[Value]:
     return [word.get() + first_word for word, first_word in zip(state, start, strict=True)]
 
 
-def _centred(high: Memory, low: Memory, dtype: np.dtype[np.floating]) -> Value:
+def _centred(high: Pointer, low: Pointer, dtype: np.dtype[np.floating]) -> Value:
     """Return the fraction, less 1 if it is over a half: a float is precise only near 0."""
     rest = multiply_add(low.load().to(dtype), 2.0**-64, 2.0**-65)
     return multiply_add(high.load().view(np.int32).to(dtype), 2.0**-32, rest)

@@ -2,7 +2,7 @@
 
 from .. import threads
 from ..interface import Array
-from .memory import Memory
+from .memory import Pointer
 from .runs import claimed, run
 from .tracing import launch
 from .values import Value, as_value
@@ -18,10 +18,10 @@ def outer(left: Array, right: Array, out: Array) -> None:
 
 
 def _outer(
-    ticket: Memory,
-    left: Memory,
-    right: Memory,
-    out: Memory,
+    ticket: Pointer,
+    left: Pointer,
+    right: Pointer,
+    out: Pointer,
     height: Value,
     width: Value,
     rows: Value,

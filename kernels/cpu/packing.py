@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .flow import Variable, span, subroutine, when
-from .memory import Memory
-from .values import WIDTH, Value, shuffle, spread, where
+from .flow import Local, span, subroutine, when
+from .memory import Pointer
+from .values import WIDTH, Value, shuffle, splat, where
 
 SQUARE = WIDTH // 2
 """Where rows are neighbours in memory, this many are transposed at once."""
@@ -19,9 +19,9 @@ SQUARE = WIDTH // 2
 
 @subroutine
 def pack(dtype: np.dtype[Any], to: Value, start: Value, *shape: Value) -> None:
-    buffer, source = Memory(to, dtype), Memory(start, dtype)
+    buffer, source = Pointer(to, dtype), Pointer(start, dtype)
     stride, step, reads, lanes, _ = shape
-    done = Variable(0)
+    done = Local(0)
     with when((step == 1) & (lanes == WIDTH)):
         for i in span(0, reads - (SQUARE - 1), SQUARE):
             runs = [(source + i + stride * lane).load(SQUARE) for lane in range(WIDTH)]
@@ -31,7 +31,7 @@ def pack(dtype: np.dtype[Any], to: Value, start: Value, *shape: Value) -> None:
             done.set(i + SQUARE)
     with when(stride == 0):
         for i in span(0, reads):
-            (buffer + i * WIDTH).store(spread(source[i * step]))
+            (buffer + i * WIDTH).store(splat(source[i * step]))
         done.set(reads)
     for packed, strided in _one_by_one(done.get(), *shape):
         buffer[packed] = source[strided]
@@ -39,9 +39,9 @@ def pack(dtype: np.dtype[Any], to: Value, start: Value, *shape: Value) -> None:
 
 @subroutine
 def unpack(dtype: np.dtype[Any], to: Value, start: Value, *shape: Value) -> None:
-    buffer, target = Memory(to, dtype), Memory(start, dtype)
+    buffer, target = Pointer(to, dtype), Pointer(start, dtype)
     stride, step, reads, lanes, _ = shape
-    done = Variable(0)
+    done = Local(0)
     with when((step == 1) & (lanes == WIDTH)):
         for i in span(0, reads - (SQUARE - 1), SQUARE):
             pairs = _transposed([(buffer + (i + k) * WIDTH).load() for k in range(SQUARE)])

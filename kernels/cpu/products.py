@@ -8,11 +8,11 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array, Partition
-from .flow import Variable, span
-from .memory import Memory
-from .shares import count_shares, shares, stretches
+from .chunks import count_chunks, flat_chunks, group_chunks
+from .flow import Local, span
+from .memory import Pointer
 from .tracing import launch
-from .values import WIDTH, Value, as_value, fold_lanes, larger, smaller, spread
+from .values import WIDTH, Value, as_value, fold_lanes, larger, smaller, splat
 
 _CHUNK = 1 << 14  # Entries in a chunk.
 _AHEAD = 16  # How many entries early a scattered row is asked for.
@@ -32,7 +32,7 @@ def sparse_product(
 ) -> None:
     offsets, width = rows.offsets, dense.shape[1]
     # What a chunk adds to the row that it finds under way, and which row that is.
-    carries = np.zeros((count_shares(offsets, _CHUNK), width), out.dtype)
+    carries = np.zeros((count_chunks(offsets, _CHUNK), width), out.dtype)
     carried = np.zeros(len(carries), np.int64)
     workers = threads.threads_for(values.nbytes * (width + 4) + out.nbytes)
     sparse = values, offsets, rows.order, columns.labels
@@ -52,7 +52,7 @@ def _form(dense: Array) -> tuple[int, int, bool]:
 def _stretch_reader(lanes: int, reads: int, even: bool, left: Value) -> Callable[..., Any]:
     """Return a reader of `reads` times `lanes` elements of a row, of which `left` remain."""
 
-    def read(start: Memory) -> list[Value]:
+    def read(start: Pointer) -> list[Value]:
         return [
             (start + k * lanes).load(lanes, None if even else larger(left - k * lanes, 0))
             for k in range(reads)
@@ -65,17 +65,17 @@ def _sample(
     lanes: int,
     reads: int,
     even: bool,
-    ticket: Memory,
-    left: Memory,
-    rows: Memory,
-    right: Memory,
-    columns: Memory,
+    ticket: Pointer,
+    left: Pointer,
+    rows: Pointer,
+    right: Pointer,
+    columns: Pointer,
     width: Value,
-    out: Memory,
+    out: Pointer,
 ) -> None:
-    for _, start, end in stretches(ticket, out.size(), as_value(_CHUNK)):
+    for _, start, end in flat_chunks(ticket, out.size(), as_value(_CHUNK)):
         for i in span(start, end):
-            total, soon = Variable(spread(out.dtype.type(0), lanes)), smaller(i + _AHEAD, end - 1)
+            total, soon = Local(splat(out.dtype.type(0), lanes)), smaller(i + _AHEAD, end - 1)
             for j in span(0, width, lanes * reads):
                 (right + columns[soon] * width + j).prefetch(lanes * reads)
                 read = _stretch_reader(lanes, reads, even, width - j)
@@ -89,22 +89,22 @@ def _multiply(
     lanes: int,
     reads: int,
     even: bool,
-    ticket: Memory,
-    values: Memory,
-    offsets: Memory,
-    order: Memory | None,
-    columns: Memory,
-    dense: Memory,
+    ticket: Pointer,
+    values: Pointer,
+    offsets: Pointer,
+    order: Pointer | None,
+    columns: Pointer,
+    dense: Pointer,
     width: Value,
-    out: Memory,
-    carries: Memory,
-    carried: Memory,
+    out: Pointer,
+    carries: Pointer,
+    carried: Pointer,
 ) -> None:
     def entry(rank: Value) -> Value:
         return rank if order is None else order[rank]
 
     def add_up(start: Value, end: Value, j: Value) -> list[Value]:
-        totals = [Variable(spread(out.dtype.type(0), lanes)) for _ in range(reads)]
+        totals = [Local(splat(out.dtype.type(0), lanes)) for _ in range(reads)]
         read = _stretch_reader(lanes, reads, even, width - j)
         for rank in span(start, end):
             if order is not None:
@@ -119,7 +119,7 @@ def _multiply(
         return [total.get() for total in totals]
 
     last = values.size() - 1
-    for number, (first, stop), (begin, end) in shares(ticket, offsets, as_value(_CHUNK)):
+    for number, (first, stop), (begin, end) in group_chunks(ticket, offsets, as_value(_CHUNK)):
         carried[number] = first - 1
         for row in span(larger(first - 1, 0), stop):
             target = (out + row * width).unless(row < first, carries + number * width)

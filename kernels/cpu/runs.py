@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from .chunks import flat_chunks
 from .flow import span, when
-from .memory import Memory
-from .shares import stretches
+from .memory import Pointer
 from .values import WIDTH, Value, as_value
 
 _ENTRIES_PER_CHUNK = 1 << 14
@@ -23,18 +23,18 @@ def run(start: Value, stop: Value) -> Iterator[Lanes]:
         yield stop - rest, rest
 
 
-def claimed_entries(ticket: Memory, size: Value) -> Iterator[Lanes]:
+def claimed_entries(ticket: Pointer, size: Value) -> Iterator[Lanes]:
     """Loop over this thread's share of a flat array."""
-    for _, start, end in stretches(ticket, size, as_value(_ENTRIES_PER_CHUNK)):
+    for _, start, end in flat_chunks(ticket, size, as_value(_ENTRIES_PER_CHUNK)):
         yield from run(start, end)
 
 
-def claimed(ticket: Memory, count: Value, batch: Value) -> Iterator[Value]:
+def claimed(ticket: Pointer, count: Value, batch: Value) -> Iterator[Value]:
     """Loop over this thread's share of `count` things, which it takes `batch` at a time."""
-    for _, start, end in stretches(ticket, count, batch):
+    for _, start, end in flat_chunks(ticket, count, batch):
         yield from span(start, end)
 
 
-def claimed_rows(ticket: Memory, rows: Value, width: Value) -> Iterator[Value]:
+def claimed_rows(ticket: Pointer, rows: Value, width: Value) -> Iterator[Value]:
     """Loop over this thread's share of a matrix."""
     return claimed(ticket, rows, (width + _ENTRIES_PER_CHUNK) // width)

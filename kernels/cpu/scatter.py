@@ -7,10 +7,10 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array, Hidden, Segments, Statistic
+from .chunks import flat_chunks
 from .flow import span
-from .memory import Memory
+from .memory import Pointer
 from .reducers import add_exactly
-from .shares import stretches
 from .tracing import launch
 from .values import Value
 
@@ -47,11 +47,11 @@ def reduce(
 
 
 def _add(
-    ticket: Memory, values: Memory, labels: Memory, totals: Memory, count: Value, size: Value
+    ticket: Pointer, values: Pointer, labels: Pointer, totals: Pointer, count: Value, size: Value
 ) -> None:
     fields = 2 if values.dtype.itemsize == 8 else 1
 
-    def add(own: Memory, first: Value, batch: int) -> None:
+    def add(own: Pointer, first: Value, batch: int) -> None:
         # Addresses come first, as a load may wait until those of all earlier stores are known.
         places = [own + labels[first + k].to(np.int64) * fields for k in range(batch)]
         for k, total in enumerate(places):
@@ -59,7 +59,7 @@ def _add(
             if fields == 2:
                 total[1] += error
 
-    for part, start, end in stretches(ticket, values.size(), size):
+    for part, start, end in flat_chunks(ticket, values.size(), size):
         own, whole = totals + part * count * fields, end - (end - start) % _BATCH
         for i in span(start, whole, _BATCH):
             for array in values, labels:

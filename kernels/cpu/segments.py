@@ -12,14 +12,14 @@ from .. import threads
 from ..interface import Array, Hidden, Partition, Segments, Slices, Statistic
 from . import convert, scatter
 from .blocks import Across, Along, Block, Operand, Sources, most_reads
+from .chunks import count_chunks, group_chunks
 from .dense import sweep
-from .flow import Variable, either, repeat, span
+from .flow import Local, either, repeat, span
 from .jobs import NO_COUNTS, Ends, Job, States
-from .memory import Memory
+from .memory import Pointer
 from .reduce import statistic_job
 from .reduce_gradient import GRADIENTS
 from .reducers import MOST_FIELDS
-from .shares import count_shares, shares
 from .softmax import SOFTMAX, SOFTMAX_GRADIENT
 from .tracing import launch
 from .values import WIDTH, Value, smaller
@@ -82,7 +82,7 @@ def _do(job: Job, segments: Segments, ends: Ends, out: Array = None, grads: Arra
 def _do_sorted(job: Job, partition: Partition, ends: Ends, *arrays: Array) -> None:
     offsets, width = partition.offsets, arrays[0].shape[1]
     size = max(_CHUNK // width, WIDTH)
-    left_out = np.full(count_shares(offsets, size), -1)
+    left_out = np.full(count_chunks(offsets, size), -1)
     workers = threads.threads_for((arrays[0].nbytes + 64 * len(offsets)) * job.effort)
     launch(_sweep, (job, width > 1), workers, offsets, width, size, left_out, *arrays, *ends)
     for group in left_out[left_out >= 0].tolist():
@@ -99,15 +99,15 @@ def _do_sorted(job: Job, partition: Partition, ends: Ends, *arrays: Array) -> No
 def _sweep(
     job: Job,
     across: bool,
-    ticket: Memory,
-    offsets: Memory,
+    ticket: Pointer,
+    offsets: Pointer,
     width: Value,
     size: Value,
-    left_out: Memory,
+    left_out: Pointer,
     *args: Any,
 ) -> None:
     arrays, ends = args[:4], Ends(*args[4:])
-    for share in shares(ticket, offsets, size):
+    for share in group_chunks(ticket, offsets, size):
         for group in span(*share.groups):
             start = offsets[group]
             length = offsets[group + 1] - start
@@ -142,7 +142,7 @@ def _do_segment(
         return Along(*extent) if count is None else Across(*extent, count), out
 
     assert job.reducer
-    states, reached = States(Memory.on_stack(np.int64, MOST_FIELDS * WIDTH), WIDTH), Variable(0)
+    states, reached = States(Pointer.on_stack(np.int64, MOST_FIELDS * WIDTH), WIDTH), Local(0)
     # Even an empty segment has a block, which gives it a state.
     with repeat(lambda: (reached.get() == 0) | (reached.get() < length)):
         like = states.absorb(0, job.reducer, block_at(reached.get())[0], reached.get() == 0)

@@ -7,12 +7,12 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array, Norm
-from .flow import Variable, span
+from .flow import Local, span
 from .maths import sqrt
-from .memory import Memory, first_lanes
+from .memory import Pointer, first_lanes
 from .runs import claimed_rows, run
 from .tracing import launch
-from .values import WIDTH, Number, Value, as_value, shuffle, smaller, spread, where
+from .values import WIDTH, Number, Value, as_value, shuffle, smaller, splat, where
 
 
 def standardize(norm: Norm, x: Array, weight: Array, bias: Array, out: Array) -> None:
@@ -38,10 +38,10 @@ class _Column(NamedTuple):
     channel: Value
     present: Value | None  # How many there are, if not all.
 
-    def load(self, array: Memory) -> Value:
+    def load(self, array: Pointer) -> Value:
         return (array + self.channel).load(WIDTH, self.present).to(np.float64)
 
-    def store(self, array: Memory, value: Value) -> None:
+    def store(self, array: Pointer, value: Value) -> None:
         (array + self.channel).store(value, self.present)
 
 
@@ -69,7 +69,7 @@ class _Bundle(NamedTuple):
 
     def means(self, count: int, terms: Callable[[_Column, Value], Sequence[Value]]) -> list[Value]:
         """Return the means of the `count` numbers that `terms` makes of a column in a row."""
-        totals = [Variable(spread(0.0)) for _ in range(count)]
+        totals = [Local(splat(0.0)) for _ in range(count)]
         for column in self.columns():
             for row in self.rows():
                 for total, term in zip(totals, terms(column, row), strict=True):
@@ -85,11 +85,11 @@ class _Bundle(NamedTuple):
             total = where(self.team > distance, total + others, total)
         return total
 
-    def centre(self, x: Memory, centred: bool) -> Number:
+    def centre(self, x: Pointer, centred: bool) -> Number:
         return self.means(1, lambda column, row: [column.load(x + row)])[0] if centred else 0.0
 
 
-def _bundles(ticket: Memory, *sizes: Any) -> Iterator[_Bundle]:
+def _bundles(ticket: Pointer, *sizes: Any) -> Iterator[_Bundle]:
     """Loop over this thread's share. It takes all the samples of a piece, in their order."""
     length, samples, pixels, channels, width = sizes
     team = where(as_value(WIDTH) % width == 0, width, WIDTH)
@@ -108,11 +108,11 @@ def _bundles(ticket: Memory, *sizes: Any) -> Iterator[_Bundle]:
 
 def _standardize(
     centred: bool,
-    ticket: Memory,
-    x: Memory,
-    weight: Memory,
-    bias: Memory,
-    out: Memory,
+    ticket: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    out: Pointer,
     epsilon: Value,
     *sizes: Value | None,
 ) -> None:
@@ -135,13 +135,13 @@ def _standardize(
 
 def _gradient(
     centred: bool,
-    ticket: Memory,
-    x: Memory,
-    weight: Memory,
-    grad: Memory,
-    weight_sums: Memory,
-    bias_sums: Memory,
-    out: Memory,
+    ticket: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    grad: Pointer,
+    weight_sums: Pointer,
+    bias_sums: Pointer,
+    out: Pointer,
     epsilon: Value,
     *sizes: Value | None,
 ) -> None:
@@ -158,7 +158,7 @@ def _gradient(
         slope = covariance * scale
         sums = [array + bundle.piece * bundle.channels for array in (weight_sums, bias_sums)]
         for column in bundle.columns():
-            w, totals = column.load(weight), [Variable(column.load(array)) for array in sums]
+            w, totals = column.load(weight), [Local(column.load(array)) for array in sums]
             for row in bundle.rows():
                 y, g = (column.load(x + row) - mean) * scale, column.load(grad + row)
                 column.store(out + row, scale * (g * w - (shift if centred else 0) - y * slope))

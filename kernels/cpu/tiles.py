@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .flow import span, subroutine, when
-from .memory import Memory
+from .memory import Pointer
 from .values import Value
 
 TILE = 512  # Entries.
@@ -17,28 +17,28 @@ TILE = 512  # Entries.
 class Matrix:
     """An array that may be absent, and is then at the address 0. Strides count entries."""
 
-    def __init__(self, first: Memory, row_stride: Value, column_stride: Value) -> None:
+    def __init__(self, first: Pointer, row_stride: Value, column_stride: Value) -> None:
         self.first, self.row_stride, self.column_stride = first, row_stride, column_stride
         self.exists = first.address != 0
         self.has_gaps = self.exists & (column_stride != 1)
-        self.tile = Memory.on_stack(first.dtype, TILE)
+        self.tile = Pointer.on_stack(first.dtype, TILE)
 
-    def at(self, row: Value, column: Value) -> Memory:
+    def at(self, row: Value, column: Value) -> Pointer:
         return self.first + (row * self.row_stride + column * self.column_stride)
 
-    def gather(self, start: Memory, count: Value) -> Memory:
+    def gather(self, start: Pointer, count: Value) -> Pointer:
         """Return where `count` entries of a row lie side by side. With gaps, a tile's at most."""
         with when(self.has_gaps):
             self._check(start, count)
             _copy(self._bits, self.tile.address, 1, start.address, self.column_stride, count)
         return start.unless(self.has_gaps, self.tile)
 
-    def scatter(self, start: Memory, count: Value) -> None:
+    def scatter(self, start: Pointer, count: Value) -> None:
         """Put back what `gather` took."""
         with when(self.has_gaps):
             _copy(self._bits, start.address, self.column_stride, self.tile.address, 1, count)
 
-    def _check(self, start: Memory, count: Value) -> None:
+    def _check(self, start: Pointer, count: Value) -> None:
         self.tile.check(count)
         start.check(1)
         (start + (count - 1) * self.column_stride).check(1)
@@ -53,4 +53,4 @@ def _copy(
     dtype: np.dtype[Any], to: Value, step: Value, source: Value, stride: Value, count: Value
 ) -> None:
     for i in span(0, count):
-        Memory(to, dtype)[i * step] = Memory(source, dtype)[i * stride]
+        Pointer(to, dtype)[i * step] = Pointer(source, dtype)[i * stride]

@@ -16,9 +16,9 @@ from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from .. import locks, threads
-from .flow import Variable, span
+from .flow import Local, span
 from .jit import kernel, optimize_once
-from .memory import Memory
+from .memory import Pointer
 from .values import Value, current, larger, smaller, where
 
 
@@ -26,7 +26,7 @@ def launch(body: Callable[..., None], form: tuple[Hashable, ...], workers: int, 
     """Run `body(*form, ticket, *args)` on up to `workers` threads.
 
     It is compiled for each `form`, whose repr must identify it, and each set of types in `args`.
-    There an array of any strides becomes `Memory`, a number becomes a `Value`, and None stays.
+    There an array of any strides becomes `Pointer`, a number becomes a `Value`, and None stays.
     """
     kinds: list[Any] = [arg.dtype if isinstance(arg, np.ndarray) else type(arg) for arg in args]
     threads.run(_compiled(body, form, *kinds), workers, args)
@@ -60,11 +60,11 @@ def _numba_type(kind: Any) -> Any:
     return types.none if kind is type(None) else numba.from_dtype(np.dtype(kind))
 
 
-def _stand_in(kind: Any, llvm: Any) -> Memory | Value | None:
+def _stand_in(kind: Any, llvm: Any) -> Pointer | Value | None:
     if not isinstance(kind, np.dtype):
         return None if kind is type(None) else Value(llvm, kind)
     first, low, high = (Value(a, np.int64) for a in cgutils.unpack_tuple(current.builder, llvm))
-    return Memory(first, kind, (low, high))
+    return Pointer(first, kind, (low, high))
 
 
 class _Extent(types.Type):  # type: ignore[misc]
@@ -84,7 +84,7 @@ def _unbox_extent(_: _Extent, array: Any, boxer: Any) -> Any:
     # dtype. A dtype's item size is its fourth word.
     fields = _words(address + object.__basicsize__)
     first, shape, strides = fields[0], _words(fields[2]), _words(fields[3])
-    low, high = Variable(first), Variable(first + _words(fields[5] + object.__basicsize__)[3])
+    low, high = Local(first), Local(first + _words(fields[5] + object.__basicsize__)[3])
     for axis in span(0, (fields + 1).view(np.int32)[0]):
         reach = (shape[axis] - 1) * strides[axis]
         low.set(low.get() + smaller(reach, 0))
@@ -94,8 +94,8 @@ def _unbox_extent(_: _Extent, array: Any, boxer: Any) -> Any:
     )
 
 
-def _words(address: Value) -> Memory:
-    return Memory(address, np.dtype(np.int64))
+def _words(address: Value) -> Pointer:
+    return Pointer(address, np.dtype(np.int64))
 
 
 _EXTENT = _Extent("extent")

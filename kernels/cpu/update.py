@@ -12,13 +12,13 @@ from numpy.lib.array_utils import byte_bounds
 from .. import job_table, threads
 from ..interface import Array, Job, Sweep, UpdateRule
 from . import half
-from .flow import Variable, either, repeat, span, when
-from .memory import Memory
+from .flow import Local, either, repeat, span, when
+from .memory import Pointer
 from .runs import claimed, run
 from .tiles import TILE, Matrix
 from .tracing import launch
 from .update_rules import RULES, Rule, Values
-from .values import WIDTH, Value, as_value, fold_lanes, smaller, spread, where
+from .values import WIDTH, Value, as_value, fold_lanes, smaller, splat, where
 
 __all__ = ["update_batch"]
 
@@ -73,24 +73,24 @@ def _bounds(jobs: Sequence[Job], grads: Sequence[Array]) -> Array:
 class _Job:
     """A row of the table."""
 
-    def __init__(self, table: Memory, bounds: Memory | None, number: Value) -> None:
+    def __init__(self, table: Pointer, bounds: Pointer | None, number: Value) -> None:
         self._words = table + number * len(job_table.FIELDS)
         self._bounds = bounds and bounds + number * (2 * len(_ARRAYS))
 
     def __getitem__(self, name: str) -> Value:
         return self._field(name)[0]
 
-    def array(self, name: str, dtype: Any, is_used: Value | None = None) -> Memory:
+    def array(self, name: str, dtype: Any, is_used: Value | None = None) -> Pointer:
         address = self[name] if is_used is None else where(is_used, self[name], 0)
         if self._bounds is None:
-            return Memory(address, np.dtype(dtype), (address, address))
+            return Pointer(address, np.dtype(dtype), (address, address))
         ends = self._bounds + 2 * _ARRAYS.index(name)
-        return Memory(address, np.dtype(dtype), (ends[0], ends[1]))
+        return Pointer(address, np.dtype(dtype), (ends[0], ends[1]))
 
     def matrix(self, name: str, dtype: Any, is_used: Value | None = None) -> Matrix:
         return Matrix(self.array(name, dtype, is_used), self._field(name)[1], self._field(name)[2])
 
-    def _field(self, name: str) -> Memory:
+    def _field(self, name: str) -> Pointer:
         return self._words + job_table.FIELDS.index(name)
 
 
@@ -98,11 +98,11 @@ def _update(
     name: UpdateRule,
     param_dtype: np.dtype[Any],
     grad_dtype: np.dtype[Any],
-    ticket: Memory,
+    ticket: Pointer,
     finishes: Value,
-    table: Memory,
-    bounds: Memory | None,
-    squares: Memory,
+    table: Pointer,
+    bounds: Pointer | None,
+    squares: Pointer,
     advances: Value,
     merges: Value,
     lr: Value,
@@ -111,7 +111,7 @@ def _update(
     *options: Value,
 ) -> None:
     """Sweep the chunks. A second call, which `finishes`, advances the scalars that they shared."""
-    rule, number = RULES[name](lr, options), Variable(0)
+    rule, number = RULES[name](lr, options), Local(0)
     with either(finishes) as (finish, sweep):
         with finish:
             for j in span(0, table.size() // len(job_table.FIELDS)):
@@ -125,7 +125,7 @@ def _update(
                 squares[chunk] = walk.update(chunk - job["first_chunk"], advances)
 
 
-def _chunks(ticket: Memory, count: Value) -> Iterator[Value]:
+def _chunks(ticket: Pointer, count: Value) -> Iterator[Value]:
     """Loop over this thread's chunks. If there are many it takes neighbours, which stream best."""
     return claimed(ticket, count, smaller(count // _CLAIMS + 1, _MOST_TOGETHER))
 
@@ -134,9 +134,9 @@ def _end(job: _Job) -> Value:
     return job["first_chunk"] + job["chunks"]
 
 
-def _finish(rule: Rule, job: _Job, squares: Memory) -> None:
+def _finish(rule: Rule, job: _Job, squares: Pointer) -> None:
     with when(job["per_row"] == 0):
-        total, scalar = Variable(0.0), job.array("scalar", np.float64)
+        total, scalar = Local(0.0), job.array("scalar", np.float64)
         for chunk in span(job["first_chunk"], _end(job)):
             total.set(total.get() + squares[chunk])
         scalar[0] = rule.advance(scalar[0], total.get())
@@ -168,11 +168,11 @@ class _Walk:
         self.written = rule.written + self.has_remainder
         self.rows, self.order = job.array("rows", np.int64), job.array("order", np.int64)
         self.height, self.is_sparse = job["height"], merges & (job["rows"] != 0)
-        self.squares = Variable(spread(0.0))
+        self.squares = Local(splat(0.0))
 
     def update(self, chunk: Value, advances: Value) -> Value:
         """Update the job's chunk of this number, and return its `S`."""
-        job, rule, total = self.job, self.rule, Variable(0.0)
+        job, rule, total = self.job, self.rule, Local(0.0)
         height, width, per_row = job["chunk_height"], job["chunk_width"], job["per_row"] != 0
         across = (job["width"] - 1) // width + 1
         top, start = chunk // across * height, chunk % across * width
@@ -183,7 +183,7 @@ class _Walk:
             with when(is_first | ~per_row):
                 scalar = job.array("scalar", np.float64) + where(per_row, row, 0)
                 coefficients = [c.to(self.dtype) for c in rule.prepare(scalar[0])]
-                self.squares.set(spread(0.0))
+                self.squares.set(splat(0.0))
                 for place in span(first, first + sharing):
                     self._update_place(coefficients, place, start, stop)
                 squares = fold_lanes(operator.add, self.squares.get())
@@ -194,7 +194,7 @@ class _Walk:
 
     def _row(self, place: Value) -> tuple[Value, Value]:
         """Return the row at a place in the job, and whether no earlier place has it."""
-        row, is_first = Variable(place), Variable(True)
+        row, is_first = Local(place), Local(True)
         with when(self.is_sparse):
             row.set(self.rows[place])
             with when(place > 0):
@@ -203,7 +203,7 @@ class _Walk:
 
     def _update_place(self, coefficients: Values, place: Value, start: Value, stop: Value) -> None:
         """Update some columns of a row. Its first place takes all its gradients."""
-        (row, is_first), source, end = self._row(place), Variable(place), Variable(place + 1)
+        (row, is_first), source, end = self._row(place), Local(place), Local(place + 1)
         with when(is_first):
             with when(self.is_sparse):
                 self._ask_for(smaller(place + _ROWS_AHEAD, self.height - 1), start, stop)
@@ -238,10 +238,10 @@ class _Walk:
                     (first + smaller(at, count - 1)).prefetch(1)
 
     def _merged(
-        self, grads: Memory, first: Value, end: Value, column: Value, count: Value
-    ) -> Memory:
+        self, grads: Pointer, first: Value, end: Value, column: Value, count: Value
+    ) -> Pointer:
         """Return where the sum lies of `grads` and of the gradients at these further places."""
-        sums = Memory.on_stack(self.dtype, TILE)
+        sums = Pointer.on_stack(self.dtype, TILE)
         for place in span(first - 1, where(first < end, end, 0)):
             more = self.grad.gather(self.grad.at(self.order[place], column), count)
             for at in span(0, count, WIDTH):
@@ -250,13 +250,13 @@ class _Walk:
         return grads.unless(first < end, sums)
 
     def _stream(
-        self, coefficients: Values, grads: Memory, targets: Sequence[Memory], size: Value
+        self, coefficients: Values, grads: Pointer, targets: Sequence[Pointer], size: Value
     ) -> None:
         """Update entries that lie side by side."""
         pairs = list(zip(self.targets, targets, strict=True))
         for at, count in run(as_value(0), size):
             soon = smaller(at + _BYTES_AHEAD // self.dtype.itemsize, size - 1)
-            old = [Variable(spread(self.dtype.type(0))) for _ in pairs]
+            old = [Local(splat(self.dtype.type(0))) for _ in pairs]
             for variable, (matrix, target) in zip(old, pairs, strict=True):
                 with when(matrix.exists):
                     variable.set((target + at).load(count=count))

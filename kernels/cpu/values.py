@@ -127,10 +127,10 @@ def _alike(*numbers: Number) -> list[Value]:
     dtype = np.result_type(*(n.dtype if isinstance(n, Value) else n for n in numbers))
     values = [as_value(number, dtype) for number in numbers]
     lanes = max(value.lanes or 0 for value in values)
-    return [spread(value, lanes) for value in values] if lanes else values
+    return [splat(value, lanes) for value in values] if lanes else values
 
 
-def spread(number: Number, lanes: int = WIDTH) -> Value:
+def splat(number: Number, lanes: int = WIDTH) -> Value:
     """Return lanes that all hold a scalar. Lanes stay as they are."""
     value = as_value(number)
     if value.lanes:
@@ -166,7 +166,7 @@ def where(condition: Value, chosen: Number, otherwise: Number) -> Value:
     """Choose with no branch."""
     a, b = _alike(chosen, otherwise)
     if condition.lanes:
-        a, b = spread(a, condition.lanes), spread(b, condition.lanes)
+        a, b = splat(a, condition.lanes), splat(b, condition.lanes)
     return Value(current.builder.select(condition.llvm, a.llvm, b.llvm), a.dtype)
 
 

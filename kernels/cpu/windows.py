@@ -8,10 +8,10 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array
-from .flow import Variable, span, when
-from .memory import Memory, claims
+from .flow import Local, span, when
+from .memory import Pointer, claims
 from .tracing import launch
-from .values import WIDTH, Value, as_value, smaller, spread, where
+from .values import WIDTH, Value, as_value, smaller, splat, where
 
 _ROWS_PER_CHUNK = 2048
 
@@ -52,7 +52,7 @@ def _launch(body: Callable[..., None], images: Array, table: Array, *results: An
     launch(body, (form,), workers, images, table, *results, taps, *images.shape, *out.shape[1:])
 
 
-def _places(form: _Form, ticket: Memory, *sizes: Value) -> Iterator[_Place]:
+def _places(form: _Form, ticket: Pointer, *sizes: Value) -> Iterator[_Place]:
     samples, pixels, channels, rows, width = sizes
     pieces = (rows + (_ROWS_PER_CHUNK - 1)) // _ROWS_PER_CHUNK
     for chunk in claims(ticket, samples * pieces):
@@ -65,7 +65,7 @@ def _places(form: _Form, ticket: Memory, *sizes: Value) -> Iterator[_Place]:
 
 
 def _pixels(
-    form: _Form, table: Memory, row: Value, taps: Value, backwards: bool = False
+    form: _Form, table: Pointer, row: Value, taps: Value, backwards: bool = False
 ) -> Iterator[Value]:
     for tap in [as_value(0)] if form.single else span(0, taps):
         pixel = table[row * taps + (taps - 1 - tap if backwards else tap)]
@@ -75,16 +75,16 @@ def _pixels(
 
 def _sum(
     form: _Form,
-    ticket: Memory,
-    images: Memory,
-    table: Memory,
-    winners: Memory | None,
-    out: Memory,
+    ticket: Pointer,
+    images: Pointer,
+    table: Pointer,
+    winners: Pointer | None,
+    out: Pointer,
     taps: Value,
     *sizes: Value,
 ) -> None:
     for row, source, target, count in _places(form, ticket, *sizes):
-        total = Variable(spread(out.dtype.type(0), form.lanes))
+        total = Local(splat(out.dtype.type(0), form.lanes))
         for pixel in _pixels(form, table, row, taps):
             at = source + pixel * sizes[2]
             term = (images + at).load(form.lanes, count)
@@ -96,17 +96,17 @@ def _sum(
 
 def _max(
     form: _Form,
-    ticket: Memory,
-    images: Memory,
-    table: Memory,
-    winners: Memory,
-    out: Memory,
+    ticket: Pointer,
+    images: Pointer,
+    table: Pointer,
+    winners: Pointer,
+    out: Pointer,
     taps: Value,
     *sizes: Value,
 ) -> None:
     for row, source, target, count in _places(form, ticket, *sizes):
-        best = Variable(spread(out.dtype.type(-math.inf), form.lanes))
-        winner = Variable(spread(np.int32(-1), form.lanes))
+        best = Local(splat(out.dtype.type(-math.inf), form.lanes))
+        winner = Local(splat(np.int32(-1), form.lanes))
         # Backwards, two comparisons find the first of equals or the last NaN.
         for pixel in _pixels(form, table, row, taps, backwards=True):
             value = (images + source + pixel * sizes[2]).load(form.lanes, count)

@@ -7,7 +7,7 @@ import pytest
 
 import fastgrad as fg
 from fastgrad.autograd import sharing
-from fastgrad.backend.choice import library
+from fastgrad.backend.device.choice import library
 from tests.support import assert_equal, put
 
 LOCKED = 1 << 17  # So many float64 are too many to copy.

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastgrad.backend.memory import overlaps_itself, window
+from fastgrad.backend.layout.memory import overlaps_itself, window
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(-7, 7)), max_size=3))

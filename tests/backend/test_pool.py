@@ -1,7 +1,7 @@
 import numpy as np
 
-from fastgrad.backend import pool
-from fastgrad.backend.memory import address
+from fastgrad.backend import address
+from fastgrad.backend.device import pool
 
 
 def large():

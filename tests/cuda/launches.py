@@ -8,8 +8,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from fastgrad.backend import slicing
-from fastgrad.backend.choice import get_backend
+from fastgrad.backend.device.choice import get_backend
+from fastgrad.backend.layout import slicing
 from fastgrad.kernels import cuda
 from tests.support import assert_close, assert_equal, put
 

@@ -7,10 +7,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from fastgrad.backend import Hidden, Statistic, slicing
-from fastgrad.backend.reduce import reduce, reduce_gradient
-from fastgrad.backend.select import select
-from fastgrad.backend.softmax import softmax, softmax_gradient
+from fastgrad.backend import Hidden, Statistic
+from fastgrad.backend.launch.reduce import reduce, reduce_gradient
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.launch.softmax import softmax, softmax_gradient
+from fastgrad.backend.layout import slicing
 from fastgrad.kernels import cuda
 from tests.support import assert_equal, put
 

@@ -8,15 +8,17 @@ import typing
 import numpy as np
 import pytest
 
-from fastgrad.backend import Statistic, gather, layers, norms, products
-from fastgrad.backend.convolve import Direct
-from fastgrad.backend.groups import Axes
-from fastgrad.backend.outer import outer
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.segments import Segments
-from fastgrad.backend.select import select
-from fastgrad.backend.windows import Slide, Windows
+from fastgrad.backend import Statistic
+from fastgrad.backend.launch import gather, layers, norms
+from fastgrad.backend.launch.convolve import Direct
+from fastgrad.backend.launch.groups import AxisGroups
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.launch.windows import Slide, Windows
+from fastgrad.backend.sparse import products
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.kernels import cuda, interface
+from fastgrad.per_sample.outer_product import outer
 from tests.kernels.updates import DTYPES, SWEEPS
 from tests.support import put
 
@@ -42,9 +44,12 @@ def call_reductions(values):
     select(values == 0, values)
     rows = Partition.from_offsets(put([0, len(values)]), len(values))
     for groups, entries in [
-        *((Axes(values.shape, axes, mask=values == 0), values) for axes in [(0,), (1,), (0, 1)]),
-        (Segments(rows), values[:, 0]),
-        (Segments(rows, rest=values.shape[1:]), values),
+        *(
+            (AxisGroups(values.shape, axes, mask=values == 0), values)
+            for axes in [(0,), (1,), (0, 1)]
+        ),
+        (LabelGroups(rows), values[:, 0]),
+        (LabelGroups(rows, rest=values.shape[1:]), values),
     ]:
         for statistic in typing.get_args(Statistic):
             result = groups.reduce(statistic, entries).values

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fastgrad.backend import Hidden
-from fastgrad.backend.reduce import reduce
+from fastgrad.backend.launch.reduce import reduce
 from fastgrad.kernels import cuda
 from tests.kernels.test_reduce import check
 from tests.support import assert_close, assert_equal, get, put

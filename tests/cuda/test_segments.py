@@ -7,9 +7,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from fastgrad.backend import Statistic, products, slicing
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.segments import Segments
+from fastgrad.backend import Statistic
+from fastgrad.backend.layout import slicing
+from fastgrad.backend.sparse import products
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.kernels import cuda
 from tests.support import assert_equal, get, put
 
@@ -64,7 +66,7 @@ def over_groups(method, count, is_sorted):
     def call(labels, mask, *arguments, **options):
         partition = Partition(count, labels, is_sorted=is_sorted)
         rest = next(x for x in arguments if hasattr(x, "shape")).shape[1:]
-        return getattr(Segments(partition, mask, rest), method)(*arguments, **options)
+        return getattr(LabelGroups(partition, mask, rest), method)(*arguments, **options)
 
     return call
 
@@ -158,7 +160,9 @@ def test_products_of_any_width(rng, width, dtype):
 
 
 def test_wide_indices(rng, monkeypatch):
-    monkeypatch.setattr("fastgrad.backend.partition.index_dtype", lambda _: np.dtype(np.int64))
+    monkeypatch.setattr(
+        "fastgrad.backend.sparse.partition.index_dtype", lambda _: np.dtype(np.int64)
+    )
     lengths = LENGTHS["edges of chunks"]
     assert Partition(2, put([1, 0])).order.dtype == np.int64
     check_kernels(rng, lengths, False, (), "f4", ["argmax"], ["min"])

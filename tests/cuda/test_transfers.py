@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
-from fastgrad.backend.choice import library
+from fastgrad.backend.device.choice import library
 from tests.support import ROOT, assert_equal, put
 
 from .launches import on_cuda

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastgrad.backend.partition import Partition
+from fastgrad.backend.sparse.partition import Partition
 from tests.support import put
 
 # The lengths of the groups.

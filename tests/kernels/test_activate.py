@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, ndtr
 
-from fastgrad.backend.layers import activate
+from fastgrad.backend.launch.layers import activate
 from tests.support import assert_close, assert_equal, get, put
 
 floats = pytest.mark.parametrize("dtype", [np.float32, np.float64])

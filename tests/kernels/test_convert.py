@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fastgrad.backend import gather
-from fastgrad.backend.choice import kernels_for
+from fastgrad.backend.device.choice import kernels_for
+from fastgrad.backend.launch import gather
 from tests.kernels.groups import LENGTHS, labels_of
 from tests.support import assert_equal, get, put
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fastgrad.backend.convolve import Direct, Unfolding
-from fastgrad.backend.windows import Slide, Windows
+from fastgrad.backend.launch.convolve import Direct, Unfolding
+from fastgrad.backend.launch.windows import Slide, Windows
 from tests.support import assert_equal, put
 
 WINDOWS = {

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fastgrad.backend import Hidden
-from fastgrad.backend.choice import get_backend
-from fastgrad.backend.reduce import reduce
+from fastgrad.backend.device.choice import get_backend
+from fastgrad.backend.launch.reduce import reduce
 from tests.support import assert_close
 
 pytestmark = pytest.mark.skipif(get_backend() != "cpu", reason="These are the Numba kernels' own.")

@@ -6,9 +6,9 @@ import pytest
 from scipy import stats
 
 import fastgrad as fg
-from fastgrad.backend.choice import kernels_for
-from fastgrad.backend.noise import KEY_BYTES, noised
+from fastgrad.backend.device.choice import kernels_for
 from fastgrad.kernels import interface, reference
+from fastgrad.privacy.noise import KEY_BYTES, noised
 from tests.support import assert_close, assert_equal, get, put
 
 KEY = bytes(range(KEY_BYTES))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fastgrad.backend.outer import outer
+from fastgrad.per_sample.outer_product import outer
 from tests.support import assert_close, assert_equal, put
 
 

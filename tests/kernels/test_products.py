@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fastgrad.backend.products import sampled_product, sparse_product
+from fastgrad.backend.sparse.products import sampled_product, sparse_product
 from tests.kernels.groups import LENGTHS, labels_of, partition_of
 from tests.support import assert_close, assert_equal, put
 

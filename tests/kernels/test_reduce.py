@@ -9,7 +9,7 @@ from hypothesis import given
 from scipy.special import logsumexp
 
 from fastgrad.backend import Hidden
-from fastgrad.backend.reduce import reduce
+from fastgrad.backend.launch.reduce import reduce
 from tests.kernels.slices import LOOPS, SHAPES, as_rows, layouts, sample, special_rows
 from tests.support import assert_close, assert_equal, get, put
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 from fastgrad.backend import Hidden
-from fastgrad.backend.reduce import reduce_gradient
+from fastgrad.backend.launch.reduce import reduce_gradient
 from tests.kernels.slices import LOOPS, SHAPES, as_rows, layouts, map_slices, sample, special_rows
 from tests.support import assert_close, get, put
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
 
-from fastgrad.backend.segments import Segments
+from fastgrad.backend.sparse.segments import LabelGroups
 from tests.kernels import test_reduce, test_reduce_gradient
 from tests.kernels.groups import LENGTHS, labels_of, partition_of
 from tests.kernels.slices import sample, special_rows
@@ -29,7 +29,9 @@ class Case:
     def __init__(self, values, valid, labels, count, is_sorted, index=np.int32):
         self.values, self.shape = values, (count, values.shape[1])
         partition = partition_of(labels, count, is_sorted, index)
-        self.groups = Segments(partition, None if valid is None else put(valid), values.shape[1:])
+        self.groups = LabelGroups(
+            partition, None if valid is None else put(valid), values.shape[1:]
+        )
         valid = np.ones(values.shape, bool) if valid is None else valid
         self.segments = [
             (group, column, rows)
@@ -143,7 +145,7 @@ def test_special_values_stay_in_their_segments(rng, statistic):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_huge_group_of_tenths(rng, is_sorted, dtype):
     labels = labels_of(rng, [2, 600_000, 0, 1], is_sorted)
-    groups = Segments(partition_of(labels, 4, is_sorted))
+    groups = LabelGroups(partition_of(labels, 4, is_sorted))
     result = groups.reduce("mean", put(np.full(len(labels), 0.1, dtype)), math.nan).values
     assert_close(result, np.array([0.1, 0.1, math.nan, 0.1], dtype), 3e-16, 0)
 

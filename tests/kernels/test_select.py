@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from fastgrad.backend.select import select
+from fastgrad.backend.launch.select import select
 from tests.kernels.slices import layouts
 from tests.support import get, put
 

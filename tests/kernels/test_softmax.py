@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 
 from fastgrad.backend import Hidden
-from fastgrad.backend.choice import get_backend
-from fastgrad.backend.softmax import softmax, softmax_gradient
+from fastgrad.backend.device.choice import get_backend
+from fastgrad.backend.launch.softmax import softmax, softmax_gradient
 from tests.kernels.slices import LOOPS, SHAPES, as_rows, layouts, map_slices, sample, special_rows
 from tests.support import assert_close, assert_equal, get, put
 

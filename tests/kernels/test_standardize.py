@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fastgrad.backend.norms import Norm, standardize, standardize_gradient
+from fastgrad.backend.launch.norms import Norm, standardize, standardize_gradient
 from tests.support import assert_close, assert_equal, get, put
 
 # Samples, groups, the channels of a group, and pixels.

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.products import sparse_product
-from fastgrad.backend.segments import Segments
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.products import sparse_product
+from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.kernels import threads
 from tests.support import run_python
 
@@ -21,7 +21,7 @@ def _of_a_sparse_matrix(rng, data):
     values, count = data.reshape(-1), 300
     rows = Partition(count, np.sort(rng.zipf(1.1, data.size) % count), is_sorted=True)
     columns = Partition(len(data), rng.integers(len(data), size=data.size))
-    sums = [Segments(groups).reduce("sum", values).values for groups in (rows, columns)]
+    sums = [LabelGroups(groups).reduce("sum", values).values for groups in (rows, columns)]
     return [*sums, columns.order, sparse_product(values, rows, data[:, :16], columns)]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fastgrad.backend.choice import kernels_for
+from fastgrad.backend.device.choice import kernels_for
 from fastgrad.kernels import interface, reference
 from tests.kernels.updates import DTYPES, SWEEPS, Problem, outcome
 from tests.support import assert_close, assert_equal, put

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fastgrad.backend.windows import Slide, Windows
+from fastgrad.backend.launch.windows import Slide, Windows
 from tests.support import assert_equal, put
 
 PADDING = [(0, 0), (1, 2), (1, 0), (0, 0)]

@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import fastgrad as fg
-from fastgrad.backend import convolve
+from fastgrad.backend.launch import convolve
 from fastgrad.nn import functional
 from tests.nn.twins import assert_function_agrees, assert_twins
 from tests.support import assert_close, assert_equal, assert_per_sample

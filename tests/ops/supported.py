@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 import fastgrad as fg
-from fastgrad.backend import checks
+from fastgrad.backend.device import checks
 from tests.ops.table import BATCH, DIFFERENTIABLE, TABLE
 from tests.support import ROOT, in_layout
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
-from fastgrad.backend import update
+from fastgrad.optim import update
 from tests.support import assert_close, assert_equal, get, put, raises_by_next_download
 
 from .test_optimizers import NAMES, make, unchanged

@@ -5,7 +5,7 @@ import pytest
 
 import fastgrad as fg
 from benchmarks.allocation import peak_bytes
-from fastgrad.backend import checks, pool
+from fastgrad.backend.device import checks, pool
 from fastgrad.nn import functional
 from fastgrad.ops.embedding import Embedding
 from fastgrad.tensor.dispatch import apply

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import fastgrad as fg
-from fastgrad.backend import checks
+from fastgrad.backend.device import checks
 from fastgrad.privacy import PrivateOptimizer
 from fastgrad.privacy.accounting import Phase, epsilon_of
 from tests.support import assert_close, assert_equal, get, run_python

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastgrad as fg
-from fastgrad.backend import checks
+from fastgrad.backend.device import checks
 from fastgrad.nn import functional
 from tests.support import get
 

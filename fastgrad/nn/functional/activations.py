@@ -5,14 +5,14 @@ from typing import Any, Literal
 from numpy.typing import DTypeLike
 
 from fastgrad.autograd.mode import mode
-from fastgrad.backend.gate import sole
+from fastgrad.backend.device.gate import unlabelled
 from fastgrad.nn.arguments import floats, one_of, probability
 from fastgrad.ops import activations, ufuncs
 from fastgrad.ops.base import Op
 from fastgrad.rng import next_key
 from fastgrad.tensor import reductions
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, owned
+from fastgrad.tensor.dispatch import apply, own_tensor
 
 __all__ = [
     "dropout",
@@ -29,7 +29,7 @@ __all__ = [
 
 
 def _activated(op: Op, input: Any, inplace: bool = False) -> Tensor:
-    result = apply(op, input if op is ufuncs.relu else floats(sole(input), op.name))
+    result = apply(op, input if op is ufuncs.relu else floats(unlabelled(input), op.name))
     if not inplace:
         return result
     if not isinstance(input, Tensor):
@@ -90,5 +90,5 @@ def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = F
     After `manual_seed`, the same entries are zeroed on every backend and any number of threads.
     """
     if probability(p, "p") == 0 or not (training and mode.drops_out):
-        return owned(sole(input))
+        return own_tensor(unlabelled(input))
     return _activated(activations.Dropout(next_key(), float(p)), input, inplace)

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend.choice import library
-from fastgrad.backend.groups import Axes
-from fastgrad.backend.masks import stretched
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.groups import AxisGroups
+from fastgrad.backend.layout.masks import broadcast_mask
 from fastgrad.nn.arguments import plain_floats, probability
 from fastgrad.nn.functional.activations import dropout
 from fastgrad.ops.scans import Softmax
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import broadcasts, evaluate, owned, plain
+from fastgrad.tensor.dispatch import broadcasts, evaluate, own_tensor, plain_tensor
 from fastgrad.tensor.products import matmul
 
 __all__ = ["scaled_dot_product_attention"]
@@ -38,7 +38,7 @@ def scaled_dot_product_attention(
     A query that may attend to nothing gives 0. With `enable_gqa`, runs of neighbouring heads of the
     query, along axis -3, share a head of the key and of the value.
     """
-    query, key, value = (owned(plain_floats(x, _NAME)) for x in (query, key, value))
+    query, key, value = (own_tensor(plain_floats(x, _NAME)) for x in (query, key, value))
     ranked = min(query.ndim, key.ndim, value.ndim) >= 2 + enable_gqa
     if not ranked or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
         raise ValueError(
@@ -53,10 +53,12 @@ def scaled_dot_product_attention(
     scores = matmul(query * scale, key.swapaxes(-1, -2))
     allowed = library().tri(*scores.shape[-2:], dtype=bool) if is_causal else None
     if attn_mask is not None:
-        scores, allowed = _under_mask(scores, plain(attn_mask, _NAME))
-    mask = None if allowed is None else stretched(allowed, scores.shape)
+        scores, allowed = _under_mask(scores, plain_tensor(attn_mask, _NAME))
+    mask = None if allowed is None else broadcast_mask(allowed, scores.shape)
     # Where the mask hides a score, this leaves a weight of 0.
-    weights = evaluate(Softmax(False, Axes(scores.shape, (scores.ndim - 1,), mask=mask)), scores)
+    weights = evaluate(
+        Softmax(False, AxisGroups(scores.shape, (scores.ndim - 1,), mask=mask)), scores
+    )
     return matmul(dropout(weights, probability(dropout_p, "dropout_p")), value)
 
 

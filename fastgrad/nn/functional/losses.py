@@ -5,9 +5,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from fastgrad.backend import checks
-from fastgrad.backend.choice import library
-from fastgrad.backend.masks import both, is_surely_full
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.layout.masks import is_surely_full, mask_and
 from fastgrad.nn.arguments import floats, one_of, probability, shaped
 from fastgrad.ops import ufuncs
 from fastgrad.ops.base import takes_no_sparse
@@ -15,11 +15,11 @@ from fastgrad.ops.losses import CrossEntropy, binary_cross_entropy
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import (
     apply,
-    borrowed,
+    as_tensor,
     broadcasts,
     is_masked,
     is_sparse,
-    owned,
+    own_tensor,
     with_gaps,
     wrap,
 )
@@ -50,7 +50,7 @@ def _together(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def _like(input: Any, value: Any) -> Tensor:
     """Return a target or a weight as a tensor. Integers take the input's dtype, not float64."""
-    tensor = owned(value)
+    tensor = own_tensor(value)
     return tensor if tensor.dtype.kind == "f" else tensor.astype(input.dtype)
 
 
@@ -117,7 +117,7 @@ def cross_entropy(
     that shape without the classes' axis, or probabilities in that very shape. `weight` has an entry
     for each class. A hidden logit rules its class out.
     """
-    logits, target = floats(input, "cross_entropy"), borrowed(with_gaps(target))
+    logits, target = floats(input, "cross_entropy"), as_tensor(with_gaps(target))
     smoothing = probability(label_smoothing, "label_smoothing")
     if is_sparse(logits) or is_sparse(target):
         raise takes_no_sparse("cross_entropy")
@@ -126,7 +126,9 @@ def cross_entropy(
     is_soft = target.dtype.kind == "f" and target.shape == logits.shape
     logits = moveaxis(logits, 1, -1) if logits.ndim > 2 else logits
     if weight is not None:
-        weight = owned(shaped(_like(logits, weight), logits.shape[-1:], "weight", "cross_entropy"))
+        weight = own_tensor(
+            shaped(_like(logits, weight), logits.shape[-1:], "weight", "cross_entropy")
+        )
     if not is_soft:
         losses, shares = _against_labels(logits, target, weight, ignore_index, smoothing)
         return _reduced(losses, reduction, shares)
@@ -162,7 +164,7 @@ def _against_labels(
             f"but has shape {target.shape}."
         )
     xp, labels = library(), target._array.astype(np.int64)
-    counted = both(xp.asarray(labels != ignore_index), target._valid)
+    counted = mask_and(xp.asarray(labels != ignore_index), target._valid)
     labels = np.where(counted, labels, 0)
     # A device reports a bad label late, and must not look it up meanwhile.
     labels *= checks.in_range(labels, 0, classes, f"a target among {classes} classes")

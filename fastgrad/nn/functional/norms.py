@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from fastgrad.autograd.mode import no_grad, require_outside_private_step
-from fastgrad.backend.layers import working_dtype
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.norms import Norm
+from fastgrad.backend import Shape
+from fastgrad.backend.launch.layers import working_dtype
+from fastgrad.backend.launch.norms import Norm
 from fastgrad.nn.arguments import Lengths, per_axis, plain_floats, shaped
 from fastgrad.ops.norms import Standardize
 from fastgrad.per_sample.expanded import expandable
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, borrowed, owned
+from fastgrad.tensor.dispatch import apply, as_tensor, own_tensor
 
 __all__ = ["group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
@@ -121,7 +121,7 @@ def instance_norm(
     if (mean is None) != (var is None) or (mean is None and not use_input_stats):
         raise ValueError("instance_norm needs both running_mean and running_var for this call.")
     if not use_input_stats:
-        x: Tensor = (owned(input) - mean) / np.sqrt(var + eps)
+        x: Tensor = (own_tensor(input) - mean) / np.sqrt(var + eps)
         x = x if weight is None else x * weight
         return x if bias is None else x + bias
     if math.prod(input.shape[2:]) < 2:
@@ -129,9 +129,9 @@ def instance_norm(
             f"instance_norm needs several values in each channel, but got shape {input.shape}."
         )
     if mean is not None and len(input):
-        _track(borrowed(input), running_mean, running_var, momentum)
+        _track(as_tensor(input), running_mean, running_var, momentum)
     op = _in_groups("instance_norm", input, max(input.shape[1], 1), eps)
-    if weight is None and bias is None and borrowed(input)._array.flags.c_contiguous:
+    if weight is None and bias is None and as_tensor(input)._array.flags.c_contiguous:
         # As rows of their own, the channels need no table of parameters as large as a sample.
         op = Standardize(op.name, input.shape[2:], op.norm._replace(groups=1))
     return _normalised(op, input, weight, bias)

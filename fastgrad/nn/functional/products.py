@@ -10,7 +10,7 @@ from fastgrad.ops.embedding import Embedding
 from fastgrad.ops.products import Linear
 from fastgrad.per_sample.expanded import expandable
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, bare, is_masked, is_sparse, operand
+from fastgrad.tensor.dispatch import apply, bare_array, is_masked, is_sparse, operand
 from fastgrad.tensor.masked import intersect_masks
 from fastgrad.tensor.products import matmul
 from fastgrad.tensor.shapes import transpose
@@ -83,4 +83,4 @@ def embedding(
     if weight.ndim != 2:
         raise ValueError(f"embedding needs a weight of shape (rows, width), not {weight.shape}.")
     padding = padding_row(padding_idx, len(weight))
-    return apply(Embedding(bare(ids, "embedding"), len(weight), padding, sparse), weight)
+    return apply(Embedding(bare_array(ids, "embedding"), len(weight), padding, sparse), weight)

@@ -4,8 +4,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.windows import Slide, Windows, windows
+from fastgrad.backend import Shape
+from fastgrad.backend.launch.windows import Slide, Windows, windows
 from fastgrad.nn.arguments import Lengths, one_of, per_axis, plain_floats, shaped
 from fastgrad.ops.base import Op
 from fastgrad.ops.windows import (
@@ -18,7 +18,7 @@ from fastgrad.ops.windows import (
 )
 from fastgrad.per_sample.expanded import expandable
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, borrowed, wrap
+from fastgrad.tensor.dispatch import apply, as_tensor, wrap
 
 __all__ = ["avg_pool2d", "conv1d", "conv2d", "conv3d", "max_pool2d"]
 
@@ -153,7 +153,7 @@ def _rounded_up(slide: Slide) -> Slide:
 
 def _pooled(op: Pool, input: Any) -> Tensor:
     overlap = any(slide.stride < slide.taps for slide in op.windows.slides)
-    if overlap or not borrowed(input)._array.flags.c_contiguous:
+    if overlap or not as_tensor(input)._array.flags.c_contiguous:
         return _batched(op, 2, input)
     # Reading each pixel once is quicker than moving the channels innermost, so each is an image.
     result = apply(op, input.reshape(-1, 1, *input.shape[-2:]))

@@ -10,7 +10,7 @@ from fastgrad.nn import functional
 from fastgrad.nn.arguments import probability
 from fastgrad.nn.module import Module
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import owned
+from fastgrad.tensor.dispatch import own_tensor
 
 __all__ = [
     "ELU",
@@ -114,7 +114,7 @@ class Flatten(Module):
     end_dim: int = -1
 
     def forward(self, input: Any) -> Tensor:
-        x = owned(input)
+        x = own_tensor(input)
         first, last = (normalize_axis_index(a, x.ndim or 1) for a in (self.start_dim, self.end_dim))
         if first > last:
             raise ValueError(f"start_dim must not come after end_dim, but got {first} and {last}.")

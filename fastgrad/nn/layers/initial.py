@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastgrad.backend.memory import Shape
+from fastgrad.backend import Shape
 from fastgrad.nn.module import Parameter
 from fastgrad.rng import drawing
 

@@ -12,7 +12,7 @@ from fastgrad.nn.functional.windows import Padding, margins
 from fastgrad.nn.layers import initial
 from fastgrad.nn.module import Module
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import owned
+from fastgrad.tensor.dispatch import own_tensor
 
 __all__ = ["AvgPool2d", "Conv1d", "Conv2d", "Conv3d", "MaxPool2d"]
 
@@ -61,7 +61,7 @@ class _Convolution(Module):
     def forward(self, input: Any) -> Tensor:
         convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[self._rank - 1]
         zeros = self.padding_mode == "zeros"
-        x, padding = (input, self.padding) if zeros else (self._padded(owned(input)), 0)
+        x, padding = (input, self.padding) if zeros else (self._padded(own_tensor(input)), 0)
         return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastgrad.backend import Array
-from fastgrad.backend.arrays import to_host
+from fastgrad.backend.device.arrays import to_host
 from fastgrad.ops.base import takes_no_sparse
-from fastgrad.tensor.dispatch import owned, plain
+from fastgrad.tensor.dispatch import own_tensor, plain_tensor
 from fastgrad.tensor.shapes import astype, ravel
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 
 def strided(value: Any, function: str) -> Tensor:
-    """Return `owned(value)`, which may be masked but not sparse."""
-    tensor = owned(value)
+    """Return `own_tensor(value)`, which may be masked but not sparse."""
+    tensor = own_tensor(value)
     if tensor._pattern is not None:
         raise takes_no_sparse(function)
     return tensor
@@ -47,7 +47,7 @@ def along(axis: int, values: Any, ndim: int) -> Any:
 
 def integers(value: Any, function: str) -> Array:
     """Return indices or counts as an int64 array. An empty list counts as integers."""
-    array = plain(value, f"The index or count of {function}")._array
+    array = plain_tensor(value, f"The index or count of {function}")._array
     if array.dtype.kind == "f" and array.size:
         raise TypeError(f"{function} needs integers, but got {array.dtype}; convert with astype.")
     return array.astype(np.int64, copy=False)
@@ -55,4 +55,4 @@ def integers(value: Any, function: str) -> Array:
 
 def on_host(value: Any, name: str) -> Array:
     """Return widths or shifts as a NumPy array."""
-    return to_host(plain(value, name)._array)
+    return to_host(plain_tensor(value, name)._array)

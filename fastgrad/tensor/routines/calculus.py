@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fastgrad.backend.axes import named_axis
-from fastgrad.backend.choice import library
-from fastgrad.backend.gate import sole
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.layout.axes import named_axis
 from fastgrad.ops.convolution import Convolve
-from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, is_masked, owned, plain, wrap
+from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, is_masked, own_tensor, plain_tensor, wrap
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.masked import intersect_masks
 from fastgrad.tensor.routines.arguments import along, floating, part, strided
@@ -36,7 +36,7 @@ def diff(
 ) -> Tensor:
     """Return the `n`-th differences of neighbours along `axis`; hidden where either one is."""
     axis = named_axis(axis, dim, -1)
-    x = strided(sole(a), "diff")
+    x = strided(unlabelled(a), "diff")
     if n < 0:
         raise ValueError(f"The order of diff cannot be negative, got {n}.")
     if n == 0:
@@ -59,7 +59,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1, dim: 
     `varargs` is one spacing for all axes, or a spacing or the coordinates for each.
     """
     axis = named_axis(axis, dim)
-    y = floating(plain(sole(f), "gradient"))
+    y = floating(plain_tensor(unlabelled(f), "gradient"))
     axes = normalize_axis_tuple(range(y.ndim) if axis is None else axis, y.ndim)
     spacings = varargs or (1.0,)
     if len(spacings) == 1 and not np.ndim(spacings[0]):
@@ -80,7 +80,7 @@ def _slopes(y: Tensor, axis: int, spacing: Any, edge_order: int) -> Tensor:
     if n <= edge_order:
         raise ValueError(f"gradient needs {edge_order + 1} entries along axis {axis}, not {n}.")
     if type(spacing) not in SCALAR_TYPES:
-        spacing = floating(plain(spacing, "gradient"))
+        spacing = floating(plain_tensor(spacing, "gradient"))
     if np.shape(spacing) not in ((), (n,)):
         raise ValueError(f"Axis {axis} needs one spacing or {n} coordinates, not {spacing.shape}.")
     even = not np.ndim(spacing)
@@ -117,13 +117,13 @@ def trapezoid(
 ) -> Tensor:
     """Return the integral along `axis` by the trapezoid rule, over points `x` or steps `dx`."""
     axis = named_axis(axis, dim, -1)
-    y = plain(sole(y) if x is None and not np.ndim(dx) else y, "trapezoid")
+    y = plain_tensor(unlabelled(y) if x is None and not np.ndim(dx) else y, "trapezoid")
     own = normalize_axis_index(axis, y.ndim)
     if x is not None:
-        x = plain(x, "trapezoid")
+        x = plain_tensor(x, "trapezoid")
         dx = along(own, diff(x), y.ndim) if x.ndim == 1 else diff(x, axis=axis)
     elif type(dx) not in SCALAR_TYPES:
-        dx = plain(dx, "trapezoid")
+        dx = plain_tensor(dx, "trapezoid")
     areas: Tensor = (part(y, own, 1, None) + part(y, own, None, -1)) * dx / 2.0
     return areas.sum(axis)
 
@@ -136,7 +136,9 @@ def interp(
 
     On one of those points, the slope is that of the piece to its right, if there is one.
     """
-    at, knots, values = (astype(plain(t, "interp"), np.float64, copy=False) for t in (x, xp, fp))
+    at, knots, values = (
+        astype(plain_tensor(t, "interp"), np.float64, copy=False) for t in (x, xp, fp)
+    )
     if knots.ndim != 1 or knots.shape != values.shape or not knots.size:
         raise ValueError(
             f"xp and fp must be vectors of one length, but have shapes {knots.shape} and "
@@ -175,15 +177,15 @@ def polyval(p: Any, x: Any) -> Tensor:
     """Return the polynomial with the coefficients `p`, the highest power's first, at `x`."""
     if isinstance(x, np.poly1d):
         raise TypeError("polyval cannot compose polynomials; pass the points as an array.")
-    coefficients, x = plain(p, "polyval, for its coefficients,"), strided(x, "polyval")
-    result = owned(library().zeros(x.shape, x.dtype))
+    coefficients, x = plain_tensor(p, "polyval, for its coefficients,"), strided(x, "polyval")
+    result = own_tensor(library().zeros(x.shape, x.dtype))
     for coefficient in coefficients:
         result = result * x + coefficient
     return result
 
 
 def _vectors(function: str, *values: Any) -> list[Tensor]:
-    vectors: list[Tensor] = [atleast_1d(plain(value, function)) for value in values]
+    vectors: list[Tensor] = [atleast_1d(plain_tensor(value, function)) for value in values]
     if not all(vector.ndim == 1 and vector.size for vector in vectors):
         shapes = " and ".join(str(vector.shape) for vector in vectors)
         raise ValueError(f"{function} needs two vectors that are not empty, but got {shapes}.")

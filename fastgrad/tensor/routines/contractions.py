@@ -11,13 +11,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from fastgrad.backend import checks
-from fastgrad.backend.axes import named_axis
-from fastgrad.backend.gate import sole
-from fastgrad.tensor.dispatch import owned, plain
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.layout.axes import named_axis
+from fastgrad.tensor.dispatch import own_tensor, plain_tensor
 from fastgrad.tensor.routines.joining import atleast_2d
 from fastgrad.tensor.shapes import astype, concatenate, moveaxis, ravel, stack
-from fastgrad.tensor.writes import deliver
+from fastgrad.tensor.writes import write_out
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -27,7 +27,7 @@ __all__ = ["cov", "cross", "inner", "kron", "outer", "tensordot", "vdot"]
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     """Sum products over the last `axes` axes of `a` and the first of `b`, or over two lists."""
-    a, b = owned(a), owned(b)
+    a, b = own_tensor(a), own_tensor(b)
     left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = normalize_axis_tuple(left, a.ndim), normalize_axis_tuple(right, b.ndim)
     summed = [a.shape[i] for i in left]
@@ -42,23 +42,23 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
 
 def inner(a: Any, b: Any, /) -> Tensor:
     """Sum products over the last axis of each."""
-    a, b = owned(a), owned(b)
+    a, b = own_tensor(a), own_tensor(b)
     return tensordot(a, b, (-1, -1) if a.ndim and b.ndim else 0)
 
 
 def vdot(a: Any, b: Any, /) -> Tensor:
     """Return the dot product of both, flattened."""
-    return ravel(owned(a)) @ ravel(owned(b))
+    return ravel(own_tensor(a)) @ ravel(own_tensor(b))
 
 
 def outer(a: Any, b: Any, out: Any = None) -> Tensor:
     """Return the matrix of all products of an entry of `a` and one of `b`."""
-    return deliver(ravel(owned(a)).reshape(-1, 1) * ravel(owned(b)), out)
+    return write_out(ravel(own_tensor(a)).reshape(-1, 1) * ravel(own_tensor(b)), out)
 
 
 def kron(a: Any, b: Any) -> Tensor:
     """Return the Kronecker product: a block `a[i, j] * b` for each entry of `a`."""
-    x, y = owned(a), owned(b)
+    x, y = own_tensor(a), own_tensor(b)
     blocks, within = ((1,) * (max(x.ndim, y.ndim) - t.ndim) + t.shape for t in (x, y))
     x = x.reshape([length for n in blocks for length in (n, 1)])
     y = y.reshape([length for n in within for length in (1, n)])
@@ -82,7 +82,10 @@ def cross(
     axis = named_axis(axis, dim)
     if axis is not None:
         axisa = axisb = axisc = axis
-    a, b = moveaxis(plain(a, "cross"), axisa, 0), moveaxis(plain(b, "cross"), axisb, 0)
+    a, b = (
+        moveaxis(plain_tensor(a, "cross"), axisa, 0),
+        moveaxis(plain_tensor(b, "cross"), axisb, 0),
+    )
     if not {len(a), len(b)} <= {2, 3}:
         raise ValueError(f"cross needs vectors of length 2 or 3, but got {len(a)} and {len(b)}.")
     u: list[Tensor] = list(a)
@@ -114,7 +117,7 @@ def cov(
     if ddof is not None and ddof != int(ddof):
         raise ValueError(f"ddof must be an integer, got {ddof}.")
     ddof = int(not bias) if ddof is None else int(ddof)
-    tables = [plain(table, "cov") for table in ((sole(m),) if y is None else (m, y))]
+    tables = [plain_tensor(table, "cov") for table in ((unlabelled(m),) if y is None else (m, y))]
     if any(table.ndim > 2 for table in tables):
         raise ValueError("cov needs vectors or matrices; reshape the data first.")
     tables = [t.T if t.ndim == 2 and not rowvar else atleast_2d(t) for t in tables]
@@ -142,7 +145,7 @@ def cov(
 def _weights(given: Any, count: int, name: str) -> Tensor | None:
     if given is None:
         return None
-    weights = astype(plain(given, "cov"), np.float64, copy=False)
+    weights = astype(plain_tensor(given, "cov"), np.float64, copy=False)
     if weights.shape != (count,):
         raise ValueError(f"{name} must have shape ({count},), but has shape {weights.shape}.")
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from fastgrad.backend.axes import named_axis
-from fastgrad.backend.gate import sole
-from fastgrad.tensor.dispatch import owned
+from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.layout.axes import named_axis
+from fastgrad.tensor.dispatch import own_tensor
 from fastgrad.tensor.routines.arguments import part
 from fastgrad.tensor.shapes import concatenate, expand_dims
 
@@ -39,7 +39,7 @@ __all__ = [
 
 def _widened(values: Iterable[Any], *new_axes: tuple[int, ...]) -> list[Tensor]:
     """Return the values as tensors, with the axes `new_axes[n]` added to one that has n."""
-    tensors = map(owned, values)
+    tensors = map(own_tensor, values)
     return [expand_dims(x, new_axes[x.ndim]) if x.ndim < len(new_axes) else x for x in tensors]
 
 
@@ -49,17 +49,17 @@ def _one_or_all(tensors: list[Tensor]) -> Any:
 
 def atleast_1d(*arys: Any) -> Any:
     """Return each tensor, or a view of it, with one axis or more."""
-    return _one_or_all(_widened(map(sole, arys), (0,)))
+    return _one_or_all(_widened(map(unlabelled, arys), (0,)))
 
 
 def atleast_2d(*arys: Any) -> Any:
     """Return each tensor, or a view of it, with two axes or more. A vector becomes a row."""
-    return _one_or_all(_widened(map(sole, arys), (0, 1), (0,)))
+    return _one_or_all(_widened(map(unlabelled, arys), (0, 1), (0,)))
 
 
 def atleast_3d(*arys: Any) -> Any:
     """Return each tensor, or a view of it, with three axes or more."""
-    return _one_or_all(_widened(map(sole, arys), (0, 1, 2), (0, 2), (2,)))
+    return _one_or_all(_widened(map(unlabelled, arys), (0, 1, 2), (0, 2), (2,)))
 
 
 def hstack(tup: Iterable[Any], *, dtype: DTypeLike | None = None) -> Tensor:
@@ -94,7 +94,7 @@ def array_split(
 ) -> list[Tensor]:
     """Return the views between these positions, or that many of nearly one length."""
     axis = named_axis(axis, dim, 0)
-    x = owned(sole(ary))
+    x = own_tensor(unlabelled(ary))
     axis = normalize_axis_index(axis, x.ndim)
     if np.ndim(indices_or_sections):
         cuts = list(map(operator.index, indices_or_sections))

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastgrad.autograd.mode import mode
-from fastgrad.backend.axes import Axis, named_axis
-from fastgrad.backend.choice import library
-from fastgrad.backend.gate import sole
-from fastgrad.backend.lapack import lapack
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.device.lapack import lapack
+from fastgrad.backend.layout.axes import Axis, named_axis
 from fastgrad.ops import linalg as ops
 from fastgrad.ops.determinants import Determinant, LogDeterminant
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, owned, plain, wrap
+from fastgrad.tensor.dispatch import apply, own_tensor, plain_tensor, wrap
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.routines.arguments import floating, strided
 from fastgrad.tensor.routines.picking import tril, triu
@@ -44,14 +44,14 @@ class SlogdetResult(NamedTuple):
 
 
 def _operand(value: Any, function: str) -> Tensor:
-    x = floating(plain(value, f"linalg.{function}"))
+    x = floating(plain_tensor(value, f"linalg.{function}"))
     if x.dtype == np.float16:
         raise TypeError(f"linalg.{function} has no float16; convert with astype(numpy.float32).")
     return x
 
 
 def _square(value: Any, function: str) -> Tensor:
-    a = _operand(sole(value), function)
+    a = _operand(unlabelled(value), function)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise np.linalg.LinAlgError(
             f"linalg.{function} needs square matrices in the last two axes, but got {a.shape}."
@@ -70,7 +70,7 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
 
 def solve(a: Any, b: Any) -> Tensor:
     """Return the x with `a @ x == b`, where `b` is one vector, or matrices."""
-    a, b = _square(owned(a), "solve"), _operand(b, "solve")
+    a, b = _square(own_tensor(a), "solve"), _operand(b, "solve")
     if not b.ndim or b.shape[-2:][0] != a.shape[-1]:
         raise ValueError(
             f"For matrices of shape {a.shape}, b must be a vector of length {a.shape[-1]} or "
@@ -91,7 +91,7 @@ def solve_triangular(
     """
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f'trans must be 0 or "N", or else 1 or "T", got {trans!r}.')
-    a, skipped = _square(owned(a), "solve_triangular"), int(unit_diagonal)
+    a, skipped = _square(own_tensor(a), "solve_triangular"), int(unit_diagonal)
     a = tril(a, -skipped) if lower else triu(a, skipped)
     if unit_diagonal:
         a = a + wrap(library().eye(a.shape[-1], dtype=a.dtype))
@@ -148,7 +148,7 @@ def norm(
     Where a norm is zero, so is its gradient.
     """
     axis = named_axis(axis, dim)
-    return _norm(floating(owned(sole(x))), ord, axis, keepdims)
+    return _norm(floating(own_tensor(unlabelled(x))), ord, axis, keepdims)
 
 
 def _norm(x: Tensor, ord: Any, axis: Axis, keepdims: bool) -> Tensor:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastgrad.backend.gate import sole
+from fastgrad.backend.device.gate import unlabelled
 from fastgrad.tensor import reductions
-from fastgrad.tensor.dispatch import owned
+from fastgrad.tensor.dispatch import own_tensor
 from fastgrad.tensor.routines.arguments import along, on_host, part, strided
 from fastgrad.tensor.routines.picking import take
 from fastgrad.tensor.shapes import astype, broadcast_to, concatenate, copy, flip
@@ -43,7 +43,7 @@ def pad(
 
     Constant borders of a masked tensor are valid. Copied entries bring their validity along.
     """
-    x = source = strided(sole(array), "pad")
+    x = source = strided(unlabelled(array), "pad")
     if mode not in _OPTION_OF_MODE:
         raise ValueError(f"mode must be one of {', '.join(_OPTION_OF_MODE)}, got {mode!r}.")
     if end_values is None or (constant_values is None and x.dtype.kind != "f"):
@@ -100,7 +100,7 @@ def _before(x: Tensor, axis: int, width: int, mode: Any, setting: Any) -> Tensor
     """Return the border that goes before `x` along `axis`."""
     exact, first = x.dtype.kind in "iu", part(x, axis, 0, 1)
     if mode in ("constant", "empty"):
-        border = owned(x.dtype.type(0) if setting is None else setting)
+        border = own_tensor(x.dtype.type(0) if setting is None else setting)
     elif mode == "edge":
         border = first
     elif mode == "linear_ramp":

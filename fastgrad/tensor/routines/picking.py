@@ -9,19 +9,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastgrad.autograd.mode import mode as autograd
-from fastgrad.backend import portable
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.axes import named_axis
-from fastgrad.backend.choice import library
-from fastgrad.backend.gate import sole
-from fastgrad.backend.sorting import sorting_order
+from fastgrad.backend.device import portable
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.launch.sorting import sorting_order
+from fastgrad.backend.layout.axes import named_axis
 from fastgrad.ops.rearranging import Permutation
 from fastgrad.tensor import reductions
-from fastgrad.tensor.dispatch import apply, operand, owned, plain, wrap
+from fastgrad.tensor.dispatch import apply, operand, own_tensor, plain_tensor, wrap
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.routines.arguments import along, integers, strided, with_axis
 from fastgrad.tensor.shapes import concatenate, diagonal
-from fastgrad.tensor.writes import deliver
+from fastgrad.tensor.writes import write_out
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -55,13 +55,13 @@ def take(
     An index out of range raises, unless `mode` is "wrap" or "clip".
     """
     axis = named_axis(axis, dim)
-    x, axis = with_axis(owned(sole(a)), axis)
+    x, axis = with_axis(own_tensor(unlabelled(a)), axis)
     places, n = integers(indices, "take"), max(x.shape[axis], 1)
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f'mode must be "raise", "wrap" or "clip", got {mode!r}.')
     if mode != "raise":
         places = library().asarray(places % n if mode == "wrap" else np.clip(places, 0, n - 1))
-    return deliver(x[(slice(None),) * axis + (places,)], out)
+    return write_out(x[(slice(None),) * axis + (places,)], out)
 
 
 def take_along_axis(
@@ -81,9 +81,9 @@ def take_along_axis(
 def delete(arr: Any, obj: Any, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Return a copy without the positions `obj` along `axis`, by default flattened."""
     axis = named_axis(axis, dim)
-    x, axis = with_axis(owned(sole(arr)), axis)
+    x, axis = with_axis(own_tensor(unlabelled(arr)), axis)
     if not isinstance(obj, slice):
-        obj = to_host(plain(obj, "The index of delete")._array).tolist()
+        obj = to_host(plain_tensor(obj, "The index of delete")._array).tolist()
     return take(x, np.delete(np.arange(x.shape[axis]), obj), axis)
 
 
@@ -98,12 +98,12 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
         if condition.dtype != bool:
             raise TypeError(f"Each condition of select must be boolean, not {condition.dtype}.")
         result = where(condition, choice, result)
-    return owned(result)
+    return own_tensor(result)
 
 
 def nonzero(a: Any) -> tuple[Tensor, ...]:
     """Return the coordinates of the entries that are valid and not zero, axis by axis."""
-    x = strided(sole(a), "nonzero")
+    x = strided(unlabelled(a), "nonzero")
     found = x._array if x._valid is None else (x._array != 0) & x._valid
     return tuple(map(wrap, found.nonzero()))
 
@@ -127,7 +127,7 @@ def argsort(
     """Return the positions that `sort` takes its entries from, as a plain tensor."""
     axis = named_axis(axis, dim, -1)
     _check_kind(kind, order)
-    x = strided(sole(a), "argsort")
+    x = strided(unlabelled(a), "argsort")
     x, axis = with_axis(x, axis if x.ndim else None)
     return wrap(sorting_order(x._array, axis, x._valid))
 
@@ -147,7 +147,7 @@ def sort(
     """
     axis = named_axis(axis, dim, -1)
     _check_kind(kind, order)
-    x, axis = with_axis(strided(sole(a), "sort"), axis)
+    x, axis = with_axis(strided(unlabelled(a), "sort"), axis)
     if x._valid is None and not (x.requires_grad and autograd.recording):
         return wrap(portable.sort(x._array, axis))  # Far quicker than finding the order.
     return apply(Permutation(sorting_order(x._array, axis, x._valid), axis), x)
@@ -155,7 +155,7 @@ def sort(
 
 def diag(v: Any, k: int = 0) -> Tensor:
     """Return the matrix with a vector on its `k`-th diagonal, or a view of a matrix's diagonal."""
-    x = strided(sole(v), "diag")
+    x = strided(unlabelled(v), "diag")
     if x.ndim == 2:
         return diagonal(x, k)
     if x.ndim != 1:
@@ -174,13 +174,13 @@ def _on_or_below(x: Tensor, k: int) -> Tensor:
 
 def tril(m: Any, k: int = 0) -> Tensor:
     """Return a copy with valid zeros above the `k`-th diagonal of its last two axes."""
-    x = strided(sole(m), "tril")
+    x = strided(unlabelled(m), "tril")
     return where(_on_or_below(x, k), x, x.dtype.type(0))
 
 
 def triu(m: Any, k: int = 0) -> Tensor:
     """Return a copy with valid zeros below the `k`-th diagonal of its last two axes."""
-    x = strided(sole(m), "triu")
+    x = strided(unlabelled(m), "triu")
     return where(~_on_or_below(x, k - 1), x, x.dtype.type(0))
 
 

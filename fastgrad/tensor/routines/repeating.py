@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fastgrad.backend import Array
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.axes import named_axis
-from fastgrad.backend.gate import sole
-from fastgrad.backend.memory import Shape, window
-from fastgrad.tensor.dispatch import owned, view
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.layout.axes import named_axis
+from fastgrad.backend.layout.memory import window
+from fastgrad.tensor.dispatch import own_tensor, view
 from fastgrad.tensor.routines.arguments import along, integers, on_host, part, strided, with_axis
 from fastgrad.tensor.shapes import (
     as_lengths,
@@ -41,7 +41,7 @@ def _stretched(x: Tensor, counts: dict[int, int], shape: Shape) -> Tensor:
 def repeat(a: Any, repeats: Any, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Repeat each entry along `axis`, by default flattened: all as often, or each by its count."""
     axis = named_axis(axis, dim)
-    x = owned(sole(a))
+    x = own_tensor(unlabelled(a))
     x, axis = with_axis(x if x.ndim else x.reshape(1), axis)
     counts = np.asarray(repeats) if type(repeats) is int else to_host(integers(repeats, "repeat"))
     if (counts < 0).any():
@@ -54,7 +54,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None, *, dim: int | None = N
 
 def tile(A: Any, reps: Any) -> Tensor:
     """Repeat the whole tensor, `reps` times along its last axes."""
-    x, reps = owned(sole(A)), as_lengths(reps)
+    x, reps = own_tensor(unlabelled(A)), as_lengths(reps)
     x = expand_dims(x, tuple(range(len(reps) - x.ndim)))
     reps = (1,) * (x.ndim - len(reps)) + reps
     counts = {2 * axis: count for axis, count in enumerate(reps)}
@@ -79,7 +79,7 @@ def meshgrid(
 def roll(a: Any, shift: Any, axis: Any = None, *, dim: Any = None) -> Tensor:
     """Shift the entries along `axis`, by default flattened. Those that leave come in again."""
     axis = named_axis(axis, dim)
-    x = source = owned(sole(a))
+    x = source = own_tensor(unlabelled(a))
     if axis is None:
         return reshape(roll(x.ravel(), shift, 0), x.shape)
     shifts = on_host(shift, "shift")
@@ -98,7 +98,7 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, dim: Any
     The axes within a window come last.
     """
     axis = named_axis(axis, dim)
-    x, widths = strided(sole(x), "sliding_window_view"), as_lengths(window_shape)
+    x, widths = strided(unlabelled(x), "sliding_window_view"), as_lengths(window_shape)
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim, "axis", True)
     if len(widths) != len(axes):
         raise ValueError(f"window_shape is {widths}, but needs one length for each of axes {axes}.")

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastgrad.backend.axes import Axis
-from fastgrad.backend.choice import library
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.layout.axes import Axis
 from fastgrad.ops.base import Op
 from fastgrad.ops.rearranging import BinSums
 from fastgrad.tensor import elementwise, reductions
-from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, owned, plain, wrap
+from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, own_tensor, plain_tensor, wrap
 from fastgrad.tensor.routines.arguments import integers, strided
 from fastgrad.tensor.shapes import astype, broadcast_to
-from fastgrad.tensor.writes import deliver
+from fastgrad.tensor.writes import write_out
 
 if TYPE_CHECKING:
     from fastgrad.tensor.core import Tensor
@@ -67,7 +67,7 @@ def _method(method: Callable[..., Any], function: Callable[..., Tensor]) -> Call
 
 def _outer(function: Ufunc, a: Any, b: Any, /, *, out: Any = None) -> Tensor:
     """Apply the function to each entry of `a` with each of `b`."""
-    a, b = owned(a), owned(b)
+    a, b = own_tensor(a), own_tensor(b)
     return function(a.reshape(a.shape + (1,) * b.ndim), b, out)
 
 
@@ -101,11 +101,13 @@ def _at(function: Ufunc, a: Any, indices: Any, b: Any, /) -> None:
     """Apply the function in place to `a[indices]` and `b`, once for each time an index occurs."""
     name = f"{getattr(function, '__name__', '')}.at"
     target = strided(a, name)
-    values = plain(np.result_type(target.dtype, b).type(b) if type(b) in SCALAR_TYPES else b, name)
+    values = plain_tensor(
+        np.result_type(target.dtype, b).type(b) if type(b) in SCALAR_TYPES else b, name
+    )
     values = astype(values, np.promote_types(values.dtype, target.dtype), copy=False)
     bins = wrap(library().arange(target.size).reshape(target.shape))[indices]._array
     sums = apply(BinSums(bins, target.size), broadcast_to(values, bins.shape))
-    deliver(function(target, sums.reshape(target.shape)), a)
+    write_out(function(target, sums.reshape(target.shape)), a)
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
@@ -118,7 +120,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
     count = max(int(bins.max()) + 1 if bins.size else 0, operator.index(minlength))
     if weights is None:
         return apply(BinSums(bins, count), broadcast_to(1, bins.shape))
-    weights = plain(weights, "bincount")
+    weights = plain_tensor(weights, "bincount")
     if weights.shape != bins.shape:
         raise ValueError(f"weights must have shape {bins.shape}, but has shape {weights.shape}.")
     return apply(BinSums(bins, count), astype(weights, np.float64, copy=False))

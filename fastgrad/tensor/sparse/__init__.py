@@ -1,1 +1,1 @@
-"""The sparse layouts. A sparse tensor is a shared pattern, and a flat list of values."""
+"""The public sparse classes, and their constructors."""

@@ -9,26 +9,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastgrad.autograd.graph import Node
-from fastgrad.backend import Array, imported
-from fastgrad.backend.arrays import to_host
-from fastgrad.backend.choice import library
-from fastgrad.backend.gather import put
-from fastgrad.backend.groups import Groups
-from fastgrad.backend.masks import both
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.pattern import Pattern, RowPattern
-from fastgrad.backend.sparse_axes import SparseAxes, ZeroFilledAxes
+from fastgrad.backend import Array, Shape, imported
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.gather import put
+from fastgrad.backend.launch.groups import Groups
+from fastgrad.backend.layout.masks import mask_and
+from fastgrad.backend.sparse.axes import SparseAxisGroups, ZeroFilledGroups
+from fastgrad.backend.sparse.pattern import Pattern, RowPattern
 from fastgrad.ops.base import Op, takes_no_sparse
 from fastgrad.ops.elementwise import Elementwise, cast
 from fastgrad.ops.movement import Concatenate, Stack
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import borrowed, dress, evaluate, is_sparse, view_through, wrap
+from fastgrad.tensor.dispatch import as_tensor, evaluate, is_sparse, view_through, with_layout, wrap
+from fastgrad.tensor.layouts.elementwise import elementwise
+from fastgrad.tensor.layouts.lookup import as_operand
+from fastgrad.tensor.layouts.movement import concatenate
 from fastgrad.tensor.masked import MaskedTensor
 from fastgrad.tensor.shapes import expand_dims
 from fastgrad.tensor.sparse.creation import from_scipy
-from fastgrad.tensor.sparse.elementwise import elementwise
-from fastgrad.tensor.sparse.lookup import as_operand
-from fastgrad.tensor.sparse.movement import concatenate
 
 
 class Sparse(Tensor):
@@ -59,14 +58,14 @@ class Sparse(Tensor):
 
     def with_values(self, values: Any) -> Tensor:
         """Return a differentiable copy of `values`, with this tensor's places and mask."""
-        values = borrowed(values)
+        values = as_tensor(values)
         if values.shape != (self.nnz,) or is_sparse(values):
             raise ValueError(
                 f"values must be strided and have shape ({self.nnz},), one for each stored entry, "
                 f"but is {values.layout} of shape {values.shape}."
             )
         copy = evaluate(cast(values.dtype, "C"), values)
-        return dress(copy, both(self._valid, values._valid), self._pattern, self.layout)
+        return with_layout(copy, mask_and(self._valid, values._valid), self._pattern, self.layout)
 
     def indices(self) -> Tensor:
         """Return the stored entries' coordinates, as int64 of shape (ndim, nnz)."""
@@ -138,7 +137,7 @@ class Sparse(Tensor):
         if isinstance(op, Elementwise):
             return elementwise(op, operands)
         if isinstance(op, Stack):
-            if len({part.shape for part in map(borrowed, operands)}) > 1:
+            if len({part.shape for part in map(as_tensor, operands)}) > 1:
                 raise ValueError("All tensors must have the same shape to be stacked.")
             return concatenate([expand_dims(part, op.axis) for part in operands], op.axis)
         if isinstance(op, Concatenate):
@@ -146,7 +145,7 @@ class Sparse(Tensor):
         raise takes_no_sparse(op.name)
 
     def _groups(self, axes: Shape, keepdims: bool) -> Groups:
-        kind = ZeroFilledAxes if self._valid is None else SparseAxes
+        kind = ZeroFilledGroups if self._valid is None else SparseAxisGroups
         return kind(self._pattern, axes, keepdims, self._valid)
 
     def _as_rows(self) -> tuple[Array, Array]:

@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastgrad.backend import Array
-from fastgrad.backend.arrays import checked_dtype, to_library
-from fastgrad.backend.choice import library
-from fastgrad.backend.gather import index_dtype
-from fastgrad.backend.memory import Shape
-from fastgrad.backend.partition import Partition
-from fastgrad.backend.pattern import Pattern, checked_shape, flat_positions
-from fastgrad.backend.segments import Segments
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.arrays import checked_dtype, to_library
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.gather import index_dtype
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.pattern import Pattern, checked_shape, flat_positions
+from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.reductions import Summary
-from fastgrad.tensor.dispatch import bare, evaluate, plain
-from fastgrad.tensor.sparse.lookup import placed
+from fastgrad.tensor.dispatch import bare_array, evaluate, plain_tensor
+from fastgrad.tensor.layouts.lookup import placed
 
 if TYPE_CHECKING:
     from fastgrad.tensor.sparse.classes import SparseTensor
@@ -104,7 +103,7 @@ def _canonical(
 ) -> SparseTensor:
     if not (positions[1:] > positions[:-1]).all():
         places, positions = Partition(int(positions.max()) + 1, positions).occupied
-        merge = Summary("any" if values.dtype == bool else "sum", Segments(places))
+        merge = Summary("any" if values.dtype == bool else "sum", LabelGroups(places))
         values = evaluate(cast(values.dtype, "C"), evaluate(merge, values))
     return _finished(values, Pattern.from_positions(shape, positions), layout, requires_grad)
 
@@ -123,7 +122,7 @@ def _shape(shape: Any, size: Any) -> Shape:
 
 def _values(values: Any, dtype: DTypeLike | None, scalar: bool = False) -> Any:
     """Return a new list of the values."""
-    values = plain(values, "A sparse tensor's constructor")
+    values = plain_tensor(values, "A sparse tensor's constructor")
     values = values.reshape(1) if scalar and not values.ndim else values
     if values.ndim != 1:
         raise ValueError(f"values must have one axis, but has shape {values.shape}.")
@@ -132,7 +131,7 @@ def _values(values: Any, dtype: DTypeLike | None, scalar: bool = False) -> Any:
 
 def _integers(indices: Any, name: str) -> Array:
     try:
-        array = bare(indices, name)
+        array = bare_array(indices, name)
     except (TypeError, ValueError) as error:  # For huge integers, and for ragged lists.
         raise ValueError(f"{name} must be an array of 64-bit integers: {error}") from None
     if array.dtype.kind not in "iu" and array.size:

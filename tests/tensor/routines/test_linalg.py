@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
-from fastgrad.backend.lapack import BLOCK
+from fastgrad.backend.device.lapack import BLOCK
 from tests.support import assert_close, assert_equal, assert_second_derivatives, get
 
 LARGE = 2 * BLOCK + 21

@@ -1,0 +1,1 @@
+"""Where arrays live: the choice of backend, arrays coming in, and what CuPy does differently."""

@@ -1,0 +1,238 @@
+"""The one gate for other libraries' arrays.
+
+What an array means beyond its values (a mask, units, named axes, a gradient) is honoured or
+refused, never stripped. No library is imported here: one that is not loaded has made no array.
+"""
+
+import itertools
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastgrad.backend import Array
+from fastgrad.backend.device.choice import library_of, on_device
+
+Mask: TypeAlias = NDArray[np.bool_] | None
+
+_DLPACK_CUDA = 2
+_PLAIN = frozenset({bool, int, float, np.ndarray, *np.sctypeDict.values()})
+_PROTOCOLS = "__array_ufunc__", "__array_function__", "__array_namespace__"
+
+
+def _is(data: object, module: str, *classes: str) -> bool:
+    loaded = sys.modules.get(module)
+    return loaded is not None and any(
+        isinstance(data, getattr(loaded, name, ())) for name in classes
+    )
+
+
+def is_torch(data: object) -> bool:
+    """Return whether `data` is a PyTorch tensor."""
+    return _is(data, "torch", "Tensor")
+
+
+def is_numpy_ma(data: object) -> bool:
+    """Return whether `data` is a `numpy.ma` array."""
+    return _is(data, "numpy.ma", "MaskedArray")
+
+
+def is_scipy_sparse(data: object) -> bool:
+    """Return whether `data` is a SciPy sparse array or matrix."""
+    return _is(data, "scipy.sparse", "sparray", "spmatrix")
+
+
+def is_matrix(data: object) -> bool:
+    """Return whether `*` means a matrix product for `data`."""
+    return isinstance(data, np.matrix) or _is(data, "scipy.sparse", "spmatrix")
+
+
+def _is_pandas(data: object) -> bool:
+    return _is(data, "pandas", "DataFrame", "Series", "Index") or _is(
+        data, "pandas.api.extensions", "ExtensionArray"
+    )
+
+
+def _has_named_axes(data: object) -> bool:
+    return _is(data, "xarray", "DataArray", "Variable")
+
+
+def unlabelled(data: Any) -> Any:
+    """Return a function's only array. A DataArray's names then have nothing to line up with."""
+    return data.data if _has_named_axes(data) else data
+
+
+def scalar_data(data: Any) -> Any:
+    """Return what a DataArray with no axes holds, which may be a tensor; else `data`."""
+    return data.data if _has_named_axes(data) and not data.ndim else data
+
+
+def require_one_order(*arrays: Any) -> None:
+    """Refuse to pair pandas objects by position, where pandas would pair them otherwise."""
+    labelled = [x for x in arrays if _is(x, "pandas", "DataFrame", "Series")]
+    for a, b in itertools.combinations(labelled, 2):
+        for own, other in zip(a.axes[::-1], b.axes[::-1], strict=False):
+            if len(own) == len(other) and not own.equals(other) and own.isin(other).all():
+                raise ValueError(
+                    "These pandas objects have the same labels in different orders. Line them up "
+                    "with a.align(b), or pass their to_numpy() to pair them by position."
+                )
+
+
+def lined_up(data: Any, mask: Any) -> tuple[Any, Any]:
+    """Return an array and its mask. Two DataArrays are matched by name, and lose their names."""
+    if _is(data, "xarray", "DataArray") and _is(mask, "xarray", "DataArray"):
+        if extra := set(mask.dims) - set(data.dims):
+            raise ValueError(f"The mask has axes that the data lacks: {sorted(map(str, extra))}.")
+        sys.modules["xarray"].align(data, mask, join="exact", copy=False)
+        mask = mask.variable.set_dims(dict(data.sizes)).data
+    require_one_order(data, mask)
+    return unlabelled(data), mask
+
+
+def detached(data: Any) -> Any:
+    """Return state to save or load, whose gradient nobody wants."""
+    return data.detach() if is_torch(data) else data
+
+
+def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
+    """Return the plain values of anything, and its mask, True where valid, if it has one.
+
+    With `nan`, what a pandas table of numbers lacks is NaN instead, unless floats would round the
+    rest. Numbers, lists of them and sparse arrays come back as they are.
+    """
+    if type(data) in _PLAIN or on_device(data) or is_scipy_sparse(data):
+        return data, None
+    if isinstance(data, list | tuple):
+        return _from_list(data, nan)
+    if (inner := scalar_data(data)) is not data:
+        return split_mask(inner)
+    if _is(data, "dask.array", "Array"):
+        return split_mask(data.compute())
+    if _is_pandas(data):
+        return _from_pandas(data, nan)
+    if _is(data, "pyarrow", "Array", "ChunkedArray") or _is(data, "polars", "Series"):
+        return _from_arrow(data)
+    if _is(data, "pyarrow", "Table", "RecordBatch"):
+        return _joined([_from_arrow(column) for column in data.columns], 1)
+    if _is(data, "polars", "DataFrame"):
+        return _joined([_from_arrow(column) for column in data.get_columns()], 1)
+    if is_torch(data) and data.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise TypeError(
+            "This PyTorch tensor requires grad, and fastgrad cannot pass one back to PyTorch. "
+            "If it needs none, pass its detach(), or compute it under torch.no_grad()."
+        )
+    if str(getattr(data, "dtype", "")).endswith("bfloat16"):  # DLPack cannot bring it to NumPy.
+        data = data.float() if is_torch(data) else data.astype(np.float32)
+    if not isinstance(data, np.ndarray) and not hasattr(data, "__dlpack__"):
+        if not type(data).__module__.startswith("fastgrad."):  # Ours say themselves why not.
+            _require_plain(data)
+        data = np.asanyarray(data)  # A netCDF variable gives a masked array.
+    if is_numpy_ma(data):
+        return split_mask(data.data)[0], np.asarray(~np.ma.getmaskarray(data))
+    return view_of(data), None
+
+
+def view_of(data: Any) -> Array | None:
+    """Return an array on the very memory of `data`, or None if it exports none."""
+    if type(data) is np.ndarray or on_device(data):
+        return data
+    if not isinstance(data, np.ndarray) and not hasattr(data, "__dlpack__"):
+        return None
+    _require_plain(data)
+    if isinstance(data, np.ndarray):
+        return np.asarray(data)
+    if is_torch(data):
+        if data.is_neg():  # DLPack would drop the sign.
+            raise TypeError("This PyTorch tensor is negated lazily; pass its resolve_neg().")
+        data = data.detach()
+    if data.__dlpack_device__()[0] != _DLPACK_CUDA:
+        return np.from_dlpack(data)
+    import cupy
+
+    return cupy.from_dlpack(data)
+
+
+def _require_plain(data: Any) -> None:
+    """Refuse what has arithmetic of its own, and so may mean more than its values."""
+    kind = type(data)
+    if _has_named_axes(data):
+        raise TypeError(
+            f"A {kind.__name__} lines up by name, but a tensor by position. Put its axes in the "
+            "other array's order, with broadcast_like and transpose, and pass its values."
+        )
+    if is_torch(data):
+        own = sys.modules["torch"].Tensor.__torch_dispatch__ is not kind.__torch_dispatch__
+        own = own or any(getattr(data, "names", ()))
+    else:
+        usual = {name: getattr(np.ndarray, name) for name in _PROTOCOLS}
+        own = any(getattr(kind, name, ours) is not ours for name, ours in usual.items())
+    if own and not _is(data, "jax", "Array"):
+        raise TypeError(
+            f"A {kind.__module__.partition('.')[0]} {kind.__name__} has arithmetic of its own, and "
+            "its plain values may lose a mask or units. Convert it to a NumPy array in the unit "
+            "that you mean, or to a numpy.ma array if it hides entries."
+        )
+
+
+def _from_list(items: Any, nan: bool) -> tuple[Any, Mask]:
+    if set(map(type, items)) <= _PLAIN:
+        return items, None
+    parts = [split_mask(item, nan=nan) for item in items]
+    if all(valid is None for _, valid in parts):
+        if device := next((library_of(x) for x, _ in parts if on_device(x)), None):
+            return np.stack([device.asarray(values) for values, _ in parts]), None
+        return [values for values, _ in parts], None
+    return _joined(parts, 0)
+
+
+def _joined(parts: list[tuple[Any, Mask]], axis: int) -> tuple[NDArray[Any], Mask]:
+    values = np.stack([values for values, _ in parts], axis)
+    if all(valid is None for _, valid in parts):
+        return values, None
+    masks = [np.ones(np.shape(x), bool) if valid is None else valid for x, valid in parts]
+    return values, np.stack(masks, axis)
+
+
+def _from_arrow(column: Any) -> tuple[NDArray[Any], Mask]:
+    """Take a column of PyArrow's or polars's, in its own dtype."""
+    if inner := getattr(getattr(column, "dtype", None), "shape", ()):  # polars's Array.
+        values, known = _from_arrow(column.reshape((-1,)))
+        return values.reshape(-1, *inner), None if known is None else known.reshape(-1, *inner)
+    valid = ~np.asarray(column.is_null())
+    if valid.all():
+        return np.asarray(column), None
+    present = np.asarray(column.filter(valid))
+    untyped = present.dtype == object and not present.size
+    values = np.zeros(len(valid), float if untyped else present.dtype)
+    values[valid] = present
+    return values, valid
+
+
+def _from_pandas(table: Any, nan: bool) -> tuple[NDArray[Any], Mask]:
+    names = table.columns if table.ndim == 2 else [getattr(table, "name", 0)]
+    declared = list(table.dtypes) if table.ndim == 2 else [table.dtype]
+    for name, dtype in zip(names, declared, strict=True):
+        if dtype.kind not in "biuf":
+            raise TypeError(
+                f"Column {name!r} holds {dtype}, which is not numeric; keep the others with "
+                f'select_dtypes(["number", "bool"], "timedelta"). {advice_for(dtype.kind)}'.strip()
+            )
+    plain = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in declared]
+    common = np.result_type(*plain) if plain else np.dtype(float)
+    if plain == declared or (valid := ~np.asarray(table.isna())).all():
+        return np.asarray(table.to_numpy(common)), None
+    if common.kind == "f":
+        return np.asarray(table.to_numpy(common, na_value=np.nan)), None if nan else valid
+    values = np.asarray(table.to_numpy(common, na_value=common.type(0)))
+    if nan and common.kind != "b" and -(2**53) <= int(values.min()) <= int(values.max()) <= 2**53:
+        return np.where(valid, values, np.nan), None
+    return values, valid
+
+
+def advice_for(kind: str) -> str:
+    """Return how to get real numbers from a kind of dtype, where a cast would give wrong ones."""
+    if kind in "mM":
+        return 'For times, (t - start) / numpy.timedelta64(1, "s") gives seconds, and NaN for NaT.'
+    return "For complex numbers, pass the real and the imaginary part apart." if kind == "c" else ""

@@ -1,0 +1,38 @@
+"""SciPy's special functions, for arrays on either side, with NumPy's result dtypes."""
+
+import numpy as np
+
+from fastgrad.backend import Array, imported
+from fastgrad.backend.device.choice import library_of, on_device
+
+
+def special(name: str, x: Array, order: int | None = None) -> Array:
+    """Apply the function of that name in `scipy.special`, with its `order` if it has one."""
+    module = imported("cupyx.scipy.special" if on_device(x) else "scipy.special")
+    xp = library_of(x)
+    x = xp.asarray(x)
+    dtype = np.promote_types(x.dtype, np.float16)
+    wide = x.astype(np.promote_types(dtype, np.float32), copy=False)
+    first = () if order is None else (xp.full((), order, np.int32),)
+    result = getattr(module, name)(*first, wide)
+    return result.astype(dtype, copy=False)
+
+
+@np.errstate(over="ignore", under="ignore")
+def logistic(x: Array) -> Array:
+    """Return SciPy's `expit`. Its formula in NumPy's vector loops is several times quicker."""
+    if on_device(x) or getattr(x, "dtype", None) not in (np.float32, np.float64) or not x.ndim:
+        return special("expit", x)
+    out = np.negative(x)
+    np.exp(out, out)
+    out += 1
+    return np.reciprocal(out, out)
+
+
+def log_odds(x: Array) -> Array:
+    """Return SciPy's `logit`. CuPy's rounds the odds, and near 1 that loses every digit."""
+    result = special("logit", x)
+    if not on_device(x):
+        return result
+    lead = 2 * x.astype(result.dtype) - 1
+    return np.where(np.abs(lead) < 0.5, 2 * np.arctanh(lead), result)

@@ -1,0 +1,1 @@
+"""Calls of the dense kernels on arrays of any axes, strides and dtype."""

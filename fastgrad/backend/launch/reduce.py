@@ -1,0 +1,137 @@
+"""Reductions over any axes, with any strides, and their gradients."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastgrad.backend import Array, Hidden, Shape, Statistic
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.layout import slicing
+from fastgrad.backend.layout.axes import broadcast_axes
+from fastgrad.backend.layout.slicing import empty_entries, kernels_by_size, plan_for
+
+
+class Reduced(NamedTuple):
+    """A statistic of each slice, and the number of valid entries behind it if that was wanted."""
+
+    values: Array
+    counts: Array
+
+
+@functools.cache
+def result_dtype(statistic: Statistic, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype that NumPy gives this statistic. Squares need the range of float64."""
+    if statistic in ("argmax", "argmin"):
+        return np.dtype(np.int64)
+    if statistic in ("all", "any"):
+        return np.dtype(bool)
+    if statistic in ("max", "min") or (dtype.kind == "f" and statistic != "sum_squares"):
+        return dtype
+    if statistic in ("sum", "prod"):
+        return np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
+    return np.dtype(np.float64)
+
+
+def written_as(dtype: np.dtype[Any], fill: Any) -> np.generic:
+    """Return `fill` as kernels write results of `dtype`: integers as int64, and float16 wide."""
+    if dtype.kind == "f":
+        return np.float32(fill) if dtype.itemsize == 4 else np.float64(fill)
+    return np.uint64(fill).view(np.int64) if dtype.kind == "u" else np.int64(fill)
+
+
+def narrowed(out: Array, dtype: np.dtype[Any]) -> Array:
+    """Return what a kernel wrote, rounded once to `dtype`."""
+    if out.dtype == dtype:
+        return out
+    with np.errstate(over="ignore"):
+        return out.view(dtype) if dtype == np.uint64 else out.astype(dtype)
+
+
+def reduce(
+    statistic: Statistic,
+    values: Array,
+    mask: Array | Hidden,
+    axes: tuple[int, ...],
+    *,
+    keepdims: bool = False,
+    fill: Any = 0,
+    ddof: float = 0,
+    count: bool = False,
+) -> Reduced:
+    """Reduce `values` over `axes`, skipping what `mask` hides, without copying either.
+
+    A mask has the shape of `values`. Slices with no more than `ddof` valid entries get `fill`.
+    """
+    xp = library_of(values)
+    dtype = result_dtype(statistic, values.dtype)
+    positions = statistic in ("argmax", "argmin")
+    plan = plan_for(axes, values, mask, keepdims=keepdims, c_order=positions)
+    fill = written_as(dtype, fill)
+    if values.size:
+        out = xp.empty(plan.size, fill.dtype)
+        counts = xp.empty(plan.size, np.int64) if count else None
+        kernels_by_size(values).reduce(
+            statistic, plan.slices(values, mask), out, counts, fill, ddof
+        )
+    else:
+        out = xp.full(plan.size, fill, fill.dtype)
+        counts = xp.zeros(plan.size, np.int64)
+    return Reduced(plan.restore(narrowed(out, dtype)), plan.restore(counts) if count else None)
+
+
+def reduce_gradient(
+    statistic: Statistic,
+    values: Array,
+    mask: Array | Hidden,
+    axes: tuple[int, ...],
+    grad: Array,
+    ddof: float = 0,
+) -> Array:
+    """Return the gradient of `values`, given that of their statistic, in new memory."""
+    out = empty_entries(values.dtype, values, mask)
+    if values.size:
+        plan = plan_for(axes, values, mask, out)
+        flat = library_of(values).ascontiguousarray(plan.flatten(grad), np.float64)
+        kernels_by_size(values).reduce_gradient(
+            statistic, plan.slices(values, mask), flat, plan.arrange(out), ddof
+        )
+    return out
+
+
+IDENTITIES: dict[Statistic, float] = {
+    "sum": 0,
+    "sum_squares": 0,
+    "norm": 0,
+    "prod": 1,
+    "logsumexp": -math.inf,
+    "all": True,
+    "any": False,
+}
+"""The statistics that are defined for no entries at all."""
+
+
+def reduce_all(
+    statistic: Statistic,
+    values: Array,
+    axes: tuple[int, ...],
+    keepdims: bool = False,
+    ddof: float = 0,
+) -> Array:
+    """Reduce with nothing hidden. Unlike NumPy's, this sum is accurate along every axis."""
+    dtype = result_dtype(statistic, values.dtype)
+    if statistic in ("sum", "mean") and 0 < values.size <= slicing.SMALL:  # Common in any graph.
+        total = values.sum(axes, np.float64 if dtype.kind == "f" else None, keepdims=keepdims)
+        total = total if statistic == "sum" else total / (values.size // total.size)
+        return total.astype(dtype, copy=False)
+    fill = IDENTITIES.get(statistic, math.nan if dtype.kind == "f" else 0)
+    return reduce(
+        statistic, values, Hidden.NOTHING, axes, keepdims=keepdims, fill=fill, ddof=ddof
+    ).values
+
+
+def sum_to(grad: Array, shape: Shape) -> Array:
+    """Undo a broadcast from `shape` by summing."""
+    axes = broadcast_axes(shape, grad.shape)
+    return (reduce_all("sum", grad, axes) if axes else grad).reshape(shape)

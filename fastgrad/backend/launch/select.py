@@ -1,0 +1,50 @@
+"""Copies that NumPy makes slowly: `where`, with a branch for each entry, and transpositions."""
+
+from typing import Any
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.backend.device.choice import kernels_for, library_of, on_device
+from fastgrad.backend.layout import slicing
+from fastgrad.backend.layout.memory import memory_order
+
+_UNCACHED = 1 << 16  # Entries from which the order of their memory matters.
+
+
+def select(mask: Array, values: Array, fill: Any = 0) -> Array:
+    """Return `values` where `mask` holds and else `fill`, in new memory. The two broadcast."""
+    xp, fill = library_of(mask), values.dtype.type(fill)
+    if mask.shape != values.shape:
+        shape = np.broadcast_shapes(mask.shape, values.shape)
+        mask, values = np.broadcast_to(mask, shape), np.broadcast_to(values, shape)
+    if values.size <= slicing.SMALL:
+        return xp.where(mask, values, fill)
+    return _select(mask, values, fill, slicing.empty_entries(values.dtype, values, mask))
+
+
+def ordered_like(model: Array, values: Array) -> Array:
+    """Return `values`, or a copy that runs through memory as `model` does if that pays.
+
+    NumPy takes ten times as long to combine a large matrix with a transposed one.
+    """
+    if values.size < _UNCACHED or values.shape != model.shape or on_device(values):
+        return values
+    if _innermost(model) == _innermost(values) or 0 in values.strides or 0 in model.strides:
+        return values
+    everywhere = np.broadcast_to(True, values.shape)
+    out = slicing.empty_entries(values.dtype, model)
+    return _select(everywhere, values, values.dtype.type(0), out)
+
+
+def _innermost(array: Array) -> tuple[int, ...]:
+    spread = [axis for axis, n in enumerate(array.shape) if n > 1]
+    return tuple(memory_order(array.strides, spread)[-1:])
+
+
+def _select(mask: Array, values: Array, fill: np.generic, out: Array) -> Array:
+    plan, bits = slicing.plan_for(_innermost(out), out, values, mask), np.dtype(f"u{out.itemsize}")
+    kernels_for(out).select(
+        plan.slices(values.view(bits), mask), plan.arrange(out.view(bits)), fill.view(bits)
+    )
+    return out

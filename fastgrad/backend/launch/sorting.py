@@ -1,0 +1,22 @@
+"""Stable sorting, with hidden entries last."""
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.backend.device.choice import on_device
+from fastgrad.backend.device.portable import stable_argsort
+from fastgrad.backend.launch.select import select
+
+
+def sorting_order(values: Array, axis: int, valid: Array | None = None) -> Array:
+    """Return the positions along `axis` in rising order of value. Ties keep their order."""
+    if valid is not None:
+        order = stable_argsort(select(valid, values), axis)
+        hidden = ~np.take_along_axis(valid, order, axis)
+        return np.take_along_axis(order, np.argsort(hidden, axis, kind="stable"), axis)
+    if not on_device(values) and values.itemsize > 2:
+        # NumPy's vectorised sorts are several times quicker, and without ties they are stable too.
+        rising = np.sort(values, axis).swapaxes(axis, 0)
+        if (rising[1:] > rising[:-1]).all():
+            return np.argsort(values, axis)
+    return stable_argsort(values, axis)

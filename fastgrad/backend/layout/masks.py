@@ -1,0 +1,66 @@
+"""Logic on masks that leaves their broadcast axes broadcast. None stands for all True."""
+
+import functools
+
+import numpy as np
+
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library, library_of, on_device
+from fastgrad.backend.layout.axes import broadcast_axes
+from fastgrad.backend.layout.memory import compact
+
+
+@functools.cache
+def _true() -> Array:
+    return library().ones(1, bool)
+
+
+def is_all_true(mask: Array) -> bool:
+    """Return whether `mask` is all True by construction, which takes no look at it."""
+    return mask is None or mask.base is _true()
+
+
+def broadcast_mask(mask: Array, shape: Shape) -> Array:
+    """Return `mask` as an array of `shape`; itself, if it is one."""
+    mask = _true().reshape(()) if mask is None else library_of(mask).asarray(mask)
+    return mask if mask.shape == shape else np.broadcast_to(mask, shape)
+
+
+def mask_and(a: Array, b: Array) -> Array:
+    """Return where two masks of one shape both hold."""
+    if a is None or b is None or a is b:
+        return b if a is None else a
+    if is_all_true(a) or is_all_true(b):
+        return b if is_all_true(a) else a
+    return broadcast_mask(compact(a) & compact(b), a.shape)
+
+
+def mask_or(a: Array, b: Array) -> Array:
+    """Return where at least one of two masks of one shape holds."""
+    if a is None or b is None:
+        return None
+    return a if a is b else broadcast_mask(compact(a) | compact(b), a.shape)
+
+
+def negated(mask: Array) -> Array:
+    """Return where `mask` does not hold."""
+    return broadcast_mask(~compact(mask), mask.shape)
+
+
+def any_along(mask: Array, axes: tuple[int, ...]) -> Array:
+    """Return whether `mask` holds anywhere along `axes`, which keep length 1."""
+    shape = tuple(1 if axis in axes else n for axis, n in enumerate(mask.shape))
+    return broadcast_mask(compact(mask).any(axes, keepdims=True), shape)
+
+
+def any_to(mask: Array, shape: Shape) -> Array:
+    """Return, for each entry of `shape`, whether it meets a True when the two are broadcast."""
+    if mask.shape == shape:
+        return mask
+    mask = broadcast_mask(mask, np.broadcast_shapes(mask.shape, shape))
+    return any_along(mask, broadcast_axes(shape, mask.shape)).reshape(shape)
+
+
+def is_surely_full(mask: Array) -> bool:
+    """Return whether `mask` is all True, as far as can be told without waiting for a device."""
+    return is_all_true(mask) or (not on_device(mask) and bool(compact(mask).all()))

@@ -1,0 +1,147 @@
+"""Where an array's elements lie, and arrays made to lie in a given way."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fastgrad.backend import Array, Shape, address
+from fastgrad.backend.device.choice import library_of, on_device
+
+Strides: TypeAlias = tuple[int, ...]
+
+
+class _Window:
+    """Describes some of an array's memory to NumPy, and keeps that array alive."""
+
+    def __init__(self, owner: Array, offset: int, shape: Shape, strides: Strides) -> None:
+        self.owner = owner
+        whole = owner.__array_interface__
+        data = (whole["data"][0] + offset, whole["data"][1])
+        self.__array_interface__ = {**whole, "data": data, "shape": shape, "strides": strides}
+
+
+def window(array: Array, offset: int, shape: Shape, strides: Strides) -> Array:
+    """Return the view that starts `offset` bytes from `array`'s first element."""
+    if not isinstance(array, np.ndarray):
+        return library_of(array).ndarray(shape, array.dtype, array.data + offset, strides)
+    if array.flags.owndata and array.flags.c_contiguous:  # Several times quicker.
+        return np.ndarray(shape, array.dtype, array, offset, strides)
+    return np.asarray(_Window(array, offset, shape, strides))
+
+
+def reach(shape: Shape, strides: Strides) -> tuple[int, int]:
+    """Return the lowest and highest byte offsets at which an element starts."""
+    ends = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+
+
+def span_of(array: Array) -> tuple[int, int]:
+    """Return the address of the lowest byte of an array, and that after its highest."""
+    start = address(array)
+    if array.flags.c_contiguous:
+        return start, start + array.nbytes
+    low, high = reach(array.shape, array.strides)
+    return start + low, start + high + array.itemsize
+
+
+def dense_strides(shape: Shape, itemsize: int) -> Strides:
+    """Return the strides of a C-contiguous array."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def zeros_strided(library: Any, shape: Shape, strides: Strides, dtype: np.dtype[Any]) -> Array:
+    """Return zeros with exactly these strides, signs and gaps included."""
+    zeros = library.zeros(shape, dtype)
+    if zeros.strides == strides or zeros.size == 0:
+        return zeros
+    low, high = reach(shape, strides)
+    return window(library.zeros((high - low) // dtype.itemsize + 1, dtype), -low, shape, strides)
+
+
+def overlaps_itself(array: Array) -> bool:
+    """Return whether two positions of `array` share memory, as in a broadcast."""
+    if array.flags.c_contiguous or array.size == 0:
+        return False
+    axes = sorted((abs(s), n) for n, s in zip(array.shape, array.strides, strict=True) if n > 1)
+    span = array.itemsize
+    for stride, n in axes:
+        if stride < span:
+            break
+        span += (n - 1) * stride
+    else:
+        return False
+    if axes[0][0] == 0:
+        return True
+    # Axes that interleave may still miss each other.
+    offsets = np.sort(sum(np.ix_(*(np.arange(n) * stride for stride, n in axes))), axis=None)
+    return bool((np.diff(offsets) < array.itemsize).any())
+
+
+class _Addresses:
+    """Shows NumPy where a device array lies. Nothing may read through this."""
+
+    def __init__(self, array: Array) -> None:
+        data = address(array), True
+        layout = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str}
+        self.__array_interface__ = {**layout, "data": data, "version": 3}
+
+
+def _placed(array: Array) -> Array:
+    # CuPy's own tests miss the overlap of arrays that came through DLPack, or differ in dtype.
+    return np.asarray(_Addresses(array)) if on_device(array) else array
+
+
+def may_overlap(a: Array, b: Array) -> bool:
+    """Return whether the stretches of memory of two arrays meet."""
+    if library_of(a) is not library_of(b) or not (a.size and b.size):
+        return False
+    return bool(np.may_share_memory(_placed(a), _placed(b)))
+
+
+def overlaps(a: Array, b: Array) -> bool:
+    """Return whether two arrays have a byte in common."""
+    return may_overlap(a, b) and bool(np.shares_memory(_placed(a), _placed(b)))
+
+
+def is_same_view(a: Array, b: Array) -> bool:
+    """Return whether two arrays show the very same memory in the same way."""
+    return bool(len({(address(x), x.shape, x.strides, x.dtype) for x in (a, b)}) == 1)
+
+
+def compact(array: Array) -> Array:
+    """Return `array` with its broadcast axes cut to length 1."""
+    if 0 not in array.strides:
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
+
+
+def compact_copy(array: Array) -> Array:
+    """Copy `array` in its memory order, leaving broadcast axes broadcast."""
+    once = compact(array).copy("K")
+    return once if once.shape == array.shape else np.broadcast_to(once, array.shape)
+
+
+def memory_order(strides: Strides, axes: Sequence[int]) -> list[int]:
+    """Return `axes` from the outermost in memory to the innermost."""
+    return sorted(axes, key=lambda axis: -abs(strides[axis]))
+
+
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """Return the transposition that sorts `order`."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def is_dense(shape: Shape, strides: Strides) -> bool:
+    """Return whether these axes, in some order, run forwards through memory with no gaps."""
+    axes = sorted((stride, n) for n, stride in zip(shape, strides, strict=True) if n > 1)
+    return all(stride > 0 for stride, _ in axes) and all(
+        outer == stride * n for (stride, n), (outer, _) in itertools.pairwise(axes)
+    )
+
+
+def zeros_like_strided(array: Array) -> Array:
+    """Return zeros laid out exactly like `array`."""
+    return zeros_strided(library_of(array), array.shape, array.strides, array.dtype)

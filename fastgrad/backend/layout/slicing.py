@@ -1,0 +1,111 @@
+"""How any axes and strides become the kernels' slices, without a copy."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastgrad.backend import Array, Hidden, Shape
+from fastgrad.backend.device import pool
+from fastgrad.backend.device.choice import kernels_for, library_of, on_device, reference_kernels
+from fastgrad.backend.layout.memory import Strides, inverse_order, memory_order
+from fastgrad.kernels import interface
+
+SMALL = 1024
+"""Up to this many entries, NumPy is done long before a kernel could be compiled."""
+
+
+def kernels_by_size(values: Array) -> interface.Kernels:
+    """Return the kernels for `values`, which for a small host array are the reference."""
+    small = values.size <= SMALL and not on_device(values)
+    return reference_kernels() if small else kernels_for(values)
+
+
+class Plan(NamedTuple):
+    """The way from arrays of one shape to slices, and back from one result for each slice."""
+
+    order: list[int]  # Kept axes, then reduced ones.
+    merged: Shape
+    kept: int
+    size: int  # Of the result.
+    stored: Shape  # The result's shape in memory order.
+    unsort: list[int]
+    result: Shape
+    is_arranged: bool  # Whether the arrays are slices as they are.
+
+    def arrange(self, array: Array) -> Array:
+        return array if self.is_arranged else array.transpose(self.order).reshape(self.merged)
+
+    def slices(self, values: Array, mask: Array | Hidden) -> interface.Slices:
+        arranged = mask if isinstance(mask, Hidden) else self.arrange(mask)
+        return interface.Slices(self.arrange(values), arranged, self.kept)
+
+    def restore(self, flat: Array) -> Array:
+        if len(self.result) == 1:
+            return flat
+        return flat.reshape(self.stored).transpose(self.unsort).reshape(self.result)
+
+    def flatten(self, result: Array) -> Array:
+        """Undo `restore`."""
+        unstored = [self.stored[axis] for axis in self.unsort]
+        return result.reshape(unstored).transpose(inverse_order(self.unsort)).reshape(-1)
+
+
+def plan_for(
+    axes: tuple[int, ...],
+    first: Array,
+    *arrays: Array | Hidden,
+    keepdims: bool = False,
+    c_order: bool = False,
+) -> Plan:
+    """Plan to reduce `axes` of same-shaped arrays, following the memory of the first.
+
+    With `c_order`, a slice's entries keep the order of `axes` instead.
+    """
+    strides = tuple([array.strides for array in arrays if not isinstance(array, Hidden)])
+    return _plan(first.shape, (first.strides, *strides), axes, keepdims, c_order)
+
+
+def empty_entries(dtype: np.dtype[Any], *arrays: Array | Hidden) -> Array:
+    """Return an array with no gaps, in the memory order of the first that is not a broadcast."""
+    present = [array for array in arrays if not isinstance(array, Hidden)]
+    shape = present[0].shape
+    strides = next((a.strides for a in present if 0 not in a.strides), (0,) * len(shape))
+    order = memory_order(strides, range(len(shape)))
+    stored = pool.empty(library_of(present[0]), tuple(shape[axis] for axis in order), dtype)
+    return stored if order == sorted(order) else stored.transpose(inverse_order(order))
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    shape: Shape, strides: tuple[Strides, ...], axes: tuple[int, ...], keepdims: bool, c_order: bool
+) -> Plan:
+    kept = memory_order(strides[0], [axis for axis in range(len(shape)) if axis not in axes])
+    reduced = list(axes) if c_order else memory_order(strides[0], axes)
+    outer, inner = _merge(kept, shape, strides), _merge(reduced, shape, strides)
+    stored = tuple(shape[axis] for axis in kept)
+    result = tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
+    return Plan(
+        kept + reduced,
+        outer + inner,
+        len(outer),
+        math.prod(stored),
+        stored,
+        inverse_order(kept),
+        result,
+        outer + inner == shape and kept + reduced == list(range(len(shape))),
+    )
+
+
+def _merge(axes: list[int], shape: Shape, all_strides: tuple[Strides, ...]) -> Shape:
+    """Return the lengths of `axes`, with neighbours joined where no array has a gap between."""
+    lengths: list[int] = []
+    last = -1
+    for axis in (axis for axis in axes if shape[axis] != 1):
+        if lengths and all(s[last] == s[axis] * shape[axis] for s in all_strides):
+            lengths[-1] *= shape[axis]
+        else:
+            lengths.append(shape[axis])
+        last = axis
+    return tuple(lengths) or (1,)

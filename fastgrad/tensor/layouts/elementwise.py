@@ -1,0 +1,122 @@
+"""Elementwise operations on sparse tensors: choose a pattern, and look the operands up on it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastgrad.autograd.mode import mode
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.layout.memory import compact
+from fastgrad.backend.sparse.pattern import Pattern
+from fastgrad.ops import ufuncs as ops
+from fastgrad.ops.elementwise import Elementwise, where
+from fastgrad.tensor.dispatch import (
+    SCALAR_TYPES,
+    apply,
+    is_masked,
+    is_sparse,
+    masks_differ,
+    own_tensor,
+    require_equal_masks,
+    run,
+)
+from fastgrad.tensor.layouts.lookup import at, pattern_of, placed, to_dense
+from fastgrad.tensor.layouts.movement import broadcast_to
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+_PRODUCTS = (ops.multiply, ops.logical_and, ops.bitwise_and)
+
+# Where these keep a sparse operand's zeros, they give the other operand no gradient there.
+_SCALINGS = (*_PRODUCTS, ops.divide, ops.power)
+
+
+def elementwise(op: Elementwise, operands: list[Any]) -> Tensor:
+    """Apply `op` to operands of which at least one is sparse."""
+    operands = [x if type(x) in SCALAR_TYPES else own_tensor(x) for x in operands]
+    tensors = [x for x in operands if type(x) not in SCALAR_TYPES]
+    shape = np.broadcast_shapes(*(x.shape for x in tensors))
+    masked = list(filter(is_masked, tensors))
+    if op.needs_equal_masks:
+        for a, b in itertools.combinations(masked, 2):
+            if a.shape == b.shape:
+                _require_equal_masks(a, b)
+    if masked:
+        hosts = _hosts(op, operands, shape)
+    else:
+        hosts = _plain_hosts(op, tensors, shape) if _stays_sparse(op, operands, shape) else []
+    if not hosts:
+        return apply(op, *(to_dense(x) if is_sparse(x) else x for x in operands))
+    patterns = (pattern_of(broadcast_to(host, shape)) for host in hosts)
+    pattern = functools.reduce(Pattern.union, patterns)
+    listed = (x if type(x) in SCALAR_TYPES else at(x, pattern) for x in operands)
+    return placed(run(op, *listed), pattern, hosts[0].layout)
+
+
+def _hosts(op: Elementwise, operands: list[Any], shape: Shape) -> list[Tensor]:
+    """Return operands outside whose places a masked result is hidden; none if it must be dense."""
+    bounding = [is_masked(x) and is_sparse(x) for x in operands]
+    if op is where and not bounding[0]:
+        return operands[1:] if all(bounding[1:]) else []
+    candidates = operands[:1] if op is where else list(itertools.compress(operands, bounding))
+    return sorted(candidates, key=lambda x: x.shape != shape)[:1]
+
+
+def _plain_hosts(op: Elementwise, tensors: list[Tensor], shape: Shape) -> list[Tensor]:
+    """Return the sparse operands, less a smaller one whose product with zero is zero."""
+    hosts = sorted(filter(is_sparse, tensors), key=lambda x: x.shape != shape)
+    stretches = len(hosts) == 2 and hosts[0].shape == shape != hosts[1].shape
+    if stretches and op in _PRODUCTS and np.isfinite(hosts[1]._array).all():
+        return hosts[:1]
+    return hosts
+
+
+def _stays_sparse(op: Elementwise, operands: list[Any], shape: Shape) -> bool:
+    """Return whether a plain result is sparse. Only beside a dense operand may it be dense."""
+    dense = [x for x in operands if type(x) not in SCALAR_TYPES and not is_sparse(x)]
+    may_be_dense = any(x.shape == shape for x in dense)
+    tracked = mode.recording and any(x.requires_grad for x in dense)
+    if op not in _SCALINGS and may_be_dense:
+        return False
+
+    def refuse() -> None:
+        raise TypeError(
+            f"{op.name} would give the entries that this sparse tensor leaves out a value other "
+            "than 0, or a gradient. Use to_dense(), or masked_tensor(sparse) to hide them."
+        )
+
+    with np.errstate(all="ignore"):
+        background = op.forward(*map(_background, operands))
+    keeps_zeros = (background == 0).all()
+    if may_be_dense:
+        return bool(keeps_zeros)
+    if tracked and op not in _SCALINGS and background.dtype.kind == "f":
+        refuse()
+    checks.require(keeps_zeros, refuse)
+    return True
+
+
+def _background(x: Any) -> Array:
+    """Return what an operand holds where no sparse one stores anything."""
+    if type(x) in SCALAR_TYPES:
+        return x
+    return library().zeros(1, x.dtype) if is_sparse(x) else compact(x._array)
+
+
+def _require_equal_masks(a: Any, b: Any) -> None:
+    a, b = (a, b) if is_sparse(a) else (b, a)
+    if a._pattern is b._pattern:
+        require_equal_masks(a._valid, b._valid)
+        return
+    own, listed = a._valid, at(b.get_mask(), a._pattern)._array
+    once = compact(b._valid)
+    theirs = np.count_nonzero(once) * (b._valid.size // max(once.size, 1))
+    alike = (own == listed).all() & (np.count_nonzero(own) == theirs)
+    checks.require(alike, masks_differ)

@@ -1,0 +1,160 @@
+"""Rearranging sparse tensors. The results are copies.
+
+Those that would be views of a strided tensor are read-only, so that no write is lost unnoticed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.arrays import to_library
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.sparse.partition import Partition
+from fastgrad.backend.sparse.pattern import Pattern, checked_shape, in_order
+from fastgrad.ops.base import takes_no_sparse
+from fastgrad.ops.elementwise import cast
+from fastgrad.ops.movement import Concatenate
+from fastgrad.tensor.dispatch import broadcasts, is_masked, is_sparse, own_tensor, run
+from fastgrad.tensor.layouts.lookup import pattern_of, picked, placed, to_dense
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.core import Tensor
+
+
+def _standing_for_view(values: Tensor, pattern: Pattern, source: Tensor) -> Tensor:
+    values._read_only = True
+    return placed(values, pattern, source.layout)
+
+
+def _moved(x: Tensor, shape: Shape, positions: Array, entries: Array | None = None) -> Tensor:
+    """Return the tensor that has `x`'s entries, or those listed, at new flat positions."""
+    pattern, order = in_order(checked_shape(shape), positions)
+    values = picked(x, order if entries is None else entries[order], unique=entries is None)
+    return _standing_for_view(values, pattern, x)
+
+
+def reshape(x: Tensor, shape: Shape, order: str = "C") -> Tensor:
+    if order == "F":
+        return reshape(x.T, shape[::-1]).T
+    shape = checked_shape(_placeholder(x.shape).reshape(shape).shape)
+    pattern = Pattern.from_positions(shape, pattern_of(x).positions)
+    return _standing_for_view(run(cast(x.dtype, "C"), x), pattern, x)
+
+
+def _placeholder(shape: Shape, strides: Shape | None = None) -> Array:
+    """Return an array to take views of, and never to read."""
+    return as_strided(np.zeros(1, bool), shape, strides or (0,) * len(shape))
+
+
+def rearrange(x: Tensor, function: Callable[[Array], Array]) -> Tensor:
+    """Apply a NumPy view that reorders, reverses, adds or removes axes."""
+    # Each axis gets its number for a stride, so the view's strides say what became of it.
+    seen = function(_placeholder(x.shape, tuple(range(2, x.ndim + 2))))
+    moved = [(abs(s) - 2, s < 0) for s, n in zip(seen.strides, seen.shape, strict=True) if n > 1]
+    pattern, axes = pattern_of(x), tuple(axis for axis, _ in moved)
+    if not pattern.nnz or moved == [(axis, False) for axis in sorted(axes)]:
+        return reshape(x, seen.shape)
+    if len(axes) == seen.ndim == x.ndim and not any(backwards for _, backwards in moved):
+        pattern, order = pattern.transposed(axes)
+        return _standing_for_view(picked(x, order, unique=True), pattern, x)
+    positions = library().zeros(pattern.nnz, np.int64)
+    for axis, backwards in moved:
+        along, n = pattern.coordinates(axis), x.shape[axis]
+        positions = positions * n + (n - 1 - along if backwards else along)
+    return _moved(x, seen.shape, positions)
+
+
+def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
+    if x.shape == shape:
+        return x
+    if not broadcasts(x.shape, checked_shape(shape)):
+        raise ValueError(f"The shape {x.shape} cannot be broadcast to {shape}.")
+    xp, pattern, lead = library(), pattern_of(x), len(shape) - x.ndim
+    positions = xp.zeros((pattern.nnz, 1), np.int64)
+    for axis, n in enumerate(shape, -lead):
+        stored = axis >= 0 and x.shape[axis] == n
+        along = pattern.coordinates(axis)[:, None, None] if stored else xp.arange(n)
+        positions = positions[:, :, None] * n + along
+        positions = positions.reshape(pattern.nnz, math.prod(positions.shape[1:]))
+    entries = np.broadcast_to(xp.arange(pattern.nnz)[:, None], positions.shape)
+    return _moved(x, shape, positions.reshape(-1), entries.reshape(-1))
+
+
+def concatenate(parts: Sequence[Any], axis: int) -> Tensor:
+    """Join tensors of which one at least is sparse. Unless all are alike, the result is dense."""
+    parts = list(map(own_tensor, parts))
+    if not all(map(is_sparse, parts)) or len(set(map(is_masked, parts))) > 1:
+        return run(Concatenate(axis), *map(to_dense, parts))
+    before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
+    if any(x.shape != (*before, *x.shape[axis : axis + 1], *after) for x in parts):
+        shapes = ", ".join(str(x.shape) for x in parts)
+        raise ValueError(f"The shapes {shapes} must match, except along axis {axis}.")
+    starts = [0, *itertools.accumulate(x.shape[axis] for x in parts)]
+    shape, inner = checked_shape((*before, starts[-1], *after)), math.prod(after)
+    moved = []
+    for x, start in zip(parts, starts, strict=False):
+        own, block = pattern_of(x).positions.astype(np.int64), max(x.shape[axis] * inner, 1)
+        moved.append((own // block * starts[-1] + start) * inner + own % block)
+    pattern, order = in_order(shape, np.concatenate(moved))
+    return placed(picked(run(Concatenate(0), *parts), order, unique=True), pattern, parts[0].layout)
+
+
+def rows(x: Tensor, key: tuple[Any, ...]) -> Tensor:
+    """Index along the first axis. In `key`, integers are Python's unless there is an array."""
+    whole = [part is ... or (isinstance(part, slice) and part == slice(None)) for part in key]
+    if all(whole) and len(key) <= max(x.ndim, 1):
+        return reshape(x, x.shape)
+    if not x.ndim or key[0] is None or whole[0] or not all(whole[1:]) or len(key) > x.ndim:
+        raise takes_no_sparse("Indexing other than by rows")
+    if isinstance(key[0], slice):
+        return _sliced(x, range(len(x))[key[0]])
+    index = to_library(np.asarray(key[0]) if isinstance(key[0], int) else key[0], library())
+    if index.dtype == bool:
+        if index.shape != x.shape[:1]:
+            raise takes_no_sparse(f"A boolean index of shape {index.shape}")
+        index = np.flatnonzero(index)
+    if index.dtype.kind not in "iu":
+        raise IndexError(f"An index array must hold integers or booleans, not {index.dtype}.")
+    checks.in_range(index, -len(x), len(x), f"axis 0 with size {len(x)}")
+    wanted = index.reshape(-1).astype(np.int64) % max(len(x), 1)
+    places, entries = entries_of(pattern_of(x).coordinates(0), wanted)
+    result = _with_rows(x, index.shape, places, entries)
+    result._read_only = isinstance(key[0], int)
+    return result
+
+
+def entries_of(labels: Array, wanted: Array) -> tuple[Array, Array]:
+    """Pair each of `wanted` with each equal one of the rising `labels`; return both positions."""
+    xp, wanted = library(), wanted.astype(labels.dtype)
+    starts, ends = (np.searchsorted(labels, wanted, side) for side in ("left", "right"))
+    offsets = xp.zeros(len(wanted) + 1, np.int64)
+    offsets[1:] = (ends - starts).cumsum()
+    places = Partition.from_offsets(offsets, int(offsets[-1])).labels
+    return places, xp.arange(len(places)) + (starts - offsets[:-1])[places]
+
+
+def _sliced(x: Tensor, chosen: range) -> Tensor:
+    xp, labels = library(), pattern_of(x).coordinates(0)
+    if not chosen:
+        return _with_rows(x, (0,), labels[:0], labels[:0])
+    ends = xp.asarray((min(chosen[0], chosen[-1]), max(chosen[0], chosen[-1])), labels.dtype)
+    first, last = xp.searchsorted(labels, ends)[0], xp.searchsorted(labels, ends, "right")[1]
+    entries = xp.arange(int(first), int(last))
+    steps = labels[entries].astype(np.int64) - chosen.start
+    hit = steps % chosen.step == 0
+    return _with_rows(x, (len(chosen),), steps[hit] // chosen.step, entries[hit])
+
+
+def _with_rows(x: Tensor, shape: Shape, rows: Array, entries: Array) -> Tensor:
+    """Return the tensor in which these entries of `x` lie in these rows, which have `shape`."""
+    inner = max(math.prod(x.shape[1:]), 1)
+    within = pattern_of(x).positions[entries].astype(np.int64) % inner
+    return _moved(x, shape + x.shape[1:], rows.astype(np.int64) * inner + within, entries)

@@ -1,0 +1,105 @@
+"""Operations that users define."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fastgrad.autograd.mode import no_grad
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.arrays import read_only, to_backend, to_host
+from fastgrad.backend.device.choice import on_device
+from fastgrad.ops.base import OUT, Op
+from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.dispatch import apply, bare_array, operand
+
+__all__ = ["custom_vjp"]
+
+
+def custom_vjp(
+    forward: Callable[..., Any], backward: Callable[..., Any], *, on_device: bool = False
+) -> Callable[..., Tensor]:
+    """Return a differentiable function made of two functions on plain arrays.
+
+    `forward(*inputs)` returns one array. `backward(grad, out, *inputs)` returns each input's
+    gradient, in a tuple if there are several; None is for an input that has none. Keyword
+    arguments reach both as they are, and get no gradient.
+
+    They get read-only NumPy arrays on every backend; with `on_device`, the backend's own arrays.
+    The result can be differentiated only once, and takes no masked or sparse tensors.
+    """
+    if not (callable(forward) and callable(backward)):
+        raise TypeError("custom_vjp needs two functions: forward and backward.")
+
+    @functools.wraps(forward, updated=())
+    def function(*inputs: Any, **options: Any) -> Tensor:
+        if any(isinstance(value, Tensor) for value in options.values()):
+            raise TypeError("A keyword argument gets no gradient; pass tensors by position.")
+        return apply(_Custom(forward, backward, options, on_device), *map(operand, inputs))
+
+    return function
+
+
+class _Custom(Op):
+    opaque = looks_up = True
+
+    def __init__(
+        self,
+        forward: Callable[..., Any],
+        backward: Callable[..., Any],
+        options: dict[str, Any],
+        stays: bool,
+    ) -> None:
+        self.name = getattr(forward, "__name__", "custom_vjp")
+        self._forward, self._backward, self._options, self._stays = (
+            forward,
+            backward,
+            options,
+            stays,
+        )
+        self._latest: tuple[Any, ...] = None, {}
+
+    def _call(self, function: Callable[..., Any], arrays: tuple[Array, ...]) -> Any:
+        handed = (x if self._stays and on_device(x) else read_only(to_host(x)) for x in arrays)
+        return function(*handed, **self._options)
+
+    def forward(self, *inputs: Array) -> Array:
+        self._count, out = len(inputs), self._call(self._forward, inputs)
+        if out is None or isinstance(out, tuple):
+            raise TypeError(f"{self.name} must return one array, not {type(out).__name__}.")
+        if isinstance(out, Tensor) and out.requires_grad:
+            raise TypeError(f"{self.name} uses a tracked tensor of its own; pass that as an input.")
+        return _private(out, self.name)
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return OUT, *range(self._count)
+
+    @no_grad()
+    def gradient(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
+        asked_for, parts = self._latest
+        if asked_for is not grad or index not in parts:  # One call serves all the inputs.
+            result = self._call(self._backward, (grad, *saved))
+            parts = dict(enumerate(result if isinstance(result, tuple) else (result,)))
+            if len(parts) != self._count:
+                raise ValueError(
+                    f"The backward of {self.name} must return a tuple with a gradient or None for "
+                    f"each of its {self._count} inputs, but returned {len(parts)}."
+                )
+        part = parts.pop(index)
+        self._latest = (grad, parts) if parts else (None, {})
+        if part is None:
+            raise RuntimeError(
+                f"The backward of {self.name} gave no gradient for input {index}, which is "
+                "tracked. Return one, or pass that input's detach()."
+            )
+        part = _private(part, self.name)
+        if part.shape != shape:
+            raise ValueError(
+                f"The backward of {self.name} gave input {index} a gradient of shape {part.shape}, "
+                f"but the input has shape {shape}."
+            )
+        return part
+
+
+def _private(array: Any, name: str) -> Array:
+    """Copy what a user's function returned, which may be an input, or a buffer that it reuses."""
+    return to_backend(bare_array(array, name)).copy("K")
