@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # Without bytecode, each process that a test or a benchmark starts would parse fastgrad anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-examples test-reference test-cuda check-gpu lint bench
+.PHONY: demo test test-examples test-reference test-cuda check-gpu lint generated bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
@@ -31,11 +31,18 @@ test-cuda: $(VENV)/has-test $(VENV)/has-cuda-toolchain
 check-gpu:
 	$(PYTHON) -m tests.cuda.check_gpu $(PARTS)
 
+# mypy and import-linter read the package as it is installed, with `kernels` inside it.
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	rm -rf build/lint/fastgrad && mkdir -p build/lint
+	cp -pr fastgrad pyproject.toml build/lint && cp -pr kernels build/lint/fastgrad
+	cd build/lint && $(abspath $(BIN))/mypy && $(abspath $(BIN))/lint-imports
+
+# The files that list every operation.
+generated: $(VENV)/has-test
+	$(BIN)/python -m tests.tensor.stub
+	$(BIN)/python -m tests.ops.supported
 
 # ONLY="reduce wngrad" picks some. Pinning OpenBLAS to an old core would slow the peers.
 bench: $(VENV)/has-bench $(if $(shell command -v nvidia-smi),$(VENV)/has-cuda-toolchain)

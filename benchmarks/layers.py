@@ -84,7 +84,7 @@ class _NextLayer(Op):
     def forward(self, x: np.ndarray) -> np.ndarray:
         return np.zeros((), x.dtype)
 
-    def gradient(self, index: int, grad: np.ndarray, shape: tuple) -> np.ndarray:
+    def vjp(self, index: int, grad: np.ndarray, shape: tuple) -> np.ndarray:
         return self.seed.view()  # The walk never writes to a view.
 
 

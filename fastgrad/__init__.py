@@ -25,7 +25,6 @@ from fastgrad.tensor.core import Tensor as Tensor
 from fastgrad.tensor.creation import *
 from fastgrad.tensor.creation import tensor as tensor
 from fastgrad.tensor.elementwise import *
-from fastgrad.tensor.in_place import *
 from fastgrad.tensor.labelled import *
 from fastgrad.tensor.masked import *
 from fastgrad.tensor.products import *
@@ -41,6 +40,7 @@ from fastgrad.tensor.shapes import *
 from fastgrad.tensor.skipping_nan import *
 from fastgrad.tensor.sparse.classes import SparseTensor as SparseTensor
 from fastgrad.tensor.sparse.creation import *
+from fastgrad.tensor.spellings import *
 from fastgrad.tensor.ufuncs import *
 from fastgrad.transforms.check import *
 from fastgrad.transforms.custom import *

@@ -12,18 +12,17 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from fastgrad.backend import Array, Hidden, Statistic
+from fastgrad.backend import Array, Hidden
 from fastgrad.backend.device import checks
-from fastgrad.backend.device.arrays import to_library
+from fastgrad.backend.device.arrays import plain_input, to_library
 from fastgrad.backend.device.choice import library_of, on_device
-from fastgrad.backend.device.gate import lined_up, split_mask
-from fastgrad.backend.launch.groups import AxisGroups
+from fastgrad.backend.device.gate import lined_up
+from fastgrad.backend.groups.dense import AxisGroups
+from fastgrad.backend.groups.rescaling import reduce_in_range
 from fastgrad.backend.launch.reduce import result_dtype
-from fastgrad.backend.launch.rescaling import reduce_in_range
-from fastgrad.backend.layout.axes import Axis, degrees_of_freedom, reduced_axes
+from fastgrad.backend.layout.axes import Axis, broadcasts, degrees_of_freedom, reduced_axes
 from fastgrad.ops.reductions import Quantile, Ranking, quantile_dtype, quantile_levels
 from fastgrad.ops.scans import Cumulative
-from fastgrad.tensor.dispatch import bare_array, broadcasts, holds_tensor
 
 __all__ = [
     "all",
@@ -66,7 +65,7 @@ class _Reduction(Protocol):
     ) -> Array: ...
 
 
-def _reduction(name: Statistic, default_fill: float, meaning: str) -> _Reduction:
+def _reduction(name: str, default_fill: float, meaning: str) -> _Reduction:
     def function(
         data: Any,
         axis: Axis = None,
@@ -217,7 +216,7 @@ def cumprod(
 
 
 def _statistic(
-    name: Statistic,
+    name: str,
     data: Any,
     axis: Axis,
     where: Any,
@@ -283,8 +282,7 @@ def _values_and_mask(data: Any, where: Any) -> tuple[Array, Array | Hidden]:
 
 
 def _plain(data: Any) -> tuple[Array, Array | None]:
-    values, valid = (data, None) if holds_tensor(data) else split_mask(data, nan=False)
-    return bare_array(values, "A function of fastgrad.masked"), valid
+    return plain_input(data, "A function of fastgrad.masked")
 
 
 def _check_fill(fill: Any, dtype: np.dtype[Any]) -> bool:

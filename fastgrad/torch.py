@@ -11,8 +11,11 @@ except ModuleNotFoundError as error:
     ) from error
 
 from fastgrad.backend import atomic
-from fastgrad.optim import operands, recipes
-from fastgrad.optim.stepper import Stepper, loaded_state, policy_of
+from fastgrad.optim import operands, optimizers
+from fastgrad.optim.base import options_in
+from fastgrad.optim.config import Config, policy_of
+from fastgrad.optim.plan import Plan
+from fastgrad.optim.state import loaded_state
 
 __all__ = ["WNGrad"]
 
@@ -40,18 +43,8 @@ class WNGrad(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "b0": b0,
-            "variant": variant,
-            "epsilon": epsilon,
-            "momentum": momentum,
-            "weight_decay": weight_decay,
-            "per_row": per_row,
-            "max_grad_norm": max_grad_norm,
-            "skip_nonfinite": skip_nonfinite,
-        }
-        super().__init__(params, defaults)
+        defaults = options_in(locals())
+        super().__init__(defaults.pop("params"), defaults)
         self._forget()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -59,7 +52,7 @@ class WNGrad(torch.optim.Optimizer):
         self._forget()
 
     def _forget(self) -> None:
-        self._stepper = Stepper()
+        self._plan = Plan()
         self._state_memory: list[Any] = []
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -67,7 +60,7 @@ class WNGrad(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             options = {**self.defaults, **param_group}
             policy_of([*self.param_groups, options])
-            _recipe(options)
+            _config(options)
         super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -81,20 +74,20 @@ class WNGrad(torch.optim.Optimizer):
     def _step(self) -> None:
         groups, memory, started = [], [], {}
         for group in self.param_groups:
-            recipe, members = _recipe(group), []
+            config, members = _config(group), []
             for param in group["params"]:
                 if param.grad is not None:
                     state = self.state.get(param, {})
-                    for name in recipe.kept_names(param):
+                    for name in config.kept_names(param):
                         if name not in state:
-                            fresh = recipe.fresh(name, operands.target(param, "param"))
+                            fresh = config.fresh(name, operands.target(param, "param"))
                             state = started[param] = {**state, name: operands.like(param, fresh)}
                         memory.append(operands.fingerprint(state[name]))
-                    members.append((param, state, param.grad))
-            groups.append((recipe, members))
+                    members.append((param, state, *operands.gradient(param.grad, param)))
+            groups.append((config, members))
         if memory != self._state_memory:  # Anyone may replace or move a PyTorch optimizer's state.
-            self._stepper, self._state_memory = Stepper(), memory
-        self._stepper.step(groups, policy_of(self.param_groups))
+            self._plan, self._state_memory = Plan(), memory
+        self._plan.step(groups, policy_of(self.param_groups))
         self.state.update(started)  # Only now, so that a refused step leaves none behind.
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -124,17 +117,19 @@ class WNGrad(torch.optim.Optimizer):
         policy_of(saved)
         states = {}
         for group, own in zip(saved, self.param_groups, strict=True):
-            recipe = _recipe(group)
+            config = _config(group)
             for key, param in zip(group["params"], own["params"], strict=True):
                 if state := state_dict["state"].get(key):
-                    loaded = loaded_state(recipe, operands.target(param, "param"), state)
+                    loaded = loaded_state(config, operands.target(param, "param"), state)
                     states[param] = {n: operands.like(param, v) for n, v in loaded.items()}
         return states
 
 
-def _recipe(group: dict[str, Any]) -> recipes.Recipe:
+def _config(group: dict[str, Any]) -> Config:
     lr = group["lr"]
-    return recipes.wngrad(**{**group, "lr": lr.item() if isinstance(lr, torch.Tensor) else lr})
+    return optimizers.WNGrad._config(
+        **{**group, "lr": lr.item() if isinstance(lr, torch.Tensor) else lr}
+    )
 
 
 def _sizes(groups: Iterable[dict[str, Any]]) -> list[int | None]:

@@ -4,21 +4,15 @@ An entry is dropped when no kept output reads it. Its gradient is then exactly 0
 rule might give `0 * NaN`. `grad == 0` cannot tell that: `sqrt(x)**2` at 0 must show its NaN.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from fastgrad.autograd.node import Node
 from fastgrad.backend import Array
 from fastgrad.backend.layout.masks import any_to, broadcast_mask, is_surely_full, mask_or
 from fastgrad.ops.base import Op, Patch
 
-if TYPE_CHECKING:
-    from fastgrad.autograd.graph import Node
 
-
-class GradMasks(dict["Node", tuple[Array, bool]]):
+class GradMasks(dict[Node, tuple[Array, bool]]):
     """A mask for each node, and whether it may be written to. A node with none is kept whole.
 
     A leaf passes nothing on. It has the union of the masks that were put straight on it instead,

@@ -11,14 +11,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastgrad.autograd.tiling import Geometry
 from fastgrad.backend import Array, Shape, address
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.launch.reduce import sum_to
 from fastgrad.backend.launch.select import ordered_like, select
 from fastgrad.backend.layout.masks import any_to, broadcast_mask, mask_and
 from fastgrad.backend.layout.memory import window
-from fastgrad.backend.owners import NO_SAMPLE, SampleIds, fold, tidy, varying
 from fastgrad.ops.base import Op, Patch
 
 
@@ -29,14 +27,15 @@ class Region(Op):
     """
 
     name = "a view"
-    linear = True
 
-    def __init__(self, view: Array, base: Array, mask: Array | None = None) -> None:
+    def __init__(
+        self, view: Array, base: Array, mask: Array | None = None, covers: bool = False
+    ) -> None:
         self.offset = address(view) - address(base) if view.size and view is not base else 0
         self.shape: Shape = view.shape
         self.strides: Shape = view.strides
         self.base_strides: Shape = base.strides
-        self.itemsize, self.mask = base.itemsize, mask
+        self.itemsize, self.mask, self.cover = base.itemsize, mask, mask if covers else None
         self.whole = not self.offset and (view.shape, view.strides) == (base.shape, base.strides)
         self.overlapping = () if view.flags.c_contiguous else _overlapping(self.shape, self.strides)
         self.drops = mask is not None or view.size != base.size or not self.is_one_to_one
@@ -70,18 +69,18 @@ class Region(Op):
     def forward(self, base: Array) -> Array:
         return self._window(base, self.shape)
 
-    def gradient(self, index: int, grad: Array, shape: Shape) -> Array | Patch:
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Array | Patch:
         return grad if self.whole else Patch(self, grad)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | Patch | None:
-        return self.gradient(index, mask_and(kept, self.mask), shape)
+        return self.vjp(index, mask_and(kept, self.mask), shape)
 
-    def kept_gradient(
+    def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array | Patch, Array | Patch | None]:
         if self.mask is not None and kept is not self.mask:
             grad = select(self.mask, grad)
-        return self.gradient(index, grad, shape), self.reads(index, kept, shape)
+        return self.vjp(index, grad, shape), self.reads(index, kept, shape)
 
     def add(self, array: Array, values: Array) -> None:
         shape = self.shape
@@ -103,26 +102,6 @@ class Region(Op):
             self.add(mask, broadcast_mask(kept, self.shape))
         elif 0 not in self.shape:
             self._window(mask, self.distinct_shape).fill(True)
-
-    def geometry(self, base_shape: Shape) -> Geometry:
-        base_strides, strides = (
-            tuple(s // self.itemsize for s in steps) for steps in (self.base_strides, self.strides)
-        )
-        offset = self.offset // self.itemsize
-        return Geometry(base_shape, base_strides, offset, self.distinct_shape, strides)
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        if self.whole:
-            return owners
-        folded = fold(owners, (axis for axis, stride in enumerate(self.strides) if not stride))
-        if folded is None:
-            return None
-        # A batch takes over the whole of each tile that it touches; a lone sample must not.
-        changing = varying(folded)
-        tiles = self.geometry(shape).tiled(changing, (), whole_tiles=not changing)
-        base, view = tiles.laid_out(NO_SAMPLE)
-        view[...] = folded
-        return tidy(base) if (view == folded).all() else None  # A view may overlap itself.
 
 
 @functools.lru_cache(1024)
@@ -156,9 +135,6 @@ class Indexer(Protocol):
     def write(self, array: Array, values: Array) -> None:
         """Assign values of that shape."""
 
-    def forward_owners(self, owners: SampleIds, shape: Shape) -> SampleIds:
-        """Return the owners of those values, given the owners of an array of `shape`."""
-
 
 class MaskedIndexer:
     """Those of some `entries`, or of a whole array, at which `mask` holds. It has their shape."""
@@ -179,20 +155,17 @@ class MaskedIndexer:
     def write(self, array: Array, values: Array) -> None:
         assign(array, self.entries, np.where(self.mask, values, self._read(array)))
 
-    def forward_owners(self, owners: SampleIds, shape: Shape) -> SampleIds:
-        return owners if self.entries is None else self.entries.forward_owners(owners, shape)
-
 
 class Overwrite(Op):
     """Replaces a region of a base (input 0), or some entries of that region, with input 1."""
 
     name = "an in-place write"
-    consumes_grad = drops = linear = True
+    consumes_grad = drops = True
 
     def __init__(self, view: Array, base: Array, entries: Indexer | None) -> None:
         self.region, self.entries, self.shape = Region(view, base), entries, base.shape
 
-    def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
         """Must be asked for the source's gradient first, since the base's erases it."""
         place = self.region.forward(grad)
         if index == 1:
@@ -201,23 +174,7 @@ class Overwrite(Op):
         return grad
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array:
-        return self.gradient(index, kept, shape)
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        region, entries = self.region, self.entries
-        geometry = region.geometry(self.shape)
-        if index == 1:
-            _, view = geometry.tiled((), varying(owners), whole_tiles=False).laid_out(owners)
-            return (
-                tidy(view) if entries is None else entries.forward_owners(tidy(view), region.shape)
-            )
-        tiles = geometry.tiled((), varying(owners), whole_tiles=True)
-        within_samples = tiles != geometry.tiled((), varying(owners), whole_tiles=False)
-        if entries is not None or 0 in region.shape or (within_samples and owners.size > 1):
-            return owners  # A sample may go on owning entries that get no gradient.
-        base, view = tiles.laid_out(owners)
-        view[...] = NO_SAMPLE
-        return tidy(base)
+        return self.vjp(index, kept, shape)
 
 
 def assign(place: Array, entries: Indexer | None, values: Array) -> None:

@@ -12,9 +12,10 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from fastgrad.autograd import sharing
-from fastgrad.autograd.graph import Edge, Node, ViewNode, walk
+from fastgrad.autograd.graph import RowPatch, walk
 from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.mode import mode, require_outside_private_step
+from fastgrad.autograd.node import Edge, Node, ViewNode
 from fastgrad.autograd.regions import Indexer, Overwrite, Region, assign
 from fastgrad.autograd.storage import Saved, Storage
 from fastgrad.backend import Array
@@ -23,7 +24,7 @@ from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import mask_and
 from fastgrad.backend.layout.memory import compact_copy, may_overlap, overlaps_itself
 from fastgrad.backend.sparse.pattern import Pattern
-from fastgrad.ops.base import Op, RowPatch
+from fastgrad.ops.base import Op
 
 V = TypeVar("V", bound="Variable")
 
@@ -112,8 +113,7 @@ class Variable:
             views.append(source)
         for view in reversed(views):
             if view._node is None or view._node.live_edges()[0][1] is not node:
-                region = Region(view._array, view._source._array, view._through)
-                region.cover = view._through if view._covers else None
+                region = Region(view._array, view._source._array, view._through, view._covers)
                 view._node = ViewNode(view, view._array, region, node, view._own_grad)
             node = view._node
         return node

@@ -1,11 +1,12 @@
 """Chooses the backend, and brings any axes, strides and dtypes to the kernels' canonical form."""
 
 from fastgrad.kernels import drafts, interface, locks, threads
+from fastgrad.kernels.formulas import reducers
 
+STATISTICS = reducers.STATISTICS
 Array = interface.Array
 Shape = tuple[int, ...]
 Hidden = interface.Hidden
-Statistic = interface.Statistic
 address = interface.address
 atomic, lock = locks.atomic, locks.lock
 cached_property, imported = locks.cached_property, locks.imported

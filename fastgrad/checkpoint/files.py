@@ -13,7 +13,7 @@ from fastgrad.backend import drafted
 from fastgrad.backend.device.arrays import to_backend
 from fastgrad.checkpoint import container, tree
 from fastgrad.checkpoint.container import Arrays, Unreadable
-from fastgrad.tensor.dispatch import wrap
+from fastgrad.tensor.core import wrap
 
 FORMAT_VERSION = 1
 

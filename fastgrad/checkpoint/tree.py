@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from fastgrad.backend.device.arrays import as_array, to_backend, to_host
 from fastgrad.backend.device.gate import detached, split_mask
 from fastgrad.checkpoint.container import METADATA, Arrays, Unreadable, storable
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import wrap
+from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.masked import MaskedTensor, masked_tensor
 from fastgrad.tensor.sparse.creation import sparse_coo_tensor, sparse_csr_tensor
 

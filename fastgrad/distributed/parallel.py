@@ -13,8 +13,8 @@ from fastgrad.distributed.ranks import ranks_of
 from fastgrad.distributed.replicas import Replica, outline
 from fastgrad.optim import operands
 from fastgrad.optim.base import Optimizer, own_gradient
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import is_sparse, with_layout, wrap
+from fastgrad.tensor.core import Tensor, with_layout, wrap
+from fastgrad.tensor.dispatch import is_sparse
 
 
 class _Gradient(NamedTuple):

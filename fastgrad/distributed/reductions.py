@@ -11,9 +11,9 @@ from fastgrad.backend.layout.axes import Axis, named_axis, reduced_axes
 from fastgrad.backend.layout.masks import broadcast_mask
 from fastgrad.distributed.ranks import ranks_of
 from fastgrad.tensor import reductions
-from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.creation import tensor
-from fastgrad.tensor.dispatch import as_tensor, is_masked, wrap, zero_filled
+from fastgrad.tensor.dispatch import as_tensor, is_masked, zero_filled
 from fastgrad.tensor.masked import as_masked_tensor, masked_tensor
 
 _OPS = ("sum", "mean", "var", "std", "min", "max", "count")

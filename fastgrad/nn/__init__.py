@@ -1,6 +1,5 @@
 """Layers and losses, with PyTorch's names, weight layouts and initialisation."""
 
-from fastgrad.nn import formulas as _formulas  # noqa: F401 - It registers them.
 from fastgrad.nn import functional as functional
 from fastgrad.nn.layers.activations import *
 from fastgrad.nn.layers.containers import *

@@ -1,39 +1,47 @@
-"""Activations and dropout. Their formulas avoid `numpy.where`, which branches on every entry."""
+"""Activations and dropout. Those not fused avoid `numpy.where`, which branches on every entry."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.special import decay
 from fastgrad.backend.launch import layers
-from fastgrad.ops.elementwise import Elementwise
+from fastgrad.ops.elementwise import Elementwise, fused_op
 from fastgrad.ops.ufuncs import erfc, sigmoid
 
-
-class Gelu(Elementwise):
-    """`x` times the normal distribution function of it, or times the tanh form of that."""
-
-    fresh = True
-
-    def __init__(self, form: layers.Activation) -> None:
-        super().__init__(
-            lambda x: layers.activate(form, x),
-            lambda g, x: layers.activate(form, x, g),
-            name="gelu",
-        )
-        self.form = form
-
-    def formula(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
-        x = np.clip(saved[0], -40, 40)
-        if self.form == "gelu":
-            density = np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
-            return grad * (erfc(x / -math.sqrt(2)) / 2 + x * density)
-        scale, cubic = math.sqrt(8 / math.pi), 0.044715 * x * x
-        below = sigmoid(scale * x * (1 + cubic))
-        return grad * below * (1 + x * (1 - below) * scale * (1 + 3 * cubic))
+_FLAT = 40.0  # GELU is x times a distribution function, which is flat to the last bit from here.
+_decay = Elementwise(decay, lambda g, out: g * out)
 
 
-GELUS = {"none": Gelu("gelu"), "tanh": Gelu("gelu_tanh")}
+def _normal(x: Array) -> tuple[Array, Array]:
+    """Return the normal distribution function, and its density."""
+    z = x * -math.sqrt(0.5)
+    return erfc(z) * 0.5, _decay(-(z * z)) * (1 / math.sqrt(2 * math.pi))
+
+
+def _logistic(x: Array) -> tuple[Array, Array]:
+    """The same for the tanh form, as `(1 + tanh(u / 2)) / 2` is the logistic function of u."""
+    scale, cubic = math.sqrt(8 / math.pi), 0.044715 * x * x
+    u = scale * x * (1 + cubic)
+    odds = _decay(np.where(u < 0, u, -u))  # Unlike `abs`, this has the right derivatives at 0.
+    more = 1 / (1 + odds)
+    return np.where(u < 0, odds * more, more), odds * more * more * scale * (1 + 3 * cubic)
+
+
+def _gelu(distribution: Callable[[Array], tuple[Array, Array]]) -> Elementwise:
+    def forward(x: Array) -> Array:
+        return np.maximum(x, -_FLAT) * distribution(np.clip(x, -_FLAT, _FLAT))[0]
+
+    def vjp(g: Array, x: Array) -> Array:
+        below, density = distribution(near := np.clip(x, -_FLAT, _FLAT))
+        return g * (below + near * density)
+
+    return fused_op(forward, vjp, name="gelu")
+
+
+GELUS = {"none": _gelu(_normal), "tanh": _gelu(_logistic)}
 
 
 def leaky_relu(slope: float) -> Elementwise:
@@ -72,18 +80,14 @@ def softplus(beta: float, threshold: float) -> Elementwise:
 class Dropout(Elementwise):
     """Saves nothing: `key` gives the same draws again for the gradient."""
 
-    fresh = True
-
     def __init__(self, key: int, p: float) -> None:
-        super().__init__(lambda x: layers.dropout(x, key, p), name="dropout")
+        super().__init__(lambda x: layers.dropout(x, key, p), name="dropout", fresh=True)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return ()
 
-    def gradient(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
         return self(grad)
-
-    formula = gradient
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         return None if kept is None else self.forward(kept.astype(np.float32)) > 0

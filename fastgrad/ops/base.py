@@ -1,11 +1,14 @@
 """What an operation tells the engine."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library
 from fastgrad.backend.launch.select import select
-from fastgrad.backend.owners import SampleIds
 
 OUT = -1
 """Stands for the result among the values that an operation saves; inputs go by position."""
@@ -28,77 +31,21 @@ class Patch(NamedTuple):
     values: Array
 
 
-class RowPatch(NamedTuple):
-    """A gradient that is zero but for some rows, which may repeat."""
+class MaskRule:
+    """The optional part of an operation that concerns masks. Without it, masked inputs are refused.
 
-    rows: Array
-    values: Array
-
-
-class Factors(NamedTuple):
-    """A gradient as a sum of outer products, one for each cell of a grid that samples own.
-
-    That sum has shape (stack, m, n), and holds the gradient in C order.
+    Forward, a mask says which entries are valid. Backward, `kept` says which outputs count.
+    An entry that no kept output reads must get a gradient of exactly 0, even beside a NaN.
     """
-
-    left: Array  # Of shape (*grid, stack, m); or integers of shape `grid`, for one-hot rows.
-    right: Array  # Of shape (*grid, stack, n).
-    owners: SampleIds  # Of the grid.
-
-
-class Op:
-    """One call of an operation, less its array inputs."""
 
     name: str
-
-    forward: Callable[..., Array]
-    """`forward(*inputs)` returns new memory. An input may be a Python or NumPy scalar."""
-
-    gradient: Callable[..., Array | Patch]
-    """`gradient(index, grad, shape, *saved)` is the gradient of input `index`, of that `shape`.
-
-    It may be left in the shape that the input was broadcast to, and in any float dtype; the engine
-    sums and casts. It is written in NumPy calls, which serve CuPy as well.
-    """
-
-    rules: Sequence[Callable[..., Array]] = ()
-    """`rules[index](grad, *saved)`, if `gradient` only calls that. The walk then saves a call."""
-
-    linear = False
-    """Whether the result is linear in each input, given the saved ones.
-
-    That alone gives it derivatives of every order.
-    """
-
-    formula: Callable[..., Array] | None = None
-    """`gradient` again, in NumPy calls that also take tensors, for an operation that is not linear.
-
-    Without it, the operation can be differentiated only once. Most say `formula = gradient`.
-    """
-
-    consumes_grad = False
-    """Whether `gradient` writes into `grad`, which then has the strides of the result."""
-
-    fresh = False
-    """Whether `gradient` always returns new memory, even where that looks like a view."""
+    vjp: Callable[..., Array | Patch]
 
     drops = False
-    """Whether it leaves entries unread even when all of its outputs are kept."""
-
-    needs_equal_masks = False
-    """Whether masked inputs of one shape must have the same mask."""
+    """Whether it leaves entries unread even when all of its outputs are kept, as indexing does."""
 
     cover: Array | None = None
     """The mask that it puts on the whole of its input, if that is all that it does."""
-
-    looks_up = False
-    """Whether data picks what it reads, so that an entry may have one owner by mere chance."""
-
-    opaque = False
-    """Whether nothing is known of which entries meet, so that only gradients can show owners."""
-
-    mixes = False
-    """Whether no owners for input 0 means mixing samples, as an output reads its own entry too."""
 
     def masked(self, inputs: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, Array]:
         """Return the result and its mask, in place of `forward`, when some inputs have masks."""
@@ -111,63 +58,74 @@ class Op:
         """
         return None
 
-    def kept_gradient(
+    def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array | Patch, Array | Patch | None]:
-        """Return the gradient, with exact zeros where it is not read, and `reads`.
+        """Return `vjp` with exact zeros where the input is not read, and `reads`.
 
         `grad` holds zeros outside `kept`, which is None only if the operation `drops`. An override
         must agree with `reads`, which is all that second derivatives ask.
         """
-        part, read = self.gradient(index, grad, shape, *saved), self.reads(index, kept, shape)
+        part, read = self.vjp(index, grad, shape, *saved), self.reads(index, kept, shape)
         # A rule that saves nothing is linear, and leaves a zero as it is.
         return select(read, part) if saved and read is not None else part, read
 
-    def backward(
-        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
-    ) -> tuple[Array | Patch, Array | Patch | None]:
-        """Return `kept_gradient`, or if nothing is dropped, the quicker `gradient` and None."""
-        if kept is None and not self.drops:
-            return self.gradient(index, grad, shape, *saved), None
-        return self.kept_gradient(index, grad, kept, shape, *saved)
+
+class Op(MaskRule):
+    """One call of an operation, less its array inputs. It does not change once it is made.
+
+    Its rules for per-sample gradients and for higher derivatives are registered by its class, in
+    `per_sample/ownership.py` and `transforms/rules.py`.
+    """
+
+    forward: Callable[..., Array]
+    """`forward(*inputs)` returns new memory. An input may be a Python or NumPy scalar."""
+
+    vjp: Callable[..., Array | Patch]
+    """`vjp(index, grad, shape, *saved)` is the gradient of input `index`, which has that `shape`.
+
+    It may be left in the shape that the input was broadcast to, and in any float dtype; the engine
+    sums and casts. It is written in NumPy calls, which serve CuPy as well.
+    """
 
     def saves(self, index: int) -> tuple[int, ...]:
-        """Return which values the gradient of input `index` reads."""
+        """Return which inputs, or `OUT`, the gradient of input `index` needs as `saved`."""
         return ()
 
-    def row_gradient(self, grad: Array) -> RowPatch | None:
-        """Return the gradient of its one input, a leaf, as rows if that should stay sparse."""
-        return None
+    # Three hints that make the backward walk quicker.
 
-    # Per-sample gradients. No array in these calls is empty.
+    rules: Sequence[Callable[..., Array]] = ()
+    """`rules[index](grad, *saved)`, if `vjp` only calls that."""
 
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        """Return which sample reads each entry of input `index`, given the owners of the result.
+    fresh = False
+    """Whether `vjp` always returns new memory, even where that looks like a view."""
 
-        This may be left in the shape that the input was broadcast to. None means that samples share
-        an entry, which is always safe to say: `terms` or `pointwise` then keep their gradients
-        apart, or failing those, one call of `gradient` for each sample.
-        """
-        raise NotImplementedError(
-            f"There is no per-sample gradient rule for {self.name}. Write that step another way, "
-            "or run one backward pass for each sample."
-        )
+    consumes_grad = False
+    """Whether `vjp` writes into `grad`, which then has the strides of the result."""
 
-    def terms(
-        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        """Return the gradient of input `index` in factors, if it has that form."""
-        return None
 
-    def kept_terms(
-        self, index: int, owners: SampleIds, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        """Return `terms`, without the NaN that outputs outside `kept` may have read."""
-        return self.terms(index, owners, grad, shape, *saved)
+class Opaque(Op):
+    """An operation that a user wrote, so that nothing is known of which of its entries meet."""
 
-    def pointwise(self, index: int) -> bool:
-        """Return whether the gradient of input `index` has the result's shape, entry for entry."""
-        return False
+
+@functools.singledispatch
+def bind(x: Any, op: Op) -> Any:
+    """Apply an operation of one input within a rule. Tensors register themselves here."""
+    return op.forward(x)
+
+
+def is_array(x: Any) -> bool:
+    """Return whether a rule was given bare values, and not a tensor or an expression."""
+    return isinstance(x, library().ndarray | np.generic)
+
+
+def pull_back(
+    op: Op, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+) -> tuple[Array | Patch, Array | Patch | None]:
+    """Return `masked_vjp`, or if nothing is dropped, the quicker `vjp` and None."""
+    if kept is None and not op.drops:
+        return op.vjp(index, grad, shape, *saved), None
+    return op.masked_vjp(index, grad, kept, shape, *saved)
 
 
 def takes_no_mask(function: str) -> TypeError:

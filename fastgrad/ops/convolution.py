@@ -6,7 +6,6 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import portable
-from fastgrad.backend.owners import SampleIds, fold
 from fastgrad.ops.multilinear import Product
 
 
@@ -26,13 +25,11 @@ class Convolve(Product):
     def saves(self, index: int) -> tuple[int, ...]:
         return (1 - index,)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
         if self.mode == "same":
             grad = np.pad(grad, self.cut)
         longer = self.mode == "valid" and shape[0] > len(other)
         return portable.convolve(grad, other[::-1], "full" if longer else "valid")
-
-    formula = gradient
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None:
@@ -40,6 +37,3 @@ class Convolve(Product):
         width = self.lengths[1 - index]
         seen = np.pad(np.pad(kept, self.cut), (1, 0)).cumsum()
         return seen[width:] > seen[:-width]
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return fold(owners, [0])

@@ -7,32 +7,29 @@ import numpy as np
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library, on_device
 from fastgrad.backend.device.lapack import lapack
-from fastgrad.ops.base import OUT
+from fastgrad.ops.base import OUT, bind
 from fastgrad.ops.linalg import OfMatrices, eye_like
 from fastgrad.ops.products import transposed as _t
 from fastgrad.ops.scans import product_of_others
 
 
 class LogDeterminant(OfMatrices):
-    """Gives the logarithm of the determinant's size, and leaves its `sign` on itself."""
+    """Gives the logarithm of the determinant's size."""
 
     name = "linalg.slogdet"
     rank = 0
 
     def forward(self, a: Array) -> Array:
-        self.sign, logarithm = lapack("slogdet", a)
-        return logarithm
+        return lapack("slogdet", a)[1]
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (0, OUT)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, a: Array, out: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, a: Array, out: Array) -> Array:
         grad, singular = grad[..., None, None], out[..., None, None] == -math.inf
         if singular.any():
             grad, a = np.where(singular, math.nan, grad), np.where(singular, eye_like(a), a)
         return grad * _t(lapack("inv", a))
-
-    formula = gradient
 
 
 class Determinant(OfMatrices):
@@ -45,11 +42,8 @@ class Determinant(OfMatrices):
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
-        cofactors = a._applying(Cofactors()) if hasattr(a, "_applying") else Cofactors().forward(a)
-        return grad[..., None, None] * cofactors
-
-    formula = gradient
+    def vjp(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
+        return grad[..., None, None] * bind(a, Cofactors())
 
 
 class Cofactors(OfMatrices):
@@ -73,7 +67,7 @@ class Cofactors(OfMatrices):
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
         # In terms of the inverse, two terms would cancel as `a` nears a singular matrix.
         sign, u, s, vh = _signed_svd(a)
         eye, turned = eye_like(a), _t(u) @ grad @ _t(vh)

@@ -2,6 +2,9 @@
 
 A rule takes the result's gradient `g`, then the values that it needs, by name: the inputs `x`, `y`
 and `z`, and the result `out`. Those, and no others, are saved for it.
+
+A rule may also be given tensors, for higher derivatives, or symbolic values, to be compiled. So it
+calls NumPy and other operations, and chooses with `numpy.where`.
 """
 
 import functools
@@ -12,11 +15,11 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.elementwise import fused
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, mask_and, negated
 from fastgrad.backend.layout.memory import compact
-from fastgrad.backend.owners import SampleIds
-from fastgrad.ops.base import OUT, Op
+from fastgrad.ops.base import OUT, Op, bind
 
 Rule = Callable[..., Array]
 
@@ -27,24 +30,26 @@ class Elementwise(Op):
     """An operation whose inputs broadcast together, and whose entries do not interact."""
 
     needs_equal_masks = True
+    """Whether masked inputs of one shape must have the same mask."""
 
-    def __init__(self, forward: Callable[..., Array], *rules: Rule, name: str = "") -> None:
-        self.name = name or forward.__name__
+    def __init__(
+        self, forward: Callable[..., Array], *rules: Rule, name: str = "", fresh: bool = False
+    ) -> None:
+        self.name, self.fresh = name or forward.__name__, fresh
         self.forward, self.rules = forward, rules
-        names = [rule.__code__.co_varnames[1 : rule.__code__.co_argcount] for rule in rules]
+        codes = [getattr(rule, "__wrapped__", rule).__code__ for rule in rules]
+        names = [code.co_varnames[1 : code.co_argcount] for code in codes]
         self._saves = [tuple(_POSITIONS[name] for name in needed) for needed in names]
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Any) -> Any:
         """Apply an operation of one operand within a rule, which may have been given tensors."""
-        return x._applying(self) if hasattr(x, "_applying") else self.forward(x)
+        return bind(x, self)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return self._saves[index]
 
-    def gradient(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
         return self.rules[index](grad, *saved)
-
-    formula = gradient
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         return kept
@@ -53,11 +58,10 @@ class Elementwise(Op):
         valid = common_mask(inputs, masks)
         return on_valid(self.forward, inputs, valid), valid
 
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return owners
 
-    def pointwise(self, index: int) -> bool:
-        return True
+def fused_op(forward: Callable[..., Array], *rules: Rule, name: str) -> Elementwise:
+    """Return an operation whose forward function and rules each run as one kernel."""
+    return Elementwise(fused(forward), *map(fused, rules), name=name, fresh=True)
 
 
 def common_mask(inputs: Sequence[Array], masks: Sequence[Array | None]) -> Array:
@@ -95,7 +99,7 @@ def on_valid(forward: Callable[..., Array], inputs: Sequence[Array], valid: Arra
 class Where(Elementwise):
     """Takes each entry, and its validity, from input 1 where input 0 holds, else from input 2."""
 
-    drops = fresh = True
+    drops = True
     needs_equal_masks = False
 
     def __init__(self) -> None:
@@ -105,6 +109,7 @@ class Where(Elementwise):
             lambda g, x: np.where(x, g, 0),
             lambda g, x: np.where(x, 0, g),
             name="where",
+            fresh=True,
         )
 
     @staticmethod
@@ -112,7 +117,7 @@ class Where(Elementwise):
         """Return where a result of that `shape` comes from input `index`."""
         return broadcast_mask(condition if index == 1 else negated(condition), shape)
 
-    def kept_gradient(
+    def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array, Array]:
         chosen = self.chosen(index, saved[0], grad.shape)

@@ -1,18 +1,32 @@
 """Looking rows up in a table."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch.gather import take
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import broadcast_mask
-from fastgrad.backend.owners import SampleIds, by_label, fold
 from fastgrad.backend.sparse.partition import Partition
-from fastgrad.backend.sparse.segments import LabelGroups
-from fastgrad.ops.base import Factors, Op, RowPatch
+from fastgrad.ops.base import Op, Patch
+
+
+class Rows(NamedTuple):
+    """Some rows of a matrix, which may repeat. A leaf's gradient that lies in them stays sparse."""
+
+    numbers: Array
+
+    def add(self, array: Array, values: Array) -> None:
+        groups = LabelGroups(Partition(len(array), self.numbers), rest=values.shape[1:])
+        array += groups.reduce("any" if values.dtype == bool else "sum", values).values
+
+    def mark(self, mask: Array, kept: Array | None) -> None:
+        self.add(mask, broadcast_mask(None, (len(self.numbers), 1)) if kept is None else kept)
 
 
 class Embedding(Op):
@@ -23,7 +37,7 @@ class Embedding(Op):
     """
 
     name = "embedding"
-    drops = fresh = linear = looks_up = True
+    drops = fresh = True
 
     def __init__(
         self, ids: Array, rows: int, padding: int | None = None, sparse: bool = False
@@ -39,33 +53,29 @@ class Embedding(Op):
     def forward(self, table: Array) -> Array:
         return take(table, self.ids.labels).reshape(*self.shape, table.shape[1])
 
-    def _rows(self, grad: Array) -> Array:
+    def rows_of(self, grad: Array) -> Array:
         rows = grad.reshape(self.ids.size, grad.shape[-1])
         return rows if self.counted is None else select(self.counted[:, None], rows)
 
-    def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
-        return LabelGroups(self.ids, rest=shape[1:]).reduce("sum", self._rows(grad)).values
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
+        return LabelGroups(self.ids, rest=shape[1:]).reduce("sum", self.rows_of(grad)).values
 
-    def row_gradient(self, grad: Array) -> RowPatch | None:
+    def masked_vjp(
+        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+    ) -> tuple[Array | Patch, Array | Patch | None]:
         if not self.sparse:
-            return None
+            return super().masked_vjp(index, grad, kept, shape)
         counted = slice(None) if self.counted is None else self.counted
-        return RowPatch(self.ids.labels[counted], self._rows(grad)[counted])
+        rows, read = (
+            Rows(self.ids.labels[counted]),
+            None if kept is None else self.rows_of(kept)[counted],
+        )
+        return Patch(rows, self.rows_of(grad)[counted]), Patch(rows, read)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None and self.counted is None:
             return broadcast_mask(self.ids.is_occupied[:, None], shape)
-        used = self._rows(broadcast_mask(kept, (*self.shape, 1 if kept is None else shape[1])))
+        used = self.rows_of(broadcast_mask(kept, (*self.shape, 1 if kept is None else shape[1])))
         return broadcast_mask(
             LabelGroups(self.ids, rest=used.shape[1:]).reduce("any", used).values, shape
         )
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        listed = np.broadcast_to(owners, (*self.shape, owners.shape[-1]))
-        return by_label(listed.reshape(self.ids.size, -1), self.ids.labels, shape[0])
-
-    def terms(self, index: int, owners: SampleIds, grad: Array, shape: Shape) -> Factors | None:
-        if (rows := fold(owners, [owners.ndim - 1])) is None:
-            return None
-        right = self._rows(grad).reshape(*self.shape, 1, shape[1])
-        return Factors(self.ids.labels.reshape(self.shape), right, rows[..., 0])

@@ -4,7 +4,6 @@ CuPy wraps indices that are out of range, and neither library promises which of 
 place wins. So a key is checked here, and reduced to a flat list of coordinates.
 """
 
-import copy
 import math
 from typing import Any
 
@@ -14,13 +13,12 @@ from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import to_host, to_library
 from fastgrad.backend.device.choice import library, library_of, on_device
+from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch.select import ordered_like
 from fastgrad.backend.layout.slicing import SMALL
-from fastgrad.backend.owners import NO_SAMPLE, SampleIds, by_label, fold, nobody, tidy, varying
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import flat_positions
-from fastgrad.backend.sparse.segments import LabelGroups
-from fastgrad.ops.base import Factors, Patch
+from fastgrad.ops.base import Patch
 from fastgrad.ops.movement import Movement
 
 
@@ -36,7 +34,7 @@ class Selection(Movement):
 
     def __init__(self, key: tuple[Any, ...], shape: Shape, *, for_writing: bool = False) -> None:
         basic: list[slice | None] = []  # Leaves whole the axes that the arrays index.
-        self._axes: list[int] = []
+        self.axes: list[int] = []
         slots, indices, lengths = [], [], []
         axis, skipped = 0, _ellipsis_length(key, shape)
         for slot, part in enumerate(key):
@@ -50,68 +48,68 @@ class Selection(Movement):
                 slots.append(slot)
                 # A write must be refused before it starts, so it cannot wait for a late verdict.
                 for index, n in _coordinates(to_host(part) if for_writing else part, shape, axis):
-                    self._axes.append(len(basic))
+                    self.axes.append(len(basic))
                     basic.append(slice(None) if _axes_taken(part) else None)
                     indices.append(index)
                     lengths.append(n)
                 axis += _axes_taken(part)
-        self._basic = (*basic, ...)
+        self.basic = (*basic, ...)
 
         try:
-            self._picked = np.broadcast_shapes(*(index.shape for index in indices))
+            self.picked = np.broadcast_shapes(*(index.shape for index in indices))
         except ValueError:
             shapes = ", ".join(str(index.shape) for index in indices)
             raise IndexError(f"Index arrays of shapes {shapes} do not broadcast.") from None
         # The picked axes stay where the arrays stood if those are neighbours, else they go first.
         adjacent = slots[-1] - slots[0] + 1 == len(slots)
-        self._position = self._axes[0] if adjacent else 0
-        indices = [np.broadcast_to(index, self._picked).reshape(-1) for index in indices]
-        self._unique = len(slots) == 1 and key[slots[0]].dtype == bool
-        self.looks_up, self._lengths = not self._unique, lengths
-        self._winners = None
-        if for_writing and not self._unique:
+        self._position = self.axes[0] if adjacent else 0
+        indices = [np.broadcast_to(index, self.picked).reshape(-1) for index in indices]
+        self.unique = len(slots) == 1 and key[slots[0]].dtype == bool
+        self.lengths = lengths
+        self.winners = None
+        if for_writing and not self.unique:
             winners = _last_occurrences(indices, lengths)
             if len(winners) < len(indices[0]):
                 indices = [index[winners] for index in indices]
-                self._winners = to_library(winners, library())
-        self._indices = tuple(to_library(index, library()) for index in indices)
+                self.winners = to_library(winners, library())
+        self.indices = tuple(to_library(index, library()) for index in indices)
 
     def _front(self, array: Array) -> Array:
-        return np.moveaxis(array[self._basic], self._axes, range(len(self._axes)))
+        return np.moveaxis(array[self.basic], self.axes, range(len(self.axes)))
 
-    def _result_axes(self) -> range:
-        return range(self._position, self._position + len(self._picked))
+    def result_axes(self) -> range:
+        return range(self._position, self._position + len(self.picked))
 
-    def _listed(self, values: Array) -> Array:
+    def listed(self, values: Array) -> Array:
         """Rearrange values from the result's shape to one row for each coordinate."""
-        values = np.moveaxis(values, self._result_axes(), range(len(self._picked)))
-        return values.reshape(math.prod(self._picked), *values.shape[len(self._picked) :])
+        values = np.moveaxis(values, self.result_axes(), range(len(self.picked)))
+        return values.reshape(math.prod(self.picked), *values.shape[len(self.picked) :])
 
     def result_shape(self, array: Array) -> Shape:
-        rest: Shape = self._front(array).shape[len(self._axes) :]
-        return rest[: self._position] + self._picked + rest[self._position :]
+        rest: Shape = self._front(array).shape[len(self.axes) :]
+        return rest[: self._position] + self.picked + rest[self._position :]
 
     def forward(self, array: Array) -> Array:
         """Read the entries; with `for_writing`, zeros stand in for writes that were overwritten."""
-        rows = self._front(array)[self._indices]
-        if self._winners is not None:
+        rows = self._front(array)[self.indices]
+        if self.winners is not None:
             won = rows
-            rows = library_of(won).zeros((math.prod(self._picked), *won.shape[1:]), won.dtype)
-            rows[self._winners] = won
-        rows = rows.reshape(self._picked + rows.shape[1:])
-        return np.moveaxis(rows, range(len(self._picked)), self._result_axes())
+            rows = library_of(won).zeros((math.prod(self.picked), *won.shape[1:]), won.dtype)
+            rows[self.winners] = won
+        rows = rows.reshape(self.picked + rows.shape[1:])
+        return np.moveaxis(rows, range(len(self.picked)), self.result_axes())
 
-    def gradient(self, index: int, grad: Array, shape: Shape) -> Patch:
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Patch:
         return Patch(self, grad)
 
     def add(self, array: Array, values: Array) -> None:
-        target, rows = self._front(array), self._listed(values)
-        if self._unique:
-            target[self._indices] += rows
+        target, rows = self._front(array), self.listed(values)
+        if self.unique:
+            target[self.indices] += rows
             return
         if rows.ndim > 1 and max(target.size // 4, SMALL) < rows.size:  # `add.at` is slow on rows.
-            places = flat_positions(self._indices, self._lengths)
-            groups = Partition(math.prod(self._lengths), places)
+            places = flat_positions(self.indices, self.lengths)
+            groups = Partition(math.prod(self.lengths), places)
             segments = LabelGroups(groups, None, rows.shape[1:], target.shape)
             totals = segments.reduce("any" if rows.dtype == bool else "sum", rows).values
             target += ordered_like(target, totals)
@@ -119,69 +117,20 @@ class Selection(Movement):
         # A float16 would stop growing after 2,048 repeats, and CuPy scatters no booleans.
         narrow = target.dtype == np.float16 or (target.dtype == bool and on_device(target))
         wide = target.astype(np.float32) if narrow else target
-        library_of(array).add.at(wide, self._indices, rows.astype(wide.dtype, copy=False))
+        library_of(array).add.at(wide, self.indices, rows.astype(wide.dtype, copy=False))
         if narrow:
             target[...] = wide
 
     def mark(self, mask: Array, kept: Array | None) -> None:
         if kept is None:
-            self._front(mask)[self._indices] = True
+            self._front(mask)[self.indices] = True
         else:
             self.add(mask, kept)
 
     def write(self, array: Array, values: Array) -> None:
         """Assign `values`, which have the result's shape. With a repeated index the last wins."""
-        rows = self._listed(values)
-        self._front(array)[self._indices] = rows if self._winners is None else rows[self._winners]
-
-    def forward_owners(self, owners: SampleIds, shape: Shape) -> SampleIds:
-        """Return the owners of the entries that are picked from an array of `shape`."""
-        host = copy.copy(self)
-        host._indices = tuple(map(to_host, self._indices))
-        host._winners = None if self._winners is None else to_host(self._winners)
-        return tidy(host.forward(np.broadcast_to(owners - NO_SAMPLE, shape)) + NO_SAMPLE)
-
-    def _listed_owners(self, owners: SampleIds) -> SampleIds:
-        picked, lengths = self._result_axes(), list(owners.shape)
-        lengths[picked.start : picked.stop] = self._picked
-        return tidy(self._listed(np.broadcast_to(owners, lengths)))
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        listed, count = self._listed_owners(owners), len(self._axes)
-        front = listed[(None,) * (count - 1)]
-        if len(listed) > 1 or listed.size == 1:
-            # One axis of the input must tell the samples apart; best, one that simply counts them.
-            indices = list(map(to_host, self._indices))
-            counting = [np.array_equal(places, listed.reshape(-1)) for places in indices]
-            for i in sorted(range(count), key=lambda i: not counting[i]):
-                if (rows := by_label(listed, indices[i], self._lengths[i])) is not None:
-                    front = np.moveaxis(rows[(None,) * (count - 1)], count - 1, i)
-                    break
-            else:
-                return None
-        sliced = np.moveaxis(front, range(count), self._axes)
-        parts = [*self._basic[:-1], *[slice(None)] * (sliced.ndim + 1 - len(self._basic))]
-        axes = [axis for axis, part in enumerate(parts) if part is not None]
-        changing = varying(sliced)
-        whole = nobody(tuple(n if i in changing else 1 for i, n in zip(axes, shape, strict=True)))
-        whole[
-            *(
-                part if i in changing or part is None else slice(None)
-                for i, part in enumerate(parts)
-            )
-        ] = sliced
-        return whole
-
-    def terms(
-        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        count, listed = len(self._axes), self._listed_owners(owners)
-        whole_rows = all(part == slice(None) for part in self._basic[:-1])
-        rows = fold(listed, range(1, listed.ndim))
-        if rows is None or not whole_rows or self._axes != list(range(count)):
-            return None
-        ids = flat_positions(self._indices, self._lengths)
-        return Factors(ids, self._listed(grad).reshape(len(ids), 1, -1), rows.reshape(-1))
+        rows = self.listed(values)
+        self._front(array)[self.indices] = rows if self.winners is None else rows[self.winners]
 
 
 def _axes_taken(part: Any) -> int:

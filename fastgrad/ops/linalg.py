@@ -9,8 +9,7 @@ from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.lapack import BLOCK, lapack, solve
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import any_along, broadcast_mask, mask_and
-from fastgrad.backend.owners import SampleIds, fold
-from fastgrad.ops.base import OUT, Op
+from fastgrad.ops.base import OUT, Op, is_array
 from fastgrad.ops.products import transposed as _t
 
 
@@ -34,40 +33,36 @@ class OfMatrices(Op):
     rank = 2
     """How many axes the result has for one matrix."""
 
-    def _own_axes(self, result: Array) -> tuple[int, ...]:
+    def own_axes(self, result: Array) -> tuple[int, ...]:
         return tuple(range(result.ndim - self.rank, result.ndim))
 
-    def _by_matrix(self, result: Array) -> Array:
+    def by_matrix(self, result: Array) -> Array:
         """Reshape what has one entry for each matrix, so that it broadcasts against them."""
         return result.reshape(*result.shape[: result.ndim - self.rank], 1, 1)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is not None:
-            kept = self._by_matrix(any_along(kept, self._own_axes(kept)))
+            kept = self.by_matrix(any_along(kept, self.own_axes(kept)))
             kept = broadcast_mask(kept, kept.shape[:-2] + shape[-2:])
         # Those that drop entries by themselves drop the upper triangle.
         return mask_and(kept, broadcast_mask(_lower(shape[-1]), shape)) if self.drops else kept
 
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        folded = fold(owners, self._own_axes(owners))
-        return None if folded is None else self._by_matrix(folded)
-
 
 class Selective(OfMatrices):
-    """Its rule must know which outputs were kept, so it stands in for `formula`."""
+    """An operation whose gradient must know which outputs were kept, to leave out the others."""
 
-    def slopes(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
+    def selective_vjp(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
         """Return the gradient, in NumPy calls that take tensors too."""
         raise NotImplementedError
 
-    def gradient(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
-        return self.slopes(index, grad, None, *saved)
+    def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
+        return self.selective_vjp(index, grad, None, *saved)
 
-    def kept_gradient(
+    def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array, Array]:
         read = self.reads(index, kept, shape)
-        return select(read, self.slopes(index, grad, kept, *saved)), read
+        return select(read, self.selective_vjp(index, grad, kept, *saved)), read
 
 
 class Inverse(OfMatrices):
@@ -79,10 +74,8 @@ class Inverse(OfMatrices):
     def saves(self, index: int) -> tuple[int, ...]:
         return (OUT,)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, out: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, out: Array) -> Array:
         return -(_t(out) @ grad @ _t(out))
-
-    formula = gradient
 
 
 class Solve(Selective):
@@ -104,10 +97,10 @@ class Solve(Selective):
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,) if index else (0, OUT)
 
-    def slopes(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
+    def selective_vjp(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
         # Both gradients start from one solution, which the first leaves behind for the second.
         (earlier, back), self._shared = self._shared, (None, None)
-        traced = hasattr(grad, "_applying")
+        traced = not is_array(grad)
         if not index or earlier is not grad:
             back = (np.linalg.solve if traced else solve)(_t(saved[0]), self._columns(grad))
         if index:
@@ -125,9 +118,6 @@ class Solve(Selective):
             return super().reads(index, kept, shape)
         return broadcast_mask(any_along(kept, (kept.ndim - self.rank,)), kept.shape)
 
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return fold(owners, [owners.ndim - self.rank]) if index else super().owners(0, owners, ())
-
 
 class Cholesky(OfMatrices):
     name = "linalg.cholesky"
@@ -139,7 +129,8 @@ class Cholesky(OfMatrices):
     def saves(self, index: int) -> tuple[int, ...]:
         return (OUT,)
 
-    def formula(self, index: int, grad: Array, shape: Shape, factor: Array) -> Array:
+    def unblocked_vjp(self, grad: Array, factor: Array) -> Array:
+        """Return the gradient, in NumPy calls that take tensors too."""
         return self._of_block(grad, factor, lapack("inv", _t(factor)))
 
     @staticmethod
@@ -148,10 +139,10 @@ class Cholesky(OfMatrices):
         inner = np.where(lower, _t(factor) @ np.where(lower, grad, 0), 0) * (1 - eye_like(grad) / 2)
         return _folded(inverse_transposed @ inner @ _t(inverse_transposed))
 
-    def gradient(self, index: int, grad: Array, shape: Shape, factor: Array) -> Array:
-        """Undo a blocked factorisation from its last step, in a sixth of `formula`'s arithmetic."""
+    def vjp(self, index: int, grad: Array, shape: Shape, factor: Array) -> Array:
+        """Undo a blocked factorisation from its last step, in a sixth of the plain arithmetic."""
         if shape[-1] <= BLOCK:
-            return self.formula(index, grad, shape, factor)
+            return self.unblocked_vjp(grad, factor)
         grad = select(_lower(shape[-1]), grad)
         for start in reversed(range(0, shape[-1], BLOCK)):
             done, own, later = slice(start), slice(start, start + BLOCK), slice(start + BLOCK, None)
@@ -164,10 +155,10 @@ class Cholesky(OfMatrices):
             grad[..., own, done] -= _t(below) @ factor[..., later, done] + (rest + _t(rest)) @ row
         return grad
 
-    def kept_gradient(
+    def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array, Array]:
-        part, read = self.gradient(index, grad, shape, *saved), self.reads(index, kept, shape)
+        part, read = self.vjp(index, grad, shape, *saved), self.reads(index, kept, shape)
         return part if kept is None else select(read, part), read
 
 
@@ -184,7 +175,7 @@ class Eigh(Selective):
     def saves(self, index: int) -> tuple[int, ...]:
         return (OUT,)
 
-    def slopes(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
+    def selective_vjp(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
         values, vectors, n = saved[0][..., :1, :], saved[0][..., 1:, :], grad.shape[-1]
         used = broadcast_mask(kept, grad.shape)[..., 1:, :].any(-2, keepdims=True)
         turned = vectors * grad[..., :1, :]
@@ -210,13 +201,6 @@ class SingularValues(OfMatrices):
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
         u, s, vh = lapack("svd", a, full_matrices=False)
         return (u * (grad * np.sign(s))[..., None, :]) @ vh
-
-    def formula(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
-        # The leading eigenvectors of [[0, a.T], [a, 0]] are those two bases, one above the other.
-        (m, n), untouched = shape[-2:], [(0, 0)] * (len(shape) - 2)
-        s, bases = np.linalg.eigh(np.pad(a, [*untouched, (n, 0), (0, m)]))
-        s, bases = (x[..., : -min(m, n) - 1 : -1] for x in (s, bases))
-        return 2 * (bases[..., n:, :] * (grad * (s > 0))[..., None, :]) @ _t(bases[..., :n, :])

@@ -6,7 +6,6 @@ from fastgrad.backend import Array, Hidden, Shape
 from fastgrad.backend.launch.reduce import reduce_gradient
 from fastgrad.backend.launch.softmax import softmax
 from fastgrad.backend.layout.masks import broadcast_mask, mask_and
-from fastgrad.backend.owners import SampleIds
 from fastgrad.ops.activations import log_one_plus_exp
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import Elementwise
@@ -35,7 +34,7 @@ class CrossEntropy(Op):
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, logits: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, logits: Array) -> Array:
         mask = Hidden.NOTHING if self.counted is None else _for_each_class(self.counted, shape)
         out = reduce_gradient("logsumexp", logits, mask, (logits.ndim - 1,), grad)
         chosen = np.take_along_axis(out, self.labels, -1) - self._only_counted(grad)[..., None]
@@ -44,9 +43,6 @@ class CrossEntropy(Op):
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         return None if kept is None else _for_each_class(mask_and(kept, self.counted), shape)
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return owners[..., None]
 
 
 def _for_each_class(mask: Array, shape: Shape) -> Array:

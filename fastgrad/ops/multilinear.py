@@ -8,14 +8,14 @@ import numpy as np
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, is_surely_full, mask_and
-from fastgrad.backend.owners import SampleIds
-from fastgrad.ops.base import Factors, Op
+from fastgrad.ops.base import Op
 
 
 class Product(Op):
     """Linear in each of the inputs that the others' gradients save."""
 
-    linear = True
+    bias: int | None = None
+    """The input, if any, that is added and not multiplied."""
 
     def cleaned(self, index: int, kept: Array | None, saved: Sequence[Array]) -> list[Array]:
         """Return the saved inputs with zeros where no kept output reads them, so NaN stays out."""
@@ -29,17 +29,12 @@ class Product(Op):
         """Return which entries of input `index` meet a valid one, given the other's mask."""
         return None
 
-    def kept_gradient(
+    def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array, Array]:
-        part = self.gradient(index, grad, shape, *self.cleaned(index, kept, saved))
+        part = self.vjp(index, grad, shape, *self.cleaned(index, kept, saved))
         read = self.reads(index, kept, shape)
         return _only(read, part), read
-
-    def kept_terms(
-        self, index: int, owners: SampleIds, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        return self.terms(index, owners, grad, shape, *self.cleaned(index, kept, saved))
 
 
 def _only(mask: Array | None, values: Array) -> Array:
@@ -56,7 +51,7 @@ class Skipping(Product):
 
     def __init__(self, product: Product, masks: Sequence[Array | None] = ()) -> None:
         self.product, self.masks = product, dict(enumerate(masks))
-        self.name, self.gradient, self.looks_up = product.name, product.gradient, product.looks_up
+        self.name, self.vjp = product.name, product.vjp
 
     def forward(self, a: Array, b: Array) -> Array:
         return _without_hidden_terms(self.product.forward, (a, b), list(self.masks.values()))
@@ -68,24 +63,15 @@ class Skipping(Product):
         paired = self.product.paired(index, self.masks.get(1 - index), shape)
         return mask_and(self.product.reads(index, kept, shape), paired)
 
-    def kept_gradient(
+    def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array, Array]:
         part = _without_hidden_terms(
-            lambda grad, *others: self.gradient(index, grad, shape, *others),
+            lambda grad, *others: self.vjp(index, grad, shape, *others),
             (grad, *self.cleaned(index, kept, saved)),
             (kept, *map(self.masks.get, self.saves(index))),
         )
         return part, self.reads(index, kept, shape)
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return self.product.owners(index, owners, shape)
-
-    def kept_terms(
-        self, index: int, owners: SampleIds, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        saved = tuple(self.cleaned(index, kept, saved))
-        return self.product.kept_terms(index, owners, grad, kept, shape, *saved)
 
 
 @np.errstate(all="ignore")

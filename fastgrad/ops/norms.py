@@ -12,8 +12,7 @@ from fastgrad.backend.launch.norms import Norm, standardize, standardize_gradien
 from fastgrad.backend.launch.reduce import reduce_all
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import any_along, broadcast_mask
-from fastgrad.backend.owners import SampleIds, fold
-from fastgrad.ops.base import Factors, Op
+from fastgrad.ops.base import Op
 
 _FAR = 2.0**300
 
@@ -25,10 +24,11 @@ class Standardize(Op):
     of them is cut into the norm's groups.
     """
 
-    fresh = mixes = True
+    fresh = True
 
-    def __init__(self, name: str, parameters: Shape, norm: Norm) -> None:
+    def __init__(self, name: str, parameters: Shape, norm: Norm, x: Array) -> None:
         self.name, self.parameters, self.norm = name, parameters, norm
+        self._moves = self._moves_into_range(x)
         self._latest: tuple[Any, list[Array]] = lambda: None, []
 
     def as_rows(self, shape: Shape) -> Shape:
@@ -37,7 +37,6 @@ class Standardize(Op):
         return *shape[:first], groups, math.prod(shape[first:]) // groups
 
     def forward(self, x: Array, weight: Array, bias: Array) -> Array:
-        self._moves = self._moves_into_range(x)
         return standardize(self.norm, self.parameters, self.in_range(x), weight, bias)
 
     @np.errstate(all="ignore")
@@ -77,7 +76,7 @@ class Standardize(Op):
     def saves(self, index: int) -> tuple[int, ...]:
         return 0, 1
 
-    def gradient(self, index: int, grad: Array, shape: Shape, x: Array, weight: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, x: Array, weight: Array) -> Array:
         asked_for, sums = self._latest
         if index == 0 or asked_for() is not grad:  # One pass serves all three inputs.
             inputs = self.in_range(x), weight, grad
@@ -91,36 +90,14 @@ class Standardize(Op):
         rows = kept.reshape(self.as_rows(shape))
         return broadcast_mask(any_along(rows, (rows.ndim - 1,)), rows.shape).reshape(shape)
 
-    def kept_gradient(
+    def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array, Array]:
         (x, weight), read = saved, self.reads(index, kept, shape)
         if index == 0:
-            return select(read, self.gradient(0, select(kept, grad * weight), shape, x, 1)), read
+            return select(read, self.vjp(0, select(kept, grad * weight), shape, x, 1)), read
         if index == 2:
             return grad, read
         part = standardize(self.norm, self.parameters, self.in_range(x), grad.dtype.type(1), 0)
         part *= grad
         return part if kept is None else select(kept, part), read
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        if index:
-            return owners
-        first = owners.ndim - len(self.parameters)
-        folded = fold(owners, range(first + 1, owners.ndim))
-        if folded is None or folded.shape[first] == 1:
-            return folded
-        rows = fold(folded.reshape(self.as_rows(folded.shape)), [first + 1])
-        members = shape[first] // self.norm.groups
-        return None if rows is None else rows.repeat(members, -1).reshape(folded.shape)
-
-    def kept_terms(
-        self, index: int, owners: SampleIds, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        own = tuple(axis for axis in range(-len(shape), 0) if shape[axis] > 1)
-        if not index or (cells := fold(owners, own)) is None:
-            return None
-        parts = self.kept_gradient(index, grad, kept, shape, *saved)[0]
-        parts = np.moveaxis(parts, own, range(-len(own), 0))
-        parts = parts.reshape(*parts.shape[: parts.ndim - len(own)], 1, -1)
-        return Factors(np.ones_like(parts[..., :1]), parts, cells.squeeze(own))

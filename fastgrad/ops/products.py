@@ -9,8 +9,6 @@ from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.portable import matmul
 from fastgrad.backend.layout.masks import any_along, any_to
 from fastgrad.backend.layout.memory import compact, may_overlap
-from fastgrad.backend.owners import SampleIds, fold
-from fastgrad.ops.base import Factors
 from fastgrad.ops.multilinear import Product
 
 
@@ -78,7 +76,7 @@ class Matmul(Product):
         used = any_along(used, (used.ndim - 2,))
         return any_to(transposed(used) if index and len(shape) > 1 else used, shape)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
         grad, other = self._as_matrices(index, _solid(grad), other)
         if len(shape) > 2:
             return transposed(other) @ grad if index else grad @ transposed(other)
@@ -87,17 +85,7 @@ class Matmul(Product):
         # NumPy's matmul is ten times slower than this at an outer product.
         return (left * right if len(right) == 1 else matmul(left, right)).reshape(shape)
 
-    formula = gradient
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return self._as_einsum().owners(index, owners, shape)
-
-    def terms(
-        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        return self._as_einsum().terms(index, owners, grad, shape, *saved)
-
-    def _as_einsum(self) -> "Einsum":
+    def as_einsum(self) -> "Einsum":
         a, b = (len(shape) for shape in self.shapes)
         stack = string.ascii_uppercase[: max(a, b, 2) - 2]
         left, right = "ik"[-a:], "kj"[:b]
@@ -108,7 +96,7 @@ class Matmul(Product):
 class Linear(Product):
     """`x @ weight.T + bias`, with `weight` of shape (out, in)."""
 
-    name = "linear"
+    name, bias = "linear", 2
 
     def forward(self, x: Array, weight: Array, bias: Array = None) -> Array:
         out = matmul(_rows(x), weight.T).reshape(*x.shape[:-1], len(weight))
@@ -119,12 +107,10 @@ class Linear(Product):
     def saves(self, index: int) -> tuple[int, ...]:
         return ((1,), (0,), ())[index]
 
-    def gradient(self, index: int, grad: Array, shape: Shape, other: Array = None) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, other: Array = None) -> Array:
         if index == 0:
             return matmul(_rows(_solid(grad)), other).reshape(shape)
         return matmul(_rows(_solid(grad)).T, _rows(other)) if index == 1 else grad
-
-    formula = gradient
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None or index == 2:
@@ -132,24 +118,6 @@ class Linear(Product):
         if index == 0:
             return any_to(any_along(kept, (kept.ndim - 1,)), shape)
         return any_to(kept[..., None], shape)
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        if index == 2:
-            return owners
-        if index == 0:
-            return fold(owners, [owners.ndim - 1])
-        features = fold(owners, range(owners.ndim - 1))
-        return None if features is None else features.reshape(-1, 1)
-
-    def pointwise(self, index: int) -> bool:
-        return index == 2
-
-    def terms(
-        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        if index != 1 or (rows := fold(owners, [owners.ndim - 1])) is None:
-            return None
-        return Factors(grad[..., None, :], saved[0][..., None, :], rows[..., 0])
 
 
 class Einsum(Product):
@@ -168,7 +136,7 @@ class Einsum(Product):
     def saves(self, index: int) -> tuple[int, ...]:
         return tuple(i for i in range(len(self.labels)) if i != index)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, *others: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, *others: Array) -> Array:
         own = self.labels[index]
         terms = [self.result, *(self.labels[i] for i in self.saves(index))]
         known = "".join(label for label in own if label in "".join(terms))
@@ -178,51 +146,15 @@ class Einsum(Product):
         full = tuple(m if n == 1 else n for m, n in zip(shape, partial.shape, strict=True))
         return partial if partial.shape == full else np.broadcast_to(partial, full)
 
-    formula = gradient
-
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None:
             return None
         own = self.labels[index]
         read = any_along(kept, tuple(i for i, c in enumerate(self.result) if c not in own))
-        return any_to(_aligned(compact(read), self.result, own), shape)
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        own = self.labels[index]
-        folded = fold(owners, (i for i, c in enumerate(self.result) if c not in own))
-        return None if folded is None else _aligned(folded, self.result, own)
-
-    def terms(
-        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        if len(saved) != 1:
-            return None
-        sides = [(grad, self.result), (saved[0], self.labels[1 - index])]
-        lengths = {
-            c: n for x, labels in sides for c, n in zip(labels, x.shape, strict=True) if n > 1
-        }
-        own = "".join(c for c, n in zip(self.labels[index], shape, strict=True) if n > 1)
-        grid = "".join(c for c in lengths if c not in own)
-        folded = fold(owners, (i for i, c in enumerate(self.result) if c in own))
-        if folded is None or tuple(map(lengths.get, own)) != tuple(n for n in shape if n > 1):
-            return None
-        # The last labels that only one side has are its factor's; the other's come before them.
-        has = [{c for c, n in zip(labels, x.shape, strict=True) if n > 1} for x, labels in sides]
-        if own[-1:] in has[0]:
-            sides, has = sides[::-1], has[::-1]
-        lead = own.rstrip("".join(has[1] - has[0]))
-        stack = lead.rstrip("".join(has[0] - has[1]))
-
-        def factor(x: Array, labels: str, last: str) -> Array:
-            full = [lengths[c] for c in grid + stack + last]
-            x = np.broadcast_to(_aligned(x, labels, grid + stack + last), full)
-            return x.reshape(*full[: len(grid)], -1, math.prod(lengths[c] for c in last))
-
-        left, right = factor(*sides[0], lead[len(stack) :]), factor(*sides[1], own[len(lead) :])
-        return Factors(left, right, _aligned(folded, self.result, grid))
+        return any_to(aligned(compact(read), self.result, own), shape)
 
 
-def _aligned(x: Array, labels: str, wanted: str) -> Array:
+def aligned(x: Array, labels: str, wanted: str) -> Array:
     """Return `x` with an axis for each wanted label. The axes that go must have length 1."""
     order = sorted(range(x.ndim), key=lambda axis: wanted.find(labels[axis]))
     return x.transpose(order).reshape(

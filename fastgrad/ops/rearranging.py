@@ -4,7 +4,6 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.owners import SampleIds, fold
 from fastgrad.ops.base import Op
 from fastgrad.ops.indexing import Selection
 from fastgrad.ops.movement import Movement
@@ -14,7 +13,6 @@ class Permutation(Movement):
     """Reorders each slice along `axis`: a sort, given its `order`."""
 
     name = "sort"
-    mixes = True
 
     def __init__(self, order: Array, axis: int) -> None:
         self.order, self.axis = order, axis
@@ -22,20 +20,16 @@ class Permutation(Movement):
     def forward(self, x: Array) -> Array:
         return np.take_along_axis(x, self.order, self.axis)
 
-    def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
         restored = library().empty(shape, grad.dtype)
         np.put_along_axis(restored, self.order, grad, self.axis)
         return restored
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return fold(owners, [self.axis])
 
 
 class BinSums(Op):
     """Adds each entry to one of `count` bins. `bins` has the input's shape."""
 
     name = "add.at"
-    linear = True
 
     def __init__(self, bins: Array, count: int) -> None:
         self.places, self.count = Selection((bins,), (count,)), count
@@ -45,11 +39,8 @@ class BinSums(Op):
         self.places.add(sums, x)
         return sums.astype(x.dtype, copy=False)
 
-    def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
         return self.places.forward(grad)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         return self.places.forward(kept)
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return self.places.forward_owners(owners, (self.count,))

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array, Shape, Statistic
+from fastgrad.backend import Array, Shape, cached_property
 from fastgrad.backend.device.arrays import as_array, to_host
 from fastgrad.backend.device.choice import library_of
-from fastgrad.backend.launch.groups import Groups
+from fastgrad.backend.groups.dense import Groups
+from fastgrad.backend.groups.rescaling import Rescaled, gradient_in_range, reduce_in_range
 from fastgrad.backend.launch.reduce import result_dtype
-from fastgrad.backend.launch.rescaling import gradient_in_range, reduce_in_range
 from fastgrad.backend.layout.masks import mask_and
-from fastgrad.backend.owners import SampleIds
 from fastgrad.ops.base import Op
 
 
@@ -23,63 +22,60 @@ class OverGroups(Op):
         self.groups = groups
         self.drops = groups.valid is not None
 
-    def slopes(self, groups: Groups, grad: Array, *saved: Array) -> Array:
+    def group_vjp(self, groups: Groups, grad: Array, *saved: Array) -> Array:
         """Return the gradient of the entries; 0 for those that `groups` hides."""
         raise NotImplementedError
 
-    def gradient(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
-        return self.slopes(self.groups, grad, *saved)
+    def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
+        return self.group_vjp(self.groups, grad, *saved)
 
-    def kept_gradient(
+    def masked_vjp(
         self, index: int, grad: Array, kept: Array, shape: Shape, *saved: Array
     ) -> tuple[Array, Array]:
         read = self.reads(index, kept, shape)
-        return self.slopes(self.groups.under(read) if saved else self.groups, grad, *saved), read
+        return self.group_vjp(self.groups.under(read) if saved else self.groups, grad, *saved), read
 
 
 class Reduction(OverGroups):
     """A group with no more than `ddof` valid entries gets `fill`, and no gradient."""
 
-    counts: Array
-    """The number of valid entries in each group, known after `forward`."""
-
-    def __init__(self, groups: Groups, fill: Any = 0, ddof: float = 0) -> None:
+    def __init__(self, groups: Groups, counts: Array, fill: Any, ddof: float) -> None:
         super().__init__(groups)
-        self.fill, self.ddof, self._valid = fill, ddof, None
+        self.counts, self.fill, self.ddof = counts, fill, ddof  # `counts` are of valid entries.
 
+    @cached_property
     def valid(self) -> Array:
-        """Return which groups had enough valid entries."""
-        if self._valid is None:
-            self._valid = library_of(self.counts).asarray(self.counts > self.ddof)
-        return self._valid
+        """Which groups have enough valid entries."""
+        return library_of(self.counts).asarray(self.counts > self.ddof)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
-        whole = kept is None or (kept is self._valid and not self.ddof)
+        whole = kept is None or (kept is vars(self).get("valid") and not self.ddof)
         return self.groups.valid if whole else mask_and(self.groups.valid, self.groups.spread(kept))
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return self.groups.spread_owners(owners)
 
 
 class Summary(Reduction):
     """One of the statistics that the kernels know."""
 
-    name: Statistic
-
-    def __init__(self, name: Statistic, groups: Groups, fill: Any = 0, ddof: float = 0) -> None:
-        super().__init__(groups, fill, ddof)
-        self.name = name
+    def __init__(self, name: str, groups: Groups, found: Rescaled, fill: Any, ddof: float) -> None:
+        super().__init__(groups, found.counts, fill, ddof)
+        self.name, self._scales = name, found.scales
         self.fresh = self.drops or name not in ("sum", "mean")
 
+    @staticmethod
+    def run(
+        name: str, groups: Groups, x: Array, fill: Any = 0, ddof: float = 0
+    ) -> tuple["Summary", Array]:
+        """Return the operation and its result, which finds the counts that the gradient needs."""
+        found = reduce_in_range(name, groups, x, fill, ddof, count=True)
+        return Summary(name, groups, found, fill, ddof), found.values
+
     def forward(self, x: Array) -> Array:
-        reduced = reduce_in_range(self.name, self.groups, x, self.fill, self.ddof, count=True)
-        result, self.counts, self._scales = reduced
-        return result
+        return reduce_in_range(self.name, self.groups, x, self.fill, self.ddof, count=False).values
 
     def saves(self, index: int) -> tuple[int, ...]:
         return () if self.name in ("sum", "mean") else (0,)
 
-    def slopes(self, groups: Groups, grad: Array, *saved: Array) -> Array:
+    def group_vjp(self, groups: Groups, grad: Array, *saved: Array) -> Array:
         if saved:
             slopes = gradient_in_range(self.name, groups, saved[0], grad, self.ddof, self._scales)
             if self.ddof and groups.valid is None:  # Nothing hides a NaN result, so it shows.
@@ -124,31 +120,29 @@ class Quantile(Reduction):
     name = "quantile"
 
     def __init__(self, q: float, ranking: Ranking, groups: Groups, fill: Any = 0) -> None:
-        super().__init__(groups, fill)
-        self.q, self.ranking = q, ranking
-
-    @np.errstate(invalid="ignore")
-    def forward(self, x: Array) -> Array:
-        ranking = self.ranking
-        del self.ranking  # The gradient must not keep it alive.
-        xp, largest = library_of(x), ranking.largest
-        self.counts = np.broadcast_to(xp.asarray(ranking.counts), largest.shape)
-        place = self.q * np.maximum(self.counts - 1, 0)
+        xp, largest = library_of(ranking.largest), ranking.largest
+        super().__init__(
+            groups, np.broadcast_to(xp.asarray(ranking.counts), largest.shape), fill, 0
+        )
+        place = q * np.maximum(self.counts - 1, 0)
         ranks = (xp.asarray(rank.astype(np.int64)) for rank in (np.floor(place), np.ceil(place)))
         # A NaN sorts last, but spoils every quantile.
         self.ends = [
             np.where(largest == largest, self.groups.pick(ranking.sorted, rank), largest)
             for rank in ranks
         ]
-        low, high = self.ends
         self.weights = 1 - place % 1, place % 1
+
+    @np.errstate(invalid="ignore")
+    def forward(self, x: Array) -> Array:
+        low, high = self.ends
         between = np.where(low == high, low, self.weights[0] * low + self.weights[1] * high)
-        return np.where(self.valid(), between, self.fill).astype(largest.dtype)
+        return np.where(self.valid, between, self.fill).astype(low.dtype)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)
 
-    def slopes(self, groups: Groups, grad: Array, *saved: Array) -> Array:
+    def group_vjp(self, groups: Groups, grad: Array, *saved: Array) -> Array:
         total: Array = 0
         for end, weight in zip(self.ends, self.weights, strict=True):
             found, ties = groups.matches(saved[0], end)

@@ -6,17 +6,14 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import portable
-from fastgrad.backend.launch.groups import Groups
+from fastgrad.backend.groups.dense import Groups
 from fastgrad.backend.layout.masks import mask_and
-from fastgrad.backend.owners import SampleIds
 from fastgrad.ops.base import OUT
 from fastgrad.ops.reductions import OverGroups
 
 
 class Scan(OverGroups):
     """An output reads its own entry, and others of its group."""
-
-    mixes = True
 
     def reach(self, kept: Array) -> Array:
         """Return the entries, hidden or not, that lie within reach of a kept output."""
@@ -25,9 +22,6 @@ class Scan(OverGroups):
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         valid = self.groups.valid
         return valid if kept is None or kept is valid else mask_and(valid, self.reach(kept))
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return self.groups.pool_owners(owners)
 
 
 class Softmax(Scan):
@@ -46,7 +40,7 @@ class Softmax(Scan):
     def reach(self, kept: Array) -> Array:
         return self.groups.spread(self.groups.under(None).reduce("any", kept).values)
 
-    def slopes(self, groups: Groups, grad: Array, *saved: Array) -> Array:
+    def group_vjp(self, groups: Groups, grad: Array, *saved: Array) -> Array:
         return groups.softmax_gradient(saved[0], grad, self.log)
 
 
@@ -72,7 +66,7 @@ class Cumulative(Scan):
     def reach(self, kept: Array) -> Array:
         return self.groups.rowwise(_sum_from_end, kept) > 0
 
-    def slopes(self, groups: Groups, grad: Array, *saved: Array) -> Array:
+    def group_vjp(self, groups: Groups, grad: Array, *saved: Array) -> Array:
         grad = grad.astype(np.promote_types(grad.dtype, np.float32), copy=False)
         if not saved:
             return groups.filled(groups.rowwise(_sum_from_end, grad), 0)

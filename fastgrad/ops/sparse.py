@@ -7,21 +7,18 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch.gather import put, take
-from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import (
     any_along,
     any_to,
     broadcast_mask,
     is_all_true,
-    is_surely_full,
     mask_and,
 )
-from fastgrad.backend.owners import SampleIds, at_labels, by_label, fold
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.products import sampled_product, sparse_product
-from fastgrad.backend.sparse.segments import LabelGroups
-from fastgrad.ops.base import Factors, Op
+from fastgrad.ops.base import Op
 from fastgrad.ops.movement import Movement
 from fastgrad.ops.multilinear import Product
 
@@ -33,10 +30,12 @@ class Lookup(Movement):
     """
 
     name = "a sparse lookup"
-    drops = fresh = looks_up = True
+    drops = fresh = True
 
-    def __init__(self, sources: Partition, *, unique: bool, spare: bool = False) -> None:
-        self.sources, self.unique, self.spare = sources, unique, spare
+    def __init__(
+        self, sources: Partition, *, unique: bool, spare: bool = False, cover: Array | None = None
+    ) -> None:
+        self.sources, self.unique, self.spare, self.cover = sources, unique, spare, cover
 
     def forward(self, x: Array) -> Array:
         flat = x.reshape(-1)
@@ -49,7 +48,7 @@ class Lookup(Movement):
             return super().masked(inputs, masks)
         return self.forward(*inputs), broadcast_mask(None, (self.sources.size,))
 
-    def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
         if self.unique:
             flat = put(grad, self.sources.labels, np.zeros_like(grad, shape=self.sources.count))
         else:
@@ -58,23 +57,14 @@ class Lookup(Movement):
                 .reduce("any" if grad.dtype == bool else "sum", grad)
                 .values
             )
-        return self._shaped(flat, shape)
+        return self.shaped(flat, shape)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None:
-            return self._shaped(self.sources.is_occupied, shape)
-        return self.gradient(index, kept, shape)
+            return self.shaped(self.sources.is_occupied, shape)
+        return self.vjp(index, kept, shape)
 
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        flat = by_label(owners, self.sources.labels, self.sources.count)
-        return None if flat is None else self._shaped(flat, shape)
-
-    def terms(
-        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        return None if self.spare else Factors(self.sources.labels, grad[:, None, None], owners)
-
-    def _shaped(self, flat: Array, shape: Shape) -> Array:
+    def shaped(self, flat: Array, shape: Shape) -> Array:
         return (flat[:-1] if self.spare else flat).reshape(shape)
 
 
@@ -92,18 +82,15 @@ class Scatter(Movement):
         put(values, self.positions, out.reshape(-1))
         return out
 
-    def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
         if index == 0:
             return take(grad.reshape(-1), self.positions)
         rest = library_of(grad).array(grad, order="C")
         rest.reshape(-1)[self.positions] = 0
         return rest
 
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return owners if index else at_labels(owners, self.shape, self.positions)
 
-
-def _matrix(x: Array, groups: Partition) -> Array:
+def as_rows(x: Array, groups: Partition) -> Array:
     return x.reshape(groups.count, x.shape[-1])
 
 
@@ -121,51 +108,26 @@ def _entries_reached(groups: Partition, mask: Array | None) -> Array | None:
     return LabelGroups(groups).spread(any_along(mask, (mask.ndim - 1,)))
 
 
-def _row_owners(groups: Partition, entries: SampleIds | None, shape: Shape) -> SampleIds | None:
-    rows = None if entries is None else by_label(entries, groups.labels, groups.count)
-    return None if rows is None else rows.reshape(*shape[:-1], 1)
-
-
-def _row_terms(
-    own: Partition,
-    values: Array,
-    others: Partition,
-    dense: Array,
-    owners: SampleIds,
-    kept: Array,
-) -> Factors:
-    """Each `kept` entry adds its value times its row of `dense` to its own row of the gradient."""
-    dense, by_row = _matrix(dense, others), by_label(owners, others.labels, others.count)
-    if by_row is None or others.count * own.count > values.size * dense.shape[1]:
-        rows = values[:, None] * take(dense, others.labels)
-        rows = rows if is_surely_full(kept) else select(kept[:, None], rows)
-        return Factors(own.labels, rows[:, None], owners)
-    values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
-    left = np.zeros_like(values, shape=(others.count, 1, own.count))  # Smaller than the terms.
-    library_of(left).add.at(left, (others.labels, 0, own.labels), values)
-    return Factors(left, dense[:, None], by_row)
-
-
 class SparseProduct(Product):
     """Sums each value times its row of input 1 into its row of a result of `shape`."""
 
     name = "a product with a sparse tensor"
-    drops = fresh = looks_up = True
+    drops = fresh = True
 
     def __init__(self, targets: Partition, sources: Partition, shape: Shape) -> None:
         self.targets, self.sources, self.shape = targets, sources, shape
 
     def forward(self, values: Array, dense: Array) -> Array:
-        rows = _matrix(dense, self.sources)
+        rows = as_rows(dense, self.sources)
         return sparse_product(values, self.targets, rows, self.sources).reshape(self.shape)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (1 - index,)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
-        grad = _matrix(grad, self.targets)
+    def vjp(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
+        grad = as_rows(grad, self.targets)
         if index == 0:
-            return sampled_product(grad, self.targets, _matrix(other, self.sources), self.sources)
+            return sampled_product(grad, self.targets, as_rows(other, self.sources), self.sources)
         return sparse_product(other, self.sources, grad, self.targets).reshape(shape)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
@@ -184,64 +146,38 @@ class SparseProduct(Product):
             return _entries_reached(self.sources, other)
         return _rows_reached(self.sources, other, shape)
 
-    def _entry_owners(self, owners: SampleIds) -> SampleIds | None:
-        rows = fold(owners, [owners.ndim - 1])
-        return None if rows is None else at_labels(rows, (*self.shape[:-1], 1), self.targets.labels)
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        entries = self._entry_owners(owners)
-        return _row_owners(self.sources, entries, shape) if index else entries
-
-    def terms(
-        self, index: int, owners: SampleIds, grad: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        if not index or (entries := self._entry_owners(owners)) is None or not self.sources.size:
-            return None
-        return _row_terms(self.sources, saved[0], self.targets, grad, entries, None)
-
 
 class SampledProduct(Product):
     """For each entry, the dot product of its row of input 0 and its row of input 1."""
 
     name = "masked_matmul"
-    drops = fresh = looks_up = True
+    drops = fresh = True
 
     def __init__(self, rows: Partition, columns: Partition) -> None:
         self.sides = rows, columns
 
     def forward(self, left: Array, right: Array) -> Array:
         rows, columns = self.sides
-        return sampled_product(_matrix(left, rows), rows, _matrix(right, columns), columns)
+        return sampled_product(as_rows(left, rows), rows, as_rows(right, columns), columns)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (1 - index,)
 
-    def gradient(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
         own, others = self.sides[index], self.sides[1 - index]
-        return sparse_product(grad, own, _matrix(other, others), others).reshape(shape)
+        return sparse_product(grad, own, as_rows(other, others), others).reshape(shape)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         return _rows_reached(self.sides[index], kept, shape)
-
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return _row_owners(self.sides[index], owners, shape)
-
-    def kept_terms(
-        self, index: int, owners: SampleIds, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> Factors | None:
-        (other,) = self.cleaned(index, kept, saved)
-        return _row_terms(self.sides[index], grad, self.sides[1 - index], other, owners, kept)
 
 
 class ZerosLeftOut(Op):
     """Stands before whatever counts absent entries as zeros, when those zeros were tracked."""
 
-    name, linear = "to_sparse", True
+    name = "to_sparse"
 
-    def gradient(self, *_: Any, **__: Any) -> NoReturn:
+    def vjp(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(
             "to_sparse() left out tracked zeros, which would get no gradient. Choose the places "
             "that should get one with x.sparse_mask(places), or keep x dense."
         )
-
-    owners = gradient

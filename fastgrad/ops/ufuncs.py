@@ -3,18 +3,18 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
-from fastgrad.backend import Array, Shape
+from fastgrad.backend import Array
 from fastgrad.backend.device import checks, portable
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library, library_of, on_device
 from fastgrad.backend.device.special import log_odds, logistic, special
-from fastgrad.backend.launch.layers import rectified, saturating_gradient
+from fastgrad.backend.launch.elementwise import fused
 from fastgrad.backend.launch.select import select
-from fastgrad.ops.elementwise import Elementwise, Rule, common_mask
+from fastgrad.ops.base import is_array
+from fastgrad.ops.elementwise import Elementwise, Rule, common_mask, fused_op
 
 
 def _special(name: str, scipy_name: str, rule: Rule) -> Elementwise:
@@ -64,7 +64,7 @@ def _like(g: Array, value: Array) -> Array:
 
 def _only(condition: Array, g: Array) -> Array:
     """Return `where(condition, g, 0)`, for arrays without NumPy's branch for each entry."""
-    return np.where(condition, g, 0) if hasattr(g, "_applying") else select(condition, g)
+    return select(condition, g) if is_array(g) else np.where(condition, g, 0)
 
 
 cusp = Elementwise(np.zeros_like, lambda g: _only(g != 0, g * math.nan), name="a norm of zero")
@@ -95,16 +95,12 @@ class _Power(Elementwise):
         return super().masked([x, y], masks)
 
 
-class _Saturating(Elementwise):
-    fresh = True
+def _saturating(forward: Rule, rule: Rule, name: str) -> Elementwise:
+    """The rule reads `x`. The result would not do: it rounds to 1 long before the slope is 0."""
+    return Elementwise(forward, fused(rule), name=name, fresh=True)
 
-    def __init__(self, forward: Rule, name: Literal["sigmoid", "tanh"]) -> None:
-        super().__init__(forward, lambda g, x: saturating_gradient(name, x, g), name=name)
 
-    def formula(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
-        steepness = 1 if self.name == "sigmoid" else 2
-        x = saved[0] * steepness
-        return grad * steepness**2 * sigmoid(x) * sigmoid(-x)
+sech = Elementwise(lambda x: 1 / np.cosh(x), lambda g, x, out: -g * out * np.tanh(x), name="sech")
 
 
 def _power_base(g: Array, x: Array, y: Array) -> Array:
@@ -192,11 +188,10 @@ negative = Elementwise(np.negative, lambda g: -g)
 positive = Elementwise(np.positive, _same)
 rad2deg = Elementwise(np.rad2deg, lambda g: np.rad2deg(g))
 reciprocal = Elementwise(np.reciprocal, lambda g, out: -g * out * out)
-relu = Elementwise(rectified, lambda g, out: rectified(out, g), name="relu")
-relu.fresh = True
+relu = fused_op(lambda x: np.maximum(x, 0), lambda g, out: np.where(out <= 0, 0, g), name="relu")
 rint = Elementwise(np.rint, _zero)
 rsqrt = Elementwise(lambda x: 1 / np.sqrt(x), lambda g, out: g * -0.5 * out**3, name="rsqrt")
-sigmoid = _Saturating(logistic, "sigmoid")
+sigmoid = _saturating(logistic, lambda g, x: g * (s := sech(x / 2) / 2) * s, "sigmoid")
 sign = Elementwise(portable.sign, _zero)
 sin = Elementwise(np.sin, lambda g, x: g * np.cos(x))
 sinc = Elementwise(portable.sinc, lambda g, x, out: g * _sinc_slope(x, out))
@@ -204,7 +199,7 @@ sinh = Elementwise(np.sinh, lambda g, x: g * np.cosh(x))
 sqrt = Elementwise(np.sqrt, lambda g, out: g / (2 * out))
 square = Elementwise(np.square, lambda g, x: g * (x + x))
 tan = Elementwise(np.tan, lambda g, out: g * (1 + out * out))
-tanh = _Saturating(np.tanh, "tanh")
+tanh = _saturating(np.tanh, lambda g, x: g * (s := sech(x)) * s, "tanh")
 trunc = Elementwise(np.trunc, _zero)
 
 add = Elementwise(np.add, _same, _same)

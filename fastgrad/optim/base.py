@@ -1,17 +1,18 @@
 """What the optimizer classes share: parameter groups, gradients, and state that can be saved."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from fastgrad.backend import Array, atomic
 from fastgrad.backend.device.arrays import to_host, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import is_torch, view_of
 from fastgrad.optim import operands
-from fastgrad.optim.recipes import Recipe, number
-from fastgrad.optim.slots import check_target
-from fastgrad.optim.stepper import Options, Stepper, loaded_state, policy_of
+from fastgrad.optim.config import Config, number, policy_of
+from fastgrad.optim.plan import Plan
+from fastgrad.optim.state import check_target, loaded_state
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import is_sparse
 
@@ -29,7 +30,6 @@ class Optimizer:
     changes nothing. `skip_nonfinite` skips such a step, and `check_finite=False` saves the pass.
     """
 
-    _recipe: ClassVar[Callable[..., Recipe]]
     check_finite = True
 
     def __init__(self, params: Iterable[Any], *, check_finite: bool, **defaults: Any) -> None:
@@ -46,16 +46,22 @@ class Optimizer:
         if not self._params or len(set(map(id, self._params))) < len(self._params):
             raise ValueError("params must hold at least one parameter, and none of them twice.")
         self._states: list[State] = [{} for _ in self._params]
-        self._stepper = Stepper()
+        self._plan = Plan()
         self._complete: list[Any] = []
         for group in self.param_groups:
             for param in group["params"]:
                 _check_param(param, group)
-        self._recipes()
+        self._configs()
+
+    @staticmethod
+    def _config(*args: Any, **options: Any) -> Config:
+        """Check a group's options, which come by keyword, and say what its step is."""
+        raise NotImplementedError
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """Tensors unpickle on the current backend, so their state must follow them there."""
-        vars(self).update(attributes, _complete=[])
+        vars(self).update(attributes, _complete=[], _plan=Plan())
+        vars(self).pop("_stepper", None)
         for param, state in zip(self._params, self._states, strict=True):
             xp = library_of(operands.target(param, "param"))
             state.update({name: to_library(array, xp) for name, array in state.items()})
@@ -63,35 +69,35 @@ class Optimizer:
     def _listed(self) -> list[Any]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _checked(self, groups: Sequence[Options]) -> list[Recipe]:
+    def _checked(self, groups: Sequence[Group]) -> list[Config]:
         policy_of(groups, self.check_finite)
         for group in groups:
             number("lr", group["lr"])
-        return [type(self)._recipe(**group) for group in groups]
+        return [self._config(**group) for group in groups]
 
-    def _recipes(self) -> list[Recipe]:
+    def _configs(self) -> list[Config]:
         """Check the groups as they are now, and start any state that they newly need."""
         if list(map(id, self._listed())) != list(map(id, self._params)):
             raise ValueError("The parameters in param_groups have changed; make a new optimizer.")
-        recipes = self._checked(self.param_groups)
+        configs = self._checked(self.param_groups)
         needs = [
-            (r.moments, len(g["params"])) for r, g in zip(recipes, self.param_groups, strict=True)
+            (r.moments, len(g["params"])) for r, g in zip(configs, self.param_groups, strict=True)
         ]
         if needs != self._complete:
-            for recipe, param, state in zip(
-                self._spread(recipes), self._params, self._states, strict=True
+            for config, param, state in zip(
+                self._spread(configs), self._params, self._states, strict=True
             ):
                 array = operands.target(param, "param")
-                for name in recipe.kept_names(array):
+                for name in config.kept_names(array):
                     if name not in state:
-                        state[name] = recipe.fresh(name, array)
+                        state[name] = config.fresh(name, array)
             self._complete = needs
-        return recipes
+        return configs
 
-    def _spread(self, recipes: Sequence[Recipe]) -> list[Recipe]:
-        """Return each parameter's recipe, given each group's."""
-        pairs = zip(recipes, self.param_groups, strict=True)
-        return [recipe for recipe, group in pairs for _ in group["params"]]
+    def _spread(self, configs: Sequence[Config]) -> list[Config]:
+        """Return each parameter's config, given each group's."""
+        pairs = zip(configs, self.param_groups, strict=True)
+        return [config for config, group in pairs for _ in group["params"]]
 
     @property
     def lr(self) -> float:
@@ -116,17 +122,18 @@ class Optimizer:
 
         `grads` has one entry for each parameter, None to skip it, and is used in place of `.grad`.
         """
-        recipes, count = self._recipes(), len(self._params)
+        configs, count = self._configs(), len(self._params)
         if grads is None:
             grads = [own_gradient(param) for param in self._params]
         elif not isinstance(grads, list | tuple) or len(grads) != count:
             raise ValueError(f"grads must be a list of {count}, one for each parameter.")
-        members, groups = list(zip(self._params, self._states, grads, strict=True)), []
-        for recipe, group in zip(recipes, self.param_groups, strict=True):
-            size = len(group["params"])
-            groups.append((recipe, [member for member in members[:size] if member[2] is not None]))
-            del members[:size]
-        self._stepper.step(groups, policy_of(self.param_groups, self.check_finite))
+        members, groups = zip(self._params, self._states, grads, strict=True), []
+        for config, group in zip(configs, self.param_groups, strict=True):
+            own = itertools.islice(members, len(group["params"]))
+            groups.append(
+                (config, [(p, s, *operands.gradient(g, p)) for p, s, g in own if g is not None])
+            )
+        self._plan.step(groups, policy_of(self.param_groups, self.check_finite))
 
     def zero_grad(self) -> None:
         """Clear every parameter's gradient."""
@@ -137,7 +144,7 @@ class Optimizer:
     @atomic()
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the options and the state, in plain values and host arrays."""
-        self._recipes()
+        self._configs()
         return {
             "param_groups": [
                 copy.deepcopy({**group, "params": len(group["params"])})
@@ -157,15 +164,20 @@ class Optimizer:
                 f"This state is not from a {type(self).__name__} with the same parameter groups: "
                 f"{misfit}."
             )
-        recipes = self._spread(self._checked(saved["param_groups"]))
+        configs = self._spread(self._checked(saved["param_groups"]))
         states = []
-        for recipe, param, state in zip(recipes, self._params, saved["state"], strict=True):
-            if missing := [name for name in recipe.state_names() if name not in state]:
+        for config, param, state in zip(configs, self._params, saved["state"], strict=True):
+            if missing := [name for name in config.state_names() if name not in state]:
                 raise ValueError(f"This state lacks {missing} for one of the parameters.")
-            states.append(loaded_state(recipe, operands.target(param, "param"), state))
+            states.append(loaded_state(config, operands.target(param, "param"), state))
         for group, options in zip(self.param_groups, saved["param_groups"], strict=True):
             group.update(copy.deepcopy(options), params=group["params"])
-        self._states, self._stepper, self._complete = states, Stepper(), []
+        self._states, self._plan, self._complete = states, Plan(), []
+
+
+def options_in(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of an `__init__`, given its `locals()`."""
+    return {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
 
 
 def _is_one_param(value: Any) -> bool:

@@ -10,8 +10,8 @@ from fastgrad.backend import Array
 from fastgrad.backend.device.arrays import as_array, is_writable, to_backend, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import is_numpy_ma, is_torch, split_mask, view_of
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import bare_array, is_sparse, wrap
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import bare_array, is_sparse
 
 
 def target(value: Any, name: str) -> Array:

@@ -1,10 +1,24 @@
 """The optimizer classes. In their formulas `grad` has been clipped, and has had decay added."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from fastgrad.optim import recipes
-from fastgrad.optim.base import Optimizer
+from fastgrad.backend.device.choice import on_device
+from fastgrad.kernels.formulas import updates
+from fastgrad.optim.base import Optimizer, options_in
+from fastgrad.optim.config import (
+    MEAN_OF_SQUARES,
+    SUM,
+    SUM_OF_SQUARES,
+    Config,
+    Limits,
+    Scalar,
+    flag,
+    number,
+    positive,
+    update,
+)
 
 
 class WNGrad(Optimizer):
@@ -18,8 +32,6 @@ class WNGrad(Optimizer):
 
     Without momentum, no step of "paper" is longer than 1/2, at any learning rate.
     """
-
-    _recipe = recipes.wngrad
 
     def __init__(
         self,
@@ -36,18 +48,34 @@ class WNGrad(Optimizer):
         skip_nonfinite: bool = False,
         check_finite: bool = True,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            b0=b0,
-            variant=variant,
-            epsilon=epsilon,
-            momentum=momentum,
-            weight_decay=weight_decay,
+        super().__init__(**options_in(locals()))
+
+    @staticmethod
+    def _config(
+        lr: Any,
+        variant: str,
+        epsilon: float,
+        momentum: float,
+        weight_decay: float,
+        b0: float = 1.0,
+        per_row: bool = False,
+        **_: Any,
+    ) -> Config:
+        step = update(updates.wngrad, lr, weight_decay, epsilon=epsilon, momentum=momentum)
+        if variant not in ("paper", "caffe2"):
+            raise ValueError(f'variant must be "paper" or "caffe2", got {variant!r}.')
+        paper = step._replace(rule=updates.wngrad_growth, options=()), step._replace(advances=False)
+        b0, per_row = positive("b0", b0), flag("per_row", per_row)
+        # b is float64, and grows by the square of this times the norm, over b.
+        gain = max(float(lr), 1) if variant == "paper" and not on_device(lr) else 1
+        most = SUM_OF_SQUARES.float64 * math.sqrt(min(b0, 1)) / gain
+        return Config(
+            paper if variant == "paper" else (step,),
+            ("momentum_buffer" if momentum else None,),
+            Scalar("b", is_count=False),
+            first_scalar=b0,
             per_row=per_row,
-            max_grad_norm=max_grad_norm,
-            skip_nonfinite=skip_nonfinite,
-            check_finite=check_finite,
+            limits=Limits(min(most, SUM.float32) if momentum else most, most),
         )
 
 
@@ -59,8 +87,6 @@ class SGD(Optimizer):
         velocity = momentum * velocity + (1 - dampening) * grad
         param -= lr * (grad + momentum * velocity if nesterov else velocity)
     """
-
-    _recipe = recipes.sgd
 
     def __init__(
         self,
@@ -76,18 +102,27 @@ class SGD(Optimizer):
         skip_nonfinite: bool = False,
         check_finite: bool = True,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-            max_grad_norm=max_grad_norm,
-            skip_nonfinite=skip_nonfinite,
-            check_finite=check_finite,
-        )
+        super().__init__(**options_in(locals()))
+
+    @staticmethod
+    def _config(
+        lr: Any,
+        momentum: float,
+        dampening: float,
+        weight_decay: float,
+        nesterov: bool,
+        maximize: bool = False,
+        **_: Any,
+    ) -> Config:
+        momentum, dampening = number("momentum", momentum), number("dampening", dampening)
+        if (nesterov := flag("nesterov", nesterov)) and (dampening or not momentum):
+            raise ValueError("nesterov needs a momentum above 0, and no dampening.")
+        options = {"momentum": momentum, "dampening": momentum and dampening, "nesterov": nesterov}
+        step = update(updates.sgd, lr, weight_decay, maximize, **options)
+        if momentum:
+            return Config((step,), ("momentum_buffer",), limits=SUM)
+        # Only steps with momentum are counted: the first of those fills the buffer, undampened.
+        return Config((step._replace(advances=False),), (None,))
 
 
 class Adam(Optimizer):
@@ -101,8 +136,6 @@ class Adam(Optimizer):
 
     With `amsgrad`, the largest `v` so far stands in the last line.
     """
-
-    _recipe = recipes.adam
 
     def __init__(
         self,
@@ -119,19 +152,30 @@ class Adam(Optimizer):
         skip_nonfinite: bool = False,
         check_finite: bool = True,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            decoupled_weight_decay=decoupled_weight_decay,
-            max_grad_norm=max_grad_norm,
-            skip_nonfinite=skip_nonfinite,
-            check_finite=check_finite,
-        )
+        super().__init__(**options_in(locals()))
+
+    @staticmethod
+    def _config(
+        lr: Any,
+        betas: Any,
+        eps: float,
+        weight_decay: float,
+        decoupled_weight_decay: bool,
+        amsgrad: bool,
+        maximize: bool = False,
+        **_: Any,
+    ) -> Config:
+        if not isinstance(betas, list | tuple) or len(betas) != 2:
+            raise ValueError(f"betas must be a pair of numbers, got {betas!r}.")
+        beta1, beta2 = (number("Each of betas", beta, below=1) for beta in betas)
+        coupled, decoupled = number("weight_decay", weight_decay), 0.0
+        if flag("decoupled_weight_decay", decoupled_weight_decay):
+            coupled, decoupled = decoupled, coupled
+        options = {"beta1": beta1, "beta2": beta2, "eps": eps, "decoupled_decay": decoupled}
+        step = update(updates.adam, lr, coupled, maximize, **options)
+        square, peak = squares = "exp_avg_sq", "max_exp_avg_sq"
+        moments = "exp_avg", square, peak if flag("amsgrad", amsgrad) else None
+        return Config((step,), moments, squares=squares, limits=MEAN_OF_SQUARES)
 
 
 class AdamW(Adam):
@@ -139,8 +183,6 @@ class AdamW(Adam):
 
     Each step begins with `param *= 1 - lr * weight_decay`.
     """
-
-    _recipe = recipes.adamw
 
     def __init__(
         self,
@@ -156,19 +198,13 @@ class AdamW(Adam):
         skip_nonfinite: bool = False,
         check_finite: bool = True,
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            maximize=maximize,
-            decoupled_weight_decay=True,
-            max_grad_norm=max_grad_norm,
-            skip_nonfinite=skip_nonfinite,
-            check_finite=check_finite,
-        )
+        super().__init__(**options_in(locals()), decoupled_weight_decay=True)
+
+    @staticmethod
+    def _config(*args: Any, **options: Any) -> Config:
+        if not options["decoupled_weight_decay"]:
+            raise ValueError("AdamW's decay is always decoupled; use Adam for this group or state.")
+        return Adam._config(*args, **options)
 
 
 class Adagrad(Optimizer):
@@ -179,8 +215,6 @@ class Adagrad(Optimizer):
         sum += grad**2
         param -= lr / (1 + (t - 1) * lr_decay) * grad / (sqrt(sum) + eps)
     """
-
-    _recipe = recipes.adagrad
 
     def __init__(
         self,
@@ -196,15 +230,20 @@ class Adagrad(Optimizer):
         skip_nonfinite: bool = False,
         check_finite: bool = True,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-            maximize=maximize,
-            max_grad_norm=max_grad_norm,
-            skip_nonfinite=skip_nonfinite,
-            check_finite=check_finite,
+        super().__init__(**options_in(locals()))
+
+    @staticmethod
+    def _config(
+        lr: Any,
+        eps: float,
+        lr_decay: float,
+        weight_decay: float,
+        initial_accumulator_value: float = 0.0,
+        maximize: bool = False,
+        **_: Any,
+    ) -> Config:
+        step = update(updates.adagrad, lr, weight_decay, maximize, eps=eps, lr_decay=lr_decay)
+        first = number("initial_accumulator_value", initial_accumulator_value)
+        return Config(
+            (step,), ("sum",), first_moment=first, squares=("sum",), limits=SUM_OF_SQUARES
         )

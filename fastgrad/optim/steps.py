@@ -16,12 +16,13 @@ import numpy as np
 from fastgrad.backend import Array, atomic
 from fastgrad.backend.device.arrays import checked_dtype, to_library
 from fastgrad.backend.device.choice import library_of
-from fastgrad.optim import operands, recipes
-from fastgrad.optim.footprint import Footprint
-from fastgrad.optim.recipes import Recipe
-from fastgrad.optim.slots import Scalar
-from fastgrad.optim.stepper import State, make_slot
-from fastgrad.optim.update import Policy, Sweep, Work, run
+from fastgrad.kernels.formulas import updates
+from fastgrad.kernels.interface import Update
+from fastgrad.optim import operands
+from fastgrad.optim.config import Config, Policy, Scalar, number
+from fastgrad.optim.optimizers import SGD, Adagrad, Adam, WNGrad
+from fastgrad.optim.plan import Plan
+from fastgrad.optim.state import State
 from fastgrad.tensor.dispatch import bare_array, is_sparse
 
 _SEQ_B = Scalar("seq_b", is_count=False)
@@ -48,15 +49,15 @@ def wngrad(
     `lr / (b + epsilon)`, shaped like `seq_b`; `output_effective_lr_and_update` returns that and
     what was added to `param`.
     """
-    recipe, state = _caffe2(seq_b, lr, epsilon, is_sparse=False), {"seq_b": seq_b}
+    config, state = _caffe2(seq_b, lr, epsilon, is_sparse=False), {"seq_b": seq_b}
     extras = []
     if output_effective_lr or output_effective_lr_and_update:
-        extras.append(operands.like(seq_b, _effective_lr(recipe, operands.target(seq_b, "seq_b"))))
+        extras.append(operands.like(seq_b, _effective_lr(config, operands.target(seq_b, "seq_b"))))
     if output_effective_lr_and_update:
         array = operands.target(param, "param")
-        recipe = recipe._replace(moments=(None, "update"))
-        state["update"] = recipe.fresh("update", array)
-    _step(recipe, param, state, grad, None)
+        config = config._replace(moments=(None, "update"))
+        state["update"] = config.fresh("update", array)
+    _step(config, param, state, grad, None)
     if output_effective_lr_and_update:
         with np.errstate(over="ignore"):
             update = state["update"].astype(checked_dtype(array.dtype), copy=False)
@@ -96,14 +97,14 @@ def wngrad_step(
     weight_decay: float = 0.0,
 ) -> None:
     """Take a step of `WNGrad`. `b` has one element, or one for each row of `param`."""
-    recipe = recipes.wngrad(
+    config = WNGrad._config(
         lr=operands.learning_rate(lr),
         variant=variant,
         epsilon=epsilon,
         momentum=momentum,
         weight_decay=weight_decay,
     )
-    _step(recipe, param, {"b": b, **_buffer(momentum, momentum_buffer)}, grad, indices)
+    _step(config, param, {"b": b, **_buffer(momentum, momentum_buffer)}, grad, indices)
 
 
 def sgd_step(
@@ -120,7 +121,7 @@ def sgd_step(
     nesterov: bool = False,
 ) -> None:
     """Take a step of `SGD`. Only `dampening` needs `step`, a one-element count that starts at 0."""
-    recipe = recipes.sgd(
+    config = SGD._config(
         lr=operands.learning_rate(lr),
         momentum=momentum,
         dampening=dampening,
@@ -128,7 +129,7 @@ def sgd_step(
         nesterov=nesterov,
     )
     state = {"step": _count(step, param, dampening, "dampening")}
-    _step(recipe, param, {**state, **_buffer(momentum, momentum_buffer)}, grad, indices)
+    _step(config, param, {**state, **_buffer(momentum, momentum_buffer)}, grad, indices)
 
 
 def adam_step(
@@ -151,7 +152,7 @@ def adam_step(
     All the state starts at 0. `step` has one element, and is raised by 1. Giving `max_exp_avg_sq`
     makes this AMSGrad.
     """
-    recipe = recipes.adam(
+    config = Adam._config(
         lr=operands.learning_rate(lr),
         betas=betas,
         eps=eps,
@@ -159,8 +160,8 @@ def adam_step(
         decoupled_weight_decay=decoupled_weight_decay,
         amsgrad=max_exp_avg_sq is not None,
     )
-    state = zip(recipe.state_names(), (step, exp_avg, exp_avg_sq, max_exp_avg_sq), strict=False)
-    _step(recipe, param, dict(state), grad, indices)
+    state = zip(config.state_names(), (step, exp_avg, exp_avg_sq, max_exp_avg_sq), strict=False)
+    _step(config, param, dict(state), grad, indices)
 
 
 def adagrad_step(
@@ -176,44 +177,45 @@ def adagrad_step(
     weight_decay: float = 0.0,
 ) -> None:
     """Take a step of `Adagrad`. Only `lr_decay` needs `step`, a one-element count from 0."""
-    recipe = recipes.adagrad(
+    config = Adagrad._config(
         lr=operands.learning_rate(lr), eps=eps, lr_decay=lr_decay, weight_decay=weight_decay
     )
     state = {"step": _count(step, param, lr_decay, "lr_decay"), "sum": sum}
-    _step(recipe, param, state, grad, indices)
+    _step(config, param, state, grad, indices)
 
 
 @atomic()
-def _step(recipe: Recipe, param: Any, state: State, grad: Any, indices: Any) -> None:
-    slot = make_slot(recipe, param, state)
+def _step(config: Config, param: Any, state: State, grad: Any, indices: Any) -> None:
+    config = config._replace(per_row=None)
     if indices is None:
         values, rows = operands.gradient(grad, param)
     elif is_sparse(param) or is_sparse(grad) or getattr(grad, "is_sparse", False):
         raise TypeError("indices go with a dense param and dense rows of gradient; leave them out.")
     else:
         values, rows = operands.gradient(grad, param)[0], bare_array(indices, "An optimizer")
-    work = Work(recipe.sweeps, [(slot, values, rows)], least_lr=recipe.least_lr)
-    if run([work], Footprint(slot.written), Policy()):
-        for value in (param, *state.values()):
+    if Plan().step([(config, [(param, state, values, rows)])], Policy()):
+        for value in state.values():
             operands.count_write(value)
 
 
-def _caffe2(seq_b: Any, lr: Any, epsilon: float, is_sparse: bool) -> Recipe:
-    lr, epsilon = operands.learning_rate(lr), recipes.number("epsilon", epsilon)
+def _caffe2(seq_b: Any, lr: Any, epsilon: float, is_sparse: bool) -> Config:
+    lr, epsilon = operands.learning_rate(lr), number("epsilon", epsilon)
     if isinstance(lr, float) and not math.isfinite(lr):
         raise ValueError(f"lr must be finite, got {lr}.")
     if (b := operands.target(seq_b, "seq_b")).size != 1:
         raise ValueError(f"seq_b must have one element, but has shape {b.shape}.")
-    step = Sweep("wngrad", lr, (epsilon, 0.0, 0.0, 0.0), scale=-1.0, advances=not is_sparse)
-    growth = Sweep("wngrad_growth", 1.0, merges=False)  # b += S / b, over the slices as given.
-    return Recipe((step, growth) if is_sparse else (step,), _SEQ_B, (), least_lr=-math.inf)
+    step = Update(updates.wngrad, lr, (epsilon, 0.0), scale=-1.0, advances=not is_sparse)
+    growth = Update(
+        updates.wngrad_growth, 1.0, merges=False
+    )  # b += S / b, over the slices as given.
+    return Config((step, growth) if is_sparse else (step,), (), _SEQ_B, least_lr=-math.inf)
 
 
 @np.errstate(all="ignore")
-def _effective_lr(recipe: Recipe, b: Array) -> Array:
-    xp, (sweep,) = library_of(b), recipe.sweeps
-    lr = sweep.lr if isinstance(sweep.lr, float) else to_library(sweep.lr, xp).reshape(())
-    return xp.asarray(lr / (b.astype(np.float64) + sweep.options[0]), checked_dtype(b.dtype))
+def _effective_lr(config: Config, b: Array) -> Array:
+    xp, (update,) = library_of(b), config.updates
+    lr = update.lr if isinstance(update.lr, float) else to_library(update.lr, xp).reshape(())
+    return xp.asarray(lr / (b.astype(np.float64) + update.options[0]), checked_dtype(b.dtype))
 
 
 def _buffer(momentum: float, buffer: Any) -> State:

@@ -9,8 +9,8 @@ from fastgrad.backend import Array
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.launch.reduce import reduce_all
-from fastgrad.ops.base import Factors
 from fastgrad.per_sample import outer_product as backend
+from fastgrad.per_sample.factor_rules import Factors
 from fastgrad.per_sample.factored import constant, factored
 from fastgrad.per_sample.grads import PerSampleGrads
 from fastgrad.per_sample.shares import Dense, PerSampleGrad, Zeros

@@ -7,7 +7,7 @@ import numpy as np
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.launch.select import select
-from fastgrad.backend.owners import NO_SAMPLE, SampleIds, varying
+from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, varying
 
 
 class SampleGather:

@@ -8,18 +8,20 @@ from typing import Any, NoReturn, ParamSpec
 
 import numpy as np
 
-from fastgrad.autograd.graph import Node, tick
 from fastgrad.autograd.mode import mode
+from fastgrad.autograd.node import Node, tick
 from fastgrad.autograd.variable import new_untracked
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.layout.memory import dense_strides
-from fastgrad.backend.owners import SampleIds, along
 from fastgrad.ops.base import Op
+from fastgrad.ops.elementwise import Elementwise
+from fastgrad.per_sample.ownership import sample_ids
+from fastgrad.per_sample.sample_ids import along
 from fastgrad.per_sample.uses import Cotangent
 from fastgrad.per_sample.walk import per_sample_walk
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import evaluate, own_tensor, with_layout, wrap
+from fastgrad.tensor.core import Tensor, with_layout, wrap
+from fastgrad.tensor.dispatch import evaluate, own_tensor
 from fastgrad.tensor.methods import Methods
 
 P = ParamSpec("P")
@@ -246,13 +248,13 @@ class _Tap(Op):
     def forward(self, out: Array, *collectors: Array) -> Array:
         return out.copy("K")
 
-    def gradient(self, index: int, grad: Array, shape: Shape) -> Array:
-        return self.kept_gradient(index, grad, None, shape)[0]
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
+        return self.masked_vjp(index, grad, None, shape)[0]
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         return None if index else kept
 
-    def kept_gradient(
+    def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array, Array | None]:
         if not index:
@@ -264,12 +266,12 @@ class _Tap(Op):
                 f"grad_sample has shape {np.shape(earlier)}, but this pass gives {shape}. "
                 "Set it to None between batches."
             )
-        flow = Cotangent(
+        cotangent = Cotangent(
             grad, kept, along(0, np.arange(len(grad), dtype=np.int32), grad.ndim), False
         )
         leaf = collector.stand_in._required_history()
-        (share,) = per_sample_walk([leaf], self.root, flow, len(grad), self.since)
+        (share,) = per_sample_walk([leaf], self.root, cotangent, len(grad), self.since)
         return share.form(slice(None)), None
 
-    def owners(self, index: int, owners: SampleIds, shape: Shape) -> SampleIds | None:
-        return owners
+
+sample_ids.register(_Tap, sample_ids.dispatch(Elementwise))

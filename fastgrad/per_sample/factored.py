@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastgrad.autograd.graph import Node
+from fastgrad.autograd.node import Node
 from fastgrad.autograd.regions import Region
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library_of, on_device
-from fastgrad.backend.launch.rescaling import LEAST_ROOT, norms
+from fastgrad.backend.groups.labelled import LabelGroups
+from fastgrad.backend.groups.rescaling import LEAST_ROOT, norms
 from fastgrad.backend.layout.memory import dense_strides
 from fastgrad.backend.sparse.partition import Partition
-from fastgrad.backend.sparse.segments import LabelGroups
-from fastgrad.ops.base import Factors
 from fastgrad.per_sample.cells import SampleGather
+from fastgrad.per_sample.factor_rules import Factors
 from fastgrad.per_sample.outer_product import outer
 from fastgrad.per_sample.shares import Dense, PerSampleGrad, joint, only
 

@@ -16,8 +16,8 @@ from fastgrad.backend.device.choice import on_device
 from fastgrad.per_sample.shares import PerSampleGrad, joint
 from fastgrad.per_sample.uses import Cotangent
 from fastgrad.per_sample.walk import per_sample_walk
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import bare_array, wrap
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import bare_array
 
 
 class PerSampleGrads:
@@ -149,6 +149,6 @@ def per_sample_grads(losses: Tensor, params: Iterable[Tensor] | Tensor) -> PerSa
 
     losses = losses.to_dense()
     root, seed, _ = losses._seeded(np.ones_like(losses._array))
-    flow = Cotangent(seed, losses._valid, np.arange(len(seed), dtype=np.int32), False)
-    shares = per_sample_walk(nodes, root, flow, len(seed))
+    cotangent = Cotangent(seed, losses._valid, np.arange(len(seed), dtype=np.int32), False)
+    shares = per_sample_walk(nodes, root, cotangent, len(seed))
     return PerSampleGrads(shares, [node.dtype for node in nodes], params)

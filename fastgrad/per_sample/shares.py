@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.autograd.graph import Node
+from fastgrad.autograd.node import Node
 from fastgrad.autograd.regions import Region
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library, library_of
-from fastgrad.backend.launch.rescaling import norms, reduce_in_range
+from fastgrad.backend.groups.labelled import LabelGroups
+from fastgrad.backend.groups.rescaling import norms, reduce_in_range
 from fastgrad.backend.launch.select import select
-from fastgrad.backend.owners import NO_SAMPLE, SampleIds
 from fastgrad.backend.sparse.partition import Partition
-from fastgrad.backend.sparse.segments import LabelGroups
+from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds
 
 CHUNK = 1 << 20
 """The most entries that are formed at once for a norm or a sum, unless one sample has more."""

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fastgrad.autograd.graph import Node, walk
+from fastgrad.autograd.graph import walk
 from fastgrad.autograd.masks import GradMasks
+from fastgrad.autograd.node import Node
 from fastgrad.autograd.storage import Saved, unpack
 from fastgrad.backend import Array, cached_property
 from fastgrad.backend.device.arrays import to_host
@@ -14,11 +15,13 @@ from fastgrad.backend.device.choice import library
 from fastgrad.backend.launch.reduce import reduce_all
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import broadcast_mask, mask_and
-from fastgrad.backend.owners import NO_SAMPLE, SampleIds, fold, fold_to, nobody, tidy
-from fastgrad.ops.base import Factors, Op, Patch
+from fastgrad.ops.base import Op, Patch, pull_back
 from fastgrad.ops.multilinear import Product, Skipping
 from fastgrad.per_sample.cells import SampleGather
+from fastgrad.per_sample.factor_rules import Factors, factors
 from fastgrad.per_sample.factored import factored
+from fastgrad.per_sample.ownership import is_pointwise, looks_up, sample_ids
+from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, fold, fold_to, nobody, tidy
 from fastgrad.per_sample.shares import Dense, Owned, PerSampleGrad
 
 
@@ -33,64 +36,80 @@ class Cotangent:
 
 
 class Use:
-    """`op`, whose result has `flow`, read `node` as its input `index`."""
+    """`op`, whose result has `cotangent`, read `node` as its input `index`."""
 
     def __init__(
-        self, node: Node, op: Op, index: int, saved: Sequence[Saved], flow: Cotangent, name: str
+        self,
+        node: Node,
+        op: Op,
+        index: int,
+        saved: Sequence[Saved],
+        cotangent: Cotangent,
+        name: str,
     ) -> None:
-        self.node, self.op, self.index, self.saved, self.flow = node, op, index, saved, flow
+        self.node, self.op, self.index, self.saved, self.cotangent = (
+            node,
+            op,
+            index,
+            saved,
+            cotangent,
+        )
         self.name = name
 
     @cached_property
     def owners(self) -> SampleIds | None:
         """Which sample reads each entry of the node this way, unless samples share one."""
         shape = self.node.shape
-        return fold_to(self.op.owners(self.index, self.flow.owners, shape), shape)
+        return fold_to(sample_ids(self.op, self.index, self.cotangent.owners, shape), shape)
 
     @property
     def loose(self) -> bool:
         """Whether it may be mere chance that the entries have one owner each."""
-        chance = self.op.looks_up and self.owners is not None and NO_SAMPLE in self.owners
-        return self.flow.loose or chance
+        chance = looks_up(self.op) and self.owners is not None and NO_SAMPLE in self.owners
+        return self.cotangent.loose or chance
 
     def gradient(self, sample: int | None = None) -> tuple[Array | Patch, Array | Patch | None]:
         """Return the gradient and the entries read, for all samples together or for one."""
-        op, grad, kept, shape = self.op, self.flow.grad, self.flow.kept, self.node.shape
+        op, grad, kept, shape = self.op, self.cotangent.grad, self.cotangent.kept, self.node.shape
         saved = unpack(self.saved, op.name)
         if sample is not None:
-            own = broadcast_mask(library().asarray(self.flow.owners == sample), grad.shape)
+            own = broadcast_mask(library().asarray(self.cotangent.owners == sample), grad.shape)
             grad, kept = select(own, grad), mask_and(kept, own)
         if kept is not None and saved and isinstance(op, Product) and type(op) is not Skipping:
             op = Skipping(op)  # Or a NaN that one sample reads would reach another.
-        return op.backward(self.index, grad, kept, shape, *saved)
+        return pull_back(op, self.index, grad, kept, shape, *saved)
 
     def share(self, batch: int) -> PerSampleGrad:
         """Return the samples' gradients from this use, kept apart in the cheapest way."""
         values = unpack(self.saved, self.op.name)
-        if (terms := self._terms(values)) is not None:
-            return factored(terms, self._source(values, terms), self.node.shape, batch)
+        if (parts := self._factors(values)) is not None:
+            return factored(parts, self._source(values, parts), self.node.shape, batch)
         if self.owners is not None:
             return Owned(self.node.plus(None, self.gradient()[0])[0], self.owners, batch)
-        summed = self._summed(batch) if self.op.pointwise(self.index) else None
+        summed = self._summed(batch) if is_pointwise(self.op, self.index) else None
         return Replayed(self, batch) if summed is None else Dense(summed)
 
-    def _terms(self, values: Sequence[Array]) -> Factors | None:
-        flow, shape = self.flow, self.node.shape
-        return self.op.kept_terms(self.index, flow.owners, flow.grad, flow.kept, shape, *values)
+    def _factors(self, values: Sequence[Array]) -> Factors | None:
+        cotangent, shape = self.cotangent, self.node.shape
+        if isinstance(self.op, Product):
+            values = self.op.cleaned(self.index, cotangent.kept, values)
+        return factors(
+            self.op, self.index, cotangent.owners, cotangent.grad, cotangent.kept, shape, *values
+        )
 
-    def _source(self, values: Sequence[Array], terms: Factors) -> Callable[[], Factors]:
-        """Return a way to get the terms again.
+    def _source(self, values: Sequence[Array], parts: Factors) -> Callable[[], Factors]:
+        """Return a way to get the parts again.
 
         Those that outweigh what they come from, as a convolution's patches do, are not kept.
         """
-        origins = self.flow.grad.size + sum(getattr(value, "size", 1) for value in values)
-        known = terms if terms.left.size + terms.right.size <= origins else None
+        origins = self.cotangent.grad.size + sum(getattr(value, "size", 1) for value in values)
+        known = parts if parts.left.size + parts.right.size <= origins else None
 
         def current() -> Factors:
             latest = unpack(self.saved, self.op.name)
             # A recorded write moves the saved values away from the memory that it changes.
             moved = any(map(operator.is_not, values, latest))
-            found = self._terms(latest) if known is None or moved else known
+            found = self._factors(latest) if known is None or moved else known
             assert found is not None
             return found
 
@@ -102,7 +121,7 @@ class Use:
         lengths = (1,) * (part.ndim - len(self.node.shape)) + self.node.shape
         stretches = [axis for axis, n in enumerate(lengths) if n == 1]
         others = [axis for axis in range(part.ndim) if axis not in stretches]
-        if (owners := fold(self.flow.owners, others)) is None:
+        if (owners := fold(self.cotangent.owners, others)) is None:
             return None
         within = tuple(i for i in stretches if owners.shape[i] == 1 < part.shape[i])
         part = reduce_all("sum", part, within, keepdims=True) if within else part
@@ -119,7 +138,7 @@ class OpaqueUse(Use):
     def owners(self) -> SampleIds | None:
         # The samples' gradients are added up here, as a user's rule need not be linear.
         found, self._total = nobody(self.node.shape), self.node.zeros()
-        for sample in np.unique(self.flow.owners[self.flow.owners != NO_SAMPLE]):
+        for sample in np.unique(self.cotangent.owners[self.cotangent.owners != NO_SAMPLE]):
             part: Array = self.gradient(sample)[0]
             reached = to_host(part) != 0
             if (found[reached] != NO_SAMPLE).any():

@@ -10,14 +10,15 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from fastgrad.autograd.graph import Node
 from fastgrad.autograd.masks import GradMasks
+from fastgrad.autograd.node import Node
 from fastgrad.autograd.regions import Region
-from fastgrad.backend.owners import NO_SAMPLE, SampleIds, merge
-from fastgrad.ops.base import Patch
+from fastgrad.ops.base import Opaque, Patch
 from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.ufuncs import positive
 from fastgrad.per_sample.factored import Factored
+from fastgrad.per_sample.ownership import mixes_entries, sample_ids
+from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, merge
 from fastgrad.per_sample.shares import PerSampleGrad, Total, Zeros
 from fastgrad.per_sample.uses import Cotangent, OpaqueUse, Upstream, Use
 
@@ -28,9 +29,9 @@ _handed_over.consumes_grad = True
 
 @np.errstate(all="ignore")
 def per_sample_walk(
-    leaves: Sequence[Node], root: Node, flow: Cotangent, batch: int, since: int = 0
+    leaves: Sequence[Node], root: Node, cotangent: Cotangent, batch: int, since: int = 0
 ) -> list[PerSampleGrad]:
-    """Return each leaf's per-sample gradients, given the flow at `root`. Frees nothing.
+    """Return each leaf's per-sample gradients, given the cotangent at `root`. Frees nothing.
 
     Nodes older than `since` are left alone.
     """
@@ -40,7 +41,7 @@ def per_sample_walk(
     shared: dict[Node, str] = {}  # The nodes behind one that samples share, and what read them.
 
     def note(use: Use) -> None:
-        if not use.flow.grad.size or 0 in use.node.shape:
+        if not use.cotangent.grad.size or 0 in use.node.shape:
             return
         if not _is_parameter(use.node):
             waiting[use.node].append(use)
@@ -52,7 +53,7 @@ def per_sample_walk(
         found[node].append(share)
 
     if root in nodes:
-        note(Use(root, positive, 0, (), flow, "the losses"))
+        note(Use(root, positive, 0, (), cotangent, "the losses"))
     for node in nodes:
         uses = waiting.pop(node, [])
         if node.op is None or not (uses or node in shared):
@@ -104,7 +105,7 @@ def _is_parameter(node: Node) -> bool:
 
 
 def _joined(node: Node, uses: list[Use], owners: SampleIds) -> Cotangent:
-    """Return the flow at a computed node whose uses agree on its owners."""
+    """Return the cotangent at a computed node whose uses agree on its owners."""
     assert node.op is not None
     total, masks = None, GradMasks(node, None)
     for use in sorted(uses, key=lambda use: not use.op.consumes_grad):
@@ -117,22 +118,28 @@ def _joined(node: Node, uses: list[Use], owners: SampleIds) -> Cotangent:
     return Cotangent(grad, masks.take(node, node.op), owners, all(use.loose for use in uses))
 
 
-def _uses_by(node: Node, flow: Cotangent, name: str, wanted: Collection[Node]) -> Iterator[Use]:
+def _uses_by(
+    node: Node, cotangent: Cotangent, name: str, wanted: Collection[Node]
+) -> Iterator[Use]:
     """Yield the uses that the operation behind `node` made of the `wanted` nodes."""
     op = node.op
     assert op is not None
     for index, parent, saved in node.live_edges():
         if parent not in wanted:
             continue
-        use = (OpaqueUse if op.opaque else Use)(parent, op, index, saved, flow, name)
+        use = (OpaqueUse if isinstance(op, Opaque) else Use)(
+            parent, op, index, saved, cotangent, name
+        )
         if op.consumes_grad:  # It changes the gradient, so it cannot wait until it is asked.
             part, read = use.gradient()
             assert not isinstance(part, Patch)
             if not part.size:
                 continue
-            owners = op.owners(index, flow.owners, parent.shape)
+            owners = sample_ids(op, index, cotangent.owners, parent.shape)
             assert owners is not None
-            use = Use(parent, _handed_over, 0, (), Cotangent(part, read, owners, flow.loose), name)
+            use = Use(
+                parent, _handed_over, 0, (), Cotangent(part, read, owners, cotangent.loose), name
+            )
         yield use
 
 
@@ -150,7 +157,7 @@ def _refuse_mixing(uses: list[Use], sharer: str | None) -> None:
 
 def _is_by_sample(use: Use) -> bool:
     if use.owners is None:
-        return use.op.mixes and use.index == 0
+        return mixes_entries(use.op) and use.index == 0
     read = use.owners[use.owners != NO_SAMPLE]
     return bool((read != read[:1]).any())
 

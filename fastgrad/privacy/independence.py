@@ -12,7 +12,7 @@ import numpy as np
 from fastgrad.autograd.mode import mode, require_outside_private_step, switched
 from fastgrad.backend import cached_property
 from fastgrad.backend.device.arrays import to_host
-from fastgrad.backend.launch.rescaling import norms
+from fastgrad.backend.groups.rescaling import norms
 from fastgrad.nn.module import Module
 from fastgrad.per_sample.grads import PerSampleGrads, per_sample_grads
 from fastgrad.tensor.core import Tensor

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-# Tensor's methods are these modules' functions, which in turn make tensors. Loading `core` first
-# settles that circle: `dispatch` looks a class up only when it is called.
 from fastgrad.tensor import (
     average,
+    core,
     creation,
-    dispatch,
     elementwise,
     masked,
+    methods,
     products,
     protocols,
     reductions,
@@ -17,7 +16,6 @@ from fastgrad.tensor import (
     skipping_nan,
     ufuncs,
 )
-from fastgrad.tensor import core as core
 from fastgrad.tensor.routines import (
     calculus,
     contractions,
@@ -29,10 +27,13 @@ from fastgrad.tensor.routines import (
     ufunc_methods,
 )
 from fastgrad.tensor.sparse import classes
+from fastgrad.tensor.sparse.creation import from_scipy
 
-dispatch.CLASSES[False, False], dispatch.CLASSES[True, False] = core.Tensor, masked.MaskedTensor
-dispatch.CLASSES[False, True] = classes.SparseTensor
-dispatch.CLASSES[True, True] = classes.SparseMaskedTensor
+core.CLASSES[False, False], core.CLASSES[True, False] = core.Tensor, masked.MaskedTensor
+core.CLASSES[False, True] = classes.SparseTensor
+core.CLASSES[True, True] = classes.SparseMaskedTensor
+classes.Sparse._from_scipy = staticmethod(from_scipy)
+methods.attach()
 protocols.override_namesakes(
     average, creation, elementwise, products, reductions, shapes, skipping_nan, ufuncs
 )

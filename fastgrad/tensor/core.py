@@ -1,4 +1,7 @@
-"""The Tensor class."""
+"""The Tensor class: what a tensor holds, and how it is tracked.
+
+Its other methods call functions that make tensors, so `methods.py` adds them once those exist.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +9,25 @@ import itertools
 import operator
 import sys
 import traceback
-import warnings
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from fastgrad.autograd import sharing
 from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.autograd.variable import Variable, new_untracked
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import read_only, to_host
-from fastgrad.backend.launch.groups import AxisGroups, Groups
-from fastgrad.backend.layout.memory import is_same_view
-from fastgrad.ops.base import Op
-from fastgrad.tensor import creation, dispatch, gradients, printing, protocols
-from fastgrad.tensor.layouts import lookup
-from fastgrad.tensor.methods import Methods
-from fastgrad.tensor.writes import write
+from fastgrad.backend.groups.dense import AxisGroups, Groups
+from fastgrad.backend.sparse.pattern import Pattern
+
+if TYPE_CHECKING:
+    from fastgrad.tensor.methods import Methods
+else:
+    Methods = object
+
+CLASSES: dict[tuple[bool, bool], Any] = {}
+"""The classes of tensor, by whether they are masked and whether sparse."""
 
 _serial_numbers = itertools.count()
 
@@ -52,30 +55,13 @@ class Tensor(Variable, Methods):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         return new_untracked(cls, None)
 
-    def __init__(
-        self,
-        data: Any,
-        dtype: DTypeLike | None = None,
-        *,
-        requires_grad: bool = False,
-        name: str | None = None,
-    ) -> None:
-        self._array = dispatch.plain_tensor(
-            creation.tensor(data, dtype), type(self).__name__
-        )._array
-        self._name = name
-        self.requires_grad = requires_grad
-
     def _sibling(self, data: Array, cover: Array | None = None) -> Tensor:
         """Return an untracked tensor with this one's pattern, and its mask or else `cover`."""
         valid = cover if self._valid is None else self._valid
-        return dispatch.with_layout(dispatch.wrap(data), valid, self._pattern, self._layout)
+        return with_layout(wrap(data), valid, self._pattern, self._layout)
 
     def _is_plain(self) -> bool:
         return self._valid is None and self._pattern is None
-
-    def _applying(self, op: Op) -> Tensor:
-        return dispatch.apply(op, self)
 
     def _groups(self, axes: Shape, keepdims: bool) -> Groups:
         """Return the entries as a reduction over `axes` sees them."""
@@ -146,26 +132,6 @@ class Tensor(Variable, Methods):
         self._name = name
 
     @property
-    def data(self) -> Array:
-        """The backend's own array. A write through it changes nothing that backward needs.
-
-        Assigning to it, as `w.data -= step` does, counts as a write under `no_grad`.
-        """
-        if mode.private and self._holds_state():  # A write must be refused before it lands.
-            mode.lent.append((self._array, copy := self._array.copy()))
-            return copy
-        return sharing.exposed(self._array, self._registered())
-
-    @data.setter
-    def data(self, values: Any) -> None:
-        if type(values) is type(self._array) and is_same_view(values, self._array):
-            self._shared_storage().count_write()  # `-=` has written already.
-            return
-        with no_grad():
-            target = self if self._pattern is None else dispatch.view_through(self, None)
-            write(target, _of_shape(values, target.shape, "data"))
-
-    @property
     def base(self) -> Tensor | None:
         """The tensor that owns this view's memory, or None if this is no view."""
         return self._base
@@ -178,30 +144,6 @@ class Tensor(Variable, Methods):
     def is_contiguous(self) -> bool:
         """Return whether the entries lie in C order with no gaps."""
         return bool(self._array.flags.c_contiguous)
-
-    def contiguous(self) -> Tensor:
-        """Return this tensor if it is contiguous, else a differentiable copy that is."""
-        return self if self.is_contiguous() else self.copy()
-
-    # Other layouts, all reached differentiably.
-
-    def to_dense(self) -> Tensor:
-        """Return the tensor in the strided layout: itself, if it is."""
-        return lookup.to_dense(self)
-
-    def to_sparse(self) -> Any:
-        """Return the tensor in the COO layout, storing its valid entries or else its non-zeros."""
-        return lookup.to_sparse(self, "sparse_coo")
-
-    to_sparse_coo = to_sparse
-
-    def to_sparse_csr(self) -> Any:
-        """Return the matrix in the CSR layout, storing what `to_sparse` does."""
-        return lookup.to_sparse(self, "sparse_csr")
-
-    def sparse_mask(self, mask: Any) -> Any:
-        """Return the values at all the places that a sparse `mask` stores, in its layout."""
-        return lookup.sparse_mask(self, dispatch.as_tensor(mask))
 
     # Tracking.
 
@@ -244,53 +186,11 @@ class Tensor(Variable, Methods):
         detached._name = self.name
         return detached
 
-    # Gradients.
-
-    def backward(
-        self, grad: Any = None, *, retain_graph: bool = False, retain_grads: bool = False
-    ) -> None:
-        """Add the gradient of `(self * grad).sum()` to the `.grad` of each leaf behind it.
-
-        `grad` defaults to ones. The graph is freed unless `retain_graph` is set. This tensor keeps
-        its own gradient, and with `retain_grads` so does every other in the graph, until it next
-        enters a recorded computation.
-        """
-        gradients.backward(self, grad, retain_graph, retain_grads)
-
-    _receive, _current_grad = gradients.receive, gradients.current
-
     def retain_grads(self) -> None:
         """Make this tensor, or a view's base, accumulate its gradient as a leaf does."""
         if not self._is_tracked():
             raise RuntimeError("An untracked tensor gets no gradient; set requires_grad first.")
         self._grad_holder()._accumulates = True
-
-    @property
-    def grad(self) -> Tensor | None:
-        """The gradient, as an untracked tensor. A view's is that same view of its base's."""
-        grad = self._current_grad()
-        if grad is None and self._is_tracked() and not self._grad_holder()._accumulates:
-            warnings.warn(
-                "The .grad attribute of a Tensor that is not a leaf Tensor is being accessed. Its "
-                ".grad is None unless you call retain_grads() on it before backward, or pass "
-                "retain_grads=True to backward.",
-                stacklevel=2,
-            )
-        return grad
-
-    @grad.setter
-    def grad(self, values: Any) -> None:
-        if values is None:
-            self._grad_holder()._grad = None
-        elif values is not self._grad:  # `t.grad *= 2` hands the same tensor back.
-            gradients.assign(self, _of_shape(values, self.shape, "grad"))
-
-    def gradient(self) -> NDArray[Any] | None:
-        """Return a copy of the gradient as a dense host array, or None. This never warns."""
-        grad = self._current_grad()
-        if grad is None:
-            return None
-        return np.array(to_host(dispatch.zero_filled(grad.to_dense())._array))
 
     # Plain conversion, which gives untracked values.
 
@@ -349,48 +249,25 @@ class Tensor(Variable, Methods):
     def __len__(self) -> int:
         return len(self._array)
 
-    def __iter__(self) -> Iterator[Tensor]:
-        return (self[i] for i in range(len(self)))
-
-    def __contains__(self, value: Any) -> bool:
-        return bool((self == value).any())
-
     __hash__ = object.__hash__
-    __repr__ = printing.to_repr
-    __str__ = printing.to_str
-    __format__ = printing.to_format
-
-    def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
-        if not self.is_leaf:
-            raise RuntimeError("Copying or pickling would lose this tensor's history; detach() it.")
-        mask = None if self._valid is None else to_host(self._valid)
-        places = None
-        if (pattern := self._pattern) is not None:
-            places = pattern.shape, to_host(pattern.positions), self._layout
-        state = to_host(self._array), mask, places, self.requires_grad, self._name
-        return creation.rebuild, (type(self), *state)
-
-    # Other libraries' protocols.
 
     __array_priority__ = __pandas_priority__ = 10_000  # Leave `theirs + tensor` to us.
 
-    @property
-    def _data(self) -> NDArray[Any]:
-        """How `numpy.ma` reads an operand. It heeds no other protocol, so this must refuse."""
-        return read_only(to_host(dispatch.bare_array(self, "numpy.ma")))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        function = ufunc if method == "__call__" else getattr(ufunc, method)
-        return protocols.call(function, args, kwargs)
+def wrap(data: Array) -> Tensor:
+    """Return an untracked tensor on a backend array."""
+    return new_untracked(Tensor, data)
 
-    def __array_function__(
-        self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        return protocols.call(function, args, kwargs)
 
-    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        """Let `w.data -= w.grad` work on a device, where `-=` never asks `__array_ufunc__`."""
-        return protocols.call_cupy(kernel, args, kwargs)
+def with_layout(
+    new: Tensor, valid: Array | None, pattern: Pattern | None = None, layout: str = "sparse_coo"
+) -> Tensor:
+    """Give a tensor that nobody else has seen its mask and its pattern, and return it."""
+    new.__class__ = CLASSES[valid is not None, pattern is not None]
+    new._valid, new._pattern = valid, pattern
+    if pattern is not None:
+        new._layout = layout
+    return new
 
 
 def _called_by_an_assertion() -> bool:
@@ -402,10 +279,3 @@ def _called_by_an_assertion() -> bool:
         if module.partition(".")[0] not in ("numpy", "fastgrad"):
             break
     return False
-
-
-def _of_shape(values: Any, shape: Shape, attribute: str) -> Tensor:
-    tensor = dispatch.as_tensor(values)
-    if tensor.shape != shape:
-        raise ValueError(f"{attribute} must have shape {shape}, but has shape {tensor.shape}.")
-    return tensor

@@ -1,9 +1,7 @@
 """Functions that make tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -16,11 +14,9 @@ from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import is_scipy_sparse, split_mask, unlabelled
 from fastgrad.backend.layout.memory import overlaps_itself
 from fastgrad.backend.sparse.pattern import Pattern
-from fastgrad.tensor.dispatch import as_tensor, bare_array, holds_tensor, operand, with_layout, wrap
+from fastgrad.tensor.core import Tensor, with_layout, wrap
+from fastgrad.tensor.dispatch import as_tensor, bare_array, holds_tensor, operand
 from fastgrad.tensor.shapes import astype, broadcast_to, copy
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = [
     "arange",

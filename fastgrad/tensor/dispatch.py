@@ -4,19 +4,17 @@ An operation sees bare arrays: a tensor's values, which for a sparse one are a f
 patterns are put on its result afterwards.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fastgrad.autograd.mode import mode
 from fastgrad.autograd.variable import Variable, new_untracked
-from fastgrad.backend import Array, Shape
+from fastgrad.backend import Array
 from fastgrad.backend.device import checks
-from fastgrad.backend.device.arrays import as_array, to_backend
+from fastgrad.backend.device.arrays import as_array, plain_input, to_backend
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import (
     is_scipy_sparse,
@@ -25,38 +23,17 @@ from fastgrad.backend.device.gate import (
     split_mask,
     unlabelled,
 )
+from fastgrad.backend.groups.dense import Groups
 from fastgrad.backend.layout.masks import is_all_true
 from fastgrad.backend.layout.memory import compact, compact_copy
-from fastgrad.backend.sparse.pattern import Pattern
-from fastgrad.ops.base import Op, takes_no_mask, takes_no_sparse
+from fastgrad.ops.base import Op, bind, takes_no_mask, takes_no_sparse
 from fastgrad.ops.elementwise import Elementwise, where
 from fastgrad.ops.movement import Stack
-from fastgrad.tensor import core
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
+from fastgrad.ops.reductions import Summary
+from fastgrad.tensor.core import CLASSES, Tensor, with_layout, wrap
 
 # Scalars stay as they are, so that Python's keep their weak type in promotion.
 SCALAR_TYPES = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
-
-CLASSES: dict[tuple[bool, bool], Any] = {}
-"""The classes of tensor, by whether they are masked and whether sparse."""
-
-
-def wrap(data: Array) -> Tensor:
-    """Return an untracked tensor on a backend array."""
-    return new_untracked(core.Tensor, data)
-
-
-def with_layout(
-    new: Tensor, valid: Array | None, pattern: Pattern | None = None, layout: str = "sparse_coo"
-) -> Tensor:
-    """Give a tensor that nobody else has seen its mask and its pattern, and return it."""
-    new.__class__ = CLASSES[valid is not None, pattern is not None]
-    new._valid, new._pattern = valid, pattern
-    if pattern is not None:
-        new._layout = layout
-    return new
 
 
 def operand(value: Any, *, nan: bool = True) -> Any:
@@ -99,13 +76,13 @@ def is_sparse(value: Any) -> bool:
 def as_tensor(value: Any) -> Tensor:
     """Return `value` as a tensor to be read at once, and neither saved nor viewed."""
     value = operand(value)
-    return value if isinstance(value, core.Tensor) else wrap(value)
+    return value if isinstance(value, Tensor) else wrap(value)
 
 
 def own_tensor(value: Any) -> Tensor:
     """Return `value` as a tensor. A bare array is copied: its writes go uncounted."""
     value = operand(value)
-    return value if isinstance(value, core.Tensor) else wrap(compact_copy(value))
+    return value if isinstance(value, Tensor) else wrap(compact_copy(value))
 
 
 def plain_tensor(value: Any, function: str) -> Tensor:
@@ -131,6 +108,13 @@ def bare_array(value: Any, function: str) -> Array:
     return plain_tensor(tensor, function)._array
 
 
+@plain_input.register(Tensor | list | tuple)
+def _(data: Any, function: str) -> tuple[Array, Array | None]:
+    if holds_tensor(data):
+        return bare_array(data, function), None
+    return plain_input.dispatch(object)(data, function)
+
+
 def apply(op: Op, *operands: Any) -> Tensor:
     """Run `op` on anything that a user may pass, and record it if it should be."""
     arrays = []
@@ -143,12 +127,13 @@ def apply(op: Op, *operands: Any) -> Tensor:
             return _apply_to_any(op, _converted(op, operands))
     # This is `evaluate`, spelled out for the commonest case.
     data = op.forward(*arrays)
-    result = new_untracked(
-        core.Tensor, data if type(data) is np.ndarray else library().asarray(data)
-    )
+    result = new_untracked(Tensor, data if type(data) is np.ndarray else library().asarray(data))
     if mode.recording and data.dtype.kind == "f":
         result._record(op, operands)
     return result
+
+
+bind.register(Tensor, lambda x, op: apply(op, x))
 
 
 def _converted(op: Op, operands: tuple[Any, ...]) -> list[Any]:
@@ -172,7 +157,7 @@ def _apply_to_any(op: Op, operands: list[Any]) -> Tensor:
         if is_sparse(value):
             result: Tensor = value._apply(op, operands)
             return result
-    if op.needs_equal_masks:
+    if isinstance(op, Elementwise) and op.needs_equal_masks:
         for a, b in itertools.combinations(filter(is_masked, operands), 2):
             if a.shape == b.shape:
                 require_equal_masks(a._valid, b._valid)
@@ -198,23 +183,32 @@ def run(op: Op, *operands: Any) -> Tensor:
         return evaluate(op, *operands)
     masks = [getattr(x, "_valid", None) for x in operands]
     data, valid = op.masked(_arrays(operands), masks)
-    return with_layout(_recorded(op, operands, data), library().asarray(valid))
+    return with_layout(recorded(op, operands, data), library().asarray(valid))
 
 
 def evaluate(op: Op, *operands: Any) -> Tensor:
     """Run `op` on the values alone of converted operands. The result is strided and plain."""
-    return _recorded(op, operands, op.forward(*_arrays(operands)))
+    return recorded(op, operands, op.forward(*_arrays(operands)))
 
 
 def _arrays(operands: tuple[Any, ...]) -> list[Array]:
     return [x._array if isinstance(x, Variable) else x for x in operands]
 
 
-def _recorded(op: Op, operands: tuple[Any, ...], data: Array) -> Tensor:
+def recorded(op: Op, operands: tuple[Any, ...], data: Array) -> Tensor:
+    """Return `data`, which `op` gives for these converted operands, as a tensor with a history."""
     result = wrap(library().asarray(data))
     if mode.recording and data.dtype.kind == "f":
         result._record(op, operands)
     return result
+
+
+def summarized(
+    name: str, groups: Groups, x: Tensor, fill: Any = 0, ddof: float = 0
+) -> tuple[Summary, Tensor]:
+    """Return the operation behind one of the kernels' statistics, and its plain result."""
+    op, data = Summary.run(name, groups, x._array, fill, ddof)
+    return op, recorded(op, (x,), data)
 
 
 def zero_filled(value: Any) -> Any:
@@ -236,11 +230,3 @@ def view_through(tensor: Tensor, mask: Array | None) -> Tensor:
     result = wrap(tensor._array.view())
     result._become_view_of(tensor, mask)
     return result
-
-
-def broadcasts(shape: Shape, target: Shape) -> bool:
-    """Return whether `shape` stretches to exactly `target`."""
-    if shape == target:
-        return True
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(m in (1, n) for m, n in pairs)

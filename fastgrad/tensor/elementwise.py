@@ -1,9 +1,7 @@
 """How an elementwise operation becomes a function, and those that take more than operands."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,11 +10,9 @@ from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.elementwise import where as choose
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply, operand
 from fastgrad.tensor.writes import write_out
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = ["around", "clamp", "clip", "divmod", "logit", "nan_to_num", "round", "where"]
 

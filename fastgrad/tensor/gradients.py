@@ -4,35 +4,25 @@ It lives on a tensor's holder, laid out like that tensor so that a view can find
 row-sparse gradient is not, until something needs it to be.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from fastgrad.autograd.graph import RowPatch
 from fastgrad.autograd.mode import require_outside_grad
 from fastgrad.autograd.regions import Region
 from fastgrad.backend import Array, lock
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import broadcast_mask, mask_or
 from fastgrad.backend.layout.memory import overlaps_itself, zeros_like_strided, zeros_strided
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import RowPattern
-from fastgrad.backend.sparse.segments import LabelGroups
-from fastgrad.ops.base import RowPatch
-from fastgrad.tensor.dispatch import (
-    as_tensor,
-    broadcasts,
-    is_sparse,
-    with_layout,
-    wrap,
-    zero_filled,
-)
+from fastgrad.tensor.core import Tensor, with_layout, wrap
+from fastgrad.tensor.dispatch import as_tensor, is_sparse, zero_filled
 from fastgrad.tensor.layouts.lookup import at, left_out_zeros
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 
 def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> None:
@@ -88,7 +78,7 @@ def _receive_rows(leaf: Tensor, patches: list[RowPatch]) -> None:
     is_half = leaf.dtype == np.float16
     if is_sparse(earlier):
         earlier = earlier._sibling(_sum_so_far(earlier)) if is_half else earlier
-        patches, earlier = [*patches, RowPatch(*earlier._as_rows())], None
+        patches, earlier = [*patches, earlier._as_rows()], None
     rows, values = (np.concatenate(parts) for parts in zip(*patches, strict=True))
     groups, rows = Partition(len(leaf), rows).occupied
     values = values.astype(np.float32 if is_half else leaf.dtype)
@@ -134,7 +124,7 @@ def current(tensor: Tensor) -> Tensor | None:
     grad._become_view_of(whole)
     grad._read_only = overlaps_itself(tensor._array)
     if valid is None and whole._valid is not None:
-        steps = region.geometry(whole._valid.shape).base_strides
+        steps = tuple(stride // region.itemsize for stride in region.base_strides)
         valid = zeros_strided(library(), whole._valid.shape, steps, np.dtype(bool))
         valid[...] = whole._valid
         valid = region.forward(valid)

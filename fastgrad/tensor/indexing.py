@@ -1,9 +1,7 @@
 """`tensor[key]` and `tensor[key] = value`."""
 
-from __future__ import annotations
-
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +9,11 @@ from fastgrad.backend.device.arrays import as_array
 from fastgrad.backend.device.gate import is_numpy_ma, split_mask
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.indexing import Selection
-from fastgrad.tensor import core
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply, view
 from fastgrad.tensor.layouts.movement import rows
 from fastgrad.tensor.shapes import copy
 from fastgrad.tensor.writes import write
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 _BASIC = frozenset({int, slice, type(None), type(...)})
 
@@ -67,7 +62,7 @@ def _parse(key: Any) -> tuple[tuple[Any, ...], bool]:
 
 
 def _part(part: Any) -> Any:
-    if isinstance(part, core.Tensor):
+    if isinstance(part, Tensor):
         if part._valid is not None:
             raise TypeError(
                 "A masked tensor cannot be an index; use its filled(False) or the like."

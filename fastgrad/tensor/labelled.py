@@ -11,17 +11,16 @@ from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.groups.labelled import LabelGroups
+from fastgrad.backend.groups.sparse import SparseGroups
 from fastgrad.backend.layout.axes import degrees_of_freedom, named_axis
 from fastgrad.backend.layout.masks import broadcast_mask, is_surely_full, mask_and
-from fastgrad.backend.sparse.axes import SparseGroups
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern, checked_shape, flat_positions
-from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.ops.base import takes_no_sparse
-from fastgrad.ops.reductions import Summary
 from fastgrad.ops.scans import Softmax
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import as_tensor, evaluate, is_masked, with_gaps, with_layout, wrap
+from fastgrad.tensor.core import Tensor, with_layout, wrap
+from fastgrad.tensor.dispatch import as_tensor, evaluate, is_masked, summarized, with_gaps
 from fastgrad.tensor.reducing import reduced
 from fastgrad.tensor.shapes import moveaxis
 
@@ -63,7 +62,7 @@ def group_reduce(
     if op == "count":
         result = with_layout(wrap(groups.counts(x._array)), None, groups.pattern)
     else:
-        result = reduced(Summary(op, groups, 0, ddof), x, masked=True)
+        result = reduced(*summarized(op, groups, x, 0, ddof), masked=True)
     return moveaxis(result, 0, axis) if axis and x._pattern is None else result
 
 

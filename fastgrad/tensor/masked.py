@@ -10,22 +10,14 @@ from fastgrad.backend import Array
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import is_scipy_sparse, lined_up
+from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import broadcast_mask, mask_and
 from fastgrad.backend.layout.memory import compact, compact_copy
 from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops.elementwise import where
-from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.creation import asarray, shared
-from fastgrad.tensor.dispatch import (
-    SCALAR_TYPES,
-    as_tensor,
-    broadcasts,
-    evaluate,
-    plain_tensor,
-    view_through,
-    with_layout,
-    wrap,
-)
+from fastgrad.tensor.dispatch import SCALAR_TYPES, as_tensor, evaluate, plain_tensor, view_through
 from fastgrad.tensor.layouts.lookup import at, looked_up, lookup_for, pattern_of, to_dense
 from fastgrad.tensor.shapes import broadcast_to
 
@@ -144,9 +136,8 @@ def as_masked_tensor(data: Any, mask: Any = None) -> MaskedTensor:
         result = _under(values, valid)
         result._pattern = pattern  # Tensors under one mask then match by identity.
         return result
-    lookup = lookup_for(values, pattern)
-    lookup.cover = _where_holds(given, values) if values.requires_grad else None
-    copy = evaluate(lookup, values)
+    cover = _where_holds(given, values) if values.requires_grad else None
+    copy = evaluate(lookup_for(values, pattern, cover), values)
     copy._read_only = True  # A write would not reach `data`.
     return cast(MaskedTensor, with_layout(copy, valid, pattern, given.layout))
 

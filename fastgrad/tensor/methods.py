@@ -1,11 +1,9 @@
 """A tensor's operators and ndarray-like methods: other spellings of fastgrad's functions."""
 
-from __future__ import annotations
-
 import builtins
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,19 +11,19 @@ from numpy.typing import DTypeLike
 from fastgrad.autograd.variable import Variable
 from fastgrad.backend.device.arrays import to_backend
 from fastgrad.backend.device.gate import is_matrix
-from fastgrad.backend.layout.axes import named_axis
+from fastgrad.backend.layout.axes import broadcasts, named_axis
 from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import where as choose
 from fastgrad.tensor import elementwise, indexing, products, reductions, shapes
+from fastgrad.tensor.attributes import Attributes
+from fastgrad.tensor.core import Tensor, with_layout
 from fastgrad.tensor.dispatch import (
     SCALAR_TYPES,
     apply,
     as_tensor,
-    broadcasts,
     evaluate,
     plain_tensor,
-    with_layout,
     zero_filled,
 )
 from fastgrad.tensor.layouts.lookup import at
@@ -33,10 +31,7 @@ from fastgrad.tensor.routines import picking, repeating
 from fastgrad.tensor.spellings import Spellings
 from fastgrad.tensor.writes import write, write_out
 
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
-
-    Operator = Callable[[Any, Any], Tensor]
+Operator = Callable[[Any, Any], Tensor]
 
 
 _SURELY_ARRAYS = Variable, float, int
@@ -81,8 +76,8 @@ def _power(base: Any, exponent: Any) -> Tensor:
     return apply(ops.power, base, exponent)
 
 
-class Methods(Spellings):
-    __slots__ = ()
+class Methods(Attributes, Spellings):
+    """What `attach` gives to Tensor."""
 
     __add__, __radd__, __iadd__ = _arithmetic(_binary(ops.add))
     __sub__, __rsub__, __isub__ = _arithmetic(_binary(ops.subtract))
@@ -227,3 +222,11 @@ class Methods(Spellings):
     def bool(self) -> Tensor:
         """Return whether each entry is not zero."""
         return self.to(np.bool_)
+
+
+def attach() -> None:
+    """Add these methods to Tensor, which could not inherit from what depends on it."""
+    for part in (Spellings, Attributes, Methods):
+        for name, member in vars(part).items():
+            if callable(member) or isinstance(member, property):
+                setattr(Tensor, name, member)

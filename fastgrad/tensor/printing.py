@@ -1,15 +1,11 @@
 """Tensors as text, in NumPy's style."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fastgrad.backend.device.arrays import to_host
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.core import Tensor
 
 _IMPLIED_DTYPES = (bool, np.int64, np.float64)
 

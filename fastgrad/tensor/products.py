@@ -1,9 +1,7 @@
 """Matrix products and einsum."""
 
-from __future__ import annotations
-
 import string
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastgrad.autograd.mode import mode
 from fastgrad.backend import Array
@@ -12,6 +10,7 @@ from fastgrad.backend.layout.memory import compact, compact_copy, window
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.products import Einsum, Matmul
 from fastgrad.ops.ufuncs import multiply
+from fastgrad.tensor.core import Tensor, with_layout
 from fastgrad.tensor.dispatch import (
     apply,
     as_tensor,
@@ -20,14 +19,10 @@ from fastgrad.tensor.dispatch import (
     operand,
     own_tensor,
     view,
-    with_layout,
 )
 from fastgrad.tensor.layouts import products as sparse
 from fastgrad.tensor.shapes import copy
 from fastgrad.tensor.writes import write_out
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = ["dot", "einsum", "masked_matmul", "matmul"]
 

@@ -1,7 +1,5 @@
 """How NumPy's functions reach fastgrad's."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys
@@ -13,7 +11,8 @@ import numpy as np
 
 from fastgrad.backend.device.arrays import read_only, to_host
 from fastgrad.ops.base import takes_no_sparse
-from fastgrad.tensor import core, elementwise, ufuncs
+from fastgrad.tensor import elementwise, ufuncs
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import bare_array, operand
 from fastgrad.tensor.shapes import astype
 
@@ -119,7 +118,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _outline(value: Any) -> Any:
     """Return an array with a tensor's shape and dtype, and no memory to speak of."""
-    if not isinstance(value, core.Tensor):
+    if not isinstance(value, Tensor):
         return value
     return np.broadcast_to(np.zeros((), value.dtype), value.shape)
 
@@ -130,7 +129,7 @@ def _on_raw_data(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
     def raw(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(raw, value))
-        if not isinstance(value, core.Tensor):
+        if not isinstance(value, Tensor):
             return value
         if value._pattern is not None:
             raise takes_no_sparse(f"NumPy's {name}")
@@ -144,14 +143,14 @@ def _on_raw_data(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
     out = kwargs.get("out")
     writes_first = name.endswith(".at") or function in _WRITERS
     targets = args[:1] if writes_first else out if isinstance(out, tuple) else (out,)
-    if any(isinstance(target, core.Tensor) for target in targets):
+    if any(isinstance(target, Tensor) for target in targets):
         raise TypeError(f"fastgrad has no {name}, and NumPy's cannot write to a tensor; assign.")
     return function(*raw(args), **{key: raw(value) for key, value in kwargs.items()})
 
 
 def call_cupy(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run one of CuPy's ufuncs on the raw data, if that loses nothing and writes to no tensor."""
-    if any(isinstance(x, core.Tensor) for x in (*args[kernel.nin :], *kwargs.values())):
+    if any(isinstance(x, Tensor) for x in (*args[kernel.nin :], *kwargs.values())):
         raise TypeError("CuPy cannot write to a tensor; call NumPy's function with out=.")
-    raw = (bare_array(x, "CuPy") if isinstance(x, core.Tensor) else x for x in args)
+    raw = (bare_array(x, "CuPy") if isinstance(x, Tensor) else x for x in args)
     return kernel(*raw, **kwargs)

@@ -1,41 +1,36 @@
 """What the reductions share: from their arguments to groups of entries, and on to a tensor."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastgrad.backend import Hidden, Statistic
+from fastgrad.backend import Hidden
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
-from fastgrad.backend.launch.groups import AxisGroups, Groups
-from fastgrad.backend.launch.reduce import IDENTITIES, result_dtype
+from fastgrad.backend.groups.dense import AxisGroups, Groups
+from fastgrad.backend.groups.labelled import LabelGroups
+from fastgrad.backend.launch.reduce import result_of_nothing
 from fastgrad.backend.layout.axes import Axis, reduced_axes
 from fastgrad.backend.layout.masks import mask_and
-from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.reductions import (
     Quantile,
     Ranking,
     Reduction,
-    Summary,
     quantile_dtype,
     quantile_levels,
 )
 from fastgrad.ops.scans import Cumulative, Scan, Softmax
-from fastgrad.tensor.dispatch import as_tensor, evaluate, with_layout, wrap
+from fastgrad.tensor.core import Tensor, with_layout, wrap
+from fastgrad.tensor.dispatch import as_tensor, evaluate, summarized
 from fastgrad.tensor.shapes import astype, ravel, stack
 from fastgrad.tensor.writes import write_out
 
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
-
-Compute: TypeAlias = "Callable[[Tensor, Groups], Tensor]"
+Compute: TypeAlias = Callable[[Tensor, Groups], Tensor]
 
 
 class Keywords(TypedDict, total=False):
@@ -89,30 +84,27 @@ def _finished(result: Tensor, dtype: DTypeLike | None, out: Any) -> Tensor:
     return result if out is None else write_out(result, out)
 
 
-def reduced(op: Reduction, x: Tensor, masked: bool) -> Tensor:
-    """Run a reduction. If `masked`, it hides the groups that have too few entries."""
-    result, pattern = evaluate(op, x), op.groups.pattern
-    if masked or pattern is not None:
-        with_layout(result, op.valid() if masked else None, pattern)
+def reduced(op: Reduction, result: Tensor, masked: bool) -> Tensor:
+    """Give a reduction's result its pattern. If `masked`, hide the groups with too few entries."""
+    if masked or op.groups.pattern is not None:
+        with_layout(result, op.valid if masked else None, op.groups.pattern)
     return result
 
 
-def summary(name: Statistic, ddof: float = 0) -> Compute:
+def summary(name: str, ddof: float = 0) -> Compute:
     """Return the reduction to one of the kernels' statistics."""
 
     def compute(x: Tensor, groups: Groups) -> Tensor:
         if x._valid is not None:
-            return reduced(Summary(name, groups, 0, ddof), x, masked=True)
+            return reduced(*summarized(name, groups, x, 0, ddof), masked=True)
         if groups.length <= ddof or name == "logsumexp":
             _require_strided(name, groups)
         if not groups.length and name in ("max", "min", "argmax", "argmin"):
             raise ValueError(f"A zero-size slice has no {name}; check the size first.")
-        floating = result_dtype(name, x.dtype).kind == "f"
-        op = Summary(name, groups, IDENTITIES.get(name, math.nan if floating else 0), ddof)
-        result = reduced(op, x, masked=False)
+        op, result = summarized(name, groups, x, result_of_nothing(name, x.dtype), ddof)
         if name in ("argmax", "argmin") and groups.mask is not Hidden.NOTHING:
-            checks.require(op.valid().all(), _all_nan)
-        return result
+            checks.require(op.valid.all(), _all_nan)
+        return reduced(op, result, masked=False)
 
     return compute
 
@@ -150,9 +142,8 @@ def quantiles(q: Any, whole: float = 1) -> Compute:
                 return stack(list(map(at, level)))
             if x.dtype.kind != "f":
                 return summary("max" if level else "min")(x, groups)
-            return reduced(
-                Quantile(float(level), ranking, groups, 0 if masked else math.nan), x, masked
-            )
+            op = Quantile(float(level), ranking, groups, 0 if masked else math.nan)
+            return reduced(op, evaluate(op, x), masked)
 
         return at(levels)
 

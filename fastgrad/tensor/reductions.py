@@ -1,12 +1,11 @@
 """Reductions, and functions along an axis."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from numpy.typing import DTypeLike
 
 from fastgrad.backend.layout.axes import Axis, degrees_of_freedom
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.reducing import (
     Keywords,
     Options,
@@ -17,9 +16,6 @@ from fastgrad.tensor.reducing import (
     softmaxes,
     summary,
 )
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = [
     "all",

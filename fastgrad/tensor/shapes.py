@@ -1,10 +1,8 @@
 """Functions that rearrange entries. Each returns a view exactly when NumPy's does."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -18,13 +16,10 @@ from fastgrad.backend.layout.memory import may_overlap, overlaps
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.movement import Concatenate, Reshape, Stack
-from fastgrad.tensor import core
-from fastgrad.tensor.dispatch import apply, operand, own_tensor, view
+from fastgrad.tensor.core import Tensor, with_layout
+from fastgrad.tensor.dispatch import apply, operand, own_tensor, recorded, view
 from fastgrad.tensor.layouts import movement as sparse
 from fastgrad.tensor.writes import write_out
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = [
     "astype",
@@ -64,7 +59,7 @@ def copy(x: Any, order: str = "K") -> Tensor:
 def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
     """Return a copy in another dtype; between floats it is differentiable."""
     x, dtype = operand(unlabelled(x)), checked_dtype(dtype)
-    if not copy and x.dtype == dtype and isinstance(x, core.Tensor):
+    if not copy and x.dtype == dtype and isinstance(x, Tensor):
         return x
     return apply(cast(dtype, "K"), x)
 
@@ -98,7 +93,8 @@ def reshape(x: Any, shape: Axes, order: Order = "C") -> Tensor:
     data = x._array.reshape(lengths, order=order)
     if data.size == 0 or may_overlap(data, x._array):
         return view(x, lambda array: array.reshape(lengths, order=order))
-    return apply(Reshape(data, order), x)
+    result = recorded(op := Reshape(data.shape, order), (x,), data)
+    return result if x._valid is None else with_layout(result, op.forward(x._valid))
 
 
 def ravel(x: Any, order: Order = "C") -> Tensor:
@@ -245,7 +241,8 @@ def concatenate(
         parts, axis = [ravel(part) for part in parts], 0
     if any(part.ndim == 0 for part in parts):
         raise ValueError("0-d tensors cannot be concatenated; use stack.")
-    return write_out(apply(Concatenate(normalize_axis_index(axis, parts[0].ndim)), *parts), out)
+    op = Concatenate(normalize_axis_index(axis, parts[0].ndim), (part.shape for part in parts))
+    return write_out(apply(op, *parts), out)
 
 
 def stack(
@@ -259,7 +256,7 @@ def stack(
 
 def _both_raw(a: Any, b: Any) -> list[Any]:
     return [
-        value._array if isinstance(value, core.Tensor) else as_array(unlabelled(value))
+        value._array if isinstance(value, Tensor) else as_array(unlabelled(value))
         for value in (a, b)
     ]
 

@@ -1,8 +1,6 @@
 """Assignment, in-place operators and `out=`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,14 +11,12 @@ from fastgrad.backend.device.arrays import to_backend, to_library
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.device.gate import is_numpy_ma, split_mask, view_of
 from fastgrad.backend.launch.select import select
+from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import is_all_true, negated
 from fastgrad.backend.layout.memory import compact
-from fastgrad.tensor import core
-from fastgrad.tensor.dispatch import SCALAR_TYPES, as_tensor, broadcasts, holds_tensor
+from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.dispatch import SCALAR_TYPES, as_tensor, holds_tensor
 from fastgrad.tensor.layouts.lookup import at, to_dense
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 
 def write(target: Tensor, value: Any, entries: Indexer | None = None) -> None:
@@ -107,7 +103,7 @@ def write_out(result: Tensor, out: Any, *, broadcast: bool = False) -> Tensor:
         (out,) = out
     if out is None:
         return result
-    target = out if isinstance(out, core.Tensor) else view_of(out)
+    target = out if isinstance(out, Tensor) else view_of(out)
     if target is None:
         raise TypeError(f"out must be a tensor or an array, not {type(out).__name__}.")
     if not np.can_cast(result.dtype, target.dtype, "same_kind"):
@@ -117,7 +113,7 @@ def write_out(result: Tensor, out: Any, *, broadcast: bool = False) -> Tensor:
         )
     if result.shape != target.shape and not (broadcast and broadcasts(result.shape, target.shape)):
         raise ValueError(f"A result of shape {result.shape} does not fit into {target.shape}.")
-    if isinstance(target, core.Tensor):
+    if isinstance(target, Tensor):
         write(target, result)
     elif result.requires_grad or result._valid is not None or is_numpy_ma(out):
         raise TypeError(
@@ -126,4 +122,4 @@ def write_out(result: Tensor, out: Any, *, broadcast: bool = False) -> Tensor:
         )
     else:
         target[...] = to_library(to_dense(result)._array, library_of(target))
-    return cast("Tensor", out)
+    return cast(Tensor, out)

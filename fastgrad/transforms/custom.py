@@ -8,7 +8,7 @@ from fastgrad.autograd.mode import no_grad
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import read_only, to_backend, to_host
 from fastgrad.backend.device.choice import on_device
-from fastgrad.ops.base import OUT, Op
+from fastgrad.ops.base import OUT, Opaque
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply, bare_array, operand
 
@@ -34,28 +34,25 @@ def custom_vjp(
     def function(*inputs: Any, **options: Any) -> Tensor:
         if any(isinstance(value, Tensor) for value in options.values()):
             raise TypeError("A keyword argument gets no gradient; pass tensors by position.")
-        return apply(_Custom(forward, backward, options, on_device), *map(operand, inputs))
+        return apply(
+            _Custom(forward, backward, options, on_device, len(inputs)), *map(operand, inputs)
+        )
 
     return function
 
 
-class _Custom(Op):
-    opaque = looks_up = True
-
+class _Custom(Opaque):
     def __init__(
         self,
         forward: Callable[..., Any],
         backward: Callable[..., Any],
         options: dict[str, Any],
         stays: bool,
+        count: int,
     ) -> None:
         self.name = getattr(forward, "__name__", "custom_vjp")
-        self._forward, self._backward, self._options, self._stays = (
-            forward,
-            backward,
-            options,
-            stays,
-        )
+        self._forward, self._backward = forward, backward
+        self._options, self._stays, self._count = options, stays, count
         self._latest: tuple[Any, ...] = None, {}
 
     def _call(self, function: Callable[..., Any], arrays: tuple[Array, ...]) -> Any:
@@ -63,7 +60,7 @@ class _Custom(Op):
         return function(*handed, **self._options)
 
     def forward(self, *inputs: Array) -> Array:
-        self._count, out = len(inputs), self._call(self._forward, inputs)
+        out = self._call(self._forward, inputs)
         if out is None or isinstance(out, tuple):
             raise TypeError(f"{self.name} must return one array, not {type(out).__name__}.")
         if isinstance(out, Tensor) and out.requires_grad:
@@ -74,7 +71,7 @@ class _Custom(Op):
         return OUT, *range(self._count)
 
     @no_grad()
-    def gradient(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
         asked_for, parts = self._latest
         if asked_for is not grad or index not in parts:  # One call serves all the inputs.
             result = self._call(self._backward, (grad, *saved))

@@ -6,16 +6,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastgrad.autograd.graph import Node, tick, walk
+from fastgrad.autograd.graph import walk
 from fastgrad.autograd.mode import mode, no_grad, switched
+from fastgrad.autograd.node import Node, tick
 from fastgrad.backend import Array
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.ops.ufuncs import positive
-from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.creation import asarray, zeros
-from fastgrad.tensor.dispatch import as_tensor, with_layout, wrap
+from fastgrad.tensor.dispatch import as_tensor
 from fastgrad.tensor.masked import MaskedTensor
 from fastgrad.tensor.shapes import stack
 from fastgrad.transforms.traced import traced_walk

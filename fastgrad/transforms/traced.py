@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.autograd.graph import Node
 from fastgrad.autograd.masks import GradMasks
+from fastgrad.autograd.node import Node
 from fastgrad.autograd.storage import Saved
 from fastgrad.backend import Array
 from fastgrad.backend.device.choice import library
@@ -15,9 +15,9 @@ from fastgrad.backend.layout.axes import broadcast_axes
 from fastgrad.backend.layout.masks import mask_and
 from fastgrad.ops.base import OUT, Op, Patch
 from fastgrad.ops.elementwise import Where
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import wrap
-from fastgrad.transforms.formulas import Step, only, traced_gradient
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.transforms import layer_rules  # noqa: F401 - It registers them.
+from fastgrad.transforms.rules import Step, differentiable_vjp, only
 
 
 @np.errstate(all="ignore")
@@ -39,7 +39,7 @@ def traced_walk(
                 continue
             read = _read(node, op, index, parent, saved, kept)
             step = Step(node, index, parent, kept, read)
-            part = traced_gradient(op, step, grad, *_as_tensors(node, op, index, saved, grad))
+            part = differentiable_vjp(op, step, grad, *_as_tensors(node, op, index, saved, grad))
             part = _unbroadcast(only(read, part) if saved else part, parent)
             masks.note(parent, op, read, parent not in pending)
             if parent not in pending:

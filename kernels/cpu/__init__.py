@@ -1,12 +1,14 @@
 """The kernels in Numba, compiled on first use and run on a pool of threads."""
 
-from .layers import *
-from .noise import add_noise as add_noise
-from .outer import outer as outer
-from .reduce import reduce as reduce
-from .reduce_gradient import reduce_gradient as reduce_gradient
-from .select import select as select
-from .softmax import softmax as softmax
-from .softmax import softmax_gradient as softmax_gradient
-from .sparse import *
-from .update import *
+from ..reference.convolve import convolve_vectors  # NumPy's is a loop of BLAS dot products.
+from .convert import compress, expand, put, sort_labels, take
+from .convolve import convolve
+from .dropout import dropout
+from .elementwise import elementwise
+from .noise import add_noise
+from .outer import outer
+from .products import sampled_product, sparse_product
+from .reduce import reduce, reduce_gradient, select, softmax, softmax_gradient
+from .standardize import standardize, standardize_gradient
+from .update import update_table
+from .windows import window_max, window_sum

@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..expression import Expr, Function
+from ..formulas.folds import Terms, run_passes
 from .flow import Local, span, when
 from .memory import Pointer, first_lanes, working_type
 from .packing import SQUARE, pack, unpack
+from .render import emit
 from .values import (
     WIDTH,
     Number,
@@ -30,6 +33,12 @@ from .values import (
 )
 
 _MOST_READS = 64
+_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+    "add": operator.add,
+    "multiply": operator.mul,
+    "max": larger,
+    "min": smaller,
+}
 
 
 def most_reads(dtype: np.dtype[Any]) -> int:
@@ -38,20 +47,12 @@ def most_reads(dtype: np.dtype[Any]) -> int:
 
 
 class Entries(NamedTuple):
-    """The lanes of one read."""
+    """The lanes of one read, as `formulas/folds.py` describes them."""
 
     x: Value
-    valid: Value
     grad: Any  # A value, if the kernel has a gradient for each entry.
-    position: Value  # In the block, as int32.
-
-
-class Fold(NamedTuple):
-    """A way to combine terms, in the dtype of `identity`. A hidden entry's term must be that."""
-
-    term: Callable[[Entries], Value]
-    identity: np.generic
-    combine: Callable[[Value, Value], Value] = operator.add
+    valid: Value
+    rank: Value
 
 
 class Operand(NamedTuple):
@@ -75,23 +76,34 @@ class Block(abc.ABC):
     def __init__(self, sources: Sources, first: Number, reads: Value, lanes: Value, last: Value):
         self.dtype = working_type(sources.values.start.dtype)
         self._flag_type = np.dtype(np.int64 if self.dtype.itemsize == 8 else np.int32)
-        self.first = first  # The position in its slice of the first entry.
+        self._first = first  # The position in its slice of the first entry.
         self._reads, self._lanes, self._last = reads, lanes, last
         self._sources = sources
         self._packed = [self._readable(s) if isinstance(s, Operand) else None for s in sources]
 
-    def fold(self, *folds: Fold) -> list[Value]:
-        """Work out several folds in one pass."""
+    def summarize(self, function: Function) -> list[Value]:
+        """Return the block's state, with a number or a lane for each slice in each field."""
+
+        def emit_here(node: Expr, *args: Value) -> Value:
+            return (
+                args[0].to(np.int64) + self._first if node.op == "position" else emit(node, *args)
+            )
+
+        state = run_passes(function, emit_here, self._fold)
+        return list(map(splat, state)) if isinstance(self, Across) else state
+
+    def _fold(self, folds: list[Expr], terms: Terms[Value]) -> list[Value]:
         # Counting in lanes as wide as the values saves repacking the conditions.
-        kinds = [
-            self._flag_type if f.identity.dtype == np.int32 else f.identity.dtype for f in folds
-        ]
-        running = [Local(splat(f.identity.astype(k))) for f, k in zip(folds, kinds, strict=True)]
+        kinds = [self._flag_type if fold.dtype == np.int32 else fold.dtype for fold in folds]
+        ways = [_COMBINE[fold.value[0]] for fold in folds]
+        running = [Local(splat(k.type(f.value[1]))) for f, k in zip(folds, kinds, strict=True)]
         for _, entries, _ in self._pass():
-            for fold, kind, so_far in zip(folds, kinds, running, strict=True):
-                so_far.set(fold.combine(so_far.get(), fold.term(entries).to(kind)))
-        ends = zip(folds, running, strict=True)
-        return [self._settle(f.combine, so_far.get()).to(f.identity.dtype) for f, so_far in ends]
+            for combine, kind, total, term in zip(
+                ways, kinds, running, terms(entries), strict=True
+            ):
+                total.set(combine(total.get(), term.to(kind)))
+        ends = zip(folds, ways, running, strict=True)
+        return [self._settle(combine, total.get()).to(fold.dtype) for fold, combine, total in ends]
 
     def write(self, out: Operand, formula: Callable[[Entries], Value], fill: Value) -> None:
         """Write `formula` of the valid entries to `out`, and `fill` for the others."""
@@ -140,7 +152,7 @@ class Block(abc.ABC):
         bits = np.dtype(f"u{start.dtype.itemsize}")
         copy(bits, buffer.address, start.address, stride, step, reads, self._lanes, self._last)
 
-    def _read(self, i: Value, position: Value, count: Value | None = None) -> Entries:
+    def _read(self, i: Value, rank: Value, count: Value | None = None) -> Entries:
         """Return the `i`-th read. With a `count`, the lanes after so many are hidden."""
         x, flags, grad = (p and (p[0] + i * p[1]).load() for p in self._packed)
         assert x is not None
@@ -160,7 +172,7 @@ class Block(abc.ABC):
             if isinstance(source, Operand):
                 pace = where(as_value(source.step) == 1, WIDTH, source.step)  # As if transposed.
                 (source.start + source.ahead + i * pace).prefetch()
-        return Entries(x, valid, grad, position)
+        return Entries(x, grad, valid, rank)
 
 
 class Along(Block):

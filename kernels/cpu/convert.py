@@ -6,9 +6,9 @@ from .. import threads
 from ..interface import Array
 from .chunks import flat_chunks, group_chunks
 from .flow import Local, repeat, span
+from .jit import launch
 from .memory import Pointer
 from .runs import claimed
-from .tracing import launch
 from .values import WIDTH, Value, as_value, larger, smaller, splat
 
 _CHUNK = 1 << 15  # Elements in a chunk.

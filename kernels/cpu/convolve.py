@@ -5,10 +5,9 @@ import numpy as np
 from .. import threads
 from ..interface import Array, Patches
 from .flow import Local, span
-from .maths import multiply_add
+from .jit import launch
 from .memory import Pointer, claims
-from .tracing import launch
-from .values import WIDTH, Value, current, smaller, splat
+from .values import WIDTH, Value, current, multiply_add, smaller, splat
 
 _ROWS = 6  # Their sums stay in registers, and are enough to hide the latency of each.
 _ROWS_PER_CHUNK = 16 * _ROWS
@@ -22,7 +21,7 @@ def convolve(patches: Patches, dense: Array, bias: Array | None, length: int, ou
 
 
 def _has_32_registers() -> bool:
-    return "+avx512f" in current.context.codegen().magic_tuple()[2]
+    return current.has_avx512
 
 
 def _convolve(

@@ -1,8 +1,8 @@
-"""The driver of every job on dense slices.
+"""The driver of every reduction of dense slices.
 
 A chunk of work is a tile of neighbouring slices times a piece of their length. Its blocks follow
 memory: along one slice, or across the tile a few entries deep. Short rows are read across too,
-transposed. Where slices are in several pieces, a job takes several stages.
+transposed. Where slices are in several pieces, it takes several stages.
 """
 
 import functools
@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import threads
+from ..formulas.folds import MOST_FIELDS, Reduction, TracedReduction, traced
 from ..interface import Array, Hidden, Slices
 from .blocks import Across, Along, Block, Operand, Sources, most_reads
 from .flow import Local, repeat, span, when
-from .jobs import Ends, Job, States
-from .memory import Pointer
-from .reducers import MOST_FIELDS, State
+from .jit import launch
+from .memory import Pointer, working_type
 from .runs import claimed
-from .tracing import launch
+from .states import Results, States
 from .values import WIDTH, Value, smaller, where
 
 _CHUNK = 1 << 17  # The most entries in a chunk, if its slices are not cut.
@@ -31,7 +31,7 @@ _AHEAD = 1024  # How many entries early memory is asked for.
 _MIN_PIECE = 512  # Shorter pieces would make their states a large share of the traffic.
 _ENOUGH_CHUNKS = 128  # Slices are cut no further, which bounds the memory for their states.
 
-_SUMMARISE, _COMBINE, _FINISH = 1, 2, 4
+_SUMMARIZE, _COMBINE, _FINISH = 1, 2, 4
 _NO_STATES = np.empty(0, np.int64)
 
 
@@ -50,23 +50,30 @@ class _Grid(NamedTuple):
     batch: Any  # Chunks claimed at once, since threads would queue for very small ones.
 
 
-def sweep(job: Job, slices: Slices, ends: Ends, out: Array = None, grads: Array = None) -> None:
-    """Do `job`. It writes the entries `out` if there are any, and else the flat array in `ends`."""
+def reduce_slices(
+    reduction: Reduction,
+    slices: Slices,
+    results: Results,
+    out: Array | None = None,
+    grads: Array | None = None,
+) -> None:
+    """Write the entries `out` if there are any, and else the flat array in `results`."""
     values, mask, kept = slices
     hidden, mask = (mask, None) if isinstance(mask, Hidden) else (None, mask)
     arrays = values, mask, grads, out
     strides = tuple([None if array is None else array.strides for array in arrays])
     across, grid, table = _plan(values.shape, values.dtype, strides, kept)
-    form, chunks = (job, across, hidden is Hidden.NAN), grid.tiles * grid.pieces
-    workers = min(threads.threads_for(values.nbytes * job.effort), chunks)
-    if grid.pieces == 1 or job.reducer is None:
-        launch(_sweep, form, workers, table, _SUMMARISE | _FINISH, _NO_STATES, *arrays, *ends)
+    form = traced(reduction, working_type(values.dtype)), across, hidden is Hidden.NAN
+    chunks = grid.tiles * grid.pieces
+    workers = min(threads.threads_for(values.nbytes * reduction.cost), chunks)
+    if grid.pieces == 1 or reduction.summarize is None:
+        launch(_kernel, form, workers, table, _SUMMARIZE | _FINISH, _NO_STATES, *arrays, *results)
         return
     states = np.empty(chunks * MOST_FIELDS * (grid.tile + WIDTH), np.int64)
-    launch(_sweep, form, workers, table, _SUMMARISE, states, *arrays, *ends)
-    launch(_sweep, form, 1, table, _COMBINE | _FINISH * (out is None), states, *arrays, *ends)
+    launch(_kernel, form, workers, table, _SUMMARIZE, states, *arrays, *results)
+    launch(_kernel, form, 1, table, _COMBINE | _FINISH * (out is None), states, *arrays, *results)
     if out is not None:
-        launch(_sweep, form, workers, table, _FINISH, states, *arrays, *ends)
+        launch(_kernel, form, workers, table, _FINISH, states, *arrays, *results)
 
 
 @functools.lru_cache(maxsize=256)
@@ -167,8 +174,8 @@ class _Chunk:
         return [offset.get() for offset in offsets]
 
 
-def _sweep(
-    job: Job,
+def _kernel(
+    reduction: TracedReduction,
     across: bool,
     nan: bool,
     ticket: Pointer,
@@ -177,13 +184,14 @@ def _sweep(
     shared: Pointer,
     *args: Any,
 ) -> None:
-    arrays, ends = args[:4], Ends(*args[4:])
+    arrays, results = args[:4], Results(*args[4:])
     grid = _Grid(*(table[i] for i in range(len(_Grid._fields))))
     own = Pointer.on_stack(np.int64, MOST_FIELDS * (_TILE + WIDTH))
     room = grid.tile + WIDTH  # The padding keeps a state's fields out of each other's cache sets.
 
     def states_of(chunk: Value) -> States:
-        return States((shared + chunk * room * MOST_FIELDS).unless(~shared.holds(1), own), room)
+        memory = (shared + chunk * room * MOST_FIELDS).unless(~shared.holds(1), own)
+        return States(reduction, WIDTH if across else None, memory, room)
 
     # Combining takes a whole tile at once, and leaves the result in the states of its first piece.
     stride = where(stages & _COMBINE != 0, grid.pieces, 1)
@@ -191,19 +199,20 @@ def _sweep(
         number = claim * stride
         chunk = _Chunk(across, nan, table, grid, arrays, number)
         states = states_of(where(stages == _FINISH, number - chunk.piece, number))
-        like: State = ()
-        if job.reducer:
-            with when(stages & _SUMMARISE != 0):
+        if reduction.summarize.outputs:
+            with when(stages & _SUMMARIZE != 0):
                 for j, _, is_first, block, _ in chunk.blocks():
-                    like = states.absorb(j, job.reducer, block, is_first)
+                    states.absorb(j, block, is_first)
             for piece in span(1, stride):
                 others = states_of(number + piece)
                 for j, _ in chunk.groups():
-                    states.set(j, job.reducer.merge(states.get(j, like), others.get(j, like)))
+                    states.merge(j, others.get(j))
         with when(stages & _FINISH != 0):
             if arrays[-1] is None:
                 for j, count in chunk.groups():
-                    ends.put(job, states.get(j, like), chunk.first_slice + j, count)
+                    results.put(reduction, states.get(j), chunk.first_slice + j, count)
             else:
                 for j, count, _, block, out in chunk.blocks():
-                    ends.write(job, states.get(j, like), block, out, chunk.first_slice + j, count)
+                    results.write(
+                        reduction, states.get(j), block, out, chunk.first_slice + j, count
+                    )

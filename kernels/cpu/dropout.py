@@ -4,9 +4,9 @@ import numpy as np
 
 from .. import threads
 from ..interface import SPLITMIX_ROUNDS, SPLITMIX_STEP, Array
+from .jit import launch
 from .memory import Pointer
 from .runs import claimed_entries
-from .tracing import launch
 from .values import WIDTH, Value, lane_numbers, where
 
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
-from .values import Number, Value, as_value, current
+from .values import WORD, Number, Value, as_value, current
 
 
 class Local:
@@ -88,7 +87,7 @@ def subroutine(body: Callable[..., None]) -> Callable[..., None]:
         caller, name = current.builder, f"{body.__name__}_{dtype}"
         function = caller.module.globals.get(name)
         if function is None:
-            signature = ir.FunctionType(ir.VoidType(), [cgutils.intp_t] * len(numbers))
+            signature = ir.FunctionType(ir.VoidType(), [WORD] * len(numbers))
             function = ir.Function(caller.module, signature, name)
             function.linkage = "internal"
             function.attributes.add("noinline")

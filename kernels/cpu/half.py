@@ -17,7 +17,7 @@ _BIAS = (127 - 15) << 23  # And how much larger its exponent, in place.
 
 
 def widen(bits: Value) -> Value:
-    if _is_native():
+    if current.has_float16:
         halves = current.builder.bitcast(bits.llvm, _halves(bits.lanes))
         wide = llvm_type(np.dtype(np.float32), bits.lanes)
         return Value(current.builder.fpext(halves, wide), np.float32)
@@ -30,7 +30,7 @@ def widen(bits: Value) -> Value:
 
 def narrow(value: Value) -> Value:
     """Undo `widen`, rounding to the nearest, and a tie to the even one."""
-    if _is_native():
+    if current.has_float16:
         halves = current.builder.fptrunc(value.llvm, _halves(value.lanes))
         return Value(halves, np.float16).view(np.uint16)
     size = abs(value).view(np.uint32)
@@ -38,11 +38,6 @@ def narrow(value: Value) -> Value:
     subnormal = (abs(value) + 0.5).view(np.uint32) & 0xFFFF  # That sum rounds to 2**-24.
     bits = where(value == value, where(abs(value) < 2.0**-14, subnormal, normal), _NAN)
     return (bits | value.view(np.uint32) >> 16 & _SIGN).to(np.uint16)
-
-
-def _is_native() -> bool:
-    triple, _, features = current.context.codegen().magic_tuple()
-    return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
 
 
 def _halves(lanes: int | None) -> Any:

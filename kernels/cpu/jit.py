@@ -1,94 +1,163 @@
-"""How kernels are compiled, and cached on disk."""
+"""How a kernel reaches `numba.njit`. This is the only file that uses Numba's private parts.
+
+A kernel is a Python function that is run once, on stand-ins whose arithmetic writes instructions.
+Those become one Numba intrinsic, which a two-line `njit` function calls. Masked kernels come in
+hundreds of forms, and this compiles several times sooner than the same pieces as jitted functions.
+"""
 
 import contextlib
 import functools
 import hashlib
 import pickle
 import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, ParamSpec, cast
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import llvmlite
 import numba
 import numpy as np
-from numba.core import serialize
+from numba import types
+from numba.core import cgutils, serialize
 from numba.core.caching import FunctionCache
+from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
-from ..drafts import drafted
+from .. import locks, threads
+from . import cache
+from .flow import Local, span
+from .memory import Pointer
+from .values import WORD, Value, current, larger, smaller, where
 
-P = ParamSpec("P")
-
-# Kernels allocate nothing, so they need no reference counts.
-_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True}
 _SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "ENABLE_AVX"
-_DIGEST_BYTES = 32
 
 
-def kernel(function: Callable[P, None], variant: str) -> Callable[P, None]:
-    """Compile an entry point, lazily for each signature.
+def launch(body: Callable[..., None], form: tuple[Hashable, ...], workers: int, *args: Any) -> None:
+    """Run `body(*form, ticket, *args)` on up to `workers` threads.
 
-    A closure must spell out what it captured in `variant`: the name is all that tells it from its
-    siblings, both on disk and in the linker.
+    It is compiled for each `form`, whose repr must identify it, and each set of types in `args`.
+    There an array of any strides becomes a `Pointer`, a number becomes a `Value`, and None stays.
     """
-    function.__qualname__ += variant
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # Numba found no folder that it can write to.
-        dispatcher._cache = cache = FunctionCache(function)
-        cache._cache_file = _Entries(Path(cache.cache_path), function.__qualname__)
-        cache._index_key = lambda signature, codegen: (signature, codegen.magic_tuple())
-        # Numba would first import all that it can compile, which finished code does not need.
-        cache.load_overload = cache._load_overload
-    return cast(Callable[P, None], dispatcher)
-
-
-def optimize_once(context: Any) -> None:
-    """Spare the kernel being written Numba's passes over each function by itself.
-
-    Its passes over the whole module repeat them, and they take a quarter of the time to compile.
-    """
-    context.active_code_library._optimize_functions = lambda module: None
-
-
-class _Entries:
-    """Compiled code on disk: one file for each signature, named after all that it depends on.
-
-    This replaces Numba's numbered files and index, which notice edits only in the kernel's own
-    source file, and in which two processes that start together can swap each other's code.
-    """
-
-    def __init__(self, folder: Path, name: str) -> None:
-        self._folder = folder
-        self._name = name
-
-    def _path(self, key: object) -> Path:
-        tools = sys.version, numba.__version__, llvmlite.__version__, np.__version__
-        build = _source_digest(), tools, [getattr(numba.config, name) for name in _SETTINGS]
-        digest = hashlib.sha256(repr((self._name, key, build)).encode())
-        return self._folder / f"{digest.hexdigest()[:32]}.nbc"
-
-    def load(self, key: object) -> Any:
-        try:
-            stored = self._path(key).read_bytes()
-        except OSError:
-            return None
-        digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        return pickle.loads(code) if digest == self._digest(key, code) else None
-
-    def save(self, key: object, code: object) -> None:
-        with contextlib.suppress(OSError), drafted(self._path(key)) as file:
-            stored = serialize.dumps(code)
-            file.write(self._digest(key, stored) + stored)
-
-    def _digest(self, key: object, code: bytes) -> bytes:
-        """Damaged machine code would run, and give wrong sums."""
-        return hashlib.sha256(self._path(key).name.encode() + code).digest()
+    kinds: list[Any] = [arg.dtype if isinstance(arg, np.ndarray) else type(arg) for arg in args]
+    threads.run(_compiled(body, form, *kinds), workers, args)
 
 
 @functools.cache
-def _source_digest() -> str:
-    """Cover this backend, and all that it shares with the others."""
-    here = Path(__file__).parent
-    folders = here, here.parent, here.parent / "interface"
-    sources = [source for folder in folders for source in sorted(folder.glob("*.py"))]
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+def _compiled(body: Callable[..., None], form: tuple[Hashable, ...], *kinds: Any) -> Any:
+    @intrinsic  # type: ignore[untyped-decorator]
+    def traced(_: Any, ticket: Any, args: Any) -> Any:
+        def lower(context: Any, builder: Any, _: Any, values: Any) -> None:
+            builder.function.attributes.add("noinline")  # Or its Python wrapper gets a copy.
+            # Numba's passes over the whole module repeat these, which take a quarter of the time.
+            _replace(context.active_code_library, _optimize_functions=lambda module: None)
+            _write_with(context, builder)
+            unpacked = [values[0], *cgutils.unpack_tuple(builder, values[1])]
+            body(*form, *map(_stand_in, [np.dtype(np.int64), *kinds], unpacked))
+
+        return types.void(ticket, args), lower
+
+    def entry(ticket: Any, args: Any) -> None:
+        traced(ticket, args)
+
+    # The name is all that tells this closure from its siblings, on disk and in the linker.
+    variant = hashlib.sha256(repr((body.__module__, form, kinds)).encode()).hexdigest()[:32]
+    entry.__qualname__ = f"{body.__name__}_{variant}"
+    # Kernels allocate nothing, so they need no reference counts.
+    dispatcher = numba.njit(nogil=True, _nrt=False, no_cfunc_wrapper=True)(entry)
+    with contextlib.suppress(RuntimeError):  # Numba found no folder that it can write to.
+        _replace(dispatcher, _cache=_cache_for(entry))
+    # Calling what `compile` returns skips Numba's own look at the arguments.
+    with locks.lock:  # A fork must not find Numba's own lock held.
+        return dispatcher.compile((_EXTENT, types.Tuple(list(map(_numba_type, kinds)))))
+
+
+def _replace(target: Any, **parts: Any) -> None:
+    for name, part in parts.items():
+        if not hasattr(target, name):
+            raise ImportError(
+                f"fastgrad cannot use Numba {numba.__version__}, whose {type(target).__name__} has "
+                f"no {name}. Reinstall fastgrad with pip, to get a version that it supports."
+            )
+        setattr(target, name, part)
+
+
+def _write_with(context: Any, builder: Any) -> None:
+    def out_of_bounds() -> None:
+        message = ("A kernel went out of bounds.",)
+        context.call_conv.return_user_exc(current.builder, IndexError, message)
+
+    triple, _, features = context.codegen().magic_tuple()
+    current.builder, current.has_avx512 = builder, "+avx512f" in features
+    current.has_float16 = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+    current.out_of_bounds = out_of_bounds if context.enable_boundscheck else None
+
+
+def _cache_for(entry: Callable[..., None]) -> Any:
+    tools = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+    build = entry.__qualname__, tools, [getattr(numba.config, name) for name in _SETTINGS]
+    numbas = FunctionCache(entry)
+    _replace(
+        numbas,
+        _cache_file=_Files(numbas.cache_path),
+        _index_key=lambda signature, codegen: (build, signature, codegen.magic_tuple()),
+        # Numba would first import all that it can compile, which finished code does not need.
+        load_overload=numbas._load_overload,
+    )
+    return numbas
+
+
+class _Files(NamedTuple):
+    folder: str
+
+    def load(self, key: object) -> Any:
+        code = cache.load(self.folder, key)
+        return code and pickle.loads(code)
+
+    def save(self, key: object, code: object) -> None:
+        cache.save(self.folder, key, serialize.dumps(code))
+
+
+def _numba_type(kind: Any) -> Any:
+    if isinstance(kind, np.dtype):
+        return _EXTENT
+    return types.none if kind is type(None) else numba.from_dtype(np.dtype(kind))
+
+
+def _stand_in(kind: Any, llvm: Any) -> Pointer | Value | None:
+    if not isinstance(kind, np.dtype):
+        return None if kind is type(None) else Value(llvm, kind)
+    first, low, high = (Value(a, np.int64) for a in cgutils.unpack_tuple(current.builder, llvm))
+    return Pointer(first, kind, (low, high))
+
+
+class _Extent(types.Type):  # type: ignore[misc]
+    """Any array, as three addresses: of its first element, and of the ends of its memory."""
+
+
+class _ExtentModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _Extent) -> None:
+        triple = manager.lookup(types.UniTuple(types.intp, 3))
+        super().__init__(manager, kind, triple.get_value_type())
+
+
+def _unbox_extent(_: _Extent, array: Any, boxer: Any) -> Any:
+    _write_with(boxer.context, boxer.builder)
+    address = Value(boxer.builder.ptrtoint(array, WORD), np.int64)
+    # `interface/arrays.py` names these fields of NumPy's ABI, and checks them.
+    fields = _words(address + object.__basicsize__)
+    first, shape, strides = fields[0], _words(fields[2]), _words(fields[3])
+    low, high = Local(first), Local(first + _words(fields[5] + object.__basicsize__)[3])
+    for axis in span(0, (fields + 1).view(np.int32)[0]):
+        reach = (shape[axis] - 1) * strides[axis]
+        low.set(low.get() + smaller(reach, 0))
+        high.set(where(shape[axis] == 0, first, high.get() + larger(reach, 0)))
+    return NativeValue(
+        cgutils.pack_array(boxer.builder, [first.llvm, low.get().llvm, high.get().llvm])
+    )
+
+
+def _words(address: Value) -> Pointer:
+    return Pointer(address, np.dtype(np.int64))
+
+
+_EXTENT = _Extent("extent")
+register_model(_Extent)(_ExtentModel)
+unbox(_Extent)(_unbox_extent)

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from . import half
 from .flow import Local, either, repeat, when
 from .values import (
+    INT32,
     WIDTH,
+    WORD,
     Number,
     Value,
     as_value,
@@ -46,9 +47,9 @@ class Pointer:
     def on_stack(dtype: Any, size: int) -> "Pointer":
         dtype = np.dtype(dtype)
         with current.builder.goto_entry_block():
-            room = current.builder.alloca(cgutils.int8_t, size * dtype.itemsize)
+            room = current.builder.alloca(ir.IntType(8), size * dtype.itemsize)
             room.align = 64
-            address = Value(current.builder.ptrtoint(room, cgutils.intp_t), np.int64)
+            address = Value(current.builder.ptrtoint(room, WORD), np.int64)
             return Pointer(address, dtype, (address, address + size * dtype.itemsize))
 
     def __add__(self, offset: Number) -> "Pointer":
@@ -76,11 +77,10 @@ class Pointer:
 
     def check(self, count: Number) -> None:
         """Raise if bounds are being checked and `count` elements from here are out of them."""
-        if self.bounds and current.context.enable_boundscheck:
+        if self.bounds and current.out_of_bounds:
             is_outside = (self.address < self.bounds[0]) | ~self.holds(count)
             with when(is_outside & (as_value(count) > 0)):
-                message = ("A kernel went out of bounds.",)
-                current.context.call_conv.return_user_exc(current.builder, IndexError, message)
+                current.out_of_bounds()
 
     def __getitem__(self, index: Number) -> Value:
         return (self + index).load(None)
@@ -97,7 +97,7 @@ class Pointer:
         else:
             self.check(smaller(count, lanes))
             zeros = splat(self._raw_type.type(0), lanes)
-            operands = pointer, cgutils.int32_t(1), first_lanes(count, lanes), zeros
+            operands = pointer, INT32(1), first_lanes(count, lanes), zeros
             raw = call_llvm(f"masked.load.{suffix(zeros)}.p0", zeros.llvm.type, *operands)
         value = Value(raw, self._raw_type)
         return half.widen(value) if self.dtype == np.float16 else value
@@ -117,14 +117,16 @@ class Pointer:
             with whole:
                 current.builder.store(value.llvm, pointer, align=1)
             with part:
-                operands = value, pointer, cgutils.int32_t(1), first_lanes(count, lanes)
+                operands = value, pointer, INT32(1), first_lanes(count, lanes)
                 call_llvm(f"masked.store.{suffix(value)}.p0", ir.VoidType(), *operands)
 
     def prefetch(self, count: int = WIDTH) -> None:
         """Start fetching `count` elements from here, which need not exist."""
         for line in range(0, count * self.dtype.itemsize, 64):
-            pointer = current.builder.inttoptr((self.address + line).llvm, cgutils.voidptr_t)
-            flags = map(cgutils.int32_t, (0, 2, 1))  # To read, into the L2 cache, as data.
+            pointer = current.builder.inttoptr(
+                (self.address + line).llvm, ir.IntType(8).as_pointer()
+            )
+            flags = map(INT32, (0, 2, 1))  # To read, into the L2 cache, as data.
             call_llvm("prefetch.p0", ir.VoidType(), pointer, *flags)
 
     @property
@@ -146,8 +148,8 @@ def claims(ticket: Pointer, chunks: Value) -> Iterator[Value]:
     chunk = Local(0)
 
     def claim() -> Value:
-        counter = current.builder.inttoptr(ticket.address.llvm, cgutils.intp_t.as_pointer())
-        taken = current.builder.atomic_rmw("add", counter, cgutils.intp_t(1), "monotonic")
+        counter = current.builder.inttoptr(ticket.address.llvm, WORD.as_pointer())
+        taken = current.builder.atomic_rmw("add", counter, WORD(1), "monotonic")
         chunk.set(Value(taken, np.int64))
         return chunk.get() < chunks
 

@@ -5,14 +5,25 @@ import math
 import numpy as np
 
 from .. import threads
+from ..formulas.elementary import polynomial
 from ..interface import Array
 from ..interface.noise import CHACHA_CONSTANTS, CHACHA_QUARTERS, CHACHA_ROTATIONS, Stream
 from .chunks import flat_chunks
 from .flow import Local, span, when
-from .maths import multiply_add, polynomial, sqrt
+from .jit import launch
 from .memory import Pointer
-from .tracing import launch
-from .values import WIDTH, Value, as_value, call, lane_numbers, shuffle, smaller, splat, where
+from .values import (
+    WIDTH,
+    Value,
+    as_value,
+    call,
+    lane_numbers,
+    multiply_add,
+    shuffle,
+    smaller,
+    splat,
+    where,
+)
 
 _CHUNK = 1 << 14  # Entries in a chunk.
 _PAIRS = 256  # Made at a time, which keeps them in the L1 cache.
@@ -47,7 +58,7 @@ def _add_noise(
                     words[n % 4][i + n // 4 * WIDTH] = word
             for i in span(0, count, WIDTH):
                 u = _centred(words[0] + i, words[1] + i, dtype)
-                radii[i] = deviation.to(dtype) * sqrt(-2 * _log(u))
+                radii[i] = deviation.to(dtype) * call("sqrt", -2 * _log(u))
             for i in span(0, count, WIDTH):
                 turns = _centred(words[2] + i, words[3] + i, dtype)
                 pairs = [(radii + i).load() * part for part in _on_circle(turns)]

@@ -2,9 +2,9 @@
 
 from .. import threads
 from ..interface import Array
+from .jit import launch
 from .memory import Pointer
 from .runs import claimed, run
-from .tracing import launch
 from .values import Value, as_value
 
 # Fresh memory is faulted in by huge pages of 2 MB. Threads that share one wait for each other.

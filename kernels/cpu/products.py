@@ -10,8 +10,8 @@ from .. import threads
 from ..interface import Array, Partition
 from .chunks import count_chunks, flat_chunks, group_chunks
 from .flow import Local, span
+from .jit import launch
 from .memory import Pointer
-from .tracing import launch
 from .values import WIDTH, Value, as_value, fold_lanes, larger, smaller, splat
 
 _CHUNK = 1 << 14  # Entries in a chunk.

@@ -1,79 +1,69 @@
-"""The statistics of masked slices."""
-
-import math
-import operator
+"""Reductions and softmax: each kernel hands one `Reduction` to the driver for its layout."""
 
 import numpy as np
 
-from ..interface import Array, Slices, Statistic
-from . import maths, reducers
-from .dense import sweep
-from .jobs import NO_COUNTS, Ends, Job, Slice
-from .reducers import corrected, square
-from .values import Value, where
+from ..formulas import reducers
+from ..formulas.folds import Reduction
+from ..interface import Array, Segments, Slices
+from . import scatter
+from .dense import reduce_slices
+from .segments import reduce_segments
+from .states import Results
+
+_NO_COUNTS = np.empty(0, np.int64)
 
 
 def reduce(
-    statistic: Statistic,
-    slices: Slices,
+    statistic: str,
+    source: Slices | Segments,
     out: Array,
     counts: Array | None,
     fill: np.generic,
     ddof: float,
 ) -> None:
-    ends = Ends(out, NO_COUNTS if counts is None else counts, fill, float(ddof))
-    sweep(statistic_job(statistic, out), slices, ends)
+    reduction = reducers.STATISTICS[statistic].reduction(out.dtype)
+    results = Results(out, _NO_COUNTS if counts is None else counts, fill, float(ddof))
+    if isinstance(source, Slices):
+        reduce_slices(reduction, source, results)
+    elif scatter.suits(statistic, source):
+        scatter.reduce(statistic, source, out, counts, fill)
+    elif statistic in ("argmax", "argmin"):
+        reduce_segments(reduction, source, results._replace(fill=np.int64(-1)))
+        values, _, partition = source
+        ranks = np.minimum(out + partition.offsets[:-1].repeat(values.shape[1]), len(values) - 1)
+        out[:] = np.where(
+            out < 0, fill, ranks if partition.order is None else partition.order[ranks]
+        )
+    else:
+        reduce_segments(reduction, source, results)
 
 
-def statistic_job(statistic: Statistic, out: Array) -> Job:
-    return (
-        _OF_INTEGERS.get(statistic, _JOBS[statistic]) if out.dtype.kind == "i" else _JOBS[statistic]
-    )
+def reduce_gradient(
+    statistic: str, source: Slices | Segments, grad: Array, out: Array, ddof: float
+) -> None:
+    vjp = reducers.STATISTICS[statistic].vjp
+    assert vjp
+    _map(vjp, source, Results(grad, _NO_COUNTS, 0.0, float(ddof)), out)
 
 
-def _last(s: Slice) -> Value:
-    return s.state[-1]
+def softmax(source: Slices | Segments, out: Array, log: bool, fill: float) -> None:
+    reduction = reducers.log_softmax if log else reducers.softmax
+    _map(reduction, source, Results(None, _NO_COUNTS, float(fill), 0.0), out)
 
 
-def _total(s: Slice) -> Value:
-    return corrected(*s.state[1:])
+def softmax_gradient(source: Slices | Segments, grad: Array, out: Array, log: bool) -> None:
+    reduction = reducers.log_softmax_vjp if log else reducers.softmax_vjp
+    _map(reduction, source, Results(None, _NO_COUNTS, 0.0, 0.0), out, grad)
 
 
-def _variance(s: Slice) -> Value:
-    return reducers.squared_deviations(s.state) / (s.state[0] - s.ddof)
+def select(slices: Slices, out: Array, fill: np.generic) -> None:
+    reduce_slices(reducers.copy, slices, Results(None, _NO_COUNTS, fill, 0.0), out)
 
 
-def _logsumexp(s: Slice) -> Value:
-    _, peak, total = s.state
-    return where(abs(peak) < math.inf, peak + maths.log(total), peak)
-
-
-_SUM = reducers.sum_of(lambda e: e.x)
-_NONZERO = reducers.integers(lambda e: (e.x != 0).to(np.int32), 0, operator.or_)
-_ZERO = reducers.integers(lambda e: (e.x == 0).to(np.int32), 0, operator.or_)
-
-SQUARES = reducers.sum_of(lambda e: square(e.x.to(np.float64)))
-
-_JOBS = {
-    job.name: job
-    for job in [
-        Job("sum", _SUM, _total),
-        Job("mean", _SUM, lambda s: _total(s) / s.state[0]),
-        Job("var", reducers.MOMENTS, _variance, 2),
-        Job("std", reducers.MOMENTS, lambda s: maths.sqrt(_variance(s)), 2),
-        Job("sum_squares", SQUARES, _total),
-        Job("norm", SQUARES, lambda s: maths.sqrt(_total(s))),
-        Job("prod", reducers.FACTORS, lambda s: reducers.product(*s.state[1:]), 4),
-        Job("logsumexp", reducers.EXPONENTIALS, _logsumexp, 4),
-        Job("max", reducers.extremes(True), _last),
-        Job("min", reducers.extremes(False), _last),
-        Job("argmax", reducers.positions(True), _last, 2),
-        Job("argmin", reducers.positions(False), _last, 2),
-        Job("all", _ZERO, lambda s: _last(s) == 0),
-        Job("any", _NONZERO, _last),
-    ]
-}
-_OF_INTEGERS = {
-    "sum": Job("integer_sum", reducers.integers(lambda e: e.x, 0, operator.add), _last),
-    "prod": Job("integer_prod", reducers.integers(lambda e: e.x, 1, operator.mul), _last, 2),
-}
+def _map(
+    reduction: Reduction, source: Slices | Segments, results: Results, *entries: Array
+) -> None:
+    if isinstance(source, Slices):
+        reduce_slices(reduction, source, results, *entries)
+    else:
+        reduce_segments(reduction, source, results, *entries)

@@ -6,12 +6,12 @@ Each of a few fixed parts of the entries is added into totals of its own.
 import numpy as np
 
 from .. import threads
-from ..interface import Array, Hidden, Segments, Statistic
+from ..formulas.reducers import add_exactly
+from ..interface import Array, Hidden, Segments
 from .chunks import flat_chunks
 from .flow import span
+from .jit import launch
 from .memory import Pointer
-from .reducers import add_exactly
-from .tracing import launch
 from .values import Value
 
 _BATCH = 8
@@ -20,7 +20,7 @@ _MOST_PARTS = 8
 _ENTRIES_FOR_A_TOTAL = 16  # With fewer, clearing and combining the totals would dominate.
 
 
-def suits(statistic: Statistic, segments: Segments) -> bool:
+def suits(statistic: str, segments: Segments) -> bool:
     values, mask, partition = segments
     is_plain = values.dtype.kind == "f" and values.shape[1] == 1 and mask is Hidden.NOTHING
     return is_plain and statistic in ("sum", "mean") and not partition.is_sorted
@@ -28,7 +28,7 @@ def suits(statistic: Statistic, segments: Segments) -> bool:
 
 @np.errstate(all="ignore")
 def reduce(
-    statistic: Statistic, segments: Segments, out: Array, counts: Array | None, fill: np.generic
+    statistic: str, segments: Segments, out: Array, counts: Array | None, fill: np.generic
 ) -> None:
     values, _, partition = segments
     parts = min(max(len(values) // (_ENTRIES_FOR_A_TOTAL * partition.count), 1), _MOST_PARTS)

@@ -8,11 +8,10 @@ import numpy as np
 from .. import threads
 from ..interface import Array, Norm
 from .flow import Local, span
-from .maths import sqrt
+from .jit import launch
 from .memory import Pointer, first_lanes
 from .runs import claimed_rows, run
-from .tracing import launch
-from .values import WIDTH, Number, Value, as_value, shuffle, smaller, splat, where
+from .values import WIDTH, Number, Value, as_value, call, shuffle, smaller, splat, where
 
 
 def standardize(norm: Norm, x: Array, weight: Array, bias: Array, out: Array) -> None:
@@ -123,7 +122,7 @@ def _standardize(
             deviation = column.load(x + row) - mean
             return [deviation * deviation]
 
-        scale = 1 / sqrt(bundle.means(1, squares)[0] + epsilon)
+        scale = 1 / call("sqrt", bundle.means(1, squares)[0] + epsilon)
         for column in bundle.columns():
             w, b = column.load(weight), column.load(bias)
             for row in bundle.rows():
@@ -154,7 +153,7 @@ def _gradient(
             return [deviation * deviation, g * deviation, g]
 
         variance, covariance, shift = bundle.means(3, moments)
-        scale = 1 / sqrt(variance + epsilon)
+        scale = 1 / call("sqrt", variance + epsilon)
         slope = covariance * scale
         sums = [array + bundle.piece * bundle.channels for array in (weight_sums, bias_sums)]
         for column in bundle.columns():

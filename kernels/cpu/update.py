@@ -1,26 +1,26 @@
 """Applies an update rule to a table of parameters, dense or by rows, in one call."""
 
 import functools
+import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from .. import job_table, threads
-from ..interface import Array, Job, Sweep, UpdateRule
+from .. import table_layout, threads
+from ..formulas.updates import TracedRule
+from ..interface import Array, Target, Update
 from . import half
 from .flow import Local, either, repeat, span, when
+from .jit import launch
 from .memory import Pointer
+from .render import render
 from .runs import claimed, run
 from .tiles import TILE, Matrix
-from .tracing import launch
-from .update_rules import RULES, Rule, Values
 from .values import WIDTH, Value, as_value, fold_lanes, smaller, splat, where
-
-__all__ = ["update_batch"]
 
 _CHUNK = 1 << 16  # Entries.
 _CLAIMS = 64  # Threads take chunks in about so many turns,
@@ -32,49 +32,68 @@ _MATRICES = "param", "moment0", "moment1", "moment2"
 _ARRAYS = *_MATRICES, "remainder", "grad", "scalar", "rows", "order"
 
 
-class _Batch:
-    def __init__(self, jobs: Sequence[Job], grads: Sequence[Array]) -> None:
-        self._owners = jobs, grads  # The table does not keep their memory alive.
-        self._table, self._chunks = job_table.build(jobs, grads, _CHUNK)
-        self._bounds = _bounds(jobs, grads) if numba.config.BOUNDSCHECK else None
-        job = jobs[0]
-        self._dtypes = job.param.dtype, grads[0].dtype
-        arrays = 2 + sum(moment is not None for moment in job.moments)
-        cost = 1 if job.rows is None else 2  # A scattered row costs more than its bytes.
-        self._bytes = sum([grad.nbytes for grad in grads]) * arrays * cost
+class _Table:
+    def __init__(self, targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> None:
+        self._targets = targets  # The table does not keep their memory alive.
+        self._table, self._chunks = table_layout.build(targets, grad_dtype.itemsize, _CHUNK)
+        first = targets[0]
+        self._dtypes = first.param.dtype, grad_dtype
+        self._wide = np.promote_types(first.param.dtype, np.float32)
+        arrays = 2 + sum(moment is not None for moment in first.moments)
+        cost = 1 if first.rows is None else 2  # A scattered row costs more than its bytes.
+        entries = sum([math.prod(target.grad_shape) for target in targets])
+        self._bytes = entries * grad_dtype.itemsize * arrays * cost
 
-    def sweep(self, sweep: Sweep) -> Array:
-        form, squares = (sweep.rule, *self._dtypes), np.empty(self._chunks)
-        numbers = sweep.lr, sweep.decay, sweep.scale, *sweep.options
-        arguments = self._table, self._bounds, squares, sweep.advances, sweep.merges, *numbers
+    def bind(self, grads: Sequence[Array]) -> Callable[[Update], Array]:
+        table_layout.bind(self._table, grads)
+        self._bounds = _bounds(self._targets, grads) if numba.config.BOUNDSCHECK else None
+        return self._run
+
+    def _run(self, update: Update) -> Array:
+        form, squares = (update.rule.traced(self._wide), *self._dtypes), np.empty(self._chunks)
+        numbers = update.decay, update.scale, update.lr, *update.options
+        arguments = self._table, self._bounds, squares, update.advances, update.merges, *numbers
         workers = min(threads.threads_for(self._bytes), self._chunks)
         launch(_update, form, workers, False, *arguments)
-        if sweep.advances:
+        if update.advances:
             launch(_update, form, 1, True, *arguments)
         return squares
 
 
-def update_batch(jobs: Sequence[Job], grads: Sequence[Array]) -> _Batch:
-    return _Batch(jobs, grads)
+def update_table(targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> _Table:
+    return _Table(targets, grad_dtype)
 
 
-def _bounds(jobs: Sequence[Job], grads: Sequence[Array]) -> Array:
-    """Return the addresses between which each of each job's `_ARRAYS` lies."""
+class _Rule(NamedTuple):
+    """A rule with its learning rate and its options."""
+
+    traced: TracedRule
+    settings: Sequence[Value]
+
+    def prepare(self, scalar: Value) -> list[Value]:
+        return render(self.traced.prepare, [scalar, *self.settings])
+
+    def advance(self, scalar: Value, squares: Value) -> Value:
+        return render(self.traced.advance, [scalar, *self.settings, squares])[0]
+
+
+def _bounds(targets: Sequence[Target], grads: Sequence[Array]) -> Array:
+    """Return the addresses between which each of each target's `_ARRAYS` lies."""
     arrays = [
         (
-            *[job.param, *job.moments, None, None, None][:4],
-            *(job.remainder, grad, job.scalar, job.rows, job.order),
+            *[target.param, *target.moments, None, None, None][:4],
+            *(target.remainder, grad, target.scalar, target.rows, target.order),
         )
-        for job, grad in zip(jobs, grads, strict=True)
+        for target, grad in zip(targets, grads, strict=True)
     ]
     return np.array([(0, 0) if a is None else byte_bounds(a) for row in arrays for a in row])
 
 
-class _Job:
+class _Target:
     """A row of the table."""
 
     def __init__(self, table: Pointer, bounds: Pointer | None, number: Value) -> None:
-        self._words = table + number * len(job_table.FIELDS)
+        self._words = table + number * len(table_layout.FIELDS)
         self._bounds = bounds and bounds + number * (2 * len(_ARRAYS))
 
     def __getitem__(self, name: str) -> Value:
@@ -91,11 +110,11 @@ class _Job:
         return Matrix(self.array(name, dtype, is_used), self._field(name)[1], self._field(name)[2])
 
     def _field(self, name: str) -> Pointer:
-        return self._words + job_table.FIELDS.index(name)
+        return self._words + table_layout.FIELDS.index(name)
 
 
 def _update(
-    name: UpdateRule,
+    traced: TracedRule,
     param_dtype: np.dtype[Any],
     grad_dtype: np.dtype[Any],
     ticket: Pointer,
@@ -105,24 +124,23 @@ def _update(
     squares: Pointer,
     advances: Value,
     merges: Value,
-    lr: Value,
     decay: Value,
     scale: Value,
-    *options: Value,
+    *settings: Value,
 ) -> None:
-    """Sweep the chunks. A second call, which `finishes`, advances the scalars that they shared."""
-    rule, number = RULES[name](lr, options), Local(0)
-    with either(finishes) as (finish, sweep):
+    """Update the chunks. A second call, which `finishes`, advances the scalars that they shared."""
+    rule, number = _Rule(traced, settings), Local(0)
+    with either(finishes) as (finish, update):
         with finish:
-            for j in span(0, table.size() // len(job_table.FIELDS)):
-                _finish(rule, _Job(table, bounds, j), squares)
-        with sweep:
+            for j in span(0, table.size() // len(table_layout.FIELDS)):
+                _finish(rule, _Target(table, bounds, j), squares)
+        with update:
             for chunk in _chunks(ticket, squares.size()):
-                with repeat(lambda: chunk >= _end(_Job(table, None, number.get()))):  # noqa: B023
+                with repeat(lambda: chunk >= _end(_Target(table, None, number.get()))):  # noqa: B023
                     number.set(number.get() + 1)
-                job = _Job(table, bounds, number.get())
-                walk = _Walk(rule, job, param_dtype, grad_dtype, decay, scale, merges)
-                squares[chunk] = walk.update(chunk - job["first_chunk"], advances)
+                target = _Target(table, bounds, number.get())
+                walk = _Walk(rule, target, param_dtype, grad_dtype, decay, scale, merges)
+                squares[chunk] = walk.update(chunk - target["first_chunk"], advances)
 
 
 def _chunks(ticket: Pointer, count: Value) -> Iterator[Value]:
@@ -130,59 +148,63 @@ def _chunks(ticket: Pointer, count: Value) -> Iterator[Value]:
     return claimed(ticket, count, smaller(count // _CLAIMS + 1, _MOST_TOGETHER))
 
 
-def _end(job: _Job) -> Value:
-    return job["first_chunk"] + job["chunks"]
+def _end(target: _Target) -> Value:
+    return target["first_chunk"] + target["chunks"]
 
 
-def _finish(rule: Rule, job: _Job, squares: Pointer) -> None:
-    with when(job["per_row"] == 0):
-        total, scalar = Local(0.0), job.array("scalar", np.float64)
-        for chunk in span(job["first_chunk"], _end(job)):
+def _finish(rule: _Rule, target: _Target, squares: Pointer) -> None:
+    with when(target["per_row"] == 0):
+        total, scalar = Local(0.0), target.array("scalar", np.float64)
+        for chunk in span(target["first_chunk"], _end(target)):
             total.set(total.get() + squares[chunk])
         scalar[0] = rule.advance(scalar[0], total.get())
 
 
 class _Walk:
-    """The loops over one chunk of a job."""
+    """The loops over one chunk of a target."""
 
     def __init__(
         self,
-        rule: Rule,
-        job: _Job,
+        rule: _Rule,
+        target: _Target,
         param_dtype: np.dtype[Any],
         grad_dtype: np.dtype[Any],
         decay: Value,
         scale: Value,
         merges: Value,
     ) -> None:
-        self.rule, self.job, self.dtype = rule, job, np.promote_types(param_dtype, np.float32)
+        self.rule, self.target, self.dtype = rule, target, np.promote_types(param_dtype, np.float32)
         self.decay, self.scale = decay.to(self.dtype), scale.to(self.dtype)
-        self.grad = job.matrix("grad", grad_dtype)
-        self.targets = [
-            job.matrix("param", param_dtype, None if rule.written else decay != 0),
-            *(job.matrix(name, self.dtype) for name in _MATRICES[1 : rule.written]),
+        self.grad, written = target.matrix("grad", grad_dtype), len(rule.traced.apply.outputs)
+        self.arrays = [
+            target.matrix("param", param_dtype, None if written else decay != 0),
+            *(target.matrix(name, self.dtype) for name in _MATRICES[1:written]),
         ]
-        self.has_remainder = param_dtype == np.float16 and rule.written > 0
+        self.has_remainder = param_dtype == np.float16 and written > 0
         if self.has_remainder:
-            self.targets.append(job.matrix("remainder", self.dtype))
-        self.written = rule.written + self.has_remainder
-        self.rows, self.order = job.array("rows", np.int64), job.array("order", np.int64)
-        self.height, self.is_sparse = job["height"], merges & (job["rows"] != 0)
+            self.arrays.append(target.matrix("remainder", self.dtype))
+        self.written = written + self.has_remainder
+        self.rows, self.order = target.array("rows", np.int64), target.array("order", np.int64)
+        self.height, self.is_sparse = target["height"], merges & (target["rows"] != 0)
         self.squares = Local(splat(0.0))
 
     def update(self, chunk: Value, advances: Value) -> Value:
-        """Update the job's chunk of this number, and return its `S`."""
-        job, rule, total = self.job, self.rule, Local(0.0)
-        height, width, per_row = job["chunk_height"], job["chunk_width"], job["per_row"] != 0
-        across = (job["width"] - 1) // width + 1
+        """Update the target's chunk of this number, and return the sum of its squared gradients."""
+        target, rule, total = self.target, self.rule, Local(0.0)
+        height, width, per_row = (
+            target["chunk_height"],
+            target["chunk_width"],
+            target["per_row"] != 0,
+        )
+        across = (target["width"] - 1) // width + 1
         top, start = chunk // across * height, chunk % across * width
-        bottom, stop = smaller(top + height, self.height), smaller(start + width, job["width"])
+        bottom, stop = smaller(top + height, self.height), smaller(start + width, target["width"])
         sharing = where(per_row, 1, bottom - top)  # How many rows have the same scalar.
         for first in span(top, bottom, sharing):
             row, is_first = self._row(first)
             with when(is_first | ~per_row):
-                scalar = job.array("scalar", np.float64) + where(per_row, row, 0)
-                coefficients = [c.to(self.dtype) for c in rule.prepare(scalar[0])]
+                scalar = target.array("scalar", np.float64) + where(per_row, row, 0)
+                coefficients = rule.prepare(scalar[0])
                 self.squares.set(splat(0.0))
                 for place in span(first, first + sharing):
                     self._update_place(coefficients, place, start, stop)
@@ -193,7 +215,7 @@ class _Walk:
         return total.get()
 
     def _row(self, place: Value) -> tuple[Value, Value]:
-        """Return the row at a place in the job, and whether no earlier place has it."""
+        """Return the row at a place in the target, and whether no earlier place has it."""
         row, is_first = Local(place), Local(True)
         with when(self.is_sparse):
             row.set(self.rows[place])
@@ -201,7 +223,9 @@ class _Walk:
                 is_first.set(self.rows[place - 1] != row.get())
         return row.get(), is_first.get()
 
-    def _update_place(self, coefficients: Values, place: Value, start: Value, stop: Value) -> None:
+    def _update_place(
+        self, coefficients: list[Value], place: Value, start: Value, stop: Value
+    ) -> None:
         """Update some columns of a row. Its first place takes all its gradients."""
         (row, is_first), source, end = self._row(place), Local(place), Local(place + 1)
         with when(is_first):
@@ -213,27 +237,27 @@ class _Walk:
                     lambda: (end.get() <= last) & (self.rows[smaller(end.get(), last)] == row)
                 ):
                     end.set(end.get() + 1)
-            gaps = (matrix.has_gaps for matrix in (self.grad, *self.targets))
+            gaps = (matrix.has_gaps for matrix in (self.grad, *self.arrays))
             step = where(functools.reduce(operator.or_, gaps, end.get() > place + 1), TILE, stop)
             for column in span(start, stop, step):
                 count = smaller(step, stop - column)
                 grads = self.grad.gather(self.grad.at(source.get(), column), count)
                 if self.grad.first.dtype == self.dtype:  # A sparse gradient is never float16.
                     grads = self._merged(grads, place + 1, end.get(), column, count)
-                homes = [(matrix, matrix.at(row, column)) for matrix in self.targets]
-                targets = [matrix.gather(home, count) for matrix, home in homes]
-                self._stream(coefficients, grads, targets, count)
+                homes = [(matrix, matrix.at(row, column)) for matrix in self.arrays]
+                arrays = [matrix.gather(home, count) for matrix, home in homes]
+                self._stream(coefficients, grads, arrays, count)
                 for matrix, home in homes[: self.written]:
                     matrix.scatter(home, count)
 
     def _ask_for(self, place: Value, start: Value, stop: Value) -> None:
-        """Start fetching a scattered row of the targets, and the row of its gradient."""
-        firsts = [matrix.at(self.rows[place], start) for matrix in self.targets]
+        """Start fetching a scattered row of the arrays, and the row of its gradient."""
+        firsts = [matrix.at(self.rows[place], start) for matrix in self.arrays]
         firsts.append(self.grad.at(self.order[place], start))
         line = 64 // self.dtype.itemsize
         count = smaller(stop - start, _ROW_BYTES // self.dtype.itemsize)
         for at in span(0, count + (line - 1), line):
-            for matrix, first in zip([*self.targets, self.grad], firsts, strict=True):
+            for matrix, first in zip([*self.arrays, self.grad], firsts, strict=True):
                 with when(matrix.exists):
                     (first + smaller(at, count - 1)).prefetch(1)
 
@@ -250,17 +274,17 @@ class _Walk:
         return grads.unless(first < end, sums)
 
     def _stream(
-        self, coefficients: Values, grads: Pointer, targets: Sequence[Pointer], size: Value
+        self, coefficients: list[Value], grads: Pointer, arrays: Sequence[Pointer], size: Value
     ) -> None:
         """Update entries that lie side by side."""
-        pairs = list(zip(self.targets, targets, strict=True))
+        pairs = list(zip(self.arrays, arrays, strict=True))
         for at, count in run(as_value(0), size):
             soon = smaller(at + _BYTES_AHEAD // self.dtype.itemsize, size - 1)
             old = [Local(splat(self.dtype.type(0))) for _ in pairs]
-            for variable, (matrix, target) in zip(old, pairs, strict=True):
+            for variable, (matrix, array) in zip(old, pairs, strict=True):
                 with when(matrix.exists):
-                    variable.set((target + at).load(count=count))
-                    (target + soon).prefetch(WIDTH if count is None else 0)
+                    variable.set((array + at).load(count=count))
+                    (array + soon).prefetch(WIDTH if count is None else 0)
             (grads + soon).prefetch(WIDTH if count is None else 0)
             param, *moments = (variable.get() for variable in old)
             if self.has_remainder:
@@ -268,16 +292,16 @@ class _Walk:
                 param = where(_as_half(exact) == param, exact, param)
             grad = self.scale * (grads + at).load(count=count)
             grad = where(self.decay != 0, grad + self.decay * param, grad)
-            if self.rule.uses_squares:
+            if self.rule.traced.uses_squares:
                 wide = grad.to(np.float64)
                 self.squares.set(self.squares.get() + wide * wide)
-            new = self.rule.apply(coefficients, param, grad, *moments)
+            new = render(self.rule.traced.apply, [*coefficients, param, grad, *moments])
             if self.has_remainder:
                 stored = _as_half(new[0])
-                new = *new, where(abs(stored) < np.inf, new[0] - stored, 0)
-            for lanes, (matrix, target) in zip(new, pairs[: self.written], strict=True):
+                new.append(where(abs(stored) < np.inf, new[0] - stored, 0))
+            for lanes, (matrix, array) in zip(new, pairs[: self.written], strict=True):
                 with when(matrix.exists):
-                    (target + at).store(lanes, count)
+                    (array + at).store(lanes, count)
 
 
 def _as_half(value: Value) -> Value:

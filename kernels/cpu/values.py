@@ -2,7 +2,7 @@
 
 Left to vectorise a masked loop itself, LLVM spends twice the instructions and runs short rows one
 entry at a time. With explicit lanes the order of every sum is also ours, whatever the CPU: LLVM
-only splits them into the registers that it has. See `tracing` for how such a kernel is run.
+only splits them into the registers that it has. See `jit` for how such a kernel is run.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,12 +11,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 WIDTH = 16
+INT32, WORD = ir.IntType(32), ir.IntType(64)
 
-current = SimpleNamespace(context=None, builder=None)
-"""Where instructions go. Numba compiles under a lock, so there is one such place."""
+current = SimpleNamespace(builder=None, has_float16=False, has_avx512=False, out_of_bounds=None)
+"""The kernel being written; Numba compiles under a lock, so there is one.
+
+`builder` takes its instructions. If bounds are checked, `out_of_bounds()` makes it raise.
+"""
 
 Number: TypeAlias = "Value | float | np.generic"
 _Operator: TypeAlias = Callable[["Value", Number], "Value"]
@@ -87,6 +90,10 @@ class Value:
     def __invert__(self) -> "Value":
         return Value(current.builder.not_(self.llvm), self.dtype)
 
+    def __neg__(self) -> "Value":
+        negate = current.builder.fneg if self.dtype.kind == "f" else current.builder.neg
+        return Value(negate(self.llvm), self.dtype)
+
     def __abs__(self) -> "Value":
         return call("fabs", self)
 
@@ -136,18 +143,14 @@ def splat(number: Number, lanes: int = WIDTH) -> Value:
     if value.lanes:
         return value
     empty = llvm_type(value.dtype, 1)(ir.Undefined)
-    one = Value(current.builder.insert_element(empty, value.llvm, cgutils.int32_t(0)), value.dtype)
+    one = Value(current.builder.insert_element(empty, value.llvm, INT32(0)), value.dtype)
     return shuffle(one, one, [0] * lanes)
-
-
-def zeros_like(value: Value) -> Value:
-    return Value(value.llvm.type(None), value.dtype)
 
 
 def lane_numbers(numbers: Iterable[int] = range(WIDTH)) -> Value:
     """Return lanes of int32 constants."""
-    elements = [cgutils.int32_t(number) for number in numbers]
-    return Value(ir.VectorType(cgutils.int32_t, len(elements))(elements), np.int32)
+    elements = [INT32(number) for number in numbers]
+    return Value(ir.VectorType(INT32, len(elements))(elements), np.int32)
 
 
 def shuffle(a: Value, b: Value, order: Iterable[int]) -> Value:
@@ -159,7 +162,7 @@ def fold_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Value:
     """Combine lanes pairwise into a scalar."""
     while half := (value.lanes or 0) // 2:
         value = combine(*(shuffle(value, value, range(i, i + half)) for i in (0, half)))
-    return Value(current.builder.extract_element(value.llvm, cgutils.int32_t(0)), value.dtype)
+    return Value(current.builder.extract_element(value.llvm, INT32(0)), value.dtype)
 
 
 def where(condition: Value, chosen: Number, otherwise: Number) -> Value:
@@ -187,6 +190,24 @@ def call(name: str, *numbers: Number) -> Value:
     return Value(result, values[0].dtype)
 
 
+def multiply_add(a: Number, b: Number, c: Number) -> Value:
+    """Return `a * b + c`. Where `c` is a product too, this says which one may go unrounded."""
+    return call("fmuladd", a, b, c)
+
+
+def call_libm(name: str, *numbers: Number) -> Value:
+    """Apply one of the C library's functions of floats, which takes one lane at a time."""
+    values, builder = _alike(*numbers), current.builder
+    dtype, result = values[0].dtype, values[0].llvm
+    name += "f" * (dtype == np.float32)
+    if not values[0].lanes:
+        return Value(_call(name, llvm_type(dtype), *values), dtype)
+    for lane in map(INT32, range(values[0].lanes)):
+        operands = (builder.extract_element(value.llvm, lane) for value in values)
+        result = builder.insert_element(result, _call(name, llvm_type(dtype), *operands), lane)
+    return Value(result, dtype)
+
+
 # LLVM likes to merge conditions, and to move a choice to where the lanes have another width.
 # Without AVX-512 it must then repack them, which doubles a loop's time. These two prevent that.
 
@@ -198,9 +219,9 @@ def fence(value: Value) -> Value:
 
 def opaque(number: int, dtype: Any) -> Value:
     """Return an integer that LLVM does not know."""
-    signature = ir.FunctionType(cgutils.intp_t, [cgutils.intp_t])
+    signature = ir.FunctionType(WORD, [WORD])
     with current.builder.goto_entry_block():
-        unknown = current.builder.asm(signature, "", "=r,0", [cgutils.intp_t(number)], False)
+        unknown = current.builder.asm(signature, "", "=r,0", [WORD(number)], False)
     return Value(unknown, np.int64).to(dtype)
 
 
@@ -210,7 +231,12 @@ def suffix(value: Value) -> str:
 
 
 def call_llvm(name: str, returns: Any, *arguments: Any) -> Any:
+    return _call(f"llvm.{name}", returns, *arguments)
+
+
+def _call(name: str, returns: Any, *arguments: Any) -> Any:
     operands = [a.llvm if isinstance(a, Value) else a for a in arguments]
     signature = ir.FunctionType(returns, [operand.type for operand in operands])
-    function = cgutils.get_or_insert_function(current.builder.module, signature, f"llvm.{name}")
+    module = current.builder.module
+    function = module.globals.get(name) or ir.Function(module, signature, name)
     return current.builder.call(function, operands)

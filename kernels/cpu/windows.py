@@ -9,8 +9,8 @@ import numpy as np
 from .. import threads
 from ..interface import Array
 from .flow import Local, span, when
+from .jit import launch
 from .memory import Pointer, claims
-from .tracing import launch
 from .values import WIDTH, Value, as_value, smaller, splat, where
 
 _ROWS_PER_CHUNK = 2048

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +26,25 @@ C_TYPES = {
     "f4": "float",
     "f8": "double",
 }
+_structs: dict[str, str] = {}
 
 
 def c_type(array: Any) -> str:
     return C_TYPES[array.dtype.str[1:]]
 
 
-def specialised(template: str, array: Any) -> str:
-    """Fill in `{entry}`, the array's type; `{real}`, the float in which to work on it; and
-    `{wide}`, whether its squares may leave the range of a double.
-    """
-    entry = c_type(array)
-    real = "float" if entry in ("__half", "float") else "double"
-    return template.format(entry=entry, real=real, wide=str(entry == "double").lower())
+def define(stem: str, *members: str) -> str:
+    """Return the name of a struct with these members, which any kernel's name may then mention."""
+    body = "".join(f"\n    {member}" for member in members)
+    name = f"{stem}_{hashlib.sha256(body.encode()).hexdigest()[:12]}"
+    _structs[name] = f"\nstruct {name} {{\n    using Self = {name};{body}\n}};\n"
+    return name
+
+
+def source(file: str, *names: str) -> str:
+    """Return a file's text, followed by the structs that these kernels of it mention."""
+    words = sorted(set(re.findall(r"\w+", " ".join(names))))
+    return (FOLDER / file).read_text("utf-8") + "".join(_structs.get(word, "") for word in words)
 
 
 def options(folder: Path = FOLDER) -> tuple[str, ...]:
@@ -54,8 +61,7 @@ def launch(file: str, name: str, grid: tuple[int, ...], *arguments: Any) -> None
 
 @functools.cache
 def _kernel(file: str, name: str, device: int) -> Any:
-    source = (FOLDER / file).read_text(encoding="utf-8")
-    module = cupy.RawModule(code=source, options=options(), name_expressions=[name])
+    module = cupy.RawModule(code=source(file, name), options=options(), name_expressions=[name])
     return module.get_function(name)
 
 

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from ..formulas.folds import MOST_FIELDS
 from ..interface import Array, Hidden
-
-_STATE_BYTES = 48  # As in reducers.cuh.
 
 
 class Pieces(NamedTuple):
@@ -20,7 +19,7 @@ class Pieces(NamedTuple):
     total: int
     makers: tuple[int, ...]  # The part of the walk's grid that leaves them.
 
-    def states(self, size: int = _STATE_BYTES) -> Any:
+    def states(self, size: int = 8 * MOST_FIELDS) -> Any:
         """Return scratch memory for them."""
         return cupy.empty(self.total * size, np.uint8).data
 

@@ -1,5 +1,4 @@
-// Masked reductions of slices and of segments.
-#include "reducers.cuh"
+// Masked reductions of slices and of segments. Their reducers have `finish(ddof, result)`.
 #include "segments.cuh"
 #include "slices.cuh"
 
@@ -10,25 +9,36 @@ struct Output {
     Indices rows;   // which turn the results, if they are positions, into rows
     Index fill;     // the bits of a result
     double ddof;
-    int is_float32, variant;
+    Index is_float32;
+};
+
+// The bits of a double, or of an integer.
+struct Result {
+    Index bits;
+
+    template <typename T> __device__ void operator=(T x) {
+        bits = T(0.5) != T(0.25) ? bit_cast<Index>(double(x)) : Index(x);
+    }
 };
 
 template <typename Reducer>
 __device__ void write_result(const Reducer& state, Index slice, const Output& output) {
-    bool is_filled = !(state.count > output.ddof);
-    Index bits = Result(state.finish(output.ddof, output.variant)).bits;
+    Result result;
+    state.finish(output.ddof, result);
+    const bool is_filled = !(state.count() > output.ddof);
+    const Index bits = result.bits;
     if (output.is_float32) {
         int narrow = __float_as_int(float(__longlong_as_double(bits)));
         static_cast<int*>(output.results)[slice] = is_filled ? int(output.fill) : narrow;
     } else {
         static_cast<Index*>(output.results)[slice] = is_filled ? output.fill : output.rows[bits];
     }
-    if (output.counts) output.counts[slice] = state.count;
+    if (output.counts) output.counts[slice] = state.count();
 }
 
 // As many blocks as fit on a multiprocessor without spilling registers.
 template <typename Walk, typename Reducer>
-constexpr int RESIDENT_BLOCKS = Walk::RESIDENT_BLOCKS - (IS_BULKY<Reducer> && Walk::SLICES == 1);
+constexpr int RESIDENT_BLOCKS = Walk::RESIDENT_BLOCKS - (Reducer::IS_BULKY && Walk::SLICES == 1);
 
 // Teams that have only a piece leave their states in `pieces`, for `finish`.
 template <typename Walk, typename Reducer>
@@ -42,8 +52,10 @@ __global__ void __launch_bounds__(BLOCK, (RESIDENT_BLOCKS<Walk, Reducer>))
         auto x = tile.read(values, VALUES);
         unsigned valid = tile.valid(x, mask, hides_nan);
         #pragma unroll
-        for (int s = 0; s < Walk::SLICES; ++s)
-            feed(states[s], tile.batch(s, valid, [&](int i) { return x[i]; }), output.variant);
+        for (int s = 0; s < Walk::SLICES; ++s) {
+            const auto batch = tile.batch(s, valid, x);
+            feed(states[s], batch, batch);
+        }
     });
 
     #pragma unroll 1

@@ -1,31 +1,18 @@
-"""Masked reductions of slices and of segments."""
+"""Reductions and softmax, of slices and of segments."""
+
+from typing import Any
 
 import numpy as np
 
-from ..interface import Array, Hidden, Segments, Slices, Statistic
+from ..formulas import reducers
+from ..formulas.folds import Reduction
+from ..interface import Array, Hidden, Segments, Slices
 from . import loader, plans
 from .segments import plan_segments
 from .slices import plan_slices
+from .structs import reducer_struct
 
-_REDUCERS: dict[Statistic, tuple[str, int]] = {
-    "sum": ("Sum", 0),
-    "mean": ("Sum", 1),
-    "var": ("InRange<Moments, {wide}>", 0),
-    "std": ("InRange<Moments, {wide}>", 1),
-    "sum_squares": ("InRange<Squares, {wide}>", 0),
-    "norm": ("InRange<Squares, {wide}>", 1),
-    "prod": ("Product", 0),
-    "logsumexp": ("Exponentials<{real}>", 0),
-    "max": ("Extreme<{entry}>", 0),
-    "min": ("Extreme<{entry}>", 1),
-    "argmax": ("Extreme<{entry}>", 2),
-    "argmin": ("Extreme<{entry}>", 3),
-    "any": ("Nonzeros", 0),
-    "all": ("Nonzeros", 1),
-}
-"""Each statistic's struct in reducers.cuh, and its variant."""
-
-# This mirrors reduce.cu.
+# These mirror reduce.cu and transform.cu.
 _OUTPUT = np.dtype(
     [
         ("results", np.uintp),
@@ -33,61 +20,87 @@ _OUTPUT = np.dtype(
         ("rows", np.int64, 2),
         ("fill", np.int64),
         ("ddof", np.float64),
-        ("is_float32", np.int32),
-        ("variant", np.int32),
+        ("is_float32", np.int64),
     ]
 )
+_SETTINGS = np.dtype([("fill", np.uint64), ("ddof", np.float64), ("hides_nan", np.int64)])
 
 
 def reduce(
-    statistic: Statistic,
-    slices: Slices,
-    out: Array,
-    counts: Array | None,
-    fill: np.generic,
-    ddof: float,
-) -> None:
-    with out.device:
-        _reduce(statistic, slices, plan_slices(slices), None, out, counts, fill, ddof)
-
-
-def segment_reduce(
-    statistic: Statistic,
-    segments: Segments,
-    out: Array,
-    counts: Array | None,
-    fill: np.generic,
-    ddof: float,
-) -> None:
-    with out.device:
-        rows = segments.partition.order if statistic in ("argmax", "argmin") else None
-        _reduce(statistic, segments, plan_segments(segments), rows, out, counts, fill, ddof)
-
-
-def _reduce(
-    statistic: Statistic,
+    statistic: str,
     source: Slices | Segments,
-    plan: plans.Plan,
-    rows: Array | None,
     out: Array,
     counts: Array | None,
     fill: np.generic,
     ddof: float,
 ) -> None:
     values, mask, _ = source
-    template, variant = _REDUCERS[statistic]
-    reducer = loader.specialised(template, values)
-    if statistic in ("sum", "prod") and out.dtype == np.int64:
-        reducer = f"Integer{reducer}"
-    addresses = out.data.ptr, 0 if counts is None else counts.data.ptr, plans.indices(rows)
-    fill_bits = fill.view(f"i{out.itemsize}")
-    output = np.array([(*addresses, fill_bits, ddof, out.itemsize == 4, variant)], _OUTPUT)
+    reducer = reducer_struct(reducers.STATISTICS[statistic].reduction(out.dtype), values.dtype)
+    with out.device:
+        plan, rows = _plan(source), None
+        if isinstance(source, Segments) and statistic in ("argmax", "argmin"):
+            rows = source.partition.order
+        addresses = out.data.ptr, 0 if counts is None else counts.data.ptr, plans.indices(rows)
+        fill_bits = fill.view(f"i{out.itemsize}")
+        output = np.array([(*addresses, fill_bits, ddof, out.itemsize == 4)], _OUTPUT)
+        pieces = plan.pieces
+        states = pieces and pieces.states()
+        name = f"reduce<{plan.walk.format(entry=loader.c_type(values))}, {reducer}>"
+        inputs = values.data, plans.address(mask), mask is Hidden.NAN
+        loader.launch("reduce.cu", name, plan.grid, *inputs, plan.layout, output, states)
+        if pieces:
+            name = f"finish<{pieces.kind}, {reducer}>"
+            loader.launch("reduce.cu", name, pieces.grid, states, pieces.layout, output)
 
-    pieces = plan.pieces
-    states = pieces and pieces.states()
-    name = f"reduce<{loader.specialised(plan.walk, values)}, {reducer}>"
-    inputs = values.data, plans.address(mask), mask is Hidden.NAN
-    loader.launch("reduce.cu", name, plan.grid, *inputs, plan.layout, output, states)
-    if pieces:
-        name = f"finish<{pieces.kind}, {reducer}>"
-        loader.launch("reduce.cu", name, pieces.grid, states, pieces.layout, output)
+
+def reduce_gradient(
+    statistic: str, source: Slices | Segments, grad: Array, out: Array, ddof: float
+) -> None:
+    vjp = reducers.STATISTICS[statistic].vjp
+    assert vjp
+    _transform(vjp, source, out, ddof=ddof, slice_grads=grad)
+
+
+@np.errstate(over="ignore")  # A fill may round to infinity.
+def softmax(source: Slices | Segments, out: Array, log: bool, fill: float) -> None:
+    _transform(reducers.log_softmax if log else reducers.softmax, source, out, fill)
+
+
+def softmax_gradient(source: Slices | Segments, grad: Array, out: Array, log: bool) -> None:
+    _transform(reducers.log_softmax_vjp if log else reducers.softmax_vjp, source, out, grads=grad)
+
+
+def select(slices: Slices, out: Array, fill: np.generic) -> None:
+    _transform(reducers.copy, slices, out, fill)
+
+
+def _plan(source: Slices | Segments, *entries: Array | None) -> plans.Plan:
+    return plan_slices(source, *entries) if isinstance(source, Slices) else plan_segments(source)
+
+
+def _transform(
+    reduction: Reduction,
+    source: Slices | Segments,
+    out: Array,
+    fill: Any = 0,
+    ddof: float = 0,
+    grads: Array | None = None,
+    slice_grads: Array | None = None,
+) -> None:
+    """Write to the entries `out` what the reduction makes of the valid ones, and else `fill`."""
+    values, mask, _ = source
+    reducer = reducer_struct(reduction, values.dtype)
+    fill_bits = out.dtype.type(fill).view(f"u{out.itemsize}")
+    settings = np.array([(fill_bits, ddof, mask is Hidden.NAN)], _SETTINGS)
+    arrays = map(plans.address, (values, mask, grads, slice_grads, out))
+    with out.device:
+        plan = _plan(source, grads, out)
+        pieces = plan.pieces if reduction.summarize else None
+        states = pieces and pieces.states()
+        name = f"transform<{plan.walk.format(entry=loader.c_type(values))}, {reducer}>"
+        arguments = *arrays, plan.layout, settings, states
+        loader.launch("transform.cu", name, plan.grid, *arguments, False)
+        if pieces:
+            gather = f"gather<{pieces.kind}, {reducer}>"
+            loader.launch("transform.cu", gather, pieces.grid, states, pieces.layout)
+            loader.launch("transform.cu", name, pieces.makers, *arguments, True)

@@ -67,10 +67,10 @@ template <typename T> struct GatheredTile {
         return shown;
     }
 
-    template <typename Entry> __device__ auto batch(int, unsigned valid, Entry entry) const {
-        BatchOf<decltype(entry(0)), SIZE, 1> batch{{}, valid, position, gap};
+    __device__ auto batch(int, unsigned valid, const Entries& entries) const {
+        BatchOf<decltype(entries[0]), SIZE, 1> batch{{}, valid, position, gap};
         #pragma unroll
-        for (int i = 0; i < SIZE; ++i) batch.values[i] = entry(i);
+        for (int i = 0; i < SIZE; ++i) batch.values[i] = entries[i];
         return batch;
     }
 

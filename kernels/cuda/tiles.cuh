@@ -100,14 +100,14 @@ template <typename T, bool ACROSS, int WIDTH, int ROWS> struct TileOf {
         return shown;
     }
 
-    // Returns `entry(i)` for those of one slice.
-    template <typename Entry> __device__ auto batch(int slice, unsigned valid, Entry entry) const {
-        BatchOf<decltype(entry(0)), ROWS * SPAN, SPAN, SLICES> batch;
+    // Returns the entries of one slice.
+    __device__ auto batch(int slice, unsigned valid, const Entries& entries) const {
+        BatchOf<decltype(entries[0]), ROWS * SPAN, SPAN, SLICES> batch;
         batch.valid = valid >> slice & FIRST_SLICE;
         batch.position = position;
         batch.gap = gap;
         #pragma unroll
-        for (int i = 0; i < ROWS * SPAN; ++i) batch.values[i] = entry(i * SLICES + slice);
+        for (int i = 0; i < ROWS * SPAN; ++i) batch.values[i] = entries[i * SLICES + slice];
         return batch;
     }
 

@@ -1,11 +1,14 @@
 // Applies an update rule to a table of parameters, dense or by rows, in one launch. A block takes a
-// chunk, and a team of its threads takes a row. Every block of a job reads the old scalar, so a
+// chunk, and a team of its threads takes a row. Every block of a target reads the old scalar, so a
 // later launch of `finish` writes the new one; a row's own scalar is written by its team.
+//
+// A rule is a struct from structs.py. `prepare` computes its coefficients, and `apply` replaces
+// WRITTEN entries of type T: the parameter's, then the moments'. `advance` replaces the scalar.
 #include "combine.cuh"
+#include "maths.cuh"
 #include "packs.cuh"
-#include "update_rules.cuh"
 
-// These two are mirrored in job_table.py.
+// These two are mirrored in table_layout.py.
 struct Matrix {
     void* address;  // null if there is none
     Index row_stride, column_stride;
@@ -21,7 +24,7 @@ struct Matrix {
     }
 };
 
-struct Job {
+struct Target {
     Matrix param, moments[3], remainder;
     void* scalars;
     Index scalar_bytes, per_row;
@@ -39,16 +42,18 @@ struct Job {
     }
 };
 
-// And these two in update.py. A few jobs travel with the launch, which saves a transfer.
+// And these two in update.py. A few targets travel with the launch, which saves a transfer.
 struct Table {
     Index count;
-    const Job* uploaded;  // null if they are few
-    Job few[8];
+    const Target* uploaded;  // null if they are few
+    Target few[8];
 
-    __device__ const Job* jobs() const { return uploaded ? uploaded : few; }
+    __device__ const Target* targets() const { return uploaded ? uploaded : few; }
 };
 
-struct Sweep {
+using Options = double[6];
+
+struct Update {
     const bool* gate;                        // may be null
     bool *verdicts, *passed;                 // of the guard, or null
     const double *device_lr, *device_scale;  // null if the host's value holds
@@ -62,20 +67,21 @@ struct Sweep {
 };
 
 // Every block makes the guard's checks for itself, which is cheaper than a launch ahead of them.
-__device__ inline bool passes_guard(const Table& table, const Sweep& sweep) {
-    bool holds[3] = {sweep.lr() >= sweep.least_lr && isfinite(sweep.lr()), true, true};
+__device__ inline bool passes_guard(const Table& table, const Update& pass) {
+    bool holds[3] = {pass.lr() >= pass.least_lr && isfinite(pass.lr()), true, true};
     for (Index j = threadIdx.x; j < table.count; j += BLOCK) {
-        const Job& job = table.jobs()[j];
-        const double scalar = job.scalar();
-        if (job.rows) holds[1] &= job.rows[0] >= 0 && job.rows[job.height - 1] < job.param_height;
-        holds[2] &= sweep.is_count ? scalar >= 0 : scalar > 0 && isfinite(scalar);
+        const Target& target = table.targets()[j];
+        const double scalar = target.scalar();
+        if (const Index* rows = target.rows)
+            holds[1] &= rows[0] >= 0 && rows[target.height - 1] < target.param_height;
+        holds[2] &= pass.is_count ? scalar >= 0 : scalar > 0 && isfinite(scalar);
     }
     const bool passes = __syncthreads_and(holds[0] & holds[1] & holds[2]);
     if (blockIdx.x > 0) return passes;
-    if (threadIdx.x == 0) *sweep.passed = passes;
+    if (threadIdx.x == 0) *pass.passed = passes;
     #pragma unroll
     for (int i = 0; i < 3; ++i)
-        if (!passes && !__syncthreads_and(holds[i]) && threadIdx.x == 0) sweep.verdicts[i] = false;
+        if (!passes && !__syncthreads_and(holds[i]) && threadIdx.x == 0) pass.verdicts[i] = false;
     return passes;
 }
 
@@ -91,15 +97,12 @@ struct SumOfSquares {
     __device__ void merge(const SumOfSquares& other) { total += other.total; }
 };
 
-// The type in which entries are computed, and moments kept.
-template <typename P> using Computed = decltype(widen(P()));
-
 // Two factors, as the one that clips a huge gradient may be a subnormal float, which reads as zero.
 template <typename T> struct Scale {
     T first, second;
 
     __device__ explicit Scale(double scale) {
-        const bool is_tiny = fabs(scale) < 0x1p-64;
+        const bool is_tiny = sizeof(T) == 4 && fabs(scale) < 0x1p-64;
         first = is_tiny ? 0x1p-64 : 1;
         second = is_tiny ? scale * 0x1p64 : scale;
     }
@@ -115,19 +118,19 @@ template <typename Past> __device__ Index first_past(Index low, Index high, Past
     return low;
 }
 
-// A row of the target, and the places in the job that hold its gradients.
+// A row of the target, and the places in the target that hold its gradients.
 struct Place {
     Index row, first, end;
     bool is_sparse = true;
 };
 
 // A row's first place takes all its gradients, so repeated rows cannot race: the rest get none.
-__device__ inline Place place_at(const Job& job, const Sweep& sweep, Index i) {
-    if (!job.rows || !sweep.merges) return {i, i, i + 1, false};
-    const Index row = job.rows[i];
-    if (i > 0 && job.rows[i - 1] == row) return {row, i, i};
-    if (i + 1 == job.height || job.rows[i + 1] != row) return {row, i, i + 1};
-    return {row, i, first_past(i, job.height, [&](Index k) { return job.rows[k] > row; })};
+__device__ inline Place place_at(const Target& target, const Update& pass, Index i) {
+    if (!target.rows || !pass.merges) return {i, i, i + 1, false};
+    const Index row = target.rows[i];
+    if (i > 0 && target.rows[i - 1] == row) return {row, i, i};
+    if (i + 1 == target.height || target.rows[i + 1] != row) return {row, i, i + 1};
+    return {row, i, first_past(i, target.height, [&](Index k) { return target.rows[k] > row; })};
 }
 
 // The compiler cannot tell that an address from the table is in global memory.
@@ -138,35 +141,38 @@ template <int WIDTH, typename T> __device__ Pack<T, WIDTH>& pack_at(T* address) 
 
 // Updates a row's packs of WIDTH entries at `start`, `start + step` ... up to `stop`.
 template <typename P, typename G, int WIDTH, typename Rule, typename T>
-__device__ void update_packs(const Job& job, const Place& place, const Rule& rule, Scale<T> scale,
-                             T decay, Index start, Index stop, int step, SumOfSquares& squares) {
+__device__ void update_packs(const Target& target, const Place& place, const Rule& rule,
+                             Scale<T> scale, T decay, Index start, Index stop, int step,
+                             SumOfSquares& squares) {
     auto along = [](const Matrix& matrix, Index columns) {
         return WIDTH > 1 ? columns : columns * matrix.column_stride;
     };
-    P* const params = job.param.entry<P>(place.row, 0);
-    G* const grads = job.grad.entry<G>(place.is_sparse ? job.order[place.first] : place.first, 0);
+    P* const params = target.param.entry<P>(place.row, 0);
+    const Index grad_row = place.is_sparse ? target.order[place.first] : place.first;
+    G* const grads = target.grad.entry<G>(grad_row, 0);
     constexpr bool IS_NARROW = sizeof(P) < sizeof(T) && Rule::WRITTEN;
-    T* const remainders = IS_NARROW ? job.remainder.entry<T>(place.row, 0) : nullptr;
+    T* const remainders = IS_NARROW ? target.remainder.entry<T>(place.row, 0) : nullptr;
     T* kept[3] = {};
     #pragma unroll
-    for (int m = 0; m < Rule::WRITTEN - 1; ++m) kept[m] = job.moments[m].entry<T>(place.row, 0);
+    for (int m = 0; m < Rule::WRITTEN - 1; ++m) kept[m] = target.moments[m].entry<T>(place.row, 0);
 
     #pragma unroll 1
     for (Index column = start; column < stop; column += step) {
         // All the loads come before any use, so that they wait for memory together.
         Pack<P, WIDTH> param = {};
         Pack<T, WIDTH> moments[3] = {}, remainder = {}, grad;
-        const Pack<G, WIDTH> first = pack_at<WIDTH>(grads + along(job.grad, column));
-        if (Rule::WRITTEN || decay != 0) param = pack_at<WIDTH>(params + along(job.param, column));
+        const Pack<G, WIDTH> first = pack_at<WIDTH>(grads + along(target.grad, column));
+        if (Rule::WRITTEN || decay != 0)
+            param = pack_at<WIDTH>(params + along(target.param, column));
         #pragma unroll
         for (int m = 0; m < 3; ++m)
-            if (kept[m]) moments[m] = pack_at<WIDTH>(kept[m] + along(job.moments[m], column));
-        if (remainders) remainder = pack_at<WIDTH>(remainders + along(job.remainder, column));
+            if (kept[m]) moments[m] = pack_at<WIDTH>(kept[m] + along(target.moments[m], column));
+        if (remainders) remainder = pack_at<WIDTH>(remainders + along(target.remainder, column));
         #pragma unroll
         for (int v = 0; v < WIDTH; ++v) grad.at[v] = widen(first.at[v]);
         #pragma unroll 2
         for (Index k = place.first + 1; k < place.end; ++k) {
-            const Pack<G, WIDTH> more = pack_at<WIDTH>(job.grad.entry<G>(job.order[k], column));
+            const auto more = pack_at<WIDTH>(target.grad.entry<G>(target.order[k], column));
             #pragma unroll
             for (int v = 0; v < WIDTH; ++v) grad.at[v] += widen(more.at[v]);
         }
@@ -186,73 +192,75 @@ __device__ void update_packs(const Job& job, const Place& place, const Rule& rul
         }
         if (Rule::USES_SQUARES) squares.add(grad);
 
-        if (Rule::WRITTEN) pack_at<WIDTH>(params + along(job.param, column)) = param;
+        if (Rule::WRITTEN) pack_at<WIDTH>(params + along(target.param, column)) = param;
         #pragma unroll
         for (int m = 0; m < 3; ++m)
-            if (kept[m]) pack_at<WIDTH>(kept[m] + along(job.moments[m], column)) = moments[m];
-        if (remainders) pack_at<WIDTH>(remainders + along(job.remainder, column)) = remainder;
+            if (kept[m]) pack_at<WIDTH>(kept[m] + along(target.moments[m], column)) = moments[m];
+        if (remainders) pack_at<WIDTH>(remainders + along(target.remainder, column)) = remainder;
     }
 }
 
-template <template <typename> class RuleOf, typename P, typename G>
+template <typename Rule, typename P, typename G>
 __global__ void __launch_bounds__(BLOCK, 2)
-    update(const __grid_constant__ Table table, const Sweep sweep, double* __restrict__ partials) {
-    using T = Computed<P>;
-    using Rule = RuleOf<T>;
+    update(const __grid_constant__ Table table, const Update pass, double* __restrict__ partials) {
+    using T = typename Rule::T;
     // Registers let few threads run at once, so each keeps two 16-byte loads of an array in flight.
-    // Three moments, a remainder and a wider gradient leave room for only one.
-    constexpr int WIDTH = (Rule::WRITTEN > 3 && sizeof(P) < sizeof(G) ? 1 : 2) * PACK_WIDTH<T>;
-    // In shared memory, the job costs no registers.
-    __shared__ Job job;
-    if (threadIdx.x < sizeof(Job) / sizeof(Index)) {
-        auto is_later = [&](Index j) { return table.jobs()[j].first_chunk > blockIdx.x; };
-        const Job* own = table.jobs() + first_past(1, table.count, is_later) - 1;
-        reinterpret_cast<Index*>(&job)[threadIdx.x] =
+    // Three moments leave room for only one, beside a remainder or float64 coefficients.
+    constexpr int WIDTH = (Rule::WRITTEN > 3 && sizeof(P) != 4 ? 1 : 2) * PACK_WIDTH<T>;
+    // In shared memory, the target costs no registers.
+    __shared__ Target target;
+    if (threadIdx.x < sizeof(Target) / sizeof(Index)) {
+        auto is_later = [&](Index j) { return table.targets()[j].first_chunk > blockIdx.x; };
+        const Target* own = table.targets() + first_past(1, table.count, is_later) - 1;
+        reinterpret_cast<Index*>(&target)[threadIdx.x] =
             reinterpret_cast<const Index*>(own)[threadIdx.x];
     }
-    if (sweep.passed ? !passes_guard(table, sweep) : sweep.is_refused()) {
+    if (pass.passed ? !passes_guard(table, pass) : pass.is_refused()) {
         if (threadIdx.x == 0) partials[blockIdx.x] = 0;
         return;
     }
     __syncthreads();
-    const unsigned chunk = blockIdx.x - job.first_chunk;
-    const unsigned across = (job.width - 1) / job.chunk_width + 1;
-    const Index top = chunk / across * job.chunk_height, start = chunk % across * job.chunk_width;
-    const Index bottom = min(top + job.chunk_height, job.height);
-    const Index stop = min(start + job.chunk_width, job.width);
-    const Index rows = job.rows ? 2 : job.height;  // A sparse job may name any row.
-    bool is_packed = job.param.is_packed<P>(rows) && job.grad.is_packed<G>(rows);
+    const unsigned chunk = blockIdx.x - target.first_chunk;
+    const unsigned across = (target.width - 1) / target.chunk_width + 1;
+    const Index top = chunk / across * target.chunk_height;
+    const Index start = chunk % across * target.chunk_width;
+    const int height = min(target.chunk_height, target.height - top);
+    const Index stop = min(start + target.chunk_width, target.width);
+    const Index rows = target.rows ? 2 : target.height;  // A sparse target may name any row.
+    bool is_packed = target.param.is_packed<P>(rows) && target.grad.is_packed<G>(rows);
     #pragma unroll
-    for (int m = 0; m < Rule::WRITTEN - 1; ++m) is_packed &= job.moments[m].is_packed<T>(rows);
-    if (sizeof(P) < sizeof(T)) is_packed &= job.remainder.is_packed<T>(rows);
+    for (int m = 0; m < Rule::WRITTEN - 1; ++m) is_packed &= target.moments[m].is_packed<T>(rows);
+    if (sizeof(P) < sizeof(T)) is_packed &= target.remainder.is_packed<T>(rows);
     const Index middle = is_packed ? stop - (stop - start) % WIDTH : start;
     int lanes = 1;
     while (lanes < BLOCK && lanes * (is_packed ? WIDTH : 1) < stop - start) lanes *= 2;
     const int team = threadIdx.x / lanes, lane = threadIdx.x % lanes;
 
-    const double lr = sweep.lr();
-    const Scale<T> scale(sweep.scale());
-    const T decay = sweep.decay;
-    Rule rule(job.per_row ? 1 : job.scalar(), lr, sweep.options);
+    const Scale<T> scale(pass.scale());
+    const T decay = pass.decay;
+    Rule rule;
+    rule.prepare(target.per_row ? 1 : target.scalar(), pass.lr(), pass.options);
     SumOfSquares squares, of_rows;
     #pragma unroll 1
-    for (Index first = top; first < bottom; first += BLOCK / lanes) {
-        const Place place = first + team < bottom ? place_at(job, sweep, first + team) : Place{};
+    for (int i = team; i - team < height; i += BLOCK / lanes) {
+        const Place place = i < height ? place_at(target, pass, top + i) : Place{};
         const bool has_work = place.first < place.end;
-        double scalar = 0;
         if (has_work) {
-            if (job.per_row) rule = Rule(scalar = job.scalar(place.row), lr, sweep.options);
-            update_packs<P, G, WIDTH>(job, place, rule, scale, decay, start + lane * WIDTH, middle,
-                                      lanes * WIDTH, squares);
-            update_packs<P, G, 1>(job, place, rule, scale, decay, middle + lane, stop, lanes,
+            if (target.per_row) rule.prepare(target.scalar(place.row), pass.lr(), pass.options);
+            update_packs<P, G, WIDTH>(target, place, rule, scale, decay, start + lane * WIDTH,
+                                      middle, lanes * WIDTH, squares);
+            update_packs<P, G, 1>(target, place, rule, scale, decay, middle + lane, stop, lanes,
                                   squares);
         }
-        if (job.per_row) {
+        if (target.per_row) {
             of_rows.merge(squares);
             combine(squares, 1, lanes);
             __syncthreads();  // The whole team has read the scalar.
-            if (has_work && lane == 0 && sweep.advances)
-                job.set_scalar(place.row, Rule::advance(scalar, lr, sweep.options, squares.total));
+            if (has_work && lane == 0 && pass.advances) {
+                double scalar = target.scalar(place.row);
+                Rule::advance(scalar, pass.lr(), pass.options, squares.total);
+                target.set_scalar(place.row, scalar);
+            }
             squares = {};
         }
     }
@@ -262,20 +270,21 @@ __global__ void __launch_bounds__(BLOCK, 2)
     if (threadIdx.x == 0) partials[blockIdx.x] = squares.total;
 }
 
-// Runs a block for each job.
-template <template <typename> class RuleOf>
+// Runs a block for each target.
+template <typename Rule>
 __global__ void __launch_bounds__(BLOCK)
-    finish(const __grid_constant__ Table table, const Sweep sweep,
+    finish(const __grid_constant__ Table table, const Update pass,
            const double* __restrict__ partials) {
-    using Rule = RuleOf<double>;
-    const Job& job = table.jobs()[blockIdx.x];
-    if ((sweep.passed ? !*sweep.passed : sweep.is_refused()) || job.per_row) return;
+    const Target& target = table.targets()[blockIdx.x];
+    if ((pass.passed ? !*pass.passed : pass.is_refused()) || target.per_row) return;
     SumOfSquares squares;
     if (Rule::USES_SQUARES) {
-        for (Index i = threadIdx.x; i < job.chunks; i += BLOCK)
-            squares.total += partials[job.first_chunk + i];
+        for (Index i = threadIdx.x; i < target.chunks; i += BLOCK)
+            squares.total += partials[target.first_chunk + i];
         combine(squares, 1, BLOCK);
     }
-    if (threadIdx.x == 0)
-        job.set_scalar(0, Rule::advance(job.scalar(), sweep.lr(), sweep.options, squares.total));
+    if (threadIdx.x > 0) return;
+    double scalar = target.scalar();
+    Rule::advance(scalar, pass.lr(), pass.options, squares.total);
+    target.set_scalar(0, scalar);
 }

@@ -4,8 +4,10 @@ Kernels check nothing. Every array that reaches one is aligned, in native byte o
 and lives where the kernel runs; inputs do not overlap outputs.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
+from ..expression import Function
 from .arrays import Array as Array
 from .arrays import address as address
 from .layers import *
@@ -25,3 +27,6 @@ class Kernels(LayerKernels, NoiseKernels, ReduceKernels, SparseKernels, UpdateKe
 
     def outer(self, left: Array, right: Array, out: Array) -> None:
         """`out[b, i, j] = left[b, i] * right[b, j]`; all C-contiguous, float32 or float64 alike."""
+
+    def elementwise(self, function: Function, inputs: Sequence[Array], out: Array) -> None:
+        """`out[i] = function(*inputs[i])`; all flat and contiguous, float32 or float64 alike."""

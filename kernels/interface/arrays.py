@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-Array: TypeAlias = Any
-"""A NumPy or CuPy array. The two share an interface but no type."""
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+"""A NumPy array, or a CuPy array, which is held to the same interface."""
 
 _word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 
@@ -17,3 +17,19 @@ def address(array: Array) -> int:
         # NumPy's ABI puts it right after the object's header. `array.ctypes` is far slower.
         return _word_at(id(array) + _HEADER_BYTES).value
     return int(array.data.ptr)
+
+
+def _check_abi() -> None:
+    """After its header an array has data, ndim, shape, strides, base and dtype, a word each."""
+    probe = np.empty((3, 5), np.int16)
+    data, _, shape, strides, _, dtype = (
+        _word_at(id(probe) + _HEADER_BYTES + 8 * i) for i in range(6)
+    )
+    places = shape.value, strides.value, dtype.value + _HEADER_BYTES + 8 * 3  # Then its item size.
+    if data.value != probe.ctypes.data or [_word_at(at).value for at in places] != [3, 10, 2]:
+        raise ImportError(
+            f"fastgrad needs the array layout of 64-bit NumPy 2, not {np.__version__}'s."
+        )
+
+
+_check_abi()

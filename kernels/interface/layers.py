@@ -3,12 +3,9 @@
 Every array is C-contiguous, and the floats of one call are all float32 or all float64.
 """
 
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from .arrays import Array
-
-Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "sigmoid", "tanh"]
-"""The kernels give only the gradient of the last two."""
 
 
 class Patches(NamedTuple):
@@ -74,12 +71,6 @@ class LayerKernels(Protocol):
 
         `sums` holds zeros of shape (2, pieces, channels). It gets the sums of `grad * y` and of
         `grad` over each piece of `length` samples.
-        """
-
-    def activate(self, name: Activation, x: Array, grad: Array | None, out: Array) -> None:
-        """Write the activation of flat `x`, or with `grad`, that times its derivative.
-
-        Where relu is flat the gradient is 0, whatever `grad` holds.
         """
 
     def dropout(self, x: Array, key: int, threshold: int, scale: float, out: Array) -> None:

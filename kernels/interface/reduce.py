@@ -1,28 +1,15 @@
-"""Kernels over the slices of a dense array, some of whose entries may be hidden."""
+"""Kernels that reduce groups of entries, some of which may be hidden.
+
+The groups are the slices of a dense array, or the segments of a list such as a sparse matrix's.
+"""
 
 import enum
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from .arrays import Array
-
-Statistic: TypeAlias = Literal[
-    "sum",
-    "mean",
-    "var",
-    "std",
-    "sum_squares",
-    "norm",
-    "prod",
-    "logsumexp",
-    "max",
-    "min",
-    "argmax",
-    "argmin",
-    "all",
-    "any",
-]
+from .sparse import Partition
 
 
 class Hidden(enum.Enum):
@@ -45,8 +32,22 @@ class Slices(NamedTuple):
     kept: int
 
 
+class Segments(NamedTuple):
+    """`values` has one row for each entry. A segment is one column of one group's rows.
+
+    `mask` has the shape of `values`, and True means valid; it is never NAN. These arrays are
+    C-contiguous, and so are the others of a call. Flat ones list the segments group by group.
+    """
+
+    values: Array
+    mask: Array | Hidden
+    partition: Partition
+
+
 class ReduceKernels(Protocol):
     """Values may have any dtype unless a kernel says otherwise. A valid NaN propagates.
+
+    A statistic is a name in `formulas/reducers.py`. What is said of slices holds for segments.
 
     An array "of entries" has the shape of `values` and strides of its own. As an output it has no
     gaps, and its axes lie in memory in the order of those of `values`, broadcast ones aside.
@@ -54,8 +55,8 @@ class ReduceKernels(Protocol):
 
     def reduce(
         self,
-        statistic: Statistic,
-        slices: Slices,
+        statistic: str,
+        source: Slices | Segments,
         out: Array,
         counts: Array | None,
         fill: np.generic,
@@ -67,28 +68,30 @@ class ReduceKernels(Protocol):
         is int64 for positions, for truth values, and for the sum, product and extremes of
         integers, which are exact and wrap. Otherwise it is float32 or float64, and sums are at
         least as accurate as pairwise ones. A position is that of the first valid extreme, and NaN
-        is the most extreme of all.
+        is the most extreme of all. In a segment, a position is the number of a row of `values`.
         """
 
     def reduce_gradient(
-        self, statistic: Statistic, slices: Slices, grad: Array, out: Array, ddof: float
+        self, statistic: str, source: Slices | Segments, grad: Array, out: Array, ddof: float
     ) -> None:
         """Write to the entries `out` each slice's `grad` times the derivative of its statistic.
 
-        That is var, std, norm, prod, logsumexp, max or min, of floats. `out` has their dtype, and
+        The statistic has a `vjp`, and the values are floats. `out` has their dtype, and
         flat `grad` is float64. Hidden entries get 0, and so do slices with `ddof` valid entries or
         fewer, those whose std or norm is 0, and the -inf in a logsumexp. The entries that equal an
         extreme, or else are NaN, share its gradient equally, and the others get 0. A product's may
         have zeros.
         """
 
-    def softmax(self, slices: Slices, out: Array, log: bool, fill: float) -> None:
+    def softmax(self, source: Slices | Segments, out: Array, log: bool, fill: float) -> None:
         """Write each slice's softmax, or its logarithm, to the entries `out`; `fill` where hidden.
 
         Values are floats of the dtype of `out`. A slice whose largest one is not finite gets NaN.
         """
 
-    def softmax_gradient(self, slices: Slices, grad: Array, out: Array, log: bool) -> None:
+    def softmax_gradient(
+        self, source: Slices | Segments, grad: Array, out: Array, log: bool
+    ) -> None:
         """Write the gradient of `softmax`, whose result `y` is the values here; 0 where hidden.
 
         It is `y * (g - sum(g * y))`, or for the logarithm `g - exp(y) * sum(g)`, over the valid

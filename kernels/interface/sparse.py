@@ -1,11 +1,8 @@
 """Kernels over a list of entries that fall into groups, such as the rows of a sparse matrix."""
 
-from typing import NamedTuple, Protocol
-
-import numpy as np
+from typing import Protocol
 
 from .arrays import Array
-from .reduce import Hidden, Statistic
 
 
 class Partition(Protocol):
@@ -39,45 +36,8 @@ class Partition(Protocol):
         """Where each group starts in that order, and where the last ends, as int64."""
 
 
-class Segments(NamedTuple):
-    """`values` has one row for each entry. A segment is one column of one group's rows.
-
-    `mask` has the shape of `values`, and True means valid.
-    """
-
-    values: Array
-    mask: Array | Hidden
-    partition: Partition
-
-
 class SparseKernels(Protocol):
-    """Every array is C-contiguous. Work is shared out by entries, however they fall into groups.
-
-    The first four mean what their namesakes in `ReduceKernels` do, with segments for slices. Flat
-    arrays list those group by group, arrays of entries have the shape of `values`, and the mask is
-    never NAN.
-    """
-
-    def segment_reduce(
-        self,
-        statistic: Statistic,
-        segments: Segments,
-        out: Array,
-        counts: Array | None,
-        fill: np.generic,
-        ddof: float,
-    ) -> None:
-        """A position is the number of a row of `values`."""
-
-    def segment_reduce_gradient(
-        self, statistic: Statistic, segments: Segments, grad: Array, out: Array, ddof: float
-    ) -> None: ...
-
-    def segment_softmax(self, segments: Segments, out: Array, log: bool, fill: float) -> None: ...
-
-    def segment_softmax_gradient(
-        self, segments: Segments, grad: Array, out: Array, log: bool
-    ) -> None: ...
+    """Every array is C-contiguous. Work is shared out by entries, not by groups."""
 
     # Products, of arrays that are all float32, all float64 or all int64.
 

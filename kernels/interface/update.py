@@ -1,32 +1,22 @@
-"""Kernels that update parameters in place: one driver on each backend, and rules that plug into it.
+"""Kernels that update parameters in place, by a rule of `formulas/updates.py`."""
 
-A parameter comes with up to three *moments*, which have an entry for each of its own, and with a
-float64 *scalar*, such as WNGrad's `b` or Adam's count of steps. A rule is three functions:
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-- `prepare` turns the scalar into coefficients;
-- `apply` gives an entry's new value and moments, from the old ones and its gradient;
-- `advance` gives the new scalar, from the old one and `S`, the sum of the gradient's squares.
+import numpy as np
 
-`reference/update_rules.py` spells each rule out, with its moments and options.
-"""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
-
+from ..formulas.updates import UpdateRule
 from .arrays import Array
 
-UpdateRule = Literal["squares", "wngrad_growth", "wngrad", "sgd", "adam", "adagrad"]
 
-
-@dataclass(eq=False, slots=True)
-class Job:
-    """One parameter's update, all but its gradient's memory. So it can serve step after step.
+class Target(NamedTuple):
+    """A parameter and its state, and the layout of its gradient.
 
     `param` and the moments are matrices of one shape, with any strides. The moments are float64 if
     `param` is, else float32. One that is None, or left off the end, reads as zero and is not
     written. `scalar` is a contiguous float64 vector, with one entry or one for each row. In the
-    second case every row has its own coefficients and its own `S`. On a device it may be float32.
+    second case every row has its own coefficients and its own `squares`. On a device it may be
+    float32.
 
     The gradient is a matrix with `grad_strides`, in bytes. It is dense, or else `grad[order[i]]`
     belongs to row `rows[i]`. Both of those are contiguous int64, and `rows` is sorted. A repeated
@@ -43,7 +33,6 @@ class Job:
     rows: Array | None = None
     order: Array | None = None
     remainder: Array | None = None
-    packed: tuple[int, bytes] = (0, b"")  # For the kernels to keep their own form of this in.
 
     @property
     def grad_shape(self) -> tuple[int, int]:
@@ -51,7 +40,7 @@ class Job:
 
 
 class Guard(NamedTuple):
-    """The checks that a device makes itself, before it writes anything, on jobs with one scalar.
+    """The checks that a device makes itself, before it writes anything, if each has one scalar.
 
     It clears `verdicts[0]` unless the rate is finite and at least `least_lr`, `verdicts[1]` unless
     all rows exist, and `verdicts[2]` unless all scalars are counts, or else positive and finite.
@@ -63,17 +52,19 @@ class Guard(NamedTuple):
     passed: Array  # One boolean on the device, which is set to whether they all hold.
 
 
-class Sweep(NamedTuple):
+class Update(NamedTuple):
     """One pass of a rule, which sees the gradient `scale * grad + decay * param`.
+
+    `options` are the rule's, in the order of its keywords.
 
     On a device `lr` and `scale` may be float64 arrays of one element, and there may be a `gate`: a
     boolean array of one element, without whose True nothing is written and no row is followed.
-    That is how a device refuses a step without the host. A sweep with a `guard` is its own gate.
+    That is how a device refuses a step without the host. A pass with a `guard` is its own gate.
     """
 
     rule: UpdateRule
     lr: float | Array = 0.0
-    options: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
+    options: tuple[float, ...] = ()
     decay: float = 0.0
     scale: float | Array = 1.0
     advances: bool = True  # Whether the scalar is written.
@@ -82,19 +73,21 @@ class Sweep(NamedTuple):
     guard: Guard | None = None
 
 
-class Batch(Protocol):
-    """Jobs that are swept together."""
+class UpdateTable(Protocol):
+    """Targets in the form that one call serves them all in. It lasts from step to step."""
 
-    def sweep(self, sweep: Sweep) -> Array:
-        """Apply the rule. If it uses `S`, the float64 vector returned adds up to all the jobs'."""
+    def bind(self, grads: Sequence[Array]) -> Callable[[Update], Array]:
+        """Return the function that makes a pass with these gradients, which the caller keeps alive.
+
+        Each holds just the entries of its target's gradient, in any shape, and starts where that
+        does. If the rule takes `squares`, a pass returns a float64 vector that adds up to them all.
+        """
 
 
 class UpdateKernels(Protocol):
-    def update_batch(self, jobs: Sequence[Job], grads: Sequence[Array]) -> Batch:
-        """Gather jobs that write to separate memory, so that one call serves them all.
+    def update_table(self, targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> UpdateTable:
+        """Gather targets that write to separate memory.
 
-        Each array of `grads` holds just the entries of its job's gradient, in any shape, and starts
-        where that does. All parameters have one float dtype, and so have all gradients: the same,
-        or float32 for float16. A sparse gradient is never float16, so that it can be added up.
-        Entries are computed in the moments' dtype, and the rest in float64.
+        All parameters have one float dtype. The gradients have the same, or float32 for float16. A
+        sparse gradient is never float16, so that it can be added up.
         """

@@ -1,12 +1,13 @@
 """The kernels in plain NumPy: the oracle for tests, and a debugging aid."""
 
-from .layers import *
-from .noise import add_noise as add_noise
-from .outer import outer as outer
-from .reduce import reduce as reduce
-from .reduce_gradient import reduce_gradient as reduce_gradient
-from .select import select as select
-from .softmax import softmax as softmax
-from .softmax import softmax_gradient as softmax_gradient
-from .sparse import *
-from .update import *
+from .convert import compress, expand, put, sort_labels, take
+from .convolve import convolve, convolve_vectors
+from .dropout import dropout
+from .elementwise import elementwise
+from .noise import add_noise
+from .outer import outer
+from .products import sampled_product, sparse_product
+from .reduce import reduce, reduce_gradient, select, softmax, softmax_gradient
+from .standardize import standardize, standardize_gradient
+from .update import update_table
+from .windows import window_max, window_sum

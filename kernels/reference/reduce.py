@@ -1,56 +1,101 @@
-"""Masked reductions."""
+"""Reductions and softmax. Slices become the rows of a matrix, and segments are padded to slices."""
+
+import math
+from typing import Any
 
 import numpy as np
 
-from ..interface import Array, Slices, Statistic
-from .rows import as_rows, deviations, extreme, running_product, total
+from ..interface import Array, Hidden, Segments, Slices
+from .segments import batches
+from .statistics import derivative, log_softmax, total, value
 
 
 @np.errstate(all="ignore")
 def reduce(
-    statistic: Statistic,
-    slices: Slices,
+    statistic: str,
+    source: Slices | Segments,
     out: Array,
     counts: Array | None,
     fill: np.generic,
     ddof: float,
 ) -> None:
-    kind = slices.values.dtype.kind if out.dtype == np.int64 else "f"
-    values, valid = as_rows(slices, {"f": np.float64, "u": np.uint64}.get(kind, np.int64))
-    count = valid.sum(1)
-    result = _statistic(statistic, values, valid, ddof).reshape(-1).astype(out.dtype)
-    out[:] = np.where(count > ddof, result, fill)
+    if isinstance(source, Segments):
+        result, count = _reduce_segments(statistic, source, fill, ddof)
+    else:
+        kind = source.values.dtype.kind if out.dtype == np.int64 else "f"
+        values, valid = _as_rows(source, {"f": np.float64, "u": np.uint64}.get(kind, np.int64))
+        result, count = value(statistic, values, valid, ddof).ravel(), valid.sum(1)
+    out[:] = np.where(count > ddof, result.astype(out.dtype), fill)
     if counts is not None:
         counts[:] = count
 
 
-def _statistic(statistic: Statistic, values: Array, valid: Array, ddof: float) -> Array:
-    match statistic:
-        case "sum":
-            return total(values, valid)
-        case "mean":
-            return total(values, valid) / valid.sum(1, keepdims=True)
-        case "sum_squares":
-            return total(values**2, valid)
-        case "var":
-            squares = total(deviations(values, valid) ** 2, valid)
-            return squares / (valid.sum(1, keepdims=True) - ddof)
-        case "norm" | "std":
-            square: Statistic = "var" if statistic == "std" else "sum_squares"
-            return np.sqrt(_statistic(square, values, valid, ddof))
-        case "prod" if values.dtype.kind == "f":
-            return np.ldexp(*(part[:, -1] for part in running_product(np.where(valid, values, 1))))
-        case "prod":
-            return np.where(valid, values, 1).prod(1)
-        case "logsumexp":
-            peak = extreme(True, values, valid)[0]
-            finite = peak + np.log(total(np.exp(values - peak), valid))
-            return np.where(np.isfinite(peak), finite, peak)
-        case "max" | "min":
-            return extreme(statistic == "max", values, valid)[0]
-        case "argmax" | "argmin":
-            return extreme(statistic == "argmax", values, valid)[1].argmax(1)
-        case "all":
-            return ((values != 0) | ~valid).all(1)
-        case "any":
-            return ((values != 0) & valid).any(1)
+def _reduce_segments(
+    statistic: str, segments: Segments, fill: np.generic, ddof: float
+) -> tuple[Array, Array]:
+    shape = segments.partition.count, segments.values.shape[1]
+    results, counts = np.full(shape, fill), np.zeros(shape, np.int64)
+    for batch, slices in batches(segments):
+        result, count = results[batch.groups], counts[batch.groups]
+        reduce(statistic, slices, result.reshape(-1), count.reshape(-1), fill, ddof)
+        if statistic in ("argmax", "argmin"):
+            result = np.take_along_axis(batch.entries, np.where(count > 0, result, 0), 1)
+        results[batch.groups], counts[batch.groups] = result, count
+    return results.ravel(), counts.ravel()
+
+
+@np.errstate(all="ignore")
+def reduce_gradient(
+    statistic: str, source: Slices | Segments, grad: Array, out: Array, ddof: float
+) -> None:
+    if isinstance(source, Segments):
+        for batch, slices in batches(source):
+            own = grad.reshape(source.partition.count, -1)[batch.groups].reshape(-1)
+            reduce_gradient(statistic, slices, own, batch.padded, ddof)
+            batch.scatter(out)
+        return
+    values, valid = _as_rows(source)
+    slope, reached = derivative(statistic, values, valid, ddof)
+    reached = reached & (valid.sum(1, keepdims=True) > ddof)
+    out[...] = np.where(reached, grad[:, None] * slope, 0).reshape(out.shape)
+
+
+@np.errstate(all="ignore")
+def softmax(source: Slices | Segments, out: Array, log: bool, fill: float) -> None:
+    if isinstance(source, Segments):
+        for batch, slices in batches(source):
+            softmax(slices, batch.padded, log, fill)
+            batch.scatter(out)
+        return
+    values, valid = _as_rows(source)
+    logs = log_softmax(values, valid)
+    out[...] = np.where(valid, logs if log else np.exp(logs), fill).reshape(out.shape)
+
+
+@np.errstate(all="ignore")
+def softmax_gradient(source: Slices | Segments, grad: Array, out: Array, log: bool) -> None:
+    if isinstance(source, Segments):
+        for batch, slices in batches(source):
+            softmax_gradient(slices, batch.gather(grad), batch.padded, log)
+            batch.scatter(out)
+        return
+    y, valid = _as_rows(source)
+    g = grad.astype(np.float64, order="C").reshape(y.shape)
+    result = g - np.exp(y) * total(g, valid) if log else y * (g - total(g * y, valid))
+    out[...] = np.where(valid, result, 0).reshape(out.shape)
+
+
+def select(slices: Slices, out: Array, fill: np.generic) -> None:
+    assert not isinstance(slices.mask, Hidden)
+    out[...] = np.where(slices.mask, slices.values, fill)
+
+
+def _as_rows(slices: Slices, dtype: Any = np.float64) -> tuple[Array, Array]:
+    """Return the values in `dtype`, and which of them are valid."""
+    count = math.prod(slices.values.shape[: slices.kept])
+    values = slices.values.astype(dtype, order="C").reshape(count, -1)
+    if slices.mask is Hidden.NOTHING:
+        return values, np.ones(values.shape, bool)
+    if slices.mask is Hidden.NAN:
+        return values, values == values
+    return values, np.ascontiguousarray(slices.mask).reshape(values.shape)

@@ -1,57 +1,58 @@
 """Applies an update rule to one parameter after another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..interface import Array, Job, Sweep
-from .update_rules import RULES
-
-__all__ = ["update_batch"]
+from ..interface import Array, Target, Update
+from .render import render
 
 
-class _Batch(NamedTuple):
-    jobs: Sequence[Job]
-    grads: Sequence[Array]
+class _Table(NamedTuple):
+    targets: Sequence[Target]
 
-    @np.errstate(all="ignore")
-    def sweep(self, sweep: Sweep) -> Array:
-        return np.array([_update(*pair, sweep) for pair in zip(self.jobs, self.grads, strict=True)])
-
-
-def update_batch(jobs: Sequence[Job], grads: Sequence[Array]) -> _Batch:
-    return _Batch(jobs, grads)
+    def bind(self, grads: Sequence[Array]) -> Callable[[Update], Array]:
+        pairs = list(zip(self.targets, grads, strict=True))
+        return lambda update: np.array([_update(*pair, update) for pair in pairs])
 
 
-def _update(job: Job, grad: Array, sweep: Sweep) -> Any:
-    rule = RULES[sweep.rule](sweep.lr, sweep.options)
-    wide = np.promote_types(job.param.dtype, np.float32)
-    rows, grad = slice(None), as_strided(grad, job.grad_shape, job.grad_strides).astype(wide)
-    if job.rows is not None and sweep.merges:
-        rows, grad = _merged(job.rows, grad[job.order])
-    param = job.param[rows].astype(wide)
-    if job.remainder is not None:
-        exact = param + job.remainder[rows]
+def update_table(targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> _Table:
+    return _Table(targets)
+
+
+@np.errstate(all="ignore")
+def _update(target: Target, grad: Array, update: Update) -> Any:
+    wide = np.promote_types(target.param.dtype, np.float32)
+    rule, settings = update.rule.traced(wide), (update.lr, *update.options)
+    rows, grad = slice(None), as_strided(grad, target.grad_shape, target.grad_strides).astype(wide)
+    if target.rows is not None and update.merges:
+        rows, grad = _merged(target.rows, grad[target.order])
+    param = target.param[rows].astype(wide)
+    if target.remainder is not None:
+        exact = param + target.remainder[rows]
         param = np.where(exact.astype(np.float16) == param, exact, param)
-    grad = sweep.scale * grad + sweep.decay * param if sweep.decay else sweep.scale * grad
+    grad = update.scale * grad + update.decay * param if update.decay else update.scale * grad
     squares = np.square(grad, dtype=np.float64).sum(axis=1)
 
-    per_row = len(job.scalar) > 1
+    per_row = len(target.scalar) > 1
     owners = rows if per_row else slice(None)
-    scalar = job.scalar[owners]
-    coefficients = [column[:, None].astype(wide) for column in rule.prepare(scalar)]
-    moments = [*job.moments, None, None, None][:3]
+    scalar = target.scalar[owners]
+    coefficients = render(rule.prepare, (scalar[:, None], *settings))
+    moments = [*target.moments, None, None, None][: update.rule.moments]
     old = [np.zeros_like(param) if moment is None else moment[rows] for moment in moments]
-    new = rule.apply(coefficients, param, grad, *old)
-    for array, values in zip([job.param, *moments], new, strict=False):
+    new = render(rule.apply, (*coefficients, param, grad, *old))
+    for array, values in zip([target.param, *moments], new, strict=False):
         if array is not None:
             array[rows] = values
-    if new and job.remainder is not None:
-        job.remainder[rows] = np.where(np.isfinite(job.param[rows]), new[0] - job.param[rows], 0)
-    if sweep.advances:
-        job.scalar[owners] = rule.advance(scalar, squares if per_row else squares.sum())
+    if new and target.remainder is not None:
+        target.remainder[rows] = np.where(
+            np.isfinite(target.param[rows]), new[0] - target.param[rows], 0
+        )
+    if update.advances:
+        total = squares if per_row else squares.sum()
+        (target.scalar[owners],) = render(rule.advance, (scalar, *settings, total))
     return squares.sum()
 
 

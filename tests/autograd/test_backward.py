@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
-from fastgrad.autograd.graph import Node
+from fastgrad.autograd.node import Node
 from tests.support import assert_close, assert_equal
 
 NOT_A_LEAF = (

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from fastgrad.backend import STATISTICS
 from fastgrad.backend.device.choice import get_backend
 from fastgrad.backend.layout import slicing
 from fastgrad.kernels import cuda
@@ -15,7 +16,7 @@ from tests.support import assert_close, assert_equal, put
 
 on_cuda = pytest.mark.skipif(get_backend() != "cuda", reason="runs with FASTGRAD_BACKEND=cuda")
 
-GRADIENTS = ["var", "std", "norm", "prod", "logsumexp", "max", "min"]
+GRADIENTS = [name for name, statistic in STATISTICS.items() if statistic.vjp]
 TOLERANCES = {"f2": 2e-3, "f4": 2e-6, "f8": 1e-12}
 
 

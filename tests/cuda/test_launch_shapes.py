@@ -1,13 +1,12 @@
 """Every way of launching each dense kernel, held to the reference on awkward values."""
 
 import math
-import typing
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from fastgrad.backend import Hidden, Statistic
+from fastgrad.backend import STATISTICS, Hidden
 from fastgrad.backend.launch.reduce import reduce, reduce_gradient
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.launch.softmax import softmax, softmax_gradient
@@ -112,7 +111,7 @@ def test_the_shapes_take_every_kind_of_launch(shape, axes, team):
 
 
 @every_shape
-@pytest.mark.parametrize("statistic", typing.get_args(Statistic))
+@pytest.mark.parametrize("statistic", STATISTICS)
 def test_reduce(rng, statistic, shape, axes):
     check_reduce(statistic, *awkward(rng, shape, axes), axes)
 
@@ -139,7 +138,7 @@ def test_every_float_and_every_way_of_hiding(rng, hiding, dtype, shape, axes):
     elif hiding is Hidden.NAN:
         values[~valid] = np.nan
     mask = {"mask": valid, "broadcast": np.broadcast_to(valid[0], shape)}.get(hiding, hiding)
-    for statistic in typing.get_args(Statistic):
+    for statistic in STATISTICS:
         check_reduce(statistic, values, mask, axes)
     for statistic in GRADIENTS:
         check_gradient(rng, statistic, values, mask, axes)

@@ -3,23 +3,24 @@
 import itertools
 import re
 import shutil
-import typing
 
 import numpy as np
 import pytest
 
-from fastgrad.backend import Statistic
+from fastgrad.backend import STATISTICS
+from fastgrad.backend.groups.dense import AxisGroups
+from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch import gather, layers, norms
 from fastgrad.backend.launch.convolve import Direct
-from fastgrad.backend.launch.groups import AxisGroups
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.launch.windows import Slide, Windows
 from fastgrad.backend.sparse import products
 from fastgrad.backend.sparse.partition import Partition
-from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.kernels import cuda, interface
+from fastgrad.ops import ufuncs
+from fastgrad.ops.activations import GELUS
 from fastgrad.per_sample.outer_product import outer
-from tests.kernels.updates import DTYPES, SWEEPS
+from tests.kernels.updates import DTYPES, UPDATES
 from tests.support import put
 
 from .launches import GRADIENTS, on_cuda, recorded_launches
@@ -37,7 +38,7 @@ WITHOUT_PACKS = re.compile(
     """,
     re.VERBOSE,
 )
-WITH_FEW_RESULTS = ("update<Squares", "update<WngradGrowth", "reduce<", "compress<")
+WITH_FEW_RESULTS = ("update<measure", "update<wngrad_growth", "reduce<", "compress<")
 
 
 def call_reductions(values):
@@ -51,7 +52,7 @@ def call_reductions(values):
         (LabelGroups(rows), values[:, 0]),
         (LabelGroups(rows, rest=values.shape[1:]), values),
     ]:
-        for statistic in typing.get_args(Statistic):
+        for statistic in STATISTICS:
             result = groups.reduce(statistic, entries).values
         if values.dtype.kind == "f":
             groups.softmax_gradient(groups.softmax(entries, False, 0), entries, False)
@@ -74,8 +75,8 @@ def call_products_and_conversions():
 
 
 def call_layers(x):
-    for name in typing.get_args(layers.Activation):
-        layers.activate(name, x, x if name in ("sigmoid", "tanh") else layers.activate(name, x))
+    for op in (*GELUS.values(), ufuncs.relu, ufuncs.sigmoid, ufuncs.tanh):
+        op.vjp(0, x, x.shape, op.forward(x))
     norm = norms.Norm(1, 0.0, True), (1,)
     norms.standardize_gradient(
         *norm, norms.standardize(*norm, x, 1, 0), 1, layers.dropout(x, 0, 0.5)
@@ -98,10 +99,10 @@ def launches():
             call_layers(put(np.zeros((1, 1, 1), dtype)))
             outer(*[put(np.zeros((1, 1, 1), dtype))] * 2)
             cuda.add_noise(put(np.zeros(1, dtype)), interface.Stream((0,) * 8), 1.0, 1.0)
-        for dtypes, (sweep, _) in itertools.product(DTYPES, SWEEPS.values()):
+        for dtypes, update in itertools.product(DTYPES, UPDATES.values()):
             param, grad = (put(np.zeros((1, 1), dtype)) for dtype in dtypes)
-            job = interface.Job(param, [], put([1.0]), grad.strides)
-            cuda.update_batch([job], [grad]).sweep(sweep)
+            target = interface.Target(param, [], put([1.0]), grad.strides)
+            cuda.update_table([target], grad.dtype).bind([grad])(update)
     return launches
 
 
@@ -117,7 +118,7 @@ def test_every_kernel_in_the_source_is_asked_for(launches, file):
 @pytest.mark.parametrize("file", SOURCES)
 def test_kernels_stay_in_registers_and_move_16_bytes(launches, file, architecture):
     names = sorted({launch.name for launch in launches if launch.file == file})
-    source = (cuda.loader.FOLDER / file).read_text()
+    source = cuda.loader.source(file, *names)
     kernels = compile_kernels(source, names, architecture, cuda.loader.options())
     assert [name for name in names if kernels[name].spilled_bytes] == []
     assert [name for name in names if kernels[name].local_bytes] == []

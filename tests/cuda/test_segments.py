@@ -1,17 +1,16 @@
 """Every way of launching each kernel over groups, held to the reference."""
 
 import math
-import typing
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from fastgrad.backend import Statistic
+from fastgrad.backend import STATISTICS
+from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.layout import slicing
 from fastgrad.backend.sparse import products
 from fastgrad.backend.sparse.partition import Partition
-from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.kernels import cuda
 from tests.support import assert_equal, get, put
 
@@ -99,7 +98,7 @@ def test_every_grouping(rng, lengths, is_sorted, rest):
 @pytest.mark.parametrize("is_sorted", [True, False])
 @pytest.mark.parametrize(("dtype", "masked"), [("f2", True), ("f4", True), ("f8", False)])
 def test_every_statistic(rng, dtype, masked, is_sorted):
-    lengths, statistics = LENGTHS["edges of chunks"], typing.get_args(Statistic)
+    lengths, statistics = LENGTHS["edges of chunks"], STATISTICS
     check_kernels(rng, lengths, is_sorted, (), dtype, statistics, GRADIENTS, masked)
 
 

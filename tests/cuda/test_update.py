@@ -5,7 +5,7 @@ import pytest
 
 import fastgrad as fg
 from fastgrad.kernels import cuda, reference
-from tests.kernels.updates import SWEEPS, Problem, outcome
+from tests.kernels.updates import UPDATES, Problem, outcome
 from tests.support import assert_close, assert_equal, put
 
 from .launches import on_cuda, recorded_launches
@@ -25,34 +25,34 @@ def problems(rng, moments, dtype="f4"):
 
 @pytest.mark.parametrize("rule", ["wngrad", "adam"])
 def test_an_open_gate_with_the_rate_and_the_scale_on_the_device(rng, rule):
-    sweep, moments = SWEEPS[rule]
+    update, moments = UPDATES[rule], UPDATES[rule].rule.moments
     batch = problems(rng, moments)
-    on_device = sweep._replace(lr=put([sweep.lr]), scale=put([0.5]), gate=put([True]))
+    on_device = update._replace(lr=put([update.lr]), scale=put([0.5]), gate=put([True]))
     ours, _ = outcome(cuda, put, batch, on_device)
-    expected, _ = outcome(reference, np.array, batch, sweep._replace(scale=0.5))
+    expected, _ = outcome(reference, np.array, batch, update._replace(scale=0.5))
     for actual, wanted in zip(ours, expected, strict=True):
         assert_close(actual, wanted, rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize("rule", ["wngrad", "adam"])
 def test_a_shut_gate_writes_nothing_and_follows_no_row(rng, rule):
-    sweep, moments = SWEEPS[rule]
+    update, moments = UPDATES[rule], UPDATES[rule].rule.moments
     batch = problems(rng, moments)
     for problem in batch[1:]:
         problem.rows[:3] = 2**40, -(2**40), 100
-    ours, _ = outcome(cuda, put, batch, sweep._replace(gate=put([False])))
+    ours, _ = outcome(cuda, put, batch, update._replace(gate=put([False])))
     for actual, before in zip(ours, [a for p in batch for a in p.arrays], strict=True):
         assert_equal(actual, before)
 
 
 def test_steps_repeat_bit_for_bit(rng):
-    sweep = SWEEPS["wngrad"][0]
+    update = UPDATES["wngrad"]
     for _ in range(6):  # Only now and then does the order of a sum reach its last bit.
         batch = problems(rng, 0, "f8")
-        first, _ = outcome(cuda, put, batch, sweep)
+        first, _ = outcome(cuda, put, batch, update)
         # The emulator reverses its blocks at every launch, so this one turns the next two round.
-        outcome(cuda, put, [Problem(rng, (1, 1), ("f8", "f8"), 0)], sweep._replace(advances=False))
-        for again, once in zip(outcome(cuda, put, batch, sweep)[0], first, strict=True):
+        outcome(cuda, put, [Problem(rng, (1, 1), ("f8", "f8"), 0)], update._replace(advances=False))
+        for again, once in zip(outcome(cuda, put, batch, update)[0], first, strict=True):
             assert_equal(again, once)
 
 
@@ -61,7 +61,7 @@ def test_two_launches_serve_many_parameters():
     optimizer = fg.optim.Adam(params, lr=0.5, check_finite=False)
     with recorded_launches() as launches:
         optimizer.step([np.ones_like(param) for param in params])
-    assert [launch.name for launch in launches] == ["update<Adam, float, float>", "finish<Adam>"]
+    assert [launch.name.partition("_")[0] for launch in launches] == ["update<adam", "finish<adam"]
     assert_close(np.concatenate(params), np.full(820, -0.5), rtol=1e-6)
 
 

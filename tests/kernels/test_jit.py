@@ -2,6 +2,7 @@
 
 import shutil
 
+import numba
 import pytest
 
 from tests.support import ROOT, output_of, run_python, start_python
@@ -54,12 +55,12 @@ def test_damage_and_edits_to_any_kernel_file_cause_a_recompile(checkout):
     ):
         entry.write_bytes(damaged)
         assert run_python(SUMS, checkout, AXES="1") == first
-    for shared in ("interface/update.py", "job_table.py"):
+    for shared in ("interface/update.py", "table_layout.py"):
         with open(checkout / "kernels" / shared, "a") as source:
             source.write("EDITED = 1\n")
         assert run_python(SUMS, checkout, AXES="1") == first
     source = checkout / "kernels/cpu/blocks.py"
-    source.write_text(source.read_text().replace("= operator.add", "= operator.sub"))
+    source.write_text(source.read_text().replace(": operator.add", ": operator.sub"))
     assert run_python(SUMS, checkout, AXES="1") != first
 
 
@@ -98,9 +99,31 @@ def test_loops_stay_in_bounds_and_the_check_of_that_can_fail():
         for place in np.s_[:, :], np.s_[:, ::2]:
             stray = test_update.Problem(rng, (3, 40), ("f4", "f4"), 0, rows=[3], place=place)
             with pytest.raises(IndexError, match="out of bounds"):
-                test_update.outcome(cpu, np.array, [stray], test_update.SWEEPS["wngrad"][0])
+                test_update.outcome(cpu, np.array, [stray], test_update.UPDATES["wngrad"])
         with pytest.raises(IndexError, match="out of bounds"):
             cpu.take(np.zeros((5, 1)), np.array([5]), np.zeros((1, 1)))
         print("checked")
     """
     assert run_python(code, NUMBA_BOUNDSCHECK=1) == "checked"
+
+
+def test_a_numba_without_a_part_that_is_used_is_refused_by_name():
+    code = """
+        import numpy as np, pytest, fastgrad as fg
+        from numba.core import caching
+
+        def without_files(cache, function, init=caching.Cache.__init__):
+            init(cache, function)
+            del cache._cache_file
+
+        caching.Cache.__init__ = without_files
+        with pytest.raises(ImportError, match="cannot use Numba .* has no _cache_file"):
+            fg.masked.sum(np.ones(5000))
+        print("refused")
+    """
+    assert run_python(code) == "refused"
+
+
+def test_the_upper_bound_on_numba_is_the_release_that_is_tested():
+    major, minor = numba.version_info.short
+    assert f',<{major}.{minor + 1}"' in (ROOT / "pyproject.toml").read_text()

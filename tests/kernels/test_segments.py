@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
 
-from fastgrad.backend.sparse.segments import LabelGroups
+from fastgrad.backend.groups.labelled import LabelGroups
 from tests.kernels import test_reduce, test_reduce_gradient
 from tests.kernels.groups import LENGTHS, labels_of, partition_of
 from tests.kernels.slices import sample, special_rows

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
+from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.products import sparse_product
-from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.kernels import threads
 from tests.support import run_python
 

@@ -5,24 +5,24 @@ import pytest
 
 from fastgrad.backend.device.choice import kernels_for
 from fastgrad.kernels import interface, reference
-from tests.kernels.updates import DTYPES, SWEEPS, Problem, outcome
+from tests.kernels.updates import DTYPES, UPDATES, Problem, outcome
 from tests.support import assert_close, assert_equal, put
 
 
-def assert_like_the_reference(problems, sweep):
-    ours, our_squares = outcome(kernels_for(put(0)), put, problems, sweep)
-    expected, squares = outcome(reference, np.array, problems, sweep)
+def assert_like_the_reference(problems, update):
+    ours, our_squares = outcome(kernels_for(put(0)), put, problems, update)
+    expected, squares = outcome(reference, np.array, problems, update)
     # A device may fuse a multiplication into an addition, which moves the last bit.
     wide = 8 * np.finfo(np.promote_types(problems[0].grad.dtype, "f4")).eps
     for actual, wanted in zip(ours, expected, strict=True):
         tolerance = max(np.finfo(wanted.dtype).eps, wide)
         assert_close(actual, wanted, rtol=tolerance, atol=tolerance)
-    if sweep.rule in ("squares", "wngrad_growth", "wngrad"):
+    if update.rule.traced(np.dtype(float)).uses_squares:
         assert_close(our_squares, squares, rtol=wide)
 
 
 def assortment(rng, dtypes, moments):
-    """Dense and sparse jobs that take every way through a driver, in one batch."""
+    """Dense and sparse targets that take every way through a driver, in one batch."""
 
     def problem(shape, **options):
         return Problem(rng, shape, dtypes, moments, **options)
@@ -42,42 +42,42 @@ def assortment(rng, dtypes, moments):
 
 
 @pytest.mark.parametrize("dtypes", [("f4", "f4"), ("f8", "f8")], ids="-".join)
-@pytest.mark.parametrize("rule", SWEEPS)
+@pytest.mark.parametrize("rule", UPDATES)
 def test_every_rule(rng, rule, dtypes):
-    sweep, moments = SWEEPS[rule]
-    assert_like_the_reference(assortment(rng, dtypes, moments), sweep)
+    update, moments = UPDATES[rule], UPDATES[rule].rule.moments
+    assert_like_the_reference(assortment(rng, dtypes, moments), update)
     assert_like_the_reference(
-        assortment(rng, dtypes, moments), sweep._replace(decay=0.1, scale=-0.5)
+        assortment(rng, dtypes, moments), update._replace(decay=0.1, scale=-0.5)
     )
 
 
 @pytest.mark.parametrize("dtypes", DTYPES[:2], ids="-".join)
 @pytest.mark.parametrize("rule", ["wngrad", "adam"])
 def test_float16(rng, rule, dtypes):
-    sweep, moments = SWEEPS[rule]
+    update, moments = UPDATES[rule], UPDATES[rule].rule.moments
     problems = [p for p in assortment(rng, dtypes, moments) if p.rows is None or dtypes[1] == "f4"]
-    assert_like_the_reference(problems, sweep._replace(decay=0.1))
+    assert_like_the_reference(problems, update._replace(decay=0.1))
 
 
 @pytest.mark.parametrize(("rule", "moments"), [("wngrad", 0), ("sgd", 0), ("adam", 2)])
 def test_moments_that_are_left_out_read_as_zero(rng, rule, moments):
-    assert_like_the_reference(assortment(rng, DTYPES[2], moments), SWEEPS[rule][0])
+    assert_like_the_reference(assortment(rng, DTYPES[2], moments), UPDATES[rule])
 
 
 def test_the_scalar_can_be_kept(rng):
-    sweep = SWEEPS["wngrad"][0]._replace(advances=False)
-    assert_like_the_reference(assortment(rng, DTYPES[2], 2), sweep)
+    update = UPDATES["wngrad"]._replace(advances=False)
+    assert_like_the_reference(assortment(rng, DTYPES[2], 2), update)
 
 
 def test_squares_of_the_gradient_as_given(rng):
     problem = Problem(rng, (3, 20), DTYPES[3], 0, rows=rng.integers(3, size=4000))
-    sweep = interface.Sweep("wngrad_growth", 1.0, merges=False)
-    (b, _), squares = outcome(kernels_for(put(0)), put, [problem], sweep)
+    update = UPDATES["wngrad_growth"]._replace(lr=1.0, merges=False)
+    (b, _), squares = outcome(kernels_for(put(0)), put, [problem], update)
     assert_close(squares, (problem.grad**2).sum())
     assert_close(b, problem.arrays[0] + squares / problem.arrays[0])
 
 
-def test_jobs_of_several_chunks(rng):
+def test_targets_of_several_chunks(rng):
     problems = [
         Problem(rng, (1, 140_001), DTYPES[2], 1),
         Problem(rng, (1, 5), DTYPES[2], 1),
@@ -85,28 +85,28 @@ def test_jobs_of_several_chunks(rng):
         Problem(rng, (50, 100), DTYPES[2], 1, rows=np.r_[rng.integers(50, size=600), [20] * 1400]),
         Problem(rng, (700, 100), DTYPES[2], 1, per_row=True),
     ]
-    assert_like_the_reference(problems, SWEEPS["wngrad"][0])
+    assert_like_the_reference(problems, UPDATES["wngrad"])
 
 
 def test_more_chunks_than_threads_take_one_at_a_time(rng):
     problems = [Problem(rng, (1, width), DTYPES[2], 1) for width in range(1, 132)]
-    assert_like_the_reference(problems, SWEEPS["wngrad"][0])
+    assert_like_the_reference(problems, UPDATES["wngrad"])
 
 
 def test_a_gradient_across_the_parameter(rng):
     problem = Problem(rng, (300, 270), DTYPES[2], 3)  # Its chunks are cut both ways.
     problem.grad = np.asfortranarray(problem.grad)
-    assert_like_the_reference([problem], SWEEPS["adam"][0])
+    assert_like_the_reference([problem], UPDATES["adam"])
 
 
 @pytest.mark.parametrize("rule", ["wngrad", "sgd", "adam", "adagrad"])
 def test_an_entry_gets_the_same_bits_wherever_it_lies(rng, rule):
-    sweep, moments = SWEEPS[rule]
+    update, moments = UPDATES[rule], UPDATES[rule].rule.moments
     wide, narrow = (Problem(rng, shape, DTYPES[2], moments) for shape in [(1, 960), (320, 3)])
     narrow.arrays = [wide.arrays[0], *(array.reshape(320, 3) for array in wide.arrays[1:])]
     narrow.grad = np.asfortranarray(wide.grad.reshape(320, 3))
-    sweep = sweep._replace(decay=0.1, scale=0.7, advances=False)
-    results = [outcome(kernels_for(put(0)), put, [one], sweep)[0] for one in (wide, narrow)]
+    update = update._replace(decay=0.1, scale=0.7, advances=False)
+    results = [outcome(kernels_for(put(0)), put, [one], update)[0] for one in (wide, narrow)]
     for ours, theirs in zip(*results, strict=True):
         assert_equal(ours.ravel(), theirs.ravel())
 
@@ -116,7 +116,8 @@ def test_float16_rounds_once_to_nearest_even():
     ties = (halves + np.append(halves[1:], np.float32(65536))) / 2
     grad = np.concatenate([halves, ties, -np.nextafter(ties, 0), [np.inf, np.nan]], dtype="f4")
     param = put(np.zeros((1, grad.size), np.float16))
-    job = interface.Job(param, [], put([1.0]), (0, 4))
-    kernels_for(param).update_batch([job], [put(grad)]).sweep(interface.Sweep("wngrad", -1.0))
+    target = interface.Target(param, [], put([1.0]), (0, 4))
+    table, grads = kernels_for(param).update_table([target], grad.dtype), [put(grad)]
+    table.bind(grads)(UPDATES["wngrad"]._replace(lr=-1.0, options=(0.0, 0.0)))
     with np.errstate(over="ignore"):
         assert_equal(param[0], grad.astype(np.float16))

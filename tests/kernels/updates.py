@@ -2,18 +2,22 @@
 
 import numpy as np
 
-from fastgrad.kernels import interface
+from fastgrad.kernels.formulas import updates
+from fastgrad.kernels.interface import Target, Update
 from tests.support import get
 
 DTYPES = [("f2", "f2"), ("f2", "f4"), ("f4", "f4"), ("f8", "f8")]
-# Each rule with every option in play, and how many moments it has.
-SWEEPS = {
-    "squares": (interface.Sweep("squares", advances=False), 0),
-    "wngrad_growth": (interface.Sweep("wngrad_growth", 0.3), 0),
-    "wngrad": (interface.Sweep("wngrad", 0.3, (0.25, 0.5, 0.0, 0.0)), 2),
-    "sgd": (interface.Sweep("sgd", 0.3, (0.5, 0.25, 1.0, 0.0)), 1),
-    "adam": (interface.Sweep("adam", 0.3, (0.8, 0.9, 0.01, 0.1)), 3),
-    "adagrad": (interface.Sweep("adagrad", 0.3, (0.01, 0.1, 0.0, 0.0)), 1),
+# Each rule with every option in play. A row here tests and compiles it on every backend.
+UPDATES = {
+    update.rule.name: update
+    for update in [
+        Update(updates.measure, advances=False),
+        Update(updates.wngrad_growth, 0.3),
+        Update(updates.wngrad, 0.3, (0.25, 0.5)),
+        Update(updates.sgd, 0.3, (0.5, 0.25, 1.0)),
+        Update(updates.adam, 0.3, (0.8, 0.9, 0.01, 0.1)),
+        Update(updates.adagrad, 0.3, (0.01, 0.1)),
+    ]
 }
 
 
@@ -31,17 +35,18 @@ class Problem:
         self.arrays = [scalar, param, *(rng.random(shape).astype(wide) for _ in range(moments))]
 
 
-def outcome(kernels, put, problems, sweep):
-    """Return every array of every problem after the sweep, and the sum that it gave."""
-    arrays, jobs, grads = [], [], []
+def outcome(kernels, put, problems, update):
+    """Return every array of every problem after the update, and the sum that it gave."""
+    arrays, targets, grads = [], [], []
     for problem in problems:
         scalar, *matrices = own = [put(array) for array in problem.arrays]
         param, *moments = (matrix[problem.place] for matrix in matrices)
         grads.append(put(problem.grad))
-        jobs.append(interface.Job(param, moments, scalar, grads[-1].strides))
+        target = Target(param, moments, scalar, grads[-1].strides)
         if problem.rows is not None:
             order = np.argsort(problem.rows, kind="stable")
-            jobs[-1].rows, jobs[-1].order = put(problem.rows[order]), put(order)
+            target = target._replace(rows=put(problem.rows[order]), order=put(order))
+        targets.append(target)
         arrays += own
-    squares = kernels.update_batch(jobs, grads).sweep(sweep)
+    squares = kernels.update_table(targets, grads[0].dtype).bind(grads)(update)
     return [get(array) for array in arrays], get(squares).sum()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
-from fastgrad.optim import update
+from fastgrad.optim import plan
 from tests.support import assert_close, assert_equal, get, put, raises_by_next_download
 
 from .test_optimizers import NAMES, make, unchanged
@@ -17,18 +17,18 @@ from .test_optimizers import NAMES, make, unchanged
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_between_two_kernels_waits_for_the_whole_step(number):
     params = [fg.ones(5000), fg.ones(3, np.float32)]
-    optimizer, sweep = fg.optim.Adam(params, lr=0.5), update._Part.sweep
+    optimizer, run = fg.optim.Adam(params, lr=0.5), plan._Launch.run
 
-    def interrupted(part, settings, *arguments):
-        squares = sweep(part, settings, *arguments)
-        if settings.rule == "adam":
+    def interrupted(launch, update, *arguments):
+        squares = run(launch, update, *arguments)
+        if update.rule.name == "adam":
             signal.raise_signal(number)
         return squares
 
     before = signal.signal(number, signal.default_int_handler)
     try:
         with (
-            mock.patch.object(update._Part, "sweep", interrupted),
+            mock.patch.object(plan._Launch, "run", interrupted),
             pytest.raises(KeyboardInterrupt),
         ):
             optimizer.step([np.ones(param.shape) for param in params])

@@ -9,6 +9,8 @@ import fastgrad as fg
 from fastgrad.tensor import ufuncs
 from tests.support import CONVERSIONS, assert_close, assert_equal, in_layout, values_and_mask
 
+from . import stub
+
 NAMES = [name for name in vars(ufuncs) if name[0] != "_"] + [
     "clamp",
     "round",
@@ -114,3 +116,7 @@ def test_dim_means_axis(call, axis):
 def test_masked_fill_refuses_a_number_that_does_not_fit(value):
     with pytest.raises((OverflowError, ValueError)):
         fg.ones(2, np.int8).masked_fill([True, False], value)
+
+
+def test_the_stub_for_type_checkers_is_current():
+    assert stub.STUB.read_text() == stub.text(), "Run `make generated`."

@@ -1,5 +1,6 @@
 """How data becomes an array that kernels can take, and how it moves to and from a device."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -84,3 +85,13 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
     view = array.view()
     view.setflags(write=False)
     return view
+
+
+@functools.singledispatch
+def plain_input(data: Any, function: str) -> tuple[Array, Array | None]:
+    """Return the values and any mask of what a function on plain arrays was given.
+
+    Tensors register themselves here, to refuse where a gradient would be lost.
+    """
+    values, valid = split_mask(data, nan=False)
+    return as_array(values), valid

@@ -9,6 +9,7 @@ import numpy as np
 
 from fastgrad.backend import Array, imported, lock
 from fastgrad.kernels import interface
+from fastgrad.kernels.expression import trace
 
 _NAMES = {
     "cpu": "cpu",
@@ -66,7 +67,9 @@ def _cuda_obstacle() -> str | None:
 def _try_device(cupy: Any) -> None:
     """Run one of our kernels, one of CuPy's, and cuBLAS."""
     ones, out = cupy.ones((2, 2), np.float32), cupy.empty(4, np.float32)
-    _kernels("cuda").activate("relu", (ones @ ones - 1).reshape(-1), None, out)
+    _kernels("cuda").elementwise(
+        trace(lambda x: x - 1, out.dtype), [(ones @ ones).reshape(-1)], out
+    )
     if out.tolist() != [1] * 4:
         raise RuntimeError(f"a trial gave {out.tolist()} for four ones")
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from fastgrad.backend import Array, imported
 from fastgrad.backend.device.choice import kernels_for, library_of, on_device
+from fastgrad.kernels.formulas import elementary
 
 Function = Callable[..., Array]
 
@@ -45,19 +46,13 @@ def _widened(x: Array) -> Array:
     return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
-def _is_past_floor(rest: Array, y: Array) -> Array:
-    """Return where truncating a quotient, which leaves `rest`, is not taking its floor."""
-    return (rest != 0) & ((rest < 0) != (y < 0))
-
-
 @_in_place_of(np.remainder)
 def remainder(x: Any, y: Any) -> Array:
     """CuPy's is `x - floor(x / y) * y`, which loses every digit once the quotient is large."""
     x, y = _promoted(np.remainder, x, y)
     if x.dtype.kind != "f":
         return np.remainder(x, y)
-    rest = np.fmod(x, y)
-    return np.copysign(np.where(_is_past_floor(rest, y), rest + y, rest), y)
+    return elementary.remainder(x, y)
 
 
 @_in_place_of(np.floor_divide)
@@ -66,12 +61,7 @@ def floor_divide(x: Any, y: Any) -> Array:
     x, y = _promoted(np.floor_divide, x, y)
     if (dtype := x.dtype).kind != "f":
         return np.floor_divide(x, y)
-    x, y = _widened(x), _widened(y)
-    rest, quotient = np.fmod(x, y), x / y
-    nearly_whole = (x - rest) / y - _is_past_floor(rest, y)
-    whole = np.floor(nearly_whole)
-    whole = np.copysign(whole + (nearly_whole - whole > 0.5), quotient)
-    return np.where(y == 0, quotient, whole).astype(dtype, copy=False)
+    return elementary.floor_divide(_widened(x), _widened(y)).astype(dtype, copy=False)
 
 
 @_in_place_of(np.fmod)
@@ -112,9 +102,7 @@ def i0(x: Array) -> Array:
 def logaddexp2(x: Any, y: Any) -> Array:
     """CuPy's loses a term that is small beside 1."""
     x, y = _promoted(np.logaddexp2, x, y)
-    dtype, x, y = x.dtype, _widened(x), _widened(y)
-    excess = np.log1p(np.exp2(-np.abs(x - y))) / math.log(2)
-    return np.where(x == y, x + 1, np.maximum(x, y) + excess).astype(dtype, copy=False)
+    return elementary.FORMULAS["logaddexp2"](_widened(x), _widened(y)).astype(x.dtype, copy=False)
 
 
 @_in_place_of(np.nextafter)
@@ -211,7 +199,7 @@ def cumprod(rows: Array) -> Array:
 
 def running_product(rows: Array) -> Any:
     """Return the products along the last axis, as fractions and powers of 2."""
-    return imported("fastgrad.kernels.reference.rows").running_product(rows)
+    return imported("fastgrad.kernels.reference.statistics").running_product(rows)
 
 
 @_in_place_of(np.sign)

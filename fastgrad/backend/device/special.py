@@ -1,13 +1,18 @@
 """SciPy's special functions, for arrays on either side, with NumPy's result dtypes."""
 
+from typing import Any
+
 import numpy as np
 
 from fastgrad.backend import Array, imported
 from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.kernels.expression import Expr, call
 
 
-def special(name: str, x: Array, order: int | None = None) -> Array:
+def special(name: str, x: Any, order: int | None = None) -> Any:
     """Apply the function of that name in `scipy.special`, with its `order` if it has one."""
+    if isinstance(x, Expr):
+        return call(name, x)
     module = imported("cupyx.scipy.special" if on_device(x) else "scipy.special")
     xp = library_of(x)
     x = xp.asarray(x)
@@ -21,7 +26,7 @@ def special(name: str, x: Array, order: int | None = None) -> Array:
 @np.errstate(over="ignore", under="ignore")
 def logistic(x: Array) -> Array:
     """Return SciPy's `expit`. Its formula in NumPy's vector loops is several times quicker."""
-    if on_device(x) or getattr(x, "dtype", None) not in (np.float32, np.float64) or not x.ndim:
+    if not isinstance(x, np.ndarray) or x.dtype not in (np.float32, np.float64) or not x.ndim:
         return special("expit", x)
     out = np.negative(x)
     np.exp(out, out)
@@ -36,3 +41,8 @@ def log_odds(x: Array) -> Array:
         return result
     lead = 2 * x.astype(result.dtype) - 1
     return np.where(np.abs(lead) < 0.5, 2 * np.arctanh(lead), result)
+
+
+def decay(x: Any) -> Any:
+    """Return the exponential of what is not positive, for which kernels have a quicker form."""
+    return call("decay", x) if isinstance(x, Expr) else np.exp(x)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastgrad.backend import Array, Hidden, Shape, Statistic
+from fastgrad.backend import STATISTICS, Array, Hidden, Shape
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.layout import slicing
 from fastgrad.backend.layout.axes import broadcast_axes
@@ -21,17 +21,17 @@ class Reduced(NamedTuple):
 
 
 @functools.cache
-def result_dtype(statistic: Statistic, dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Return the dtype that NumPy gives this statistic. Squares need the range of float64."""
-    if statistic in ("argmax", "argmin"):
-        return np.dtype(np.int64)
-    if statistic in ("all", "any"):
-        return np.dtype(bool)
-    if statistic in ("max", "min") or (dtype.kind == "f" and statistic != "sum_squares"):
-        return dtype
-    if statistic in ("sum", "prod"):
-        return np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
-    return np.dtype(np.float64)
+def result_dtype(statistic: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype of a statistic of such entries."""
+    return STATISTICS[statistic].dtype(dtype)
+
+
+@functools.cache
+def result_of_nothing(statistic: str, dtype: np.dtype[Any]) -> float:
+    """Return a statistic of no entries: its identity, or else NaN if the result can hold that."""
+    if (identity := STATISTICS[statistic].identity) is not None:
+        return identity
+    return math.nan if result_dtype(statistic, dtype).kind == "f" else 0
 
 
 def written_as(dtype: np.dtype[Any], fill: Any) -> np.generic:
@@ -50,7 +50,7 @@ def narrowed(out: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def reduce(
-    statistic: Statistic,
+    statistic: str,
     values: Array,
     mask: Array | Hidden,
     axes: tuple[int, ...],
@@ -82,7 +82,7 @@ def reduce(
 
 
 def reduce_gradient(
-    statistic: Statistic,
+    statistic: str,
     values: Array,
     mask: Array | Hidden,
     axes: tuple[int, ...],
@@ -100,20 +100,8 @@ def reduce_gradient(
     return out
 
 
-IDENTITIES: dict[Statistic, float] = {
-    "sum": 0,
-    "sum_squares": 0,
-    "norm": 0,
-    "prod": 1,
-    "logsumexp": -math.inf,
-    "all": True,
-    "any": False,
-}
-"""The statistics that are defined for no entries at all."""
-
-
 def reduce_all(
-    statistic: Statistic,
+    statistic: str,
     values: Array,
     axes: tuple[int, ...],
     keepdims: bool = False,
@@ -125,7 +113,7 @@ def reduce_all(
         total = values.sum(axes, np.float64 if dtype.kind == "f" else None, keepdims=keepdims)
         total = total if statistic == "sum" else total / (values.size // total.size)
         return total.astype(dtype, copy=False)
-    fill = IDENTITIES.get(statistic, math.nan if dtype.kind == "f" else 0)
+    fill = result_of_nothing(statistic, values.dtype)
     return reduce(
         statistic, values, Hidden.NOTHING, axes, keepdims=keepdims, fill=fill, ddof=ddof
     ).values

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from fastgrad.backend import Shape
+
 Axis: TypeAlias = int | tuple[int, ...] | None
 
 
@@ -53,3 +55,11 @@ def degrees_of_freedom(ddof: float, correction: float | None) -> float:
     if not 0 <= value < math.inf:
         raise ValueError(f"ddof must be finite and not negative, got {value}.")
     return value
+
+
+def broadcasts(shape: Shape, target: Shape) -> bool:
+    """Return whether `shape` stretches to exactly `target`."""
+    if shape == target:
+        return True
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(m in (1, n) for m, n in pairs)

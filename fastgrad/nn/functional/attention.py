@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.launch.groups import AxisGroups
+from fastgrad.backend.groups.dense import AxisGroups
+from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import broadcast_mask
 from fastgrad.nn.arguments import plain_floats, probability
 from fastgrad.nn.functional.activations import dropout
 from fastgrad.ops.scans import Softmax
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import broadcasts, evaluate, own_tensor, plain_tensor
+from fastgrad.tensor.dispatch import evaluate, own_tensor, plain_tensor
 from fastgrad.tensor.products import matmul
 
 __all__ = ["scaled_dot_product_attention"]

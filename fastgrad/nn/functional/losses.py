@@ -7,22 +7,14 @@ import numpy as np
 
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import is_surely_full, mask_and
 from fastgrad.nn.arguments import floats, one_of, probability, shaped
 from fastgrad.ops import ufuncs
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.losses import CrossEntropy, binary_cross_entropy
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import (
-    apply,
-    as_tensor,
-    broadcasts,
-    is_masked,
-    is_sparse,
-    own_tensor,
-    with_gaps,
-    wrap,
-)
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import apply, as_tensor, is_masked, is_sparse, own_tensor, with_gaps
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.masked import as_masked_tensor, intersect_masks
 from fastgrad.tensor.reductions import log_softmax

@@ -35,13 +35,16 @@ def _trailing(input: Any, normalized_shape: Lengths, function: str) -> Shape:
     return shape
 
 
-def _normalised(op: Standardize, input: Any, weight: Any, bias: Any) -> Tensor:
+def _normalised(
+    name: str, parameters: Shape, norm: Norm, input: Any, weight: Any, bias: Any
+) -> Tensor:
+    op = Standardize(name, parameters, norm, as_tensor(input)._array)
     return apply(op, input, 1 if weight is None else weight, 0 if bias is None else bias)
 
 
-def _in_groups(name: str, input: Any, groups: int, eps: float) -> Standardize:
+def _in_groups(name: str, groups: int, eps: float, input: Any, weight: Any, bias: Any) -> Tensor:
     channels = (input.shape[1], *[1] * (input.ndim - 2))
-    return Standardize(name, channels, Norm(groups, float(eps), centred=True))
+    return _normalised(name, channels, Norm(groups, float(eps), centred=True), input, weight, bias)
 
 
 @expandable
@@ -53,8 +56,7 @@ def layer_norm(
     shape = _trailing(input, normalized_shape, "layer_norm")
     weight = shaped(weight, shape, "weight", "layer_norm")
     bias = shaped(bias, shape, "bias", "layer_norm")
-    op = Standardize("layer_norm", shape, Norm(1, float(eps), centred=True))
-    return _normalised(op, input, weight, bias)
+    return _normalised("layer_norm", shape, Norm(1, float(eps), centred=True), input, weight, bias)
 
 
 def rms_norm(
@@ -68,8 +70,7 @@ def rms_norm(
     shape = _trailing(input, normalized_shape, "rms_norm")
     weight = shaped(weight, shape, "weight", "rms_norm")
     eps = float(np.finfo(working_dtype(input)).eps) if eps is None else eps
-    op = Standardize("rms_norm", shape, Norm(1, float(eps), centred=False))
-    return _normalised(op, input, weight, None)
+    return _normalised("rms_norm", shape, Norm(1, float(eps), centred=False), input, weight, None)
 
 
 def _per_channel(input: Any, function: str, **values: Any) -> list[Any]:
@@ -89,8 +90,7 @@ def group_norm(
     weight, bias = _per_channel(input, "group_norm", weight=weight, bias=bias)
     if input.shape[1] % groups:
         raise ValueError(f"num_groups must divide the {input.shape[1]} channels, but is {groups}.")
-    op = _in_groups("group_norm", input, groups, eps)
-    return _normalised(op, input, weight, bias)
+    return _in_groups("group_norm", groups, eps, input, weight, bias)
 
 
 @expandable
@@ -130,11 +130,11 @@ def instance_norm(
         )
     if mean is not None and len(input):
         _track(as_tensor(input), running_mean, running_var, momentum)
-    op = _in_groups("instance_norm", input, max(input.shape[1], 1), eps)
     if weight is None and bias is None and as_tensor(input)._array.flags.c_contiguous:
         # As rows of their own, the channels need no table of parameters as large as a sample.
-        op = Standardize(op.name, input.shape[2:], op.norm._replace(groups=1))
-    return _normalised(op, input, weight, bias)
+        norm = Norm(1, float(eps), centred=True)
+        return _normalised("instance_norm", input.shape[2:], norm, input, None, None)
+    return _in_groups("instance_norm", max(input.shape[1], 1), eps, input, weight, bias)
 
 
 @no_grad()

@@ -12,13 +12,12 @@ from fastgrad.ops.windows import (
     AveragePool,
     Convolution,
     MaxPool,
-    Pool,
     channels_first,
     channels_last,
 )
 from fastgrad.per_sample.expanded import expandable
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, as_tensor, wrap
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import apply, as_tensor, recorded
 
 __all__ = ["avg_pool2d", "conv1d", "conv2d", "conv3d", "max_pool2d"]
 
@@ -151,13 +150,17 @@ def _rounded_up(slide: Slide) -> Slide:
     return longer if (longer.windows - 1) * slide.stride < slide.before + slide.length else slide
 
 
-def _pooled(op: Pool, input: Any) -> Tensor:
-    overlap = any(slide.stride < slide.taps for slide in op.windows.slides)
+def _for_pooling(windows: Windows, input: Any) -> Any:
+    overlap = any(slide.stride < slide.taps for slide in windows.slides)
     if overlap or not as_tensor(input)._array.flags.c_contiguous:
-        return _batched(op, 2, input)
+        return input if input.ndim == 4 else input[None]
     # Reading each pixel once is quicker than moving the channels innermost, so each is an image.
-    result = apply(op, input.reshape(-1, 1, *input.shape[-2:]))
-    return result.reshape(*input.shape[:-2], *result.shape[2:])
+    return input.reshape(-1, 1, *input.shape[-2:])
+
+
+def _shaped_like(input: Any, pooled: Tensor) -> Tensor:
+    shape = *input.shape[:-2], *pooled.shape[2:]
+    return pooled if pooled.shape == shape else pooled.reshape(shape)
 
 
 def max_pool2d(
@@ -175,8 +178,10 @@ def max_pool2d(
     """
     input = _images(input, 2, "max_pool2d")
     slides = _pooling_slides(input, kernel_size, stride, padding, dilation)
-    op = MaxPool(_fitted(list(map(_rounded_up, slides)) if ceil_mode else slides, "max_pool2d"))
-    result = _pooled(op, input)
+    windows = _fitted(list(map(_rounded_up, slides)) if ceil_mode else slides, "max_pool2d")
+    images = as_tensor(_for_pooling(windows, input))
+    op, data = MaxPool.run(windows, images._array)
+    result = _shaped_like(input, recorded(op, (images,), data))
     if not return_indices:
         return result
     return result, wrap(channels_first(op.winners).reshape(result.shape).astype(np.int64))
@@ -203,4 +208,4 @@ def avg_pool2d(
             tuple(a._replace(length=a.padded, before=0, after=b.after - a.after) for a, b in pairs)
         )
     divisors = counted.sizes if divisor_override is None else int(divisor_override)
-    return _pooled(AveragePool(pooled, divisors), input)
+    return _shaped_like(input, apply(AveragePool(pooled, divisors), _for_pooling(pooled, input)))

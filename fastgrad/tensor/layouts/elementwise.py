@@ -1,10 +1,8 @@
 """Elementwise operations on sparse tensors: choose a pattern, and look the operands up on it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from fastgrad.backend.layout.memory import compact
 from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.elementwise import Elementwise, where
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import (
     SCALAR_TYPES,
     apply,
@@ -28,9 +27,6 @@ from fastgrad.tensor.dispatch import (
 )
 from fastgrad.tensor.layouts.lookup import at, pattern_of, placed, to_dense
 from fastgrad.tensor.layouts.movement import broadcast_to
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 _PRODUCTS = (ops.multiply, ops.logical_and, ops.bitwise_and)
 

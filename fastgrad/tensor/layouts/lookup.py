@@ -1,21 +1,17 @@
 """Moving values between layouts and patterns."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fastgrad.autograd.graph import Node
+from fastgrad.autograd.node import Node
 from fastgrad.backend import Array
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.sparse import Lookup, Scatter, ZerosLeftOut
-from fastgrad.tensor.dispatch import evaluate, run, view, view_through, with_layout, wrap
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.core import Tensor, with_layout, wrap
+from fastgrad.tensor.dispatch import evaluate, run, view, view_through
 
 
 def pattern_of(tensor: Tensor) -> Pattern:
@@ -36,13 +32,15 @@ def picked(tensor: Tensor, entries: Array, *, unique: bool) -> Tensor:
     return run(Lookup(Partition(len(tensor._array), entries), unique=unique), tensor)
 
 
-def lookup_for(tensor: Tensor, pattern: Pattern) -> Lookup:
+def lookup_for(tensor: Tensor, pattern: Pattern, cover: Array | None = None) -> Lookup:
     """Return the operation that reads `tensor`, broadcast, at the places of `pattern`."""
     wanted = pattern.by_operand(tensor.shape)
     unique = wanted.count == math.prod(pattern.shape)
     if (own := tensor._pattern) is None:
-        return Lookup(wanted, unique=unique)
-    return Lookup(Partition(own.nnz + 1, own.find(wanted.labels)), unique=False, spare=True)
+        return Lookup(wanted, unique=unique, cover=cover)
+    return Lookup(
+        Partition(own.nnz + 1, own.find(wanted.labels)), unique=False, spare=True, cover=cover
+    )
 
 
 def at(tensor: Tensor, pattern: Pattern) -> Tensor:

@@ -3,12 +3,10 @@
 Those that would be views of a strided tensor are read-only, so that no write is lost unnoticed.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -17,16 +15,15 @@ from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern, checked_shape, in_order
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.movement import Concatenate
-from fastgrad.tensor.dispatch import broadcasts, is_masked, is_sparse, own_tensor, run
+from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.dispatch import is_masked, is_sparse, own_tensor, run
 from fastgrad.tensor.layouts.lookup import pattern_of, picked, placed, to_dense
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 
 def _standing_for_view(values: Tensor, pattern: Pattern, source: Tensor) -> Tensor:
@@ -92,7 +89,7 @@ def concatenate(parts: Sequence[Any], axis: int) -> Tensor:
     """Join tensors of which one at least is sparse. Unless all are alike, the result is dense."""
     parts = list(map(own_tensor, parts))
     if not all(map(is_sparse, parts)) or len(set(map(is_masked, parts))) > 1:
-        return run(Concatenate(axis), *map(to_dense, parts))
+        return run(Concatenate(axis, (x.shape for x in parts)), *map(to_dense, parts))
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
     if any(x.shape != (*before, *x.shape[axis : axis + 1], *after) for x in parts):
         shapes = ", ".join(str(x.shape) for x in parts)
@@ -104,7 +101,8 @@ def concatenate(parts: Sequence[Any], axis: int) -> Tensor:
         own, block = pattern_of(x).positions.astype(np.int64), max(x.shape[axis] * inner, 1)
         moved.append((own // block * starts[-1] + start) * inner + own % block)
     pattern, order = in_order(shape, np.concatenate(moved))
-    return placed(picked(run(Concatenate(0), *parts), order, unique=True), pattern, parts[0].layout)
+    joined = run(Concatenate(0, (x._array.shape for x in parts)), *parts)
+    return placed(picked(joined, order, unique=True), pattern, parts[0].layout)
 
 
 def rows(x: Tensor, key: tuple[Any, ...]) -> Tensor:

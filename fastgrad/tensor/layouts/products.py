@@ -1,28 +1,23 @@
 """Matrix products with a sparse operand or a sparse result. Absent entries make no terms."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fastgrad.backend import Array, Shape
+from fastgrad.backend.groups.sparse import SparseGroups
 from fastgrad.backend.layout.masks import broadcast_mask, mask_and
-from fastgrad.backend.sparse.axes import SparseGroups
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern, checked_shape
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.multilinear import Product, Skipping
-from fastgrad.ops.reductions import Summary
 from fastgrad.ops.sparse import SampledProduct, SparseProduct
 from fastgrad.ops.ufuncs import multiply
-from fastgrad.tensor.dispatch import evaluate, is_masked, is_sparse, run, with_layout, zero_filled
+from fastgrad.tensor.core import Tensor, with_layout
+from fastgrad.tensor.dispatch import evaluate, is_masked, is_sparse, run, summarized, zero_filled
 from fastgrad.tensor.layouts.lookup import pattern_of, picked
 from fastgrad.tensor.layouts.movement import broadcast_to, entries_of
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 
 def skipping(product: Product, a: Tensor, b: Tensor) -> Tensor:
@@ -83,12 +78,10 @@ def _times_sparse(a: Tensor, b: Tensor) -> Tensor:
     terms = run(multiply, picked(a, firsts, unique=False), picked(b, seconds, unique=False))
     positions = left.by((*lead, row)).labels[firsts].astype(np.int64) * n
     places = Partition(math.prod(shape), positions + right.coordinates(column)[seconds])
-    total = Summary("sum", SparseGroups(places, terms._valid, shape, sparse=True))
-    values = evaluate(cast(terms.dtype, "C"), evaluate(total, terms))
+    total, sums = summarized("sum", SparseGroups(places, terms._valid, shape, sparse=True), terms)
+    values = evaluate(cast(terms.dtype, "C"), sums)
     layout = a.layout if a.ndim == 2 else "sparse_coo"
-    return with_layout(
-        values, total.valid() if is_masked(a) else None, total.groups.pattern, layout
-    )
+    return with_layout(values, total.valid if is_masked(a) else None, total.groups.pattern, layout)
 
 
 def sampled(a: Any, b: Any, pattern: Pattern, valid: Array, layout: str) -> Tensor:

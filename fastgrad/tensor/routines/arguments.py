@@ -1,8 +1,6 @@
 """What the routines do to their arguments."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -10,11 +8,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from fastgrad.backend import Array
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.ops.base import takes_no_sparse
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor, plain_tensor
 from fastgrad.tensor.shapes import astype, ravel
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 
 def strided(value: Any, function: str) -> Tensor:

@@ -1,8 +1,6 @@
 """Functions known at sample points: their differences, integrals and values in between."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -11,16 +9,14 @@ from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.ops.convolution import Convolve
-from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, is_masked, own_tensor, plain_tensor, wrap
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, is_masked, own_tensor, plain_tensor
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.masked import intersect_masks
 from fastgrad.tensor.routines.arguments import along, floating, part, strided
 from fastgrad.tensor.routines.joining import atleast_1d
 from fastgrad.tensor.routines.picking import argsort
 from fastgrad.tensor.shapes import astype, broadcast_to, concatenate
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = ["convolve", "correlate", "diff", "gradient", "interp", "polyval", "trapezoid"]
 

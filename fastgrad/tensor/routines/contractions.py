@@ -1,11 +1,9 @@
 """Products that come down to `matmul` and `multiply`, and covariances."""
 
-from __future__ import annotations
-
 import math
 import operator
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -14,13 +12,11 @@ from numpy.typing import DTypeLike
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.layout.axes import named_axis
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor, plain_tensor
 from fastgrad.tensor.routines.joining import atleast_2d
 from fastgrad.tensor.shapes import astype, concatenate, moveaxis, ravel, stack
 from fastgrad.tensor.writes import write_out
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = ["cov", "cross", "inner", "kron", "outer", "tensordot", "vdot"]
 

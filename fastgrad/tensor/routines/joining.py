@@ -1,11 +1,9 @@
 """Joining tensors, and splitting one into views."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -13,12 +11,10 @@ from numpy.typing import DTypeLike
 
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.layout.axes import named_axis
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor
 from fastgrad.tensor.routines.arguments import part
 from fastgrad.tensor.shapes import concatenate, expand_dims
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = [
     "append",

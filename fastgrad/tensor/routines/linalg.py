@@ -13,8 +13,8 @@ from fastgrad.backend.device.lapack import lapack
 from fastgrad.backend.layout.axes import Axis, named_axis
 from fastgrad.ops import linalg as ops
 from fastgrad.ops.determinants import Determinant, LogDeterminant
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, own_tensor, plain_tensor, wrap
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import apply, own_tensor, plain_tensor, recorded
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.routines.arguments import floating, strided
 from fastgrad.tensor.routines.picking import tril, triu
@@ -110,9 +110,9 @@ def det(a: Any) -> Tensor:
 
 def slogdet(a: Any) -> SlogdetResult:
     """Return the sign and `log(abs(det(a)))`, whose gradient is NaN at a singular matrix."""
-    op = LogDeterminant()
-    logarithm = apply(op, _square(a, "slogdet"))
-    return SlogdetResult(wrap(library().asarray(op.sign)), logarithm)
+    a = plain_tensor(_square(a, "slogdet"), LogDeterminant.name)
+    sign, logarithm = lapack("slogdet", a._array)
+    return SlogdetResult(wrap(library().asarray(sign)), recorded(LogDeterminant(), (a,), logarithm))
 
 
 def _as_lower(a: Any, triangle: str, function: str) -> Tensor:

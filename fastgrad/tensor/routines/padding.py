@@ -1,20 +1,16 @@
 """Borders around a tensor."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.tensor import reductions
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor
 from fastgrad.tensor.routines.arguments import along, on_host, part, strided
 from fastgrad.tensor.routines.picking import take
 from fastgrad.tensor.shapes import astype, broadcast_to, concatenate, copy, flip
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = ["pad"]
 

@@ -1,9 +1,7 @@
 """Picking entries: by position, by condition, by rank and by triangle."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,14 +15,12 @@ from fastgrad.backend.launch.sorting import sorting_order
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.ops.rearranging import Permutation
 from fastgrad.tensor import reductions
-from fastgrad.tensor.dispatch import apply, operand, own_tensor, plain_tensor, wrap
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import apply, operand, own_tensor, plain_tensor
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.routines.arguments import along, integers, strided, with_axis
 from fastgrad.tensor.shapes import concatenate, diagonal
 from fastgrad.tensor.writes import write_out
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = [
     "argsort",

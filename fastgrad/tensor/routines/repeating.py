@@ -1,9 +1,7 @@
 """Repeating and shifting entries."""
 
-from __future__ import annotations
-
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -13,6 +11,7 @@ from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.backend.layout.memory import window
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor, view
 from fastgrad.tensor.routines.arguments import along, integers, on_host, part, strided, with_axis
 from fastgrad.tensor.shapes import (
@@ -24,9 +23,6 @@ from fastgrad.tensor.shapes import (
     expand_dims,
     reshape,
 )
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = ["meshgrid", "repeat", "roll", "sliding_window_view", "tile"]
 

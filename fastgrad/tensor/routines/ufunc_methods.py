@@ -1,11 +1,9 @@
 """The methods of NumPy's ufuncs, such as `add.at`, and `bincount`, which is one of them."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,13 +13,11 @@ from fastgrad.backend.layout.axes import Axis
 from fastgrad.ops.base import Op
 from fastgrad.ops.rearranging import BinSums
 from fastgrad.tensor import elementwise, reductions
-from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, own_tensor, plain_tensor, wrap
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, own_tensor, plain_tensor
 from fastgrad.tensor.routines.arguments import integers, strided
 from fastgrad.tensor.shapes import astype, broadcast_to
 from fastgrad.tensor.writes import write_out
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.core import Tensor
 
 __all__ = ["bincount"]
 

@@ -1,39 +1,37 @@
 """SparseTensor, and MaskedTensor in a sparse layout."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgrad.autograd.graph import Node
+from fastgrad.autograd.node import Node
 from fastgrad.backend import Array, Shape, imported
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.groups.dense import Groups
+from fastgrad.backend.groups.sparse import SparseAxisGroups, ZeroFilledGroups
 from fastgrad.backend.launch.gather import put
-from fastgrad.backend.launch.groups import Groups
 from fastgrad.backend.layout.masks import mask_and
-from fastgrad.backend.sparse.axes import SparseAxisGroups, ZeroFilledGroups
 from fastgrad.backend.sparse.pattern import Pattern, RowPattern
 from fastgrad.ops.base import Op, takes_no_sparse
 from fastgrad.ops.elementwise import Elementwise, cast
 from fastgrad.ops.movement import Concatenate, Stack
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import as_tensor, evaluate, is_sparse, view_through, with_layout, wrap
+from fastgrad.tensor.core import Tensor, with_layout, wrap
+from fastgrad.tensor.dispatch import as_tensor, evaluate, is_sparse, view_through
 from fastgrad.tensor.layouts.elementwise import elementwise
 from fastgrad.tensor.layouts.lookup import as_operand
 from fastgrad.tensor.layouts.movement import concatenate
 from fastgrad.tensor.masked import MaskedTensor
 from fastgrad.tensor.shapes import expand_dims
-from fastgrad.tensor.sparse.creation import from_scipy
 
 
 class Sparse(Tensor):
     """What plain and masked tensors have in a sparse layout. `data` lists the stored values."""
 
     _pattern: Pattern
+    _from_scipy: Any  # For `dispatch`, which meets SciPy's arrays before this class exists.
 
     @property
     def shape(self) -> Shape:
@@ -129,8 +127,6 @@ class Sparse(Tensor):
 
     def _enter(self) -> Node | None:
         return as_operand(self, super()._enter())
-
-    _from_scipy = staticmethod(from_scipy)
 
     def _apply(self, op: Op, operands: list[Any]) -> Tensor:
         """Run an operation among whose operands this tensor is."""

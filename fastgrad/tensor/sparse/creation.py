@@ -1,9 +1,7 @@
 """Making sparse tensors from indices, which are checked and put in order."""
 
-from __future__ import annotations
-
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,17 +9,14 @@ from numpy.typing import DTypeLike
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import checked_dtype, to_library
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch.gather import index_dtype
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern, checked_shape, flat_positions
-from fastgrad.backend.sparse.segments import LabelGroups
 from fastgrad.ops.elementwise import cast
-from fastgrad.ops.reductions import Summary
-from fastgrad.tensor.dispatch import bare_array, evaluate, plain_tensor
+from fastgrad.tensor.dispatch import bare_array, evaluate, plain_tensor, summarized
 from fastgrad.tensor.layouts.lookup import placed
-
-if TYPE_CHECKING:
-    from fastgrad.tensor.sparse.classes import SparseTensor
+from fastgrad.tensor.sparse.classes import SparseTensor
 
 __all__ = ["sparse_coo_tensor", "sparse_csr_tensor"]
 
@@ -103,8 +98,10 @@ def _canonical(
 ) -> SparseTensor:
     if not (positions[1:] > positions[:-1]).all():
         places, positions = Partition(int(positions.max()) + 1, positions).occupied
-        merge = Summary("any" if values.dtype == bool else "sum", LabelGroups(places))
-        values = evaluate(cast(values.dtype, "C"), evaluate(merge, values))
+        _, merged = summarized(
+            "any" if values.dtype == bool else "sum", LabelGroups(places), values
+        )
+        values = evaluate(cast(values.dtype, "C"), merged)
     return _finished(values, Pattern.from_positions(shape, positions), layout, requires_grad)
 
 

@@ -1,0 +1,102 @@
+"""The nodes of the graph: how each tensor came to be."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastgrad.autograd.storage import Saved
+from fastgrad.backend import Array
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.reduce import sum_to
+from fastgrad.backend.launch.select import ordered_like
+from fastgrad.backend.layout.memory import Strides, dense_strides, zeros_strided
+from fastgrad.ops.base import Op, Patch
+
+Edge: TypeAlias = tuple[int, "Node", Sequence[Saved]]
+"""A tracked input: its position, its history, and the values saved for its gradient."""
+
+tick = itertools.count().__next__
+
+
+class Node:
+    """How a tensor's values came to be. A leaf has no operation, and a freed node no edges.
+
+    Nodes point to their inputs and only weakly to their tensor, so no graph holds a cycle.
+    """
+
+    __slots__ = ("dtype", "edges", "op", "owner", "shape", "strides", "time")
+
+    def __init__(self, owner: Any, data: Array, op: Op | None, edges: Sequence[Edge]) -> None:
+        self.owner = weakref.ref(owner)
+        self.shape, self.strides, self.dtype = data.shape, data.strides, data.dtype
+        self.op = op
+        self.edges: Sequence[Edge] | None = edges
+        self.time = tick()
+
+    def live_edges(self) -> Sequence[Edge]:
+        """Return the edges, unless the node has been freed."""
+        if self.edges is None:
+            raise RuntimeError(
+                "This graph was freed by an earlier backward pass. Pass retain_graph=True to that "
+                "pass, or compute the result again; detach() values that carry over between steps."
+            )
+        return self.edges
+
+    def _strides_of(self, itemsize: int) -> Strides:
+        own = self.dtype.itemsize
+        return (
+            self.strides if itemsize == own else tuple([s // own * itemsize for s in self.strides])
+        )
+
+    def zeros(self, dtype: DTypeLike | None = None) -> Array:
+        """Return a gradient or a mask laid out like the tensor, so that its views apply to it."""
+        dtype = np.dtype(self.dtype if dtype is None else dtype)
+        return zeros_strided(library(), self.shape, self._strides_of(dtype.itemsize), dtype)
+
+    def buffer(self, array: Array, owned: bool) -> Array:
+        """Return `array` as such a buffer: itself if possible, else a copy."""
+        if owned and array.strides == self._strides_of(array.itemsize):
+            return array
+        buffer = self.zeros(array.dtype)
+        buffer[...] = ordered_like(buffer, array)
+        return buffer
+
+    def unbroadcast(self, grad: Array) -> Array:
+        """Undo the broadcasting and promotion that the tensor went through."""
+        if grad.shape != self.shape:
+            grad = sum_to(grad, self.shape)
+        return grad.astype(self.dtype, copy=False)
+
+    def plus(
+        self, total: tuple[Array, bool] | None, part: Array | Patch, owned: bool = False
+    ) -> tuple[Array, bool]:
+        """Add a part to the gradient so far. With each goes whether it may be written to.
+
+        A sum of float16 parts is float32, for the caller to round.
+        """
+        if total is not None and total[0].dtype == np.float16:
+            total = library().asarray(total[0], np.float32), True
+        if isinstance(part, Patch):
+            wide = np.float32 if self.dtype == np.float16 else None
+            buffer = self.zeros(wide) if total is None else self.buffer(*total)
+            part.places.add(buffer, part.values)
+            return buffer, True
+        part = library().asarray(self.unbroadcast(part))
+        if total is None:
+            return part, owned
+        return library().asarray(np.add(total[0], part, out=total[0] if total[1] else None)), True
+
+
+class ViewNode(Node):
+    """Takes a view of its one input. It is never freed: `w.T` may be kept for the next graph."""
+
+    __slots__ = ()
+
+    def __init__(self, owner: Any, data: Array, op: Op, base: Node, has_views: bool) -> None:
+        super().__init__(owner, data, op, [(0, base, ())])
+        if not has_views and not data.flags.c_contiguous:  # Then gaps need not be copied.
+            self.strides = dense_strides(self.shape, data.itemsize)

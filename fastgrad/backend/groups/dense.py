@@ -1,0 +1,168 @@
+"""What all groups of entries can do, and the groups of a dense array: its slices."""
+
+import abc
+import copy
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from fastgrad.backend import Array, Hidden, Shape
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.launch.reduce import Reduced, reduce, reduce_all, reduce_gradient
+from fastgrad.backend.launch.select import select
+from fastgrad.backend.launch.softmax import softmax, softmax_gradient
+from fastgrad.backend.layout.memory import inverse_order
+from fastgrad.backend.sparse.pattern import Pattern
+
+
+class Groups(abc.ABC):
+    """Each entry belongs to one group, and counts unless `mask` hides it.
+
+    Arrays are shaped either like the entries or like a result, which has a value for each group.
+    """
+
+    mask: Array | Hidden
+
+    length: int
+    """How many entries, hidden or absent ones too, each group has, if they are slices."""
+
+    pattern: Pattern | None = None
+    """The places that the groups stand for, if a result is sparse."""
+
+    def under(self, mask: Array | Hidden | None) -> Self:
+        """Return the same groups with another mask."""
+        other = copy.copy(self)
+        other.mask = Hidden.NOTHING if mask is None else mask
+        return other
+
+    @property
+    def valid(self) -> Array | None:
+        """The mask, if it is an array."""
+        return None if isinstance(self.mask, Hidden) else self.mask
+
+    def filled(self, values: Array, fill: Any) -> Array:
+        """Return the entries with `fill` in the hidden places: themselves, if there is no mask."""
+        if self.mask is Hidden.NOTHING:
+            return values
+        mask = values == values if self.mask is Hidden.NAN else self.mask
+        return select(mask, values, fill)
+
+    def matches(self, values: Array, wanted: Array) -> tuple[Array, Array]:
+        """Return which valid entries equal their group's `wanted`, or are NaN; and how many do."""
+        found = self.filled((values == self.spread(wanted)) | (values != values), False)
+        return found, self.under(None).reduce("sum", found).values
+
+    def counts(self, values: Array) -> Array:
+        """Return the number of valid entries in each group."""
+        return self.reduce("any", values, count=True).counts
+
+    @abc.abstractmethod
+    def reduce(
+        self,
+        statistic: str,
+        values: Array,
+        fill: Any = 0,
+        ddof: float = 0,
+        count: bool = False,
+    ) -> Reduced:
+        """Return each group's statistic, or `fill` if it has no more than `ddof` valid entries."""
+
+    @abc.abstractmethod
+    def reduce_gradient(self, statistic: str, values: Array, grad: Array, ddof: float) -> Array:
+        """Return, in new memory, the gradient of a statistic other than the sum and the mean."""
+
+    @abc.abstractmethod
+    def softmax(self, values: Array, log: bool, fill: float) -> Array:
+        """Return each group's softmax or its logarithm, and `fill` in the hidden places."""
+
+    @abc.abstractmethod
+    def softmax_gradient(self, result: Array, grad: Array, log: bool) -> Array:
+        """Return, in new memory, the gradient of the values that gave this softmax."""
+
+    @abc.abstractmethod
+    def spread(self, result: Array) -> Array:
+        """Give each entry its group's result."""
+
+    @abc.abstractmethod
+    def rowwise(self, function: Callable[..., Array], *entries: Array, pad: Any = 0) -> Array:
+        """Apply a function that keeps the shape of arrays whose last axis runs through a group.
+
+        It ignores the mask. A row may have `pad` after its entries.
+        """
+
+    @abc.abstractmethod
+    def pick(self, values: Array, ranks: Array) -> Array:
+        """Return the entry at each group's rank, counting as `rowwise` does; anything if none."""
+
+
+class AxisGroups(Groups):
+    """The slices of a dense array over `axes`, which are sorted and not negative."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        axes: tuple[int, ...],
+        keepdims: bool = False,
+        mask: Array | Hidden | None = None,
+    ) -> None:
+        self.shape, self.axes, self.keepdims = shape, axes, keepdims
+        self.mask = Hidden.NOTHING if mask is None else mask
+        self.length = math.prod([shape[axis] for axis in axes])
+
+    def reduce(
+        self,
+        statistic: str,
+        values: Array,
+        fill: Any = 0,
+        ddof: float = 0,
+        count: bool = False,
+    ) -> Reduced:
+        mask, axes, keepdims = self.mask, self.axes, self.keepdims
+        if mask is Hidden.NOTHING and (length := self.length) > ddof:
+            return Reduced(reduce_all(statistic, values, axes, keepdims, ddof), length)
+        return reduce(
+            statistic, values, mask, axes, keepdims=keepdims, fill=fill, ddof=ddof, count=count
+        )
+
+    def counts(self, values: Array) -> Array:
+        if self.mask is Hidden.NAN:
+            return super().counts(values)
+        every = np.broadcast_to(library_of(values).ones((), bool), self.shape)
+        return reduce_all(
+            "sum", every if self.valid is None else self.valid, self.axes, self.keepdims
+        )
+
+    def reduce_gradient(self, statistic: str, values: Array, grad: Array, ddof: float) -> Array:
+        return reduce_gradient(statistic, values, self.mask, self.axes, grad, ddof)
+
+    def softmax(self, values: Array, log: bool, fill: float) -> Array:
+        return softmax(values, self.mask, self.axes, log=log, fill=fill)
+
+    def softmax_gradient(self, result: Array, grad: Array, log: bool) -> Array:
+        return softmax_gradient(result, self.mask, self.axes, grad, log=log)
+
+    def spread(self, result: Array) -> Array:
+        aligned = [1 if axis in self.axes else n for axis, n in enumerate(self.shape)]
+        return np.broadcast_to(result.reshape(aligned), self.shape)
+
+    def rowwise(self, function: Callable[..., Array], *entries: Array, pad: Any = 0) -> Array:
+        order = [*self._kept(), *self.axes]
+        rows = function(*map(self._as_rows, entries))
+        return rows.reshape([self.shape[axis] for axis in order]).transpose(inverse_order(order))
+
+    def pick(self, values: Array, ranks: Array) -> Array:
+        rows = self._as_rows(values)
+        if not rows.size:
+            return library_of(values).zeros(ranks.shape, values.dtype)
+        columns = ranks.reshape(*rows.shape[:-1], 1)
+        return np.take_along_axis(rows, columns, -1).reshape(ranks.shape)
+
+    def _kept(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis not in self.axes]
+
+    def _as_rows(self, values: Array) -> Array:
+        kept = self._kept()
+        lengths = (*(self.shape[axis] for axis in kept), self.length)
+        return values.transpose([*kept, *self.axes]).reshape(lengths)

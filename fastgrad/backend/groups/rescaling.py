@@ -1,0 +1,81 @@
+"""Statistics of squares over the whole range of float64.
+
+The kernels square in float64, which is enough for every narrower dtype. Where that has overflowed
+or underflowed, the entries are multiplied by a power of two, which is exact, and reduced again.
+Looking at a result would mean waiting for a device, so there the kernels rescale as they go.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastgrad.backend import STATISTICS, Array
+from fastgrad.backend.device.choice import on_device
+from fastgrad.backend.groups.dense import AxisGroups, Groups
+
+_STEP = 2.0**600  # Brings the square of any entry beyond _FAR, or within 1 / _FAR, into range.
+_FAR = 2.0**300
+LEAST_ROOT = 2.0**-450
+"""The root of a sum of squares, above which the squares that underflowed do not matter."""
+
+
+class Rescaled(NamedTuple):
+    """A statistic, the counts behind it, and each group's scale if it needed one."""
+
+    values: Array
+    counts: Array
+    scales: Array | None
+
+
+def reduce_in_range(
+    statistic: str, groups: Groups, values: Array, fill: Any, ddof: float, count: bool
+) -> Rescaled:
+    """Return `groups.reduce`, right also where squares leave the range."""
+    degree = STATISTICS[statistic].value.degree
+    at_risk = degree and values.dtype == np.float64 and not on_device(values)
+    result, counts = groups.reduce(statistic, values, fill, ddof, count or bool(at_risk))
+    scales = _scales(degree, groups, values, result, counts > ddof) if at_risk else None
+    if scales is not None:
+        with np.errstate(all="ignore"):
+            again = groups.reduce(statistic, values * groups.spread(scales), fill, ddof).values
+            result = again / scales / (scales if degree == 2 else 1)
+    return Rescaled(result, counts, scales)
+
+
+def gradient_in_range(
+    statistic: str, groups: Groups, values: Array, grad: Array, ddof: float, scales: Array
+) -> Array:
+    """Return `groups.reduce_gradient`, given the scales that the statistic needed."""
+    if scales is None:
+        return groups.reduce_gradient(statistic, values, grad, ddof)
+    scales = groups.spread(scales)
+    slopes = groups.reduce_gradient(statistic, values * scales, grad, ddof)
+    return slopes / scales if STATISTICS[statistic].value.degree == 2 else slopes
+
+
+def _scales(
+    degree: int | None, groups: Groups, values: Array, result: Array, counted: Array
+) -> Array | None:
+    least = 0 if degree == 2 else LEAST_ROOT  # A variance that underflows is rightly 0.
+    if not result.size or (result.min() >= least and result.max() < math.inf):
+        return None
+    large, small = counted & ~(result < math.inf), counted & (result < least)
+    if not (large | small).any():
+        return None
+    peaks = np.maximum(groups.reduce("max", values).values, -groups.reduce("min", values).values)
+    large, small = (
+        large & (peaks > _FAR) & (peaks < math.inf),
+        small & (peaks < 1 / _FAR) & (peaks > 0),
+    )
+    if not (large | small).any():
+        return None
+    return np.where(large, 1 / _STEP, np.where(small, _STEP, 1.0))
+
+
+def norms(values: Array, axes: tuple[int, ...]) -> Array:
+    """Return the Euclidean norms over `axes`, in float64."""
+    groups = AxisGroups(values.shape, axes)
+    if values.dtype != np.float64:
+        return np.sqrt(groups.reduce("sum_squares", values).values)
+    return reduce_in_range("norm", groups, values, 0, 0, False).values

@@ -1,0 +1,153 @@
+"""An optimizer's options, once checked: its passes of the kernels, and the state that they need."""
+
+import math
+import numbers
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.kernels.formulas.updates import UpdateRule
+from fastgrad.kernels.interface import Update
+
+REMAINDER = "remainder"
+
+
+class Scalar(NamedTuple):
+    """The kind of number that an optimizer keeps for a whole parameter."""
+
+    name: str
+    is_count: bool  # A count may be an integer, or 0. Any other is positive, and may be per row.
+
+    def check(self, values: Array) -> Array:
+        """Raise unless all of `values` can be stepped from. A device gives its verdict late."""
+        if self.is_count:
+            verdict = values.min() >= 0
+        else:
+            verdict = (values.min() > 0) & (values.max() < np.inf)  # Infinity stops every step.
+        checks.require(verdict, self.refuse)
+        return verdict
+
+    def refuse(self) -> None:
+        """Raise for a value that cannot be stepped from."""
+        if self.is_count:
+            raise ValueError(f"{self.name} must not be negative or NaN. Start it at 0.")
+        raise ValueError(
+            f"{self.name} must be positive and finite, so nothing was changed. Start it at 1; "
+            "if you did, an earlier gradient was not finite, or too large for its dtype."
+        )
+
+
+class Limits(NamedTuple):
+    """The largest norm of a gradient that cannot overflow an optimizer's state, by its dtype."""
+
+    float32: float = sys.float_info.max
+    float64: float = sys.float_info.max
+
+
+# A mean of squares needs each to fit. A sum cannot overflow by terms that it would round away.
+_FLOATS = np.finfo(np.float32), np.finfo(np.float64)
+MEAN_OF_SQUARES = Limits(*(math.sqrt(info.max) / 2 for info in _FLOATS))
+SUM = Limits(*(float(info.max * info.eps / 8) for info in _FLOATS))
+SUM_OF_SQUARES = Limits(*map(math.sqrt, SUM))
+
+
+class Config(NamedTuple):
+    """What an optimizer does to the parameters of one group."""
+
+    updates: tuple[Update, ...]
+    moments: tuple[str | None, ...]  # Names in the rule's order; None for one that is not kept.
+    scalar: Scalar = Scalar("step", is_count=True)
+    first_scalar: float = 0.0
+    first_moment: float = 0.0
+    per_row: bool | None = None  # Whether each row has a scalar. With None, the state decides.
+    squares: tuple[str, ...] = ()  # The moments, kept or not, that cannot be negative.
+    limits: Limits = Limits()
+    least_lr: float = 0.0
+
+    def state_names(self) -> list[str]:
+        return [self.scalar.name, *filter(None, self.moments)]
+
+    def kept_names(self, param: Array) -> list[str]:
+        """Return the names of all that a class keeps: for float16, a remainder too."""
+        return self.state_names() + [REMAINDER] * (param.itemsize == 2)
+
+    def scalar_shape(self, param: Array) -> tuple[int]:
+        return (len(param) if self.per_row and param.ndim else 1,)
+
+    def admits(self, name: str, value: float) -> bool:
+        """Return whether an entry of a piece of state can be stepped from."""
+        if not math.isfinite(value):
+            return False
+        if name == self.scalar.name:
+            return value >= 0 and value % 1 == 0 if self.scalar.is_count else value > 0
+        return value >= 0 or name not in self.squares
+
+    def fresh(self, name: str, param: Array) -> Array:
+        """Return a piece of state as it is before the first step, laid out like `param`."""
+        if name == self.scalar.name:
+            return library_of(param).full(self.scalar_shape(param), self.first_scalar, np.float64)
+        return np.full_like(
+            param, 0 if name == REMAINDER else self.first_moment, state_dtype(param)
+        )
+
+
+class Policy(NamedTuple):
+    """What concerns a whole step: clipping, and what a gradient past the limits, or NaN, does."""
+
+    max_norm: float | None = None
+    skip_nonfinite: bool = False
+    check_finite: bool = False
+
+
+def policy_of(groups: Sequence[Mapping[str, Any]], check_finite: bool = False) -> Policy:
+    """Return `max_grad_norm` and `skip_nonfinite`, which concern all the groups together."""
+    first = groups[0]
+    for name in ("max_grad_norm", "skip_nonfinite"):
+        if any(group[name] != first[name] for group in groups[1:]):
+            raise ValueError(f"{name} concerns the whole step; give every group the same.")
+    max_norm, skip = first["max_grad_norm"], flag("skip_nonfinite", first["skip_nonfinite"])
+    max_norm = None if max_norm is None else positive("max_grad_norm", max_norm)
+    return Policy(max_norm, skip, flag("check_finite", check_finite))
+
+
+def state_dtype(param: Array) -> np.dtype[Any]:
+    """Return the dtype in which a parameter's steps are computed, and its moments kept."""
+    return np.dtype(np.float64 if param.itemsize == 8 else np.float32)
+
+
+def update(
+    rule: UpdateRule, lr: Any, weight_decay: float = 0.0, maximize: bool = False, **options: Any
+) -> Update:
+    """Return a pass of `rule`. Each of its options must be a number that is not negative."""
+    lr = lr if on_device(lr) else number("lr", lr)
+    values = tuple([number(name, options[name]) for name in rule.options])
+    sign = -1.0 if flag("maximize", maximize) else 1.0
+    return Update(rule, lr, values, number("weight_decay", weight_decay), sign)
+
+
+def number(name: str, value: Any, below: float = math.inf) -> float:
+    if not (_is_real(value) and 0 <= value < below):
+        limit = "finite" if below == math.inf else f"below {below}"
+        raise ValueError(f"{name} must be a number, {limit} and not negative, got {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if not (_is_real(value) and 0 < value < math.inf):
+        raise ValueError(f"{name} must be positive and finite, got {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, float | numbers.Real)

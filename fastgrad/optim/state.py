@@ -1,0 +1,245 @@
+"""A parameter with its state, checked once and brought to the matrices that update kernels take."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastgrad.backend import Array
+from fastgrad.backend.device import checks
+from fastgrad.backend.device.arrays import as_array, checked_dtype, is_writable, to_host, to_library
+from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.backend.device.gate import detached
+from fastgrad.backend.layout.memory import memory_order, overlaps_itself
+from fastgrad.kernels.interface import Target
+from fastgrad.optim import operands
+from fastgrad.optim.config import REMAINDER, Config, state_dtype
+from fastgrad.optim.footprint import Footprint
+from fastgrad.optim.matrices import as_matrix, best_split
+from fastgrad.tensor.dispatch import is_sparse
+
+State = Mapping[str, Any]
+
+
+class Pending(NamedTuple):
+    """What a step has left to do around the kernels."""
+
+    verdicts: list[Array]  # Of checks whose outcome only a device knows yet.
+    copies: list[Callable[[], None]]  # Each writes a stand-in back.
+
+
+class ParamState:
+    """A parameter and its state, which may be any library's arrays.
+
+    Where the parameter is masked, it is neither read nor written. A float16 one may have a
+    remainder, in which updates too small for it add up.
+    """
+
+    def __init__(self, config: Config, owner: Any, state: State) -> None:
+        param = self.param = operands.target(owner, "param")
+        names = config.kept_names(param) if REMAINDER in state else config.state_names()
+        arrays = {name: operands.target(state[name], name) for name in names}
+        for name in arrays:
+            if operands.mask_of(state[name]) is not None or is_sparse(state[name]):
+                raise TypeError(f"{name} must be a plain dense array, not a masked or sparse one.")
+        self.written = [("param", param), *arrays.items()]
+        self.kind, self.scalar = config.scalar, arrays.pop(config.scalar.name)
+        if is_sparse(owner) and (config.per_row or self.scalar.size != 1):
+            raise ValueError(f"{self.kind.name} must have one element for a sparse param.")
+        if config.per_row is not None and self.scalar.shape != config.scalar_shape(param):
+            raise ValueError("per_row cannot change once there is state; make a new optimizer.")
+        check_target("param", param)
+        self.dtype, self.library = checked_dtype(param.dtype), library_of(param)
+        self.device: int | None = param.device.id if on_device(param) else None
+        valid = operands.mask_of(owner)
+        self.valid = None if valid is None else to_library(valid, self.library)
+        self._moments = [arrays.get(name or "") for name in (*config.moments, REMAINDER)]
+        self._check_state(arrays)
+        self._usual: tuple[Any, Target] | None = None  # A gradient's form, and its target.
+
+    def _check_state(self, moments: Mapping[str, Array]) -> None:
+        param, name, scalar = self.param, self.kind.name, self.scalar
+        for moment_name, moment in moments.items():
+            check_target(moment_name, moment)
+            if moment.shape != param.shape:
+                raise ValueError(
+                    f"{moment_name} must have shape {param.shape}, but has shape {moment.shape}."
+                )
+            if checked_dtype(moment.dtype) != state_dtype(param):
+                raise TypeError(
+                    f"{moment_name} must be {state_dtype(param)} for a {self.dtype} param, "
+                    f"got {moment.dtype}."
+                )
+            if not self._is_here(moment):
+                raise ValueError(f"{moment_name} must be on the same device as param; move it.")
+        if self.kind.is_count and (scalar.dtype.kind not in "iuf" or scalar.itemsize < 4):
+            raise TypeError(f"{name} counts steps, which {scalar.dtype} cannot hold; use int64.")
+        check_target(name, scalar, "iuf" if self.kind.is_count else "f")
+        if scalar.size != 1 and (self.kind.is_count or scalar.shape != param.shape[:1]):
+            per_row = "" if self.kind.is_count else ", or one for each row of param"
+            raise ValueError(
+                f"{name} must have one element{per_row}, but has shape {scalar.shape}."
+            )
+
+    def _is_here(self, array: Array) -> bool:
+        return self.device == (array.device.id if on_device(array) else None)
+
+    def target(
+        self, grad: Array, rows: Array | None, written: Footprint, pending: Pending
+    ) -> tuple[Target, Array] | None:
+        """Check a gradient, dense or of these rows, and return both as the kernels take them.
+
+        It gives the same target as last time if that still serves, and None for an empty gradient.
+        """
+        form = grad.device, grad.shape, grad.strides, grad.dtype, rows is None
+        if self._usual and self._usual[0] == form and not written.meets(grad):
+            return self._usual[1], grad
+
+        shape = self.param.shape if rows is None else self._shape_for(rows)
+        if grad.shape != shape:
+            raise ValueError(f"grad must have shape {shape}, but has shape {grad.shape}.")
+        # Rows that stay on a device are checked with the target.
+        if rows is not None and not (grad.size and on_device(rows) and self.device is not None):
+            pending.verdicts.append(check_rows(rows, len(self.param)))
+        if not grad.size:
+            return None
+
+        ready = self._readable(grad, rows is not None, written)
+        if rows is not None:
+            ready = ready.reshape(rows.size, *self.param.shape[1:])
+        copies = len(pending.copies)
+        target, ready = self._new_target(ready, rows, pending)
+        if ready is grad and rows is None and len(pending.copies) == copies:
+            self._usual = form, target
+        return target, ready
+
+    def _shape_for(self, rows: Array) -> tuple[int, ...]:
+        if not self.param.shape:
+            raise ValueError("A 0-d param has no rows to index; give it a dense gradient.")
+        if self.valid is not None:
+            raise TypeError("A masked param needs a dense gradient; or pass the param's data.")
+        if rows.dtype.kind not in "iu" and rows.size:
+            raise TypeError(f"indices must be integers, got {rows.dtype}.")
+        return (*rows.shape, *self.param.shape[1:])
+
+    def _readable(self, grad: Array, has_rows: bool, written: Footprint) -> Array:
+        """Return `grad` where the kernels run, in a dtype they take, and safe from their writes."""
+        if not self._is_here(grad):  # From another GPU, too, it comes by way of the host.
+            grad = to_library(to_host(grad), self.library)
+        if grad.dtype != self.dtype or has_rows:
+            with np.errstate(over="ignore"):
+                grad = grad.astype(state_dtype(self.param), copy=False)
+        if self.valid is not None:
+            return np.where(self.valid, grad, 0)
+        return grad.copy("K") if written.meets(grad) else grad
+
+    def _new_target(
+        self, grad: Array, rows: Array | None, pending: Pending
+    ) -> tuple[Target, Array]:
+        # Rows stay first where they have a meaning; otherwise memory's own order is the quickest.
+        first = int(rows is not None or self.scalar.size > 1)
+        order = [*range(first), *memory_order(self.param.strides, range(first, self.param.ndim))]
+        param, slopes = self.param.transpose(order), grad.transpose(order)
+        valid, *moments = (
+            a if a is None else a.transpose(order) for a in (self.valid, *self._moments)
+        )
+        split = first or best_split([a for a in (param, *moments) if a is not None], slopes)
+
+        def matrix(array: Array, dtype: Any, split: int, valid: Array | None = None) -> Array:
+            fits = array.dtype == dtype and self._is_here(array) and valid is None
+            view = as_matrix(array, split) if fits else None
+            if view is None:
+                view = as_matrix(_stand_in(array, self.library, dtype, valid, pending), split)
+            return view
+
+        view: Array = as_matrix(slopes, split)
+        if view is None:
+            grad = slopes.copy("C")
+            view = as_matrix(grad, split)
+        scalar = self.scalar
+        if not scalar.flags.c_contiguous:
+            scalar = _stand_in(scalar, self.library, np.float64, None, pending)
+        is_native = on_device(scalar) and scalar.dtype == np.float32
+        *moments, remainder = (
+            a if a is None else matrix(a, state_dtype(param), split) for a in moments
+        )
+        target = Target(
+            matrix(param, self.dtype, split, valid),
+            moments,
+            matrix(scalar, np.float32 if is_native else np.float64, 0)[0],
+            view.strides,
+            *(
+                (None, None)
+                if rows is None
+                else _sorted(to_library(rows, self.library), len(param))
+            ),
+            remainder,
+        )
+        return target, grad
+
+
+def check_rows(rows: Array, height: int) -> Array:
+    """Raise unless a parameter of this height has all of `rows`, and return the verdict."""
+    return checks.in_range(rows, 0, height, f"a param of {height} rows")
+
+
+def check_target(name: str, array: Array, kinds: str = "f") -> None:
+    """Raise unless `array` can take an update in place."""
+    if checked_dtype(array.dtype).kind not in kinds:
+        raise TypeError(f"{name} must be float16, float32 or float64, got {array.dtype}.")
+    if not is_writable(array):
+        raise ValueError(f"{name} is read-only; pass a writable copy.")
+    if overlaps_itself(array):
+        raise ValueError(f"{name} overlaps itself in memory, as a broadcast does; pass a copy.")
+
+
+def _stand_in(
+    array: Array, library: Any, dtype: Any, valid: Array | None, pending: Pending
+) -> Array:
+    """Return a contiguous copy, with zeros where `array` is hidden, that will be written back."""
+    shown = array if valid is None else np.where(valid, array, 0)
+    copy = to_library(shown.astype(dtype, order="C"), library)
+
+    @np.errstate(all="ignore")
+    def write_back() -> None:
+        new = to_library(copy, library_of(array))
+        array[...] = new if valid is None else np.where(valid, new, array)
+
+    pending.copies.append(write_back)
+    return copy
+
+
+def _sorted(rows: Array, height: int) -> tuple[Array, Array]:
+    """Return the rows in order, and where each came from. Repeats keep their own order."""
+    rows = rows.astype(np.int64, copy=False).reshape(-1)
+    bits = len(rows).bit_length()
+    if on_device(rows) or height.bit_length() + bits > 63:
+        order = np.argsort(rows, kind="stable")  # A device queues this; the host does not wait.
+        return rows[order], order
+    keys = rows << bits | np.arange(len(rows))  # These sort ten times as fast.
+    keys.sort()
+    return keys >> bits, keys & (1 << bits) - 1
+
+
+def loaded_state(config: Config, param: Array, saved: State) -> dict[str, Array]:
+    """Return a checked copy of a parameter's saved state, beside `param` and laid out like it."""
+    if (scalar := config.scalar.name) not in saved:
+        raise ValueError(f"A parameter's state must hold {scalar}, but has {list(saved)}.")
+    state = {}
+    for name, value in saved.items():
+        own = state[name] = config.fresh(name, param)
+        with np.errstate(over="ignore"):
+            array = to_host(as_array(detached(value))).astype(own.dtype, copy=False)
+        if array.shape != own.shape:
+            raise ValueError(
+                f"This state's {name} has shape {array.shape}, where its parameter needs "
+                f"{own.shape}; is it from another model?"
+            )
+        for end in (array.min(), array.max()) if array.size else ():
+            if not config.admits(name, end):
+                raise ValueError(
+                    f"This state cannot be stepped from: an entry of {name} is {end}. It is "
+                    "damaged, or a gradient was not finite or too large; load an earlier one."
+                )
+        own[...] = to_library(array, library_of(own))
+    return state

@@ -1,0 +1,248 @@
+"""Each operation's gradient as a computation on tensors.
+
+Most need nothing here: either their rule is in NumPy calls that take tensors too, or they are
+linear, and the gradient is their adjoint. The rest have kernels for rules, and are spelled out.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from fastgrad.autograd.node import Node
+from fastgrad.autograd.regions import Overwrite, Region, assign
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.groups.dense import AxisGroups, Groups
+from fastgrad.backend.groups.rescaling import Rescaled
+from fastgrad.backend.layout.masks import is_surely_full
+from fastgrad.ops.base import Op, Patch, pull_back
+from fastgrad.ops.convolution import Convolve
+from fastgrad.ops.determinants import Determinant, LogDeterminant
+from fastgrad.ops.elementwise import Elementwise
+from fastgrad.ops.embedding import Embedding
+from fastgrad.ops.linalg import Cholesky, Inverse, Selective, SingularValues
+from fastgrad.ops.movement import Concatenate, Movement, Stack
+from fastgrad.ops.multilinear import Product, Skipping
+from fastgrad.ops.products import Einsum, Linear, Matmul
+from fastgrad.ops.rearranging import BinSums
+from fastgrad.ops.reductions import Quantile, Summary
+from fastgrad.ops.scans import Cumulative, Softmax, cumprod_gradient, product_of_others
+from fastgrad.ops.sparse import Scatter, ZerosLeftOut
+from fastgrad.ops.ufuncs import cusp
+from fastgrad.ops.windows import Pool
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import evaluate, summarized
+from fastgrad.tensor.elementwise import where
+
+
+class Step(NamedTuple):
+    """The edge from `node` to its input `position`, and which entries matter at either end."""
+
+    node: Node
+    position: int
+    parent: Node
+    kept: Array | None
+    read: Array | Patch | None
+
+
+def only(mask: Array | Patch | None, values: Tensor, fill: float = 0) -> Tensor:
+    """Drop the entries outside `mask`. A patch is for a rule that writes nothing outside it."""
+    whole = isinstance(mask, Patch) or is_surely_full(mask)
+    return values if whole else where(wrap(library().asarray(mask)), values, fill)
+
+
+class Adjoint(Op):
+    """The gradient of a linear operation, from its result's gradient and its saved inputs."""
+
+    def __init__(self, op: Op, step: Step) -> None:
+        self.op, self.name = op, op.name
+        self.node, self.index, self.parent = step[:3]
+        self.positions = op.saves(self.index)
+
+    def forward(self, grad: Array, *saved: Array) -> Array:
+        grad = self.node.buffer(grad, owned=False) if self.op.consumes_grad else grad
+        part = self.op.vjp(self.index, grad, self.parent.shape, *saved)
+        return self.parent.plus(None, part)[0].copy("K")
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return tuple(i for i in range(len(self.positions) + 1) if i != index)
+
+    def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array | Patch:
+        # All of these are derivatives of one function that is linear in each of its arguments.
+        others = [position for i, position in enumerate(self.positions, 1) if i != index]
+        inputs = dict(zip(others, saved[bool(index) :], strict=True)) | {self.index: grad}
+        if not index:
+            return _tangent(self.op, self, inputs)
+        wanted = self.positions[index - 1]
+        return self.op.vjp(wanted, saved[0], shape, *map(inputs.get, self.op.saves(wanted)))
+
+
+def _tangent(op: Op, adjoint: Adjoint, inputs: dict[int, Array]) -> Array:
+    """Return a linear operation's result for these inputs, the others being zero."""
+    given = inputs[adjoint.index]
+    if isinstance(op, Region):
+        return op.forward(adjoint.parent.buffer(given, owned=False))
+    if isinstance(op, Overwrite) and adjoint.index:
+        out = adjoint.node.zeros()
+        place = op.region.forward(out)
+        assign(place, op.entries, given.astype(out.dtype))
+        return out
+    if isinstance(op, Overwrite) or (isinstance(op, Scatter) and adjoint.index):
+        return adjoint.forward(given)  # Both zero some entries, which is its own adjoint.
+    return op.forward(*(inputs[position] for position in sorted(inputs)))
+
+
+class Once(Op):
+    """A gradient whose own derivative is not known, and must not pass for zero."""
+
+    def __init__(self, op: Op, step: Step, count: int) -> None:
+        self.op, self.step, self.name, self.count = op, step, op.name, count
+
+    def forward(self, grad: Array, *inputs: Array) -> Array:
+        step, saved = self.step, inputs[: self.count]
+        part, _ = pull_back(self.op, step.position, grad, step.kept, step.parent.shape, *saved)
+        return step.parent.plus(None, part)[0].copy()
+
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
+        raise NotImplementedError(
+            f"{self.name} can be differentiated only once here. Write that step with other "
+            "functions, or detach() its gradient to make it a constant."
+        )
+
+
+def _once(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    result = wrap(grad._array)  # Through its history, the gradient depends on every input.
+    result._node = step.node
+    return evaluate(Once(op, step, len(saved)), grad, *saved, result)
+
+
+@functools.singledispatch
+def differentiable_vjp(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    """Return what `op.vjp` does, as a tensor. Entries that are not read may be anything.
+
+    An operation with no rule here can be differentiated only once.
+    """
+    return _once(op, step, grad, *saved)
+
+
+# These are written in NumPy calls that take tensors too.
+@differentiable_vjp.register(
+    Elementwise | Concatenate | Stack | Inverse | LogDeterminant | Determinant
+)
+def _as_written(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    return cast(Tensor, op.vjp(step.position, grad, step.parent.shape, *saved))
+
+
+# These are linear, which alone gives them derivatives of every order.
+@differentiable_vjp.register(
+    Adjoint | Movement | Overwrite | BinSums | Embedding | Pool | ZerosLeftOut
+)
+def _as_adjoint(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    return evaluate(Adjoint(op, step), grad, *saved)
+
+
+@differentiable_vjp.register
+def _(op: Region, step: Step, grad: Tensor) -> Tensor:
+    return _as_adjoint(op, step, only(op.mask, grad))
+
+
+@differentiable_vjp.register
+def _(op: Product, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    if step.position == op.bias:
+        return grad
+    others = zip(op.saves(step.position), saved, strict=True)
+    cleaned = [only(op.reads(i, step.kept, other.shape), other) for i, other in others]
+    op = op.product if isinstance(op, Skipping) else op
+    takes_tensors = isinstance(op, Matmul | Linear | Einsum | Convolve)
+    return (_as_written if takes_tensors else _as_adjoint)(op, step, grad, *cleaned)
+
+
+@differentiable_vjp.register
+def _(op: Selective, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    result: Tensor = op.selective_vjp(step.position, grad, step.kept, *saved)
+    return result
+
+
+@differentiable_vjp.register
+def _(op: Cholesky, step: Step, grad: Tensor, factor: Tensor) -> Tensor:
+    return cast(Tensor, op.unblocked_vjp(grad, factor))
+
+
+@differentiable_vjp.register
+def _(op: SingularValues, step: Step, grad: Tensor, a: Any) -> Any:
+    # The leading eigenvectors of [[0, a.T], [a, 0]] are those two bases, one above the other.
+    (m, n), untouched = a.shape[-2:], [(0, 0)] * (a.ndim - 2)
+    s, bases = np.linalg.eigh(np.pad(a, [*untouched, (n, 0), (0, m)]))
+    s, bases = (x[..., : -min(m, n) - 1 : -1] for x in (s, bases))
+    return 2 * (bases[..., n:, :] * (grad * (s > 0))[..., None, :]) @ bases[..., :n, :].mT
+
+
+def _sum(groups: Groups, values: Tensor) -> Tensor:
+    return summarized("sum", groups, values)[1]
+
+
+def _spread(groups: Groups, step: Step, result: Tensor) -> Tensor:
+    """Give each valid entry its group's result, and the others zero."""
+    total = Summary("sum", groups, Rescaled(None, None, None), 0, 0)  # Its gradient needs none.
+    return evaluate(Adjoint(total, step), result)
+
+
+@differentiable_vjp.register
+def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    if not saved:
+        return evaluate(Adjoint(op, step), grad)
+    if op.name in ("max", "min"):
+        return _piecewise_linear(op, step, grad, saved)
+    if op.name not in ("prod", "logsumexp", "var", "std", "norm"):
+        return _once(op, step, grad, *saved)
+    groups, x = op.groups.under(step.read), only(step.read, saved[0])
+    spread = functools.partial(_spread, groups, step)
+    if op.name == "prod":
+        if not isinstance(groups, AxisGroups):
+            return _once(op, step, grad, *saved)
+        factors = only(step.read, x, 1)
+        others: Tensor = groups.rowwise(product_of_others, factors, factors._array)
+        return spread(grad) * others
+    result = summarized(op.name, groups, x, 0, op.ddof)[1]
+    if op.name == "logsumexp":
+        counted = x._array != -np.inf
+        return only(counted, spread(grad) * (x - spread(result)).exp())
+    scale = 2 * grad if op.name == "var" else only(result._array != 0, grad / result)
+    if op.name != "norm":
+        freedom = library().asarray(op.counts - op.ddof, grad.dtype)
+        scale = only(freedom > 0, scale / freedom, 0 if groups.valid is not None else np.nan)
+        x = x - spread(summarized("mean", groups, x)[1])
+    slopes = spread(scale) * x
+    if op.name == "var":
+        return slopes
+    varies = op.counts > (op.name == "std")  # One entry's deviation stays 0.
+    return slopes + cusp(only(groups.spread((result._array == 0) & varies), x))
+
+
+def _piecewise_linear(op: Any, step: Step, grad: Tensor, saved: Sequence[Tensor]) -> Tensor:
+    slopes = op.vjp(0, np.ones_like(grad._array), step.parent.shape, saved[0]._array)
+    return only(slopes != 0, _spread(op.groups, step, grad) * wrap(library().asarray(slopes)))
+
+
+@differentiable_vjp.register
+def _(op: Quantile, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    return _piecewise_linear(op, step, grad, saved)
+
+
+@differentiable_vjp.register
+def _(op: Softmax, step: Step, grad: Tensor, out: Tensor) -> Tensor:
+    groups = op.groups.under(step.read)
+    total = _spread(groups, step, _sum(groups, grad if op.log else grad * out))
+    return grad - out.exp() * total if op.log else out * (grad - total)
+
+
+@differentiable_vjp.register
+def _(op: Cumulative, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    if not saved:
+        return evaluate(Adjoint(op, step), grad)
+    if not isinstance(op.groups, AxisGroups):
+        return _once(op, step, grad, *saved)
+    result: Tensor = op.groups.rowwise(cumprod_gradient, grad, only(step.read, saved[0], 1))
+    return result

@@ -1,0 +1,49 @@
+"""Compiled kernels on disk: one file for each, named after all that it depends on.
+
+Numba's own files and index notice edits only in the source file of the jitted function, and in them
+two processes that start together can swap each other's code.
+"""
+
+import contextlib
+import functools
+import hashlib
+from pathlib import Path
+
+from ..drafts import drafted
+
+_DIGEST_BYTES = 32
+
+
+def load(folder: str, key: object) -> bytes | None:
+    """Return the code that was saved under a key with this repr, if it is whole."""
+    path = _path(folder, key)
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == _digest(path, code := stored[_DIGEST_BYTES:]):
+            return code
+    return None
+
+
+def save(folder: str, key: object, code: bytes) -> None:
+    """Keep the code for other processes, if the folder can be written to."""
+    with contextlib.suppress(OSError), drafted(path := _path(folder, key)) as file:
+        file.write(_digest(path, code) + code)
+
+
+def _path(folder: str, key: object) -> Path:
+    digest = hashlib.sha256(repr((key, _source_digest())).encode())
+    return Path(folder, f"{digest.hexdigest()[:32]}.nbc")
+
+
+def _digest(path: Path, code: bytes) -> bytes:
+    """Damaged machine code would run, and give wrong sums."""
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Cover this backend, and all that it shares with the others."""
+    here = Path(__file__).parent
+    folders = here, here.parent, here.parent / "interface", here.parent / "formulas"
+    sources = [source for folder in folders for source in sorted(folder.glob("*.py"))]
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -1,0 +1,66 @@
+"""Expressions as instructions on lanes."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..expression import Expr, Function
+from ..formulas.elementary import TRIGONOMETRIC_LIMIT, expansion
+from .flow import Local, when
+from .values import Value, as_value, call, call_libm, fence, fold_lanes, splat, where
+
+_INSTRUCTIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "positive": lambda x: x,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "invert": operator.invert,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
+    "where": where,
+    "fence": fence,
+}
+_INTRINSICS = "sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint", "fma"
+_LIBM = {"power": "pow", "whole_power": "pow", "fmod": "fmod", "gammaln": "lgamma"}
+
+
+def render(function: Function, args: Iterable[Any]) -> list[Value]:
+    """Write the instructions of a function. An argument that it does not read may be None."""
+    return function.interpret(args, emit)
+
+
+def emit(node: Expr, *args: Value) -> Value:
+    """Write the instructions of one node."""
+    match node.op:
+        case "constant":
+            return as_value(node.value, node.dtype)
+        case "cast":
+            return args[0].to(node.dtype)
+        case "bitcast":
+            return args[0].view(node.dtype)
+        case op if op in _INSTRUCTIONS:
+            return _INSTRUCTIONS[op](*args)
+        case op if op in _INTRINSICS and node.dtype.kind == "f":
+            return call(op, *args)
+        case op if op in _LIBM and node.dtype.kind == "f":
+            return call_libm(_LIBM[op], *args)
+    (result,) = render(expansion(node), args)
+    return _with_huge_angles(node.op, args[0], result) if node.op in ("sin", "cos") else result
+
+
+def _with_huge_angles(name: str, angle: Value, ordinary: Value) -> Value:
+    result, is_huge = Local(ordinary), abs(angle) > TRIGONOMETRIC_LIMIT
+    with when(fold_lanes(operator.or_, splat(is_huge)), likely=False):
+        result.set(where(is_huge, call_libm(name, angle), ordinary))
+    return result.get()

@@ -1,0 +1,1 @@
+"""What the kernels compute, each written once as NumPy calls on `expression.Expr`."""

@@ -1,0 +1,293 @@
+"""Elementary functions from plain arithmetic, over their whole range and to a few ulp.
+
+A renderer that has no instruction or library call for a node looks it up in `FORMULAS`. None of
+them branches, so they run on 16 lanes at once where the C library would take one.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from ..expression import Expr, Function, as_expr, call, larger, smaller, trace, where
+
+# ln 2 in two parts. The first is short enough for its product with an exponent to be exact.
+_LN2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+_HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539")
+_HEADROOM = 64  # Powers of two are made this much too large, as subnormal ones have no exponent.
+
+TRIGONOMETRIC_LIMIT = 2.0**20
+"""Beyond this, reducing an angle takes more digits of pi than `sin` and `cos` here have."""
+
+
+def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    """Return the polynomial of `x` with these coefficients, the constant one first."""
+    result: Any = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = x * result + coefficient
+    return result
+
+
+def _series(x: Expr, coefficient: Callable[[int], float], single: int, double: int) -> Expr:
+    """Return a power series, to as many terms as float32 or float64 needs."""
+    terms = single if x.dtype == np.float32 else double
+    return polynomial(x, [coefficient(n) for n in range(terms)])
+
+
+def _integer(x: Expr) -> np.dtype[Any]:
+    return np.dtype(f"i{x.dtype.itemsize}")
+
+
+def split(x: Expr) -> tuple[Expr, Expr]:
+    """Return a signed fraction within a factor √2 of 1, and an int32 power of 2, that make `x`.
+
+    Zeros and infinities give a fraction of their sign.
+    """
+    info, size = np.finfo(x.dtype), x.dtype.itemsize
+    tiny = abs(x) < info.tiny
+    bits = where(tiny, x * 2.0**_HEADROOM, x).view(f"u{size}")
+    carry = -int(x.dtype.type(math.sqrt(2)).view(f"u{size}")) % 2**info.nmant
+    exponent = ((bits & (2 ** (8 * size - 1) - 1)) + carry >> info.nmant) - (info.maxexp - 1)
+    fraction = (bits - (exponent << info.nmant)).view(x.dtype)
+    return fraction, exponent.astype(np.int32) - tiny.astype(np.int32) * _HEADROOM
+
+
+def scaled(x: Expr, exponent: Expr) -> Expr:
+    """Return `x * 2**exponent`, for an exponent up to twice the dtype's largest."""
+    info, exponent = np.finfo(x.dtype), exponent.astype(_integer(x))
+    for part in (exponent >> 1, exponent - (exponent >> 1)):
+        x = x * (part + (info.maxexp - 1) << info.nmant).view(x.dtype)
+    return x
+
+
+def _nearest(x: Expr, offset: int = 0) -> tuple[Expr, Expr]:
+    """Round to a whole number. Return that as a float, and plus `offset` as an integer."""
+    rounder = x.dtype.type(1.5 * 2.0 ** np.finfo(x.dtype).nmant)  # A sum with it has no fraction.
+    rounded = x + (rounder + offset)
+    return rounded - (rounder + offset), rounded.view(_integer(x)) - rounder.view(_integer(x))
+
+
+def _less_powers_of_two(x: Expr, offset: int = 0) -> tuple[Expr, Expr]:
+    """Return `x - k ln 2`, and `k + offset`, for the nearest integer k."""
+    k, bits = _nearest(x * (1 / math.log(2)), offset)
+    high, low = _LN2[x.dtype.itemsize]
+    return x - k * high - k * low, bits
+
+
+def _small_expm1(x: Expr) -> Expr:
+    return x * _series(x, lambda n: 1 / math.factorial(n + 1), 7, 13)
+
+
+def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
+    """Return p and k, where `exp(x)` is `(1 + p) * 2**k`."""
+    limit = 2 - math.log(np.finfo(x.dtype).smallest_subnormal)
+    rest, k = _less_powers_of_two(np.clip(x, -limit, limit))
+    return _small_expm1(rest), k
+
+
+def exp(x: Expr, doublings: int = 0) -> Expr:
+    """Return `exp(x) * 2**doublings`, which overflows only if that does."""
+    p, k = _exp_parts(x)
+    return scaled(1 + p, k + doublings)
+
+
+def decay(x: Expr) -> Expr:
+    """Return the exponential of what is not positive, in a quarter fewer instructions."""
+    info = np.finfo(x.dtype)
+    x = larger(x, math.log(info.smallest_subnormal) - 2)
+    rest, bits = _less_powers_of_two(x, info.maxexp - 1 + _HEADROOM)
+    series = _series(rest, lambda n: 2.0**-_HEADROOM / math.factorial(n), 8, 14)
+    return series * (bits << info.nmant).view(x.dtype)
+
+
+def exp2(x: Expr) -> Expr:
+    limit = 1.5 * np.finfo(x.dtype).maxexp
+    k, bits = _nearest(x := np.clip(x, -limit, limit))
+    return scaled(1 + _small_expm1((x - k) * math.log(2)), bits)
+
+
+def expm1(x: Expr) -> Expr:
+    p, k = _exp_parts(larger(x, -50))
+    return np.copysign(where(k == 0, p, scaled(p + (1 - scaled(np.ones_like(p), 0 - k)), k)), x)
+
+
+def log(x: Expr, base: float = math.e) -> Expr:
+    fraction, exponent = split(x)
+    ratio = (fraction - 1) / (fraction + 1)
+    rest = ratio * _series(ratio * ratio, lambda n: 2 / (2 * n + 1) / math.log(base), 5, 11)
+    result = exponent.astype(x.dtype) * math.log(2, base) + rest
+    return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, math.nan))
+
+
+def log1p(x: Expr) -> Expr:
+    whole = 1 + x
+    lost = where((whole > 0) & (whole < math.inf), (x - (whole - 1)) / whole, 0)
+    return where(whole == 1, x, np.log(whole) + lost)
+
+
+def cosh(x: Expr) -> Expr:
+    half = exp(abs(x), -1)
+    return half + 0.25 / half
+
+
+def sinh(x: Expr) -> Expr:
+    half, near = exp(abs(x), -1), _series(x * x, lambda n: 1 / math.factorial(2 * n + 1), 6, 10)
+    return where(abs(x) < 1, x * near, np.copysign(half - 0.25 / half, x))
+
+
+def tanh(x: Expr) -> Expr:
+    grown = np.expm1(2 * smaller(abs(x), 20))
+    return np.copysign(grown / (grown + 2), x)
+
+
+def _area(size: Expr, excess: Expr) -> Expr:
+    """Return `log1p(excess)`, or `log(2 * size)` where the two agree and `excess` may overflow."""
+    is_large = size > 2.0**30
+    return np.log1p(where(is_large, size, excess)) + where(is_large, math.log(2) - 1 / size, 0)
+
+
+def arcsinh(x: Expr) -> Expr:
+    return np.copysign(_area(abs(x), abs(x) + x * x / (1 + np.sqrt(1 + x * x))), x)
+
+
+def arccosh(x: Expr) -> Expr:
+    return _area(x, x - 1 + np.sqrt(x - 1) * np.sqrt(x + 1))
+
+
+def _sine(x: Expr, quarter_turns: int) -> Expr:
+    """Return the sine of `x` plus so many quarter turns, by Cody and Waite's reduction."""
+    angle, rest = x.astype(np.float64), _HALF_PI
+    k, quadrant = _nearest(angle * (2 / math.pi), quarter_turns)
+    for places in (32, 90) if x.dtype == np.float32 else (32, 65, 98, 160):
+        part = float(Fraction(math.floor(rest * 2**places), 2**places))
+        angle, rest = angle - k * part, rest - Fraction(part)
+    angle, quadrant = angle.astype(x.dtype), quadrant.astype(_integer(x))
+    sine = angle * _series(angle * angle, lambda n: (-1) ** n / math.factorial(2 * n + 1), 5, 9)
+    cosine = _series(angle * angle, lambda n: (-1) ** n / math.factorial(2 * n), 6, 9)
+    size = where(quadrant & 1, cosine, sine)
+    return where(quadrant & 2, -size, size)
+
+
+def arctan2(y: Expr, x: Expr) -> Expr:
+    low, high = np.minimum(abs(x), abs(y)), np.maximum(abs(x), abs(y))
+    slope = where(low == high, (high > 0).astype(x.dtype), low / high)
+    is_steep = slope > math.tan(math.pi / 8)
+    t = where(is_steep, (slope - 1) / (slope + 1), slope)
+    angle = t * _series(t * t, lambda n: (-1) ** n / (2 * n + 1), 9, 20)
+    angle = where(is_steep, angle + math.pi / 4, angle)
+    angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    return np.copysign(where(np.signbit(x), math.pi - angle, angle), y)
+
+
+def hypot(x: Expr, y: Expr) -> Expr:
+    low, high = np.minimum(abs(x), abs(y)), np.maximum(abs(x), abs(y))
+    length = high * np.sqrt(1 + where(low == 0, 0, low / high) ** 2)
+    return where(np.isinf(x) | np.isinf(y), math.inf, length)
+
+
+def cbrt(x: Expr) -> Expr:
+    guess = np.copysign(np.exp(np.log(abs(x)) / 3), x)
+    return where((x == 0) | np.isinf(x), x, guess - (guess - x / guess**2) / 3)  # Newton's step.
+
+
+def erfc(x: Expr) -> Expr:
+    size = smaller(abs(x), 30)
+    t = 3 / (size + 3)
+    # The first factor is as callers write it, so that it is shared; the second mends its rounding.
+    bell = call("decay", -(x * x)) * (1 - call("fma", size, size, -(size * size)))
+    tail = bell * t * polynomial(2 * t - 1, _tail_series(10 if x.dtype == np.float32 else 23))
+    return where(x < 0, 2 - tail, tail)
+
+
+@functools.cache
+def _tail_series(degree: int) -> list[float]:
+    """Fit `erfc(x) / (exp(-x**2) * t)`, which is smooth out to infinity, in powers of `2t - 1`."""
+    from scipy.special import erfcx
+
+    chebyshev = np.polynomial.chebyshev
+    t = (chebyshev.chebpts1(2000) + 1) / 2
+    u, wanted, fit = 2 * t - 1, erfcx(3 / t - 3) / t, np.zeros(degree + 1)
+    for _ in range(2):  # The second round fits the first one's rounding errors.
+        fit += chebyshev.chebfit(u, wanted - chebyshev.chebval(u, fit), degree, w=1 / wanted)
+    return [float(c) for c in chebyshev.cheb2poly(fit)]
+
+
+def erf(x: Expr) -> Expr:
+    peak = 2 / math.sqrt(math.pi)
+    near = _series(x * x, lambda n: peak * (-1) ** n / (math.factorial(n) * (2 * n + 1)), 11, 19)
+    return where(abs(x) < 1, x * near, np.copysign(1 - erfc(abs(x)), x))
+
+
+# These three are in calls that CuPy's arrays take too, since CuPy's namesakes lose digits.
+
+
+def _is_past_floor(rest: Any, y: Any) -> Any:
+    """Return where truncating a quotient, which leaves `rest`, is not taking its floor."""
+    return (rest != 0) & ((rest < 0) != (y < 0))
+
+
+def remainder(x: Any, y: Any) -> Any:
+    rest = np.fmod(x, y)
+    return np.copysign(np.where(_is_past_floor(rest, y), rest + y, rest), y)
+
+
+def floor_divide(x: Any, y: Any) -> Any:
+    rest, quotient = np.fmod(x, y), x / y
+    nearly_whole = (x - rest) / y - _is_past_floor(rest, y)
+    whole = np.floor(nearly_whole)
+    return np.where(y == 0, quotient, np.copysign(whole + (nearly_whole - whole > 0.5), quotient))
+
+
+def logaddexp(x: Any, y: Any, power: Any = np.exp, log_base: float = 1.0) -> Any:
+    excess = np.log1p(power(-np.abs(x - y))) / log_base
+    return np.where(x == y, x + math.log(2) / log_base, np.maximum(x, y) + excess)
+
+
+FORMULAS: dict[str, Callable[..., Any]] = {
+    **{f.__name__: f for f in (exp, exp2, expm1, decay, log, log1p, logaddexp, cbrt, hypot)},
+    **{f.__name__: f for f in (cosh, sinh, tanh, arcsinh, arccosh, arctan2, erf, erfc)},
+    **{f.__name__: f for f in (remainder, floor_divide)},
+    "log2": lambda x: log(x, 2),
+    "log10": lambda x: log(x, 10),
+    "logaddexp2": lambda x, y: logaddexp(x, y, np.exp2, math.log(2)),
+    "expit": lambda x: where(x < 0, small := call("decay", -abs(x)), 1) / (1 + small),
+    "logit": lambda x: where(abs(x - 0.5) < 0.25, 2 * np.arctanh(2 * x - 1), np.log(x / (1 - x))),
+    "arctanh": lambda x: np.copysign(np.log1p(2 * abs(x) / (1 - abs(x))) / 2, x),
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 1),
+    "tan": lambda x: np.sin(x) / np.cos(x),
+    "arctan": lambda x: np.arctan2(x, 1),
+    "arcsin": lambda x: np.arctan2(x, np.sqrt((1 - x) * (1 + x))),
+    "arccos": lambda x: np.arctan2(np.sqrt((1 - x) * (1 + x)), x),
+    "positive": lambda x: x,
+    "conjugate": lambda x: x,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
+    "absolute": lambda x: np.fabs(x),
+    "sign": lambda x: where(x == 0, 0, where(x == x, np.copysign(1, x), x)),
+    "signbit": lambda x: x.view(_integer(x)) < 0,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: abs(x) == math.inf,
+    "isfinite": lambda x: abs(x) < math.inf,
+    "maximum": lambda x, y: where((x > y) | (x != x), x, y),
+    "minimum": lambda x, y: where((x < y) | (x != x), x, y),
+    "fmax": lambda x, y: where((x > y) | (y != y), x, y),
+    "fmin": lambda x, y: where((x < y) | (y != y), x, y),
+    "logical_not": lambda x: ~as_expr(x, bool),
+    "logical_and": lambda x, y: as_expr(x, bool) & as_expr(y, bool),
+    "logical_or": lambda x, y: as_expr(x, bool) | as_expr(y, bool),
+    "logical_xor": lambda x, y: as_expr(x, bool) ^ as_expr(y, bool),
+}
+
+
+def expansion(node: Expr) -> Function:
+    """Return a function of floats in simpler nodes, or raise NotImplementedError."""
+    dtypes = [arg.dtype for arg in node.args]
+    if node.op not in FORMULAS or (dtypes[0].kind != "f" and not node.op.startswith("logical")):
+        raise NotImplementedError(f"{node.op} of {dtypes[0]} has no compiled form.")
+    return trace(FORMULAS[node.op], *dtypes)
