@@ -246,7 +246,7 @@ def _cumulative(
     name: Literal["cumsum", "cumprod"], data: Any, axis: Axis, where: Any, fill: Any, spellings: Any
 ) -> Array:
     values, mask = _values_and_mask(data, where)
-    valid: Array = values == values if mask is Hidden.NAN else mask
+    valid: Any = values == values if mask is Hidden.NAN else mask
     if axis is None and spellings.get("dim") is None:
         values, valid = values.reshape(-1), valid.reshape(-1)
     groups = _along(values, valid, axis, spellings)

@@ -7,7 +7,7 @@ base's own strides, so the same geometry finds the view's part of it, however th
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -73,7 +73,7 @@ class Region(Op):
         return grad if self.whole else Patch(self, grad)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | Patch | None:
-        return self.vjp(index, mask_and(kept, self.mask), shape)
+        return self.vjp(index, cast(Array, mask_and(kept, self.mask)), shape)
 
     def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
@@ -174,7 +174,7 @@ class Overwrite(Op):
         return grad
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array:
-        return self.vjp(index, kept, shape)
+        return self.vjp(index, cast(Array, kept), shape)
 
 
 def assign(place: Array, entries: Indexer | None, values: Array) -> None:

@@ -92,7 +92,7 @@ def exposed(array: Array, storage: Storage) -> Array:
 def borrowed_from(source: Any, array: Array, storage: Storage) -> Array:
     """Return `array`, which lies in a user's `source`, for a tensor to hold."""
     with lock:
-        first: Array = storage.memory
+        first: Any = storage.memory
         if storage.lockable and storage.lockable[-1] is source and is_same_view(first, array):
             return first.view()  # Taken before any lock.
         if (held := storage.locked()) and held.arrays and not is_writable(array):

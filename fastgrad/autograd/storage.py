@@ -92,7 +92,7 @@ class Saved:
     version: int
     lock: Lock | None
 
-    def __init__(self, array: Array, owner: weakref.ref[Any] | None = None) -> None:
+    def __init__(self, array: Any, owner: weakref.ref[Any] | None = None) -> None:
         self.array, self.owner = array, owner  # The owner is known until it is watched.
         self.storage: Storage | None = None
         self.is_copy = False

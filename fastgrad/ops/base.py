@@ -66,7 +66,8 @@ class MaskRule:
         `grad` holds zeros outside `kept`, which is None only if the operation `drops`. An override
         must agree with `reads`, which is all that second derivatives ask.
         """
-        part, read = self.vjp(index, grad, shape, *saved), self.reads(index, kept, shape)
+        part: Any = self.vjp(index, grad, shape, *saved)
+        read: Any = self.reads(index, kept, shape)  # An operation with patches saves nothing.
         # A rule that saves nothing is linear, and leaves a zero as it is.
         return select(read, part) if saved and read is not None else part, read
 

@@ -119,7 +119,7 @@ class Where(Elementwise):
 
     def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array | None]:
         chosen = self.chosen(index, saved[0], grad.shape)
         return select(chosen, grad), mask_and(kept, chosen)
 
@@ -130,9 +130,8 @@ class Where(Elementwise):
             condition = compact(inputs[0])
             x, y = (True if side is None else compact(side) for side in sides)
             valid = (condition & x) | (~condition & y)
-        return result, mask_and(
-            *(m if m is None else broadcast_mask(m, result.shape) for m in (known, valid))
-        )
+        known = known if known is None else broadcast_mask(known, result.shape)
+        return result, mask_and(known, broadcast_mask(valid, result.shape))
 
 
 def _choose(condition: Array, x: Array, y: Array) -> Array:

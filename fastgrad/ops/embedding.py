@@ -1,6 +1,6 @@
 """Looking rows up in a table."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,10 +66,8 @@ class Embedding(Op):
         if not self.sparse:
             return super().masked_vjp(index, grad, kept, shape)
         counted = slice(None) if self.counted is None else self.counted
-        rows, read = (
-            Rows(self.ids.labels[counted]),
-            None if kept is None else self.rows_of(kept)[counted],
-        )
+        rows = Rows(self.ids.labels[counted])
+        read: Any = None if kept is None else self.rows_of(kept)[counted]  # None marks them all.
         return Patch(rows, self.rows_of(grad)[counted]), Patch(rows, read)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:

@@ -1,6 +1,7 @@
 """Solving and factorising stacks of matrices, in float32 or float64."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ class OfMatrices(Op):
 class Selective(OfMatrices):
     """An operation whose gradient must know which outputs were kept, to leave out the others."""
 
-    def selective_vjp(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
+    def selective_vjp(self, index: int, grad: Any, kept: Array | None, *saved: Any) -> Any:
         """Return the gradient, in NumPy calls that take tensors too."""
         raise NotImplementedError
 
@@ -60,8 +61,9 @@ class Selective(OfMatrices):
 
     def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array | None]:
         read = self.reads(index, kept, shape)
+        assert read is not None
         return select(read, self.selective_vjp(index, grad, kept, *saved)), read
 
 
@@ -85,7 +87,7 @@ class Solve(Selective):
 
     def __init__(self, vector: bool) -> None:
         self.rank = 1 if vector else 2
-        self._shared: tuple[Array, Array] = None, None
+        self._shared: tuple[Any, Any] = None, None
 
     def _columns(self, x: Array) -> Array:
         return x[..., None] if self.rank == 1 else x
@@ -97,7 +99,7 @@ class Solve(Selective):
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,) if index else (0, OUT)
 
-    def selective_vjp(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
+    def selective_vjp(self, index: int, grad: Any, kept: Array | None, *saved: Any) -> Any:
         # Both gradients start from one solution, which the first leaves behind for the second.
         (earlier, back), self._shared = self._shared, (None, None)
         traced = not is_array(grad)
@@ -129,7 +131,7 @@ class Cholesky(OfMatrices):
     def saves(self, index: int) -> tuple[int, ...]:
         return (OUT,)
 
-    def unblocked_vjp(self, grad: Array, factor: Array) -> Array:
+    def unblocked_vjp(self, grad: Any, factor: Any) -> Any:
         """Return the gradient, in NumPy calls that take tensors too."""
         return self._of_block(grad, factor, lapack("inv", _t(factor)))
 
@@ -157,9 +159,9 @@ class Cholesky(OfMatrices):
 
     def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array | None]:
         part, read = self.vjp(index, grad, shape, *saved), self.reads(index, kept, shape)
-        return part if kept is None else select(read, part), read
+        return part if kept is None or read is None else select(read, part), read
 
 
 class Eigh(Selective):
@@ -175,7 +177,7 @@ class Eigh(Selective):
     def saves(self, index: int) -> tuple[int, ...]:
         return (OUT,)
 
-    def selective_vjp(self, index: int, grad: Array, kept: Array | None, *saved: Array) -> Array:
+    def selective_vjp(self, index: int, grad: Any, kept: Array | None, *saved: Any) -> Any:
         values, vectors, n = saved[0][..., :1, :], saved[0][..., 1:, :], grad.shape[-1]
         used = broadcast_mask(kept, grad.shape)[..., 1:, :].any(-2, keepdims=True)
         turned = vectors * grad[..., :1, :]

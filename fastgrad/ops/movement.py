@@ -8,7 +8,7 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.layout.masks import broadcast_mask
-from fastgrad.ops.base import Op
+from fastgrad.ops.base import Op, Patch
 
 
 class Movement(Op):
@@ -18,7 +18,7 @@ class Movement(Op):
         whole = (broadcast_mask(mask, x.shape) for x, mask in zip(inputs, masks, strict=True))
         return self.forward(*inputs), self.forward(*whole)
 
-    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | Patch | None:
         return self.vjp(index, kept, shape)
 
 

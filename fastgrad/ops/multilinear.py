@@ -17,6 +17,11 @@ class Product(Op):
     bias: int | None = None
     """The input, if any, that is added and not multiplied."""
 
+    vjp: Callable[..., Array]
+
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        return None
+
     def cleaned(self, index: int, kept: Array | None, saved: Sequence[Array]) -> list[Array]:
         """Return the saved inputs with zeros where no kept output reads them, so NaN stays out."""
         reads = (
@@ -31,14 +36,14 @@ class Product(Op):
 
     def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array | None]:
         part = self.vjp(index, grad, shape, *self.cleaned(index, kept, saved))
         read = self.reads(index, kept, shape)
         return _only(read, part), read
 
 
 def _only(mask: Array | None, values: Array) -> Array:
-    return values if is_surely_full(mask) else select(mask, values)
+    return values if mask is None or is_surely_full(mask) else select(mask, values)
 
 
 class Skipping(Product):
@@ -65,7 +70,7 @@ class Skipping(Product):
 
     def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array | None]:
         part = _without_hidden_terms(
             lambda grad, *others: self.vjp(index, grad, shape, *others),
             (grad, *self.cleaned(index, kept, saved)),

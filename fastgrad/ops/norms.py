@@ -59,7 +59,7 @@ class Standardize(Op):
             scales = np.where(peaks > _FAR ** (power + 0.5), _FAR**-power, scales)
         return 2 * shifts, scales
 
-    def in_range(self, x: Array) -> Array:
+    def in_range(self, x: Any) -> Any:
         """Return the input, an array or a tensor, with its rows so moved."""
         if self._moves is None:
             return x
@@ -67,7 +67,7 @@ class Standardize(Op):
         rows, down = x.reshape(self.as_rows(x.shape)), np.minimum(scales, 1)
         return ((rows * down - shifts * down) * np.maximum(scales, 1)).reshape(x.shape)
 
-    def moved_back(self, slopes: Array) -> Array:
+    def moved_back(self, slopes: Any) -> Any:
         """Return the input's gradient, given that of `in_range`."""
         if self._moves is None:
             return slopes
@@ -76,7 +76,7 @@ class Standardize(Op):
     def saves(self, index: int) -> tuple[int, ...]:
         return 0, 1
 
-    def vjp(self, index: int, grad: Array, shape: Shape, x: Array, weight: Array) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, x: Array, weight: Any) -> Array:
         asked_for, sums = self._latest
         if index == 0 or asked_for() is not grad:  # One pass serves all three inputs.
             inputs = self.in_range(x), weight, grad
@@ -92,12 +92,12 @@ class Standardize(Op):
 
     def masked_vjp(
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array | None]:
         (x, weight), read = saved, self.reads(index, kept, shape)
+        if index == 2 or kept is None or read is None:
+            return grad if index == 2 else self.vjp(index, grad, shape, x, weight), read
         if index == 0:
             return select(read, self.vjp(0, select(kept, grad * weight), shape, x, 1)), read
-        if index == 2:
-            return grad, read
         part = standardize(self.norm, self.parameters, self.in_range(x), grad.dtype.type(1), 0)
         part *= grad
-        return part if kept is None else select(kept, part), read
+        return select(kept, part), read

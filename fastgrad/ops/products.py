@@ -2,6 +2,7 @@
 
 import math
 import string
+from typing import Any
 
 import numpy as np
 
@@ -98,7 +99,7 @@ class Linear(Product):
 
     name, bias = "linear", 2
 
-    def forward(self, x: Array, weight: Array, bias: Array = None) -> Array:
+    def forward(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         out = matmul(_rows(x), weight.T).reshape(*x.shape[:-1], len(weight))
         if bias is None:
             return out
@@ -107,7 +108,7 @@ class Linear(Product):
     def saves(self, index: int) -> tuple[int, ...]:
         return ((1,), (0,), ())[index]
 
-    def vjp(self, index: int, grad: Array, shape: Shape, other: Array = None) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, other: Any = None) -> Array:
         if index == 0:
             return matmul(_rows(_solid(grad)), other).reshape(shape)
         return matmul(_rows(_solid(grad)).T, _rows(other)) if index == 1 else grad

@@ -43,4 +43,4 @@ class BinSums(Op):
         return self.places.forward(grad)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
-        return self.places.forward(kept)
+        return None if kept is None else self.places.forward(kept)

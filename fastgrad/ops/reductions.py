@@ -30,9 +30,9 @@ class OverGroups(Op):
         return self.group_vjp(self.groups, grad, *saved)
 
     def masked_vjp(
-        self, index: int, grad: Array, kept: Array, shape: Shape, *saved: Array
-    ) -> tuple[Array, Array]:
-        read = self.reads(index, kept, shape)
+        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+    ) -> tuple[Array, Array | None]:
+        read: Any = self.reads(index, kept, shape)
         return self.group_vjp(self.groups.under(read) if saved else self.groups, grad, *saved), read
 
 
@@ -49,8 +49,9 @@ class Reduction(OverGroups):
         return library_of(self.counts).asarray(self.counts > self.ddof)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
-        whole = kept is None or (kept is vars(self).get("valid") and not self.ddof)
-        return self.groups.valid if whole else mask_and(self.groups.valid, self.groups.spread(kept))
+        if kept is None or (kept is vars(self).get("valid") and not self.ddof):
+            return self.groups.valid
+        return mask_and(self.groups.valid, self.groups.spread(kept))
 
 
 class Summary(Reduction):
@@ -99,10 +100,7 @@ def quantile_dtype(dtype: np.dtype[Any], q: Any, whole: float = 1) -> np.dtype[A
     if dtype.kind == "b" or type(q) is float:
         return result_dtype("mean", dtype)
     q = q if type(q) is int else to_host(as_array(q))
-    found: np.dtype[Any] = (np.quantile if whole == 1 else np.percentile)(
-        np.zeros(1, dtype), q
-    ).dtype
-    return found
+    return (np.quantile if whole == 1 else np.percentile)(np.zeros(1, dtype), q).dtype
 
 
 class Ranking:
@@ -143,7 +141,7 @@ class Quantile(Reduction):
         return (0,)
 
     def group_vjp(self, groups: Groups, grad: Array, *saved: Array) -> Array:
-        total: Array = 0
+        total: Any = 0
         for end, weight in zip(self.ends, self.weights, strict=True):
             found, ties = groups.matches(saved[0], end)
             share = np.where(weight > 0, grad * weight / ties, 0)

@@ -82,7 +82,7 @@ def _product_before(rows: Array) -> Array:
     return portable.cumprod(np.concatenate([np.ones_like(rows[..., :1]), rows[..., :-1]], -1))
 
 
-def product_of_others(rows: Array, values: Array = None) -> Array:
+def product_of_others(rows: Array, values: Array | None = None) -> Array:
     """Return the gradient of the product along the last axis, with no division.
 
     For a tensor, `values` is its bare array. The factors are scaled so that no part overflows.

@@ -77,7 +77,7 @@ class Scatter(Movement):
     def __init__(self, positions: Array, shape: Shape) -> None:
         self.positions, self.shape = positions, shape
 
-    def forward(self, values: Array, zeros: Array = None) -> Array:
+    def forward(self, values: Array, zeros: Array | None = None) -> Array:
         out = library_of(values).zeros(self.shape, values.dtype)
         put(values, self.positions, out.reshape(-1))
         return out
@@ -96,8 +96,10 @@ def as_rows(x: Array, groups: Partition) -> Array:
 
 def _rows_reached(groups: Partition, entries: Array | None, shape: Shape) -> Array:
     """Return, in `shape`, the rows whose groups hold one of these entries, or any entry at all."""
-    whole = is_all_true(entries)
-    reached = groups.is_occupied if whole else LabelGroups(groups).reduce("any", entries).values
+    if entries is None or is_all_true(entries):
+        reached = groups.is_occupied
+    else:
+        reached = LabelGroups(groups).reduce("any", entries).values
     return broadcast_mask(reached.reshape(*shape[:-1], 1), shape)
 
 
@@ -137,7 +139,7 @@ class SparseProduct(Product):
         columns = None if kept is None else any_to(any_to(kept, shape[-1:]), shape)
         return mask_and(_rows_reached(self.sources, entries, shape), columns)
 
-    def reached(self, entries: Array) -> Array:
+    def reached(self, entries: Array | None) -> Array:
         """Return the results to which one of these entries adds."""
         return _rows_reached(self.targets, entries, self.shape)
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -103,7 +104,7 @@ def _saturating(forward: Rule, rule: Rule, name: str) -> Elementwise:
 sech = Elementwise(lambda x: 1 / np.cosh(x), lambda g, x, out: -g * out * np.tanh(x), name="sech")
 
 
-def _power_base(g: Array, x: Array, y: Array) -> Array:
+def _power_base(g: Array, x: Array, y: Any) -> Array:
     if type(y) in (int, float) and y:  # NumPy has quick loops for a few Python numbers.
         return g * y * _like(g, x) ** (y - 1)
     y = _like(g, y)

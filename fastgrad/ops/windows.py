@@ -4,6 +4,7 @@ Their results have the channels innermost in memory, which is how the next such 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +56,7 @@ class Convolution(Product):
     def saves(self, index: int) -> tuple[int, ...]:
         return ((1,), (0,), ())[index]
 
-    def vjp(self, index: int, grad: Array, shape: Shape, other: Array = None) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape, other: Any = None) -> Array:
         if index == 2:
             return grad
         if not grad.size:
@@ -70,11 +71,10 @@ class Convolution(Product):
         if kept is None or index == 2:
             return kept
         if index == 1:
-            filters = compact(kept).any((0, *range(2, kept.ndim)), keepdims=True)
+            filters: Any = compact(kept).any((0, *range(2, kept.ndim)), keepdims=True)
             return any_to(filters.swapaxes(0, 1), shape)
-        groups = kept.reshape(
-            len(kept), self.groups, kept.shape[1] // self.groups, *kept.shape[2:]
-        ).any(2)
+        split = len(kept), self.groups, kept.shape[1] // self.groups, *kept.shape[2:]
+        groups: Any = kept.reshape(split).any(2)
         return _pixels_read(self.windows, groups).repeat(shape[1] // self.groups, 1)
 
 
@@ -125,7 +125,7 @@ class AveragePool(Pool):
 
     name = "avg_pool2d"
 
-    def __init__(self, windows: Windows, divisors: Array) -> None:
+    def __init__(self, windows: Windows, divisors: Array | int) -> None:
         super().__init__(windows)
         self.divisors = divisors
 

@@ -17,7 +17,7 @@ def as_matrix(array: Array, split: int) -> Array | None:
     if array.flags.c_contiguous:
         return array.reshape(shape)
     strides = _merged_strides(array, split)
-    return strides and window(array, 0, shape, tuple(strides))
+    return window(array, 0, shape, tuple(strides)) if strides else None
 
 
 def best_split(written: Sequence[Array], read: Array) -> int:

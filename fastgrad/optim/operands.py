@@ -1,7 +1,7 @@
 """The arrays behind what optimizers are given, whichever library that comes from."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,13 +29,13 @@ def target(value: Any, name: str) -> Array:
     if not is_writable(array):  # Perhaps only while backward needs it.
         for storage in sharing.storages_on(array):
             storage.copy_saved()
-        return view_of(value)
+        return cast(Array, view_of(value))
     return array
 
 
 def fingerprint(value: Any) -> Any:
     """Return something that changes when `target(value)` does, and costs far less."""
-    array = value._array if isinstance(value, Tensor) else value
+    array: Any = value._array if isinstance(value, Tensor) else value
     if type(array) is np.ndarray:
         return id(array), array.shape, array.strides, array.dtype, array.flags.writeable
     if on_device(array):
@@ -126,7 +126,7 @@ def _from_torch(tensor: Any) -> Array:
         raise TypeError(f"fastgrad has no dtype {tensor.dtype}; use float16, float32 or float64.")
     if not tensor.is_cuda:
         return tensor.detach().numpy()
-    array: Array = view_of(tensor)
+    array: Any = view_of(tensor)
     with array.device:
         ours = sys.modules["cupy"].cuda.get_current_stream().ptr
     if torch.cuda.current_stream(tensor.device).cuda_stream != ours:

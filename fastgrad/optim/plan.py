@@ -58,10 +58,8 @@ class Plan:
             self._states = states
         checks.settle(wait=False)
         with _device_of(states):
-            pending = Pending([], [])
-            if not (launches := self._launches(members, pending)) or not _run(
-                launches, pending, policy
-            ):
+            launches = self._launches(members, pending := Pending([], []))
+            if not (launches and _run(launches, pending, policy)):
                 return False
         for member in members:
             operands.count_write(member[1])
@@ -88,9 +86,9 @@ class Plan:
                 pending.verdicts.append(state.kind.check(state.scalar))
         before, self._tables = self._tables, {}
         for launch in alike.values():
-            key = tuple(map(id, launch.targets))  # The entry keeps these ids from being reused.
-            self._tables[key] = before.get(key) or (launch.targets, launch.new_table())
-            launch.run_table = self._tables[key][1].bind(launch.grads)
+            ids = tuple(map(id, launch.targets))  # The entry keeps these from being reused.
+            self._tables[ids] = before.get(ids) or (launch.targets, launch.new_table())
+            launch.run_table = self._tables[ids][1].bind(launch.grads)
         return list(alike.values())
 
 
@@ -138,12 +136,9 @@ class _Launch:
         """Make one pass, with the gradients times `scale`. Return what adds up to their squares."""
 
         def here(value: Any) -> float | Array:
-            is_ours = self.state.device is not None and on_device(value)
-            return (
-                value
-                if is_ours
-                else float(to_library(value, np).item() if on_device(value) else value)
-            )
+            if not on_device(value):
+                return float(value)
+            return float(to_library(value, np).item()) if self.state.device is None else value
 
         guard, self._guard = self._guard, None
         gate = None if self.state.device is None else gate
@@ -199,7 +194,7 @@ def _device_of(states: Sequence[ParamState]) -> Any:
     return devices.popitem()[1] if devices else contextlib.nullcontext()
 
 
-def _checked(launches: Sequence[_Launch], verdicts: Sequence[Array]) -> Array | None:
+def _checked(launches: Sequence[_Launch], verdicts: Sequence[Array]) -> Any:
     """Check the launches, and return the gate that a device needs for that and for `verdicts`."""
     late = [verdict for verdict in verdicts if on_device(verdict)]
     if len(launches) == 1 and not late and launches[0].can_guard_itself():
@@ -211,9 +206,7 @@ def _checked(launches: Sequence[_Launch], verdicts: Sequence[Array]) -> Array | 
 
 
 @np.errstate(all="ignore")
-def _inspect(
-    launches: Sequence[_Launch], gate: Array | None, policy: Policy
-) -> tuple[Array, Array]:
+def _inspect(launches: Sequence[_Launch], gate: Array | None, policy: Policy) -> tuple[Any, Any]:
     """Read the gradients once. Return the factor that clips them, and whether to go on."""
     strictest, max_norm = min(launches, key=lambda launch: launch.limit), policy.max_norm
     limit = strictest.limit if max_norm is None or max_norm > strictest.limit else Limits().float64

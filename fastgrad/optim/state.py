@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, device_of
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import as_array, checked_dtype, is_writable, to_host, to_library
 from fastgrad.backend.device.choice import library_of, on_device
@@ -50,7 +50,7 @@ class ParamState:
             raise ValueError("per_row cannot change once there is state; make a new optimizer.")
         check_target("param", param)
         self.dtype, self.library = checked_dtype(param.dtype), library_of(param)
-        self.device: int | None = param.device.id if on_device(param) else None
+        self.device: int | None = device_of(param).id if on_device(param) else None
         valid = operands.mask_of(owner)
         self.valid = None if valid is None else to_library(valid, self.library)
         self._moments = [arrays.get(name or "") for name in (*config.moments, REMAINDER)]
@@ -82,7 +82,7 @@ class ParamState:
             )
 
     def _is_here(self, array: Array) -> bool:
-        return self.device == (array.device.id if on_device(array) else None)
+        return self.device == (device_of(array).id if on_device(array) else None)
 
     def target(
         self, grad: Array, rows: Array | None, written: Footprint, pending: Pending
@@ -145,14 +145,14 @@ class ParamState:
         )
         split = first or best_split([a for a in (param, *moments) if a is not None], slopes)
 
-        def matrix(array: Array, dtype: Any, split: int, valid: Array | None = None) -> Array:
+        def matrix(array: Array, dtype: Any, split: int, valid: Array | None = None) -> Any:
             fits = array.dtype == dtype and self._is_here(array) and valid is None
             view = as_matrix(array, split) if fits else None
             if view is None:
                 view = as_matrix(_stand_in(array, self.library, dtype, valid, pending), split)
             return view
 
-        view: Array = as_matrix(slopes, split)
+        view: Any = as_matrix(slopes, split)
         if view is None:
             grad = slopes.copy("C")
             view = as_matrix(grad, split)
@@ -163,19 +163,11 @@ class ParamState:
         *moments, remainder = (
             a if a is None else matrix(a, state_dtype(param), split) for a in moments
         )
-        target = Target(
-            matrix(param, self.dtype, split, valid),
-            moments,
-            matrix(scalar, np.float32 if is_native else np.float64, 0)[0],
-            view.strides,
-            *(
-                (None, None)
-                if rows is None
-                else _sorted(to_library(rows, self.library), len(param))
-            ),
-            remainder,
-        )
-        return target, grad
+        entries, places = matrix(param, self.dtype, split, valid), None
+        scalars = matrix(scalar, np.float32 if is_native else np.float64, 0)[0]
+        if rows is not None:
+            rows, places = _sorted(to_library(rows, self.library), len(param))
+        return Target(entries, moments, scalars, view.strides, rows, places, remainder), grad
 
 
 def check_rows(rows: Array, height: int) -> Array:

@@ -177,12 +177,11 @@ class Factored(PerSampleGrad):
         if self._cancelling:
             rest = self.xp.ones(self.batch, bool) if kept is None else kept.copy()
             rest[self.xp.asarray(self._cancelling)] = False
-        total = None
+        total: Any = None
         for samples in self.chunks(self._cost // 4):
             for pair in self._pairs(samples):
-                part = self._product(_weighted(pair, weights[samples], rest, samples).merged())[
-                    0, ...
-                ]
+                merged = _weighted(pair, weights[samples], rest, samples).merged()
+                part = self._product(merged)[0, ...]
                 total = part if total is None else total + part
         for one in (slice(i, i + 1) for i in self._cancelling):
             total = total + (weights[one] @ only(kept, one, self.rows(one))).reshape(self.shape)
@@ -208,7 +207,7 @@ class Factored(PerSampleGrad):
         if self._length != 1 or len(self.sources) > 1:
             return super().variance()
         (pair,) = self._pairs(slice(None))
-        if np.float64 in (x.dtype for x in pair):  # The moments below need bits to spare.
+        if any(x.dtype == np.float64 for x in pair):  # The moments below need bits to spare.
             return super().variance()
         pair = _double(pair).merged()
         mean, square = (
@@ -257,7 +256,7 @@ def _own_norms(pair: Pair) -> Array:
     sizes = sizes if pair.one_hot else sizes * norms(pair.left, (3,))
     if sizes.size == len(sizes):
         return sizes.reshape(-1)
-    if np.float64 in (x.dtype for x in pair):
+    if any(x.dtype == np.float64 for x in pair):
         return norms(sizes, (1, 2))
     return np.sqrt(np.square(sizes).sum((1, 2)))
 

@@ -69,7 +69,7 @@ class PerSampleGrads:
     @np.errstate(all="ignore")
     def gram(self) -> Any:
         """Return the (B, B) inner products between the samples' gradients, in at least float32."""
-        total = sum(share.gram() for share in self._shares)
+        total: Any = sum(share.gram() for share in self._shares)
         return self._result(total, np.result_type(np.float32, *self._dtypes))
 
     def variance(self) -> list[Any]:

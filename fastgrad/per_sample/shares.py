@@ -68,7 +68,7 @@ class PerSampleGrad:
             PerSampleGrad.weighted_sum(self, self.xp.ones(self.batch), None).reshape(-1)
             / self.batch
         )
-        squares: Array = sum(((self.rows(samples) - mean) ** 2).sum(0) for samples in self.chunks())
+        squares: Any = sum(((self.rows(samples) - mean) ** 2).sum(0) for samples in self.chunks())
         return (squares / self.batch).reshape(self.shape)
 
     def through(self, region: Region, base: Node) -> "PerSampleGrad":

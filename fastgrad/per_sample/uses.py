@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -117,7 +118,7 @@ class Use:
 
     def _summed(self, batch: int) -> Array | None:
         """Undo the node's broadcast within each sample, if the samples lie along that alone."""
-        part: Array = self.gradient()[0]
+        part: Any = self.gradient()[0]
         lengths = (1,) * (part.ndim - len(self.node.shape)) + self.node.shape
         stretches = [axis for axis, n in enumerate(lengths) if n == 1]
         others = [axis for axis in range(part.ndim) if axis not in stretches]
@@ -139,7 +140,7 @@ class OpaqueUse(Use):
         # The samples' gradients are added up here, as a user's rule need not be linear.
         found, self._total = nobody(self.node.shape), self.node.zeros()
         for sample in np.unique(self.cotangent.owners[self.cotangent.owners != NO_SAMPLE]):
-            part: Array = self.gradient(sample)[0]
+            part: Any = self.gradient(sample)[0]
             reached = to_host(part) != 0
             if (found[reached] != NO_SAMPLE).any():
                 return None

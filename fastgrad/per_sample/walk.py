@@ -133,6 +133,7 @@ def _uses_by(
         if op.consumes_grad:  # It changes the gradient, so it cannot wait until it is asked.
             part, read = use.gradient()
             assert not isinstance(part, Patch)
+            assert not isinstance(read, Patch)
             if not part.size:
                 continue
             owners = sample_ids(op, index, cotangent.owners, parent.shape)

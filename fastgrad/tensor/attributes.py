@@ -19,6 +19,8 @@ from fastgrad.tensor.writes import write
 
 
 class Attributes:
+    _array: Array
+
     def __init__(
         self: Any,
         data: Any,
@@ -27,10 +29,8 @@ class Attributes:
         requires_grad: bool = False,
         name: str | None = None,
     ) -> None:
-        self._array = dispatch.plain_tensor(
-            creation.tensor(data, dtype), type(self).__name__
-        )._array
-        self._name = name
+        made = dispatch.plain_tensor(creation.tensor(data, dtype), type(self).__name__)
+        self._array, self._name = made._array, name
         self.requires_grad = requires_grad
 
     @property

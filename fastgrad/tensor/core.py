@@ -9,7 +9,7 @@ import itertools
 import operator
 import sys
 import traceback
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -53,7 +53,7 @@ class Tensor(Variable, Methods):
     _origin: tuple[Any, Any] = None, None  # See `lookup.to_sparse`.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return new_untracked(cls, None)
+        return new_untracked(cls, cast(Array, None))
 
     def _sibling(self, data: Array, cover: Array | None = None) -> Tensor:
         """Return an untracked tensor with this one's pattern, and its mask or else `cover`."""

@@ -58,7 +58,9 @@ def receive(holder: Tensor, share: Array, cover: Array | None) -> None:
     if holder._grad is None or not holder._accumulates:
         holder._grad = holder._sibling(share, cover)
         return
-    grad = _laid_out(holder, holder._grad, mask_or(holder._grad._valid, cover))
+    known = holder._grad._valid
+    valid = None if known is None or cover is None else mask_or(known, cover)
+    grad = _laid_out(holder, holder._grad, valid)
     if share.dtype == np.float16:
         grad._array[...] = grad._unrounded = library().asarray(_sum_so_far(grad) + share)
     else:

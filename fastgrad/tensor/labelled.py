@@ -127,7 +127,7 @@ def _dense_groups(
 
 def _sparse_groups(
     x: Tensor, pattern: Pattern, axis: int, labels: Array, used: Array | None, count: int
-) -> tuple[Partition, Array, Shape]:
+) -> tuple[Partition, Array | None, Shape]:
     """Return the entries by their flat position in a result, which of them count, and its shape."""
     shape = checked_shape((*x.shape[:axis], count, *x.shape[axis + 1 :]))
     along = pattern.coordinates(axis)

@@ -62,7 +62,7 @@ class MaskedTensor(Tensor):
             value = plain_tensor(value, "filled")
             if not broadcasts(value.shape, self.shape):
                 raise ValueError(f"A value of shape {value.shape} does not fit {self.shape}.")
-        dense = self.to_dense()
+        dense: Any = self.to_dense()
         return evaluate(where, wrap(dense._valid), dense, value)
 
     def keep(self, condition: Any) -> "MaskedTensor":
@@ -76,7 +76,7 @@ class MaskedTensor(Tensor):
     def to_numpy_ma(self) -> "np.ma.MaskedArray[Any, Any]":
         """Return an untracked copy as a `numpy.ma` array, in whose mask True means hidden."""
         self._check_convertible()
-        dense = self.detach().to_dense()
+        dense: Any = self.detach().to_dense()
         return np.ma.MaskedArray(to_host(dense._array), ~to_host(dense._valid), copy=True)
 
     @property
@@ -126,9 +126,8 @@ def as_masked_tensor(data: Any, mask: Any = None) -> MaskedTensor:
     """
     values, given = _checked(data, mask)
     if given is None:
-        return _under(
-            values, values._valid if values._pattern is None else values._pattern.everything
-        )
+        own: Any = values._valid if values._pattern is None else values._pattern.everything
+        return _under(values, own)
     if (pattern := given._pattern) is None:
         return _under(values, mask_and(values._valid, _where_holds(given, values)))
     valid = pattern.everything if given._array.all() else given._array.copy()

@@ -86,12 +86,13 @@ def _tensors(*values: Any) -> list[Tensor]:
     return list(map(own_tensor if saved else as_tensor, operands))
 
 
-def _has_terms(a: Tensor, b: Tensor) -> Array:
+def _has_terms(a: Tensor, b: Tensor) -> Any:
     """Return, in a shape that broadcasts, which results of `a @ b` have a valid term."""
     if is_masked(a) and is_masked(b):
         return sparse.has_terms(Matmul(a.shape, b.shape), a, b)
-    if is_masked(a):
+    if a._valid is not None:
         return compact(a._valid).any(-1, keepdims=b.ndim > 1)
+    assert b._valid is not None
     return compact(b._valid).any(max(b.ndim - 2, 0), keepdims=a.ndim > 1 and b.ndim > 1)
 
 

@@ -43,7 +43,7 @@ def write(target: Tensor, value: Any, entries: Indexer | None = None) -> None:
             _require_known(known, valid)
         if values.dtype != target.dtype:  # Casting a hidden value could warn.
             values = select(known, values)
-    if not is_all_true(valid):
+    if valid is not None and not is_all_true(valid):
         entries = MaskedIndexer(valid, entries)
     target._write(values.astype(target.dtype, copy=False), source, entries)
 
@@ -62,8 +62,8 @@ def _does_not_fit(values: Shape, target: Shape) -> ValueError:
     return ValueError(f"could not broadcast values of shape {values} into {target}.")
 
 
-def _require_known(known: Array, needed: Array | None) -> None:
-    if is_all_true(known):
+def _require_known(known: Array | None, needed: Array | None) -> None:
+    if known is None or is_all_true(known):
         return
     unknown = compact(negated(known))
     # A write must be refused before it starts, so this cannot wait for a late verdict.

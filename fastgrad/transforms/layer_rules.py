@@ -22,11 +22,8 @@ def _(op: Standardize, step: Step, grad: Tensor, x: Tensor, weight: Tensor) -> T
     if step.position == 2:
         return grad
     shape, rows = x.shape, op.as_rows(x.shape)
-    x = (
-        only(op.reads(0, step.kept, shape), op.in_range(x))
-        .astype(grad.dtype, copy=False)
-        .reshape(rows)
-    )
+    x = only(op.reads(0, step.kept, shape), op.in_range(x))
+    x = x.astype(grad.dtype, copy=False).reshape(rows)
     x = x - x.mean(-1, keepdims=True) if op.norm.centred else x
     deviation = np.sqrt((x * x).mean(-1, keepdims=True) + op.norm.epsilon)
     y: Tensor = x / deviation

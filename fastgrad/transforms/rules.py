@@ -44,7 +44,7 @@ class Step(NamedTuple):
     position: int
     parent: Node
     kept: Array | None
-    read: Array | Patch | None
+    read: Any  # A mask, or for an operation that gives patches, a patch.
 
 
 def only(mask: Array | Patch | None, values: Tensor, fill: float = 0) -> Tensor:
@@ -161,13 +161,12 @@ def _(op: Product, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
 
 @differentiable_vjp.register
 def _(op: Selective, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
-    result: Tensor = op.selective_vjp(step.position, grad, step.kept, *saved)
-    return result
+    return op.selective_vjp(step.position, grad, step.kept, *saved)
 
 
 @differentiable_vjp.register
 def _(op: Cholesky, step: Step, grad: Tensor, factor: Tensor) -> Tensor:
-    return cast(Tensor, op.unblocked_vjp(grad, factor))
+    return op.unblocked_vjp(grad, factor)
 
 
 @differentiable_vjp.register
@@ -185,7 +184,9 @@ def _sum(groups: Groups, values: Tensor) -> Tensor:
 
 def _spread(groups: Groups, step: Step, result: Tensor) -> Tensor:
     """Give each valid entry its group's result, and the others zero."""
-    total = Summary("sum", groups, Rescaled(None, None, None), 0, 0)  # Its gradient needs none.
+    total = Summary(
+        "sum", groups, cast(Any, Rescaled)(None, None, None), 0, 0
+    )  # Its gradient needs none.
     return evaluate(Adjoint(total, step), result)
 
 
@@ -244,5 +245,4 @@ def _(op: Cumulative, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
         return evaluate(Adjoint(op, step), grad)
     if not isinstance(op.groups, AxisGroups):
         return _once(op, step, grad, *saved)
-    result: Tensor = op.groups.rowwise(cumprod_gradient, grad, only(step.read, saved[0], 1))
-    return result
+    return op.groups.rowwise(cumprod_gradient, grad, only(step.read, saved[0], 1))

@@ -59,11 +59,10 @@ def reduce_slices(
 ) -> None:
     """Write the entries `out` if there are any, and else the flat array in `results`."""
     values, mask, kept = slices
-    hidden, mask = (mask, None) if isinstance(mask, Hidden) else (None, mask)
-    arrays = values, mask, grads, out
+    arrays = values, None if isinstance(mask, Hidden) else mask, grads, out
     strides = tuple([None if array is None else array.strides for array in arrays])
     across, grid, table = _plan(values.shape, values.dtype, strides, kept)
-    form = traced(reduction, working_type(values.dtype)), across, hidden is Hidden.NAN
+    form = traced(reduction, working_type(values.dtype)), across, mask is Hidden.NAN
     chunks = grid.tiles * grid.pieces
     workers = min(threads.threads_for(values.nbytes * reduction.cost), chunks)
     if grid.pieces == 1 or reduction.summarize is None:

@@ -42,7 +42,7 @@ def reduce_segments(
     listed = None if out is None else np.empty_like(out)
     inputs = [None if array is None else convert.taken(array, order) for array in inputs]
     _reduce_sorted(reduction, partition, results, *inputs, listed)
-    if listed is not None:
+    if listed is not None and out is not None:
         convert.put(listed, order, out)
 
 
@@ -58,7 +58,8 @@ def _reduce_sorted(
     for group in left_out[left_out >= 0].tolist():
         rows = slice(*offsets[group : group + 2])
         columns = slice(group * width, (group + 1) * width)
-        values, mask, grads, out = (None if array is None else array[rows].T for array in arrays)
+        parts: list[Any] = [None if array is None else array[rows].T for array in arrays]
+        values, mask, grads, out = parts
         flat = None if results.flat is None else results.flat[columns]
         own = results._replace(flat=flat, counts=results.counts[columns])
         reduce_slices(

@@ -5,7 +5,7 @@ import math
 import cupy
 import numpy as np
 
-from ..interface import Array
+from ..interface import Array, address, device_of
 from . import grids, loader, plans
 
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
@@ -24,12 +24,12 @@ def _move_rows(
 ) -> None:
     """Copy rows in the widest words that their length and both addresses allow."""
     row_bytes = values.shape[1] * values.itemsize
-    word = math.gcd(grids.PACK_BYTES, row_bytes, values.data.ptr, out.data.ptr)
+    word = math.gcd(grids.PACK_BYTES, row_bytes, address(values), address(out))
     width = row_bytes // word
     source = values.data, plans.struct(*plans.indices(sources))
     target = out.data, plans.struct(*plans.indices(targets))
     sizes = np.int64(rows * width), np.int64(width)
-    with out.device:
+    with device_of(out):
         grid = (grids.flat_blocks(rows * width, loader.multiprocessors()),)
         loader.launch("convert.cu", f"move_rows<{_WORDS[word]}>", grid, *source, *target, *sizes)
 
@@ -37,13 +37,13 @@ def _move_rows(
 def expand(offsets: Array, labels: Array) -> None:
     packs = grids.ceil_divide(labels.nbytes, grids.PACK_BYTES)
     arguments = offsets, np.int64(offsets.size - 1), labels, np.int64(labels.size)
-    with labels.device:
+    with device_of(labels):
         grid = (grids.flat_blocks(packs, loader.multiprocessors()),)
         loader.launch("convert.cu", f"expand<{loader.c_type(labels)}>", grid, *arguments)
 
 
 def sort_labels(labels: Array, offsets: Array, order: Array) -> None:
-    with labels.device:
+    with device_of(labels):
         order[...] = cupy.argsort(labels, kind="stable")
         groups = cupy.arange(offsets.size, dtype=labels.dtype)
         offsets[...] = cupy.searchsorted(labels[order], groups)
@@ -53,7 +53,7 @@ def compress(mask: Array, offsets: Array, columns: Array) -> None:
     blocks = grids.ceil_divide(mask.size, grids.BLOCK * grids.PACK_BYTES)
     kernel = "convert.cu", f"compress<{loader.c_type(columns)}>", (blocks,)
     matrix = mask, np.int64(mask.size), np.int64(mask.shape[1])
-    with mask.device:
+    with device_of(mask):
         tallies = cupy.empty(blocks * grids.BLOCK // grids.WARP, np.int64)
         loader.launch(*kernel, *matrix, tallies, None)
         loader.launch(*kernel, *matrix, tallies.cumsum(), columns)

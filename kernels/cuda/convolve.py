@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..interface import Array, Patches
+from ..interface import Array, Patches, device_of
 from . import grids, loader
 
 _ROWS = 4
@@ -16,12 +16,12 @@ def convolve(patches: Patches, dense: Array, bias: Array | None, length: int, ou
     name = f"convolve<{loader.c_type(out)}, {str(patches.depthwise).lower()}, {_ROWS}>"
     biases = dense if bias is None else bias, np.int32(bias is not None)
     sizes = map(np.int64, (length, len(dense), *out.shape))
-    with out.device:
+    with device_of(out):
         loader.launch("convolve.cu", name, grid, *patches[:3], dense, *biases, out, *sizes)
 
 
 def convolve_vectors(a: Array, v: Array, first: int, out: Array) -> None:
-    with out.device:
+    with device_of(out):
         lanes = grids.dot_lanes(len(out), len(v) // _TERMS_PER_PACK + 1, loader.multiprocessors())
         sizes = map(np.int64, (len(a), len(v), first, len(out)))
         name = f"convolve_vectors<{loader.c_type(out)}>"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..interface import Array, Stream
+from ..interface import Array, Stream, device_of
 from . import grids, loader
 
 
@@ -11,6 +11,6 @@ def add_noise(values: Array, stream: Stream, deviation: float, scale: float) -> 
     factors = map(values.dtype.type, (deviation, scale))
     scalars = np.int64(len(values)), *factors, key, np.int32(stream.double_rounds)
     blocks = grids.ceil_divide(len(values), 8)
-    with values.device:
+    with device_of(values):
         grid = (grids.flat_blocks(blocks, loader.multiprocessors()),)
         loader.launch("noise.cu", f"add_noise<{loader.c_type(values)}>", grid, values, *scalars)

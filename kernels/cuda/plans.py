@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 
 from ..formulas.folds import MOST_FIELDS
-from ..interface import Array, Hidden
+from ..interface import Array, Hidden, address
 
 
 class Pieces(NamedTuple):
@@ -31,14 +31,14 @@ class Plan(NamedTuple):
     pieces: Pieces | None
 
 
-def address(array: Array | Hidden | None) -> Any:
+def pointer(array: Array | Hidden | None) -> Any:
     """Return the pointer that a kernel takes for an array with any strides, or for none."""
     return None if array is None or isinstance(array, Hidden) else array.data
 
 
 def indices(array: Array | None) -> tuple[int, int]:
     """Return the words of the `Indices` in indices.cuh."""
-    return (0, 0) if array is None else (array.data.ptr, array.itemsize)
+    return (0, 0) if array is None else (address(array), array.itemsize)
 
 
 def struct(*words: int) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..interface import Array, Partition
+from ..interface import Array, Partition, device_of
 from . import grids, loader, segments
 from .plans import indices, struct
 
@@ -13,7 +13,7 @@ def sampled_product(
     left: Array, rows: Partition, right: Array, columns: Partition, out: Array
 ) -> None:
     teams = grids.ceil_divide(out.size, _AT_ONCE)
-    with out.device:
+    with device_of(out):
         lanes = grids.dot_lanes(teams, _packs_per_row(left), loader.multiprocessors())
         grid = (grids.ceil_divide(teams * lanes, grids.BLOCK),)
         factors = left, struct(*indices(rows.labels)), right, struct(*indices(columns.labels))
@@ -26,7 +26,7 @@ def sparse_product(
     values: Array, rows: Partition, dense: Array, columns: Partition, out: Array
 ) -> None:
     entry, result = loader.c_type(out), (out, np.int64(out.shape[1]))
-    with out.device:
+    with device_of(out):
         plan = segments.plan("Stretch", rows, values.size, _packs_per_row(out), _AT_ONCE)
         pieces = plan.pieces
         states = pieces and pieces.states(8 * grids.PACK_BYTES // out.itemsize)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..formulas import reducers
 from ..formulas.folds import Reduction
-from ..interface import Array, Hidden, Segments, Slices
+from ..interface import Array, Hidden, Segments, Slices, address, device_of
 from . import loader, plans
 from .segments import plan_segments
 from .slices import plan_slices
@@ -36,17 +36,17 @@ def reduce(
 ) -> None:
     values, mask, _ = source
     reducer = reducer_struct(reducers.STATISTICS[statistic].reduction(out.dtype), values.dtype)
-    with out.device:
+    with device_of(out):
         plan, rows = _plan(source), None
         if isinstance(source, Segments) and statistic in ("argmax", "argmin"):
             rows = source.partition.order
-        addresses = out.data.ptr, 0 if counts is None else counts.data.ptr, plans.indices(rows)
+        addresses = address(out), 0 if counts is None else address(counts), plans.indices(rows)
         fill_bits = fill.view(f"i{out.itemsize}")
         output = np.array([(*addresses, fill_bits, ddof, out.itemsize == 4)], _OUTPUT)
         pieces = plan.pieces
         states = pieces and pieces.states()
         name = f"reduce<{plan.walk.format(entry=loader.c_type(values))}, {reducer}>"
-        inputs = values.data, plans.address(mask), mask is Hidden.NAN
+        inputs = values.data, plans.pointer(mask), mask is Hidden.NAN
         loader.launch("reduce.cu", name, plan.grid, *inputs, plan.layout, output, states)
         if pieces:
             name = f"finish<{pieces.kind}, {reducer}>"
@@ -92,8 +92,8 @@ def _transform(
     reducer = reducer_struct(reduction, values.dtype)
     fill_bits = out.dtype.type(fill).view(f"u{out.itemsize}")
     settings = np.array([(fill_bits, ddof, mask is Hidden.NAN)], _SETTINGS)
-    arrays = map(plans.address, (values, mask, grads, slice_grads, out))
-    with out.device:
+    arrays = map(plans.pointer, (values, mask, grads, slice_grads, out))
+    with device_of(out):
         plan = _plan(source, grads, out)
         pieces = plan.pieces if reduction.summarize else None
         states = pieces and pieces.states()

@@ -1,6 +1,6 @@
 """How a kernel that walks groups of entries is launched. stretches.cuh has the scheme."""
 
-from ..interface import Partition, Segments
+from ..interface import Partition, Segments, address
 from . import grids
 from .plans import Pieces, Plan, indices, struct
 
@@ -18,7 +18,7 @@ def plan_segments(segments: Segments) -> Plan:
 def plan(walk: str, partition: Partition, entries: int, columns: int, at_once: int) -> Plan:
     """Plan for threads that each take `at_once` entries of one column at a time."""
     chunk, teams, mergers = grids.split_groups(partition.count, entries, columns, at_once)
-    grouping = partition.offsets.data.ptr, *indices(partition.order), partition.count, entries
+    grouping = address(partition.offsets), *indices(partition.order), partition.count, entries
     words = *grouping, columns, chunk.bit_length() - 1
     pieces = None
     if entries > chunk:

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from ..interface import Array, Hidden, Slices
+from ..interface import Array, Hidden, Slices, address
 from . import grids, loader
 from .plans import Pieces, Plan, struct
 
@@ -22,7 +22,7 @@ def plan_slices(slices: Slices, grads: Array | None = None, out: Array | None = 
     values, mask, kept = slices
     operands = values, None if isinstance(mask, Hidden) else mask, grads, out
     strides = tuple([None if array is None else array.strides for array in operands])
-    starts_aligned = (values if out is None else out).data.ptr % grids.PACK_BYTES == 0
+    starts_aligned = address(values if out is None else out) % grids.PACK_BYTES == 0
     return plan(
         values.shape, strides, kept, values.itemsize, starts_aligned, loader.multiprocessors()
     )

@@ -5,19 +5,19 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ..interface import Array, Norm
+from ..interface import Array, Norm, device_of
 from . import grids, loader
 
 
 def standardize(norm: Norm, x: Array, weight: Array, bias: Array, out: Array) -> None:
-    with out.device:
+    with device_of(out):
         _by_groups("standardize", norm, x, weight, bias, out)
 
 
 def standardize_gradient(
     norm: Norm, x: Array, weight: Array, grad: Array, length: int, sums: Array, out: Array
 ) -> None:
-    with out.device:
+    with device_of(out):
         means, scales = (cupy.empty(len(x) * norm.groups, np.float64) for _ in range(2))
         _by_groups("standardize_gradient", norm, x, weight, grad, means, scales, out)
         sizes = *x.shape, norm.groups, length, sums.shape[1]

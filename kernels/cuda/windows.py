@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..interface import Array
+from ..interface import Array, device_of
 from . import grids, loader
 
 
@@ -19,6 +19,6 @@ def _launch(name: str, images: Array, table: Array, winners: Array, out: Array) 
     samples, rows, width = out.shape
     sizes = map(np.int64, (*images.shape, *table.shape, width))
     packs = samples * rows * grids.ceil_divide(width * out.itemsize, grids.PACK_BYTES)
-    with out.device:
+    with device_of(out):
         grid = (grids.flat_blocks(packs * table.shape[1], loader.multiprocessors()),)
         loader.launch("windows.cu", name, grid, images, table, winners, out, *sizes)

@@ -157,8 +157,8 @@ class Moments(State):
         rough = block.fold("add", where(block.valid, x, 0) * 2.0**-10, 0)  # It cannot overflow.
         centre = rough / larger(count, 1).astype(x.dtype) * 2.0**10
         deviation = where(block.valid, x, centre).astype(np.float64) - centre
-        sums = (block.fold("add", term, 0) for term in (deviation, deviation**2))
-        return cls(count, centre, *sums, as_expr(0, np.float64))
+        drift, squares = (block.fold("add", term, 0) for term in (deviation, deviation**2))
+        return cls(count, centre, drift, squares, as_expr(0, np.float64))
 
     def merge(self, other: Self) -> "Moments":
         count = self.count + other.count
@@ -251,7 +251,7 @@ def _define_extreme(name: str, largest: bool) -> None:
         def merge(self, other: Self) -> "Ties":
             pairs = (self, other), (other, self)
             own, others = (where(_beats(b.best, a.best, largest), 0, a.ties) for a, b in pairs)
-            return Ties(*super().merge(other).fields(), own + others)
+            return Ties(**vars(super().merge(other)), ties=own + others)
 
     @dataclass
     class First(Extreme):
@@ -268,7 +268,8 @@ def _define_extreme(name: str, largest: bool) -> None:
         def merge(self, other: Self) -> "First":
             earlier = ~_beats(self.best, other.best, largest) & (other.position < self.position)
             wins = _beats(other.best, self.best, largest) | earlier
-            return First(*super().merge(other).fields(), where(wins, other.position, self.position))
+            position = where(wins, other.position, self.position)
+            return First(**vars(super().merge(other)), position=position)
 
     def vjp(s: Ties, ddof: Expr, grad: Expr, x: Expr) -> Expr:
         return where(_holds(x, s.best), (grad / s.ties).astype(x.dtype), 0)

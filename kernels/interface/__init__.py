@@ -10,6 +10,7 @@ from typing import Protocol
 from ..expression import Function
 from .arrays import Array as Array
 from .arrays import address as address
+from .arrays import device_of as device_of
 from .layers import *
 from .layers import LayerKernels
 from .noise import NoiseKernels

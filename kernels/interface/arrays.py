@@ -11,12 +11,17 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 _word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 
 
-def address(array: Array) -> int:
+def address(array: Any) -> int:
     """Return where the first entry lies."""
     if isinstance(array, np.ndarray):
         # NumPy's ABI puts it right after the object's header. `array.ctypes` is far slower.
         return _word_at(id(array) + _HEADER_BYTES).value
     return int(array.data.ptr)
+
+
+def device_of(array: Any) -> Any:
+    """Return the GPU that holds a CuPy array. As a context, it makes that GPU the current one."""
+    return array.device
 
 
 def _check_abi() -> None:

@@ -49,7 +49,7 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
     return array if on_device(array) or array.flags.aligned else array.copy("K")
 
 
-def to_host(array: Array) -> NDArray[Any]:
+def to_host(array: Any) -> NDArray[Any]:
     """Return `array` as a NumPy array: itself, or a download."""
     if on_device(array):
         checks.settle()

@@ -18,8 +18,8 @@ from fastgrad.backend.device.choice import on_device
 _pending: collections.deque[tuple[Any, Array, Callable[[], None]]] = collections.deque()
 
 
-def require(ok: Array, complain: Callable[[], None]) -> None:
-    """Call `complain`, now or later, unless the one-element array `ok` holds True."""
+def require(ok: Any, complain: Callable[[], None]) -> None:
+    """Call `complain`, now or later, unless `ok`, a boolean or an array of one, is True."""
     if not on_device(ok):
         if not ok:
             complain()
@@ -90,7 +90,7 @@ class _FailingAtExit:
 
 def in_range(indices: Array, low: int, high: int, what: str) -> Array:
     """Raise IndexError unless `low <= indices < high`, and return the verdict."""
-    ok = indices.size == 0 or (indices.min() >= low) & (indices.max() < high)
+    ok: Any = indices.size == 0 or (indices.min() >= low) & (indices.max() < high)
 
     def complain() -> None:
         if on_device(indices):  # The array may have been reused since.

@@ -30,7 +30,7 @@ def empty(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
     if library is not np or size < _MEDIUM or not hasattr(mmap, "MADV_FREE"):
         return library.empty(shape, dtype)
     if size < _LARGE:
-        block = _take_medium(size)
+        block: Any = _take_medium(size)
         start, give_back = -address(block) % _LINE, _keep_medium
     else:
         block, start, give_back = _take(size), 0, _give_back

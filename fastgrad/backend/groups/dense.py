@@ -86,7 +86,7 @@ class Groups(abc.ABC):
         """Give each entry its group's result."""
 
     @abc.abstractmethod
-    def rowwise(self, function: Callable[..., Array], *entries: Array, pad: Any = 0) -> Array:
+    def rowwise(self, function: Callable[..., Array], *entries: Any, pad: Any = 0) -> Any:
         """Apply a function that keeps the shape of arrays whose last axis runs through a group.
 
         It ignores the mask. A row may have `pad` after its entries.
@@ -147,7 +147,7 @@ class AxisGroups(Groups):
         aligned = [1 if axis in self.axes else n for axis, n in enumerate(self.shape)]
         return np.broadcast_to(result.reshape(aligned), self.shape)
 
-    def rowwise(self, function: Callable[..., Array], *entries: Array, pad: Any = 0) -> Array:
+    def rowwise(self, function: Callable[..., Array], *entries: Any, pad: Any = 0) -> Any:
         order = [*self._kept(), *self.axes]
         rows = function(*map(self._as_rows, entries))
         return rows.reshape([self.shape[axis] for axis in order]).transpose(inverse_order(order))

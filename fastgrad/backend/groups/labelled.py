@@ -33,7 +33,7 @@ class LabelGroups(Groups):
     ) -> None:
         self.partition, self.rest = partition, rest
         self.shape = (partition.count, *rest) if shape is None else shape
-        self.mask = Hidden.NOTHING if is_all_true(mask) else mask
+        self.mask = Hidden.NOTHING if mask is None or is_all_true(mask) else mask
 
     def _segments(self, values: Array) -> interface.Segments:
         mask = Hidden.NOTHING if self.valid is None else as_matrix(self.valid)
@@ -90,7 +90,7 @@ class LabelGroups(Groups):
             return np.broadcast_to(result, (self.partition.size, *self.rest))
         return take(result, self.partition.labels)
 
-    def rowwise(self, function: Callable[..., Array], *entries: Array, pad: Any = 0) -> Array:
+    def rowwise(self, function: Callable[..., Array], *entries: Any, pad: Any = 0) -> Any:
         xp, offsets = library_of(entries[0]), self.partition.offsets
         dtype = function(*(values[:0, None] for values in entries)).dtype
         out = xp.empty(self.partition.size, dtype)

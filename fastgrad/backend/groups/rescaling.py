@@ -44,7 +44,7 @@ def reduce_in_range(
 
 
 def gradient_in_range(
-    statistic: str, groups: Groups, values: Array, grad: Array, ddof: float, scales: Array
+    statistic: str, groups: Groups, values: Array, grad: Array, ddof: float, scales: Array | None
 ) -> Array:
     """Return `groups.reduce_gradient`, given the scales that the statistic needed."""
     if scales is None:

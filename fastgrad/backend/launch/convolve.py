@@ -6,7 +6,7 @@ A weight has shape (out, ..., in / groups), so that its channels lie as those of
 import functools
 import math
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -61,10 +61,8 @@ class Unfolding:
 
     def weight_gradient(self, x: Array, grad: Array) -> Array:
         """Return it in any shape that has its entries in order."""
-        return sum(
-            self._rows(grad[samples]).swapaxes(1, 2) @ self._patches(x[samples])
-            for samples, _ in self._chunks(x)
-        )
+        chunks = ((grad[samples], x[samples]) for samples, _ in self._chunks(x))
+        return cast(Array, sum(self._rows(g).swapaxes(1, 2) @ self._patches(y) for g, y in chunks))
 
     def image_gradients(self, x: Array, grad: Array) -> Array:
         """Return the same for each image on its own."""

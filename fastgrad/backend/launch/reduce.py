@@ -17,7 +17,7 @@ class Reduced(NamedTuple):
     """A statistic of each slice, and the number of valid entries behind it if that was wanted."""
 
     values: Array
-    counts: Array
+    counts: Any  # An array, one number for all, or None.
 
 
 @functools.cache
@@ -71,7 +71,7 @@ def reduce(
     fill = written_as(dtype, fill)
     if values.size:
         out = xp.empty(plan.size, fill.dtype)
-        counts = xp.empty(plan.size, np.int64) if count else None
+        counts: Any = xp.empty(plan.size, np.int64) if count else None
         kernels_by_size(values).reduce(
             statistic, plan.slices(values, mask), out, counts, fill, ddof
         )

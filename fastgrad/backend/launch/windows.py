@@ -6,7 +6,7 @@ Here images have their channels last, so that a kernel's lanes run along them.
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,7 +78,7 @@ class Windows:
         return library().asarray(_table((*slides, last)).reshape(-1, length)[:, :1].copy()), length
 
     @cached_property
-    def sizes(self) -> Array:
+    def sizes(self) -> Any:
         """How many pixels each window has, with shape (..., 1), or one number for all."""
         sizes = (_table(self.slides) >= 0).sum(1, np.float32).reshape(*self.shape, 1)
         return self.taps if (sizes == self.taps).all() else library().asarray(sizes)

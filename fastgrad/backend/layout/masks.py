@@ -1,6 +1,7 @@
 """Logic on masks that leaves their broadcast axes broadcast. None stands for all True."""
 
 import functools
+from typing import cast, overload
 
 import numpy as np
 
@@ -15,18 +16,24 @@ def _true() -> Array:
     return library().ones(1, bool)
 
 
-def is_all_true(mask: Array) -> bool:
+def is_all_true(mask: Array | None) -> bool:
     """Return whether `mask` is all True by construction, which takes no look at it."""
     return mask is None or mask.base is _true()
 
 
-def broadcast_mask(mask: Array, shape: Shape) -> Array:
+def broadcast_mask(mask: Array | None, shape: Shape) -> Array:
     """Return `mask` as an array of `shape`; itself, if it is one."""
     mask = _true().reshape(()) if mask is None else library_of(mask).asarray(mask)
     return mask if mask.shape == shape else np.broadcast_to(mask, shape)
 
 
-def mask_and(a: Array, b: Array) -> Array:
+@overload
+def mask_and(a: Array, b: Array | None) -> Array: ...
+@overload
+def mask_and(a: Array | None, b: Array) -> Array: ...
+@overload
+def mask_and(a: Array | None, b: Array | None) -> Array | None: ...
+def mask_and(a: Array | None, b: Array | None) -> Array | None:
     """Return where two masks of one shape both hold."""
     if a is None or b is None or a is b:
         return b if a is None else a
@@ -37,8 +44,6 @@ def mask_and(a: Array, b: Array) -> Array:
 
 def mask_or(a: Array, b: Array) -> Array:
     """Return where at least one of two masks of one shape holds."""
-    if a is None or b is None:
-        return None
     return a if a is b else broadcast_mask(compact(a) | compact(b), a.shape)
 
 
@@ -50,7 +55,7 @@ def negated(mask: Array) -> Array:
 def any_along(mask: Array, axes: tuple[int, ...]) -> Array:
     """Return whether `mask` holds anywhere along `axes`, which keep length 1."""
     shape = tuple(1 if axis in axes else n for axis, n in enumerate(mask.shape))
-    return broadcast_mask(compact(mask).any(axes, keepdims=True), shape)
+    return broadcast_mask(cast(Array, compact(mask).any(axes, keepdims=True)), shape)
 
 
 def any_to(mask: Array, shape: Shape) -> Array:
@@ -61,6 +66,6 @@ def any_to(mask: Array, shape: Shape) -> Array:
     return any_along(mask, broadcast_axes(shape, mask.shape)).reshape(shape)
 
 
-def is_surely_full(mask: Array) -> bool:
+def is_surely_full(mask: Array | None) -> bool:
     """Return whether `mask` is all True, as far as can be told without waiting for a device."""
-    return is_all_true(mask) or (not on_device(mask) and bool(compact(mask).all()))
+    return mask is None or is_all_true(mask) or (not on_device(mask) and bool(compact(mask).all()))

@@ -10,7 +10,7 @@ from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.sparse import Lookup, Scatter, ZerosLeftOut
-from fastgrad.tensor.core import Tensor, with_layout, wrap
+from fastgrad.tensor.core import Tensor, with_layout
 from fastgrad.tensor.dispatch import evaluate, run, view, view_through
 
 
@@ -92,7 +92,7 @@ def to_sparse(tensor: Tensor, layout: str) -> Tensor:
         if valid is not None:
             result._valid = pattern.everything
         elif result._node is not None and pattern.nnz < tensor.size:
-            origin = wrap(None)
+            origin = Tensor.__new__(Tensor)
             origin._node = tensor._history()
     result._origin = origin, result._node
     return placed(result, pattern, layout)

@@ -107,7 +107,7 @@ def _canonical(
 
 def _finished(values: Any, pattern: Pattern, layout: str, requires_grad: bool) -> SparseTensor:
     result: Any = placed(values, pattern, layout)
-    return result.requires_grad_() if requires_grad else result  # type: ignore[no-any-return]
+    return result.requires_grad_() if requires_grad else result
 
 
 def _shape(shape: Any, size: Any) -> Shape:
