@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic file writes: a temporary file, the *draft*, is written and then renamed into place."""
 
 import contextlib
 import os
@@ -20,14 +20,14 @@ def drafted(path: Path) -> Iterator[BinaryIO]:
     for other in path.parent.glob(f".*{_SUFFIX}"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as claim:
             found = other.stat()
-            if found.st_size or time.time() - found.st_mtime > 60:  # Else perhaps not yet claimed.
+            if found.st_size or time.time() - found.st_mtime > 60:  # Else perhaps not yet locked.
                 _claim(other, claim)
                 other.unlink()
     draft = path.with_name(f".{path.name[:50]}.{os.urandom(6).hex()}{_SUFFIX}")
     try:
         with contextlib.ExitStack() as claim:
             with open(draft, "xb") as file:
-                with contextlib.suppress(OSError):  # Where nobody can claim, nobody removes.
+                with contextlib.suppress(OSError):  # Without locks, no draft is ever removed.
                     _claim(draft, claim)
                 yield file
             os.replace(draft, path)
@@ -38,7 +38,7 @@ def drafted(path: Path) -> Iterator[BinaryIO]:
 
 
 def _claim(draft: Path, claim: contextlib.ExitStack) -> None:
-    """Take a lock that ends with its process. Windows needs none: it removes no open file."""
+    """Lock a draft to show that its writer lives. Windows needs none: it removes no open file."""
     if sys.platform != "win32":
         import fcntl
 

@@ -1,4 +1,4 @@
-"""The lock that guards what threads share, and that a fork never leaves held."""
+"""The library's one lock, and helpers that stay safe if another thread forks."""
 
 import _signal  # type: ignore[import-not-found]  # The enums of `signal` take ten times as long.
 import contextlib
@@ -46,13 +46,13 @@ def atomic() -> Iterator[None]:
 
 @functools.cache
 def imported(name: str) -> Any:
-    """Import a module late. A child that was forked in mid-import would wait for it for ever."""
+    """Import a module on first use, under the lock: a child forked in mid-import would hang."""
     with lock:
         return importlib.import_module(name)
 
 
 class cached_property(Generic[T]):
-    """That of `functools`, without the lock that Python 3.11 holds while it computes."""
+    """`functools.cached_property` without Python 3.11's lock, which a fork could leave held."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
@@ -60,5 +60,4 @@ class cached_property(Generic[T]):
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
-        return value
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))

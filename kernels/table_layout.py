@@ -1,7 +1,7 @@
-"""An update's targets as one table of addresses, which compiled code can walk by itself.
+"""An optimizer's parameters as one table of addresses, so that one kernel call updates them all.
 
 Each target is cut into chunks, for CPU threads or GPU blocks to take. A chunk is some rows by some
-columns. Chunks are numbered through the whole table, and a target knows the number of its first.
+columns. Chunks are numbered through the whole table, starting in each target at `first_chunk`.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import numpy as np
 
 from .interface import Array, Target, address
 
-# A row of the table, in int64, as cuda/update.cu mirrors it. A matrix is its address, or 0 if it is
-# absent, and the strides of its rows and columns, which count entries.
+# One `Target`'s row of the table, in int64, as cuda/update.cu mirrors it. A matrix takes three
+# fields: its address (0 if it is absent), then its row and column strides, in entries.
 FIELDS = (
     *("param", "", "", "moment0", "", "", "moment1", "", "", "moment2", "", ""),
     *("remainder", "", "", "scalar", "scalar_bytes", "per_row", "grad", "", ""),

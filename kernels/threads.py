@@ -42,7 +42,7 @@ def threads_for(nbytes: int) -> int:
 
 def run(kernel: Callable[..., None], threads: int, *args: object) -> None:
     """Call `kernel(ticket, *args)` on up to `threads` threads, this one included."""
-    ticket = np.zeros(1, np.int64)
+    ticket = np.zeros(1, np.int64)  # The shared counter: the number of the next unclaimed chunk.
     if threads == 1:
         kernel(ticket, *args)
         return

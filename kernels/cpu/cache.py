@@ -1,7 +1,7 @@
 """Compiled kernels on disk: one file for each, named after all that it depends on.
 
-Numba's own files and index notice edits only in the source file of the jitted function, and in them
-two processes that start together can swap each other's code.
+Numba's own cache will not do: it notices edits only in the jitted function's source file, and two
+processes that start together can end up with each other's code.
 """
 
 import contextlib
@@ -36,13 +36,13 @@ def _path(folder: str, key: object) -> Path:
 
 
 def _digest(path: Path, code: bytes) -> bytes:
-    """Damaged machine code would run, and give wrong sums."""
+    """Return a checksum, since damaged machine code might run and give wrong results."""
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
 @functools.cache
 def _source_digest() -> str:
-    """Cover this backend, and all that it shares with the others."""
+    """Return a hash of this backend's source, and of all that it shares with the others."""
     here = Path(__file__).parent
     folders = here, here.parent, here.parent / "interface", here.parent / "formulas"
     sources = [source for folder in folders for source in sorted(folder.glob("*.py"))]

@@ -1,6 +1,6 @@
-"""How the entries of sorted groups are shared out among chunks.
+"""Cuts a list of entries into chunks, the units of work that threads claim.
 
-A group counts as one entry more than it has, so that a run of empty groups is work too.
+In a list sorted by group, each group counts as one extra entry, so that empty groups are work too.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..interface import Array
 from .flow import Local, repeat
 from .memory import Pointer, claims
-from .values import Value, smaller, where
+from .values import Number, Value, smaller, where
 
 
 class Chunk(NamedTuple):
@@ -24,7 +24,7 @@ def count_chunks(offsets: Array, size: int) -> int:
     return -(-(int(offsets[-1]) + len(offsets) - 1) // size)
 
 
-def group_chunks(ticket: Pointer, offsets: Pointer, size: Value) -> Iterator[Chunk]:
+def group_chunks(ticket: Pointer, offsets: Pointer, size: Number) -> Iterator[Chunk]:
     """Loop over the chunks of `size` that this thread claims."""
     count = offsets.size() - 1
 
@@ -42,7 +42,7 @@ def group_chunks(ticket: Pointer, offsets: Pointer, size: Value) -> Iterator[Chu
         yield Chunk(number, (first, last), (begin, end))
 
 
-def flat_chunks(ticket: Pointer, total: Value, size: Value) -> Iterator[tuple[Value, Value, Value]]:
-    """Loop over claimed chunks that know nothing of groups: their number, start and end."""
+def flat_chunks(ticket: Pointer, total: Value, size: Number) -> Iterator[tuple[Value, ...]]:
+    """Loop over the chunks of `range(total)` that this thread claims: number, start and end."""
     for number in claims(ticket, (total + size - 1) // size):
         yield number, number * size, smaller((number + 1) * size, total)

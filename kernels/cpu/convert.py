@@ -12,7 +12,7 @@ from .runs import claimed
 from .values import WIDTH, Value, as_value, larger, smaller, splat
 
 _CHUNK = 1 << 15  # Elements in a chunk.
-_AHEAD = 32  # How many rows early a scattered one is asked for.
+_AHEAD = 32  # Prefetch distance, in rows.
 
 
 def take(values: Array, indices: Array, out: Array) -> None:
@@ -62,7 +62,7 @@ def expand(offsets: Array, labels: Array) -> None:
 
 
 def _expand(ticket: Pointer, offsets: Pointer, labels: Pointer) -> None:
-    for _, (first, stop), (begin, end) in group_chunks(ticket, offsets, as_value(_CHUNK)):
+    for _, (first, stop), (begin, end) in group_chunks(ticket, offsets, _CHUNK):
         for group in span(larger(first - 1, 0), stop):
             # Lanes that run past the group are overwritten by the next, up to the chunk's end.
             for i in span(larger(offsets[group], begin), smaller(offsets[group + 1], end), WIDTH):
@@ -74,14 +74,14 @@ def sort_labels(labels: Array, offsets: Array, order: Array) -> None:
     count = len(offsets) - 1
     parts = max(min(threads.threads_for(4 * labels.nbytes), len(labels) // (4 * count)), 1)
     tallies, size = np.zeros((parts, count), np.int64), -(-len(labels) // parts)
-    launch(_deal, (), parts, labels, tallies, count, size, None)
+    launch(_count_or_place, (), parts, labels, tallies, count, size, None)
     offsets[0] = 0
     np.cumsum(tallies.sum(0), out=offsets[1:])
     cursors = offsets[:-1] + (tallies.cumsum(0) - tallies)
-    launch(_deal, (), parts, labels, cursors, count, size, order)
+    launch(_count_or_place, (), parts, labels, cursors, count, size, order)
 
 
-def _deal(
+def _count_or_place(
     ticket: Pointer,
     labels: Pointer,
     cursors: Pointer,
@@ -112,7 +112,7 @@ def _compress(
 
 
 def _compress_row(flags: Pointer, start: Value, end: Value, columns: Pointer) -> None:
-    """Write every column, but move on only from a true one, which needs no branch."""
+    """Write every column's number, but advance only after a True. That needs no branch."""
     column, place = Local(0), Local(start)
     with repeat(lambda: place.get() < end):
         columns[place.get()] = column.get()

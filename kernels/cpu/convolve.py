@@ -9,7 +9,7 @@ from .jit import launch
 from .memory import Pointer, claims
 from .values import WIDTH, Value, current, multiply_add, smaller, splat
 
-_ROWS = 6  # Their sums stay in registers, and are enough to hide the latency of each.
+_ROWS = 6  # Computed together. Their sums fit in registers, and hide each other's latency.
 _ROWS_PER_CHUNK = 16 * _ROWS
 
 
@@ -18,10 +18,6 @@ def convolve(patches: Patches, dense: Array, bias: Array | None, length: int, ou
     form = patches.depthwise, width % WIDTH == 0, width % (2 * WIDTH) == 0
     workers = threads.threads_for(len(patches.rows) * dense.nbytes // 8)
     launch(_convolve, form, workers, *patches[:3], dense, bias, out, length, len(dense), *out.shape)
-
-
-def _has_32_registers() -> bool:
-    return current.has_avx512
 
 
 def _convolve(
@@ -38,7 +34,8 @@ def _convolve(
     *sizes: Value,
 ) -> None:
     length, total, pieces, height, width = sizes
-    vectors = 2 if paired and out.dtype == np.float32 and _has_32_registers() else 1
+    # Two vectors of sums for each row need the 32 registers of AVX-512.
+    vectors = 2 if paired and out.dtype == np.float32 and current.has_avx512 else 1
     lanes, zeros = range(0, vectors * WIDTH, WIDTH), splat(out.dtype.type(0))
 
     def tile(piece: Value, first: Value, column: Value) -> None:

@@ -1,7 +1,7 @@
-"""Variables, loops and branches of a traced kernel.
+"""Control flow in a traced kernel: variables, loops and branches.
 
-Python's own `if` and `for` run while the kernel is written, and so cost nothing when it runs. The
-loops here yield once, for the body to be written, and must not be left early.
+Python's own `if` and `for` run during tracing, and so cost nothing when the kernel runs. A loop
+such as `for i in span(0, n)` yields once, to trace its body. Never `break` or `return` from one.
 """
 
 import contextlib
@@ -22,14 +22,14 @@ class Local:
         value = as_value(initial)
         self._dtype = value.dtype
         with current.builder.goto_entry_block():
-            self._slot = current.builder.alloca(value.llvm.type)
+            self._storage = current.builder.alloca(value.llvm.type)
         self.set(value)
 
     def get(self) -> Value:
-        return Value(current.builder.load(self._slot), self._dtype)
+        return Value(current.builder.load(self._storage), self._dtype)
 
     def set(self, value: Number) -> None:
-        current.builder.store(as_value(value, self._dtype).llvm, self._slot)
+        current.builder.store(as_value(value, self._dtype).llvm, self._storage)
 
 
 def when(condition: Value, likely: bool | None = None) -> Any:
@@ -38,7 +38,7 @@ def when(condition: Value, likely: bool | None = None) -> Any:
 
 
 def either(condition: Value, likely: bool | None = None) -> Any:
-    """Return a context that gives two more: for when `condition` holds, and when it does not."""
+    """Return an if-else: `with either(c) as (yes, no)`, and in it `with yes` and `with no`."""
     return current.builder.if_else(condition.llvm, likely)
 
 
@@ -52,14 +52,14 @@ def repeat(condition: Callable[[], Value]) -> Iterator[None]:
     builder.cbranch(condition().llvm, body, end)
     builder.position_at_end(body)
     yield
-    builder.branch(test).set_metadata("llvm.loop", _as_written(builder.module))
+    builder.branch(test).set_metadata("llvm.loop", _no_unrolling(builder.module))
     builder.position_at_end(end)
 
 
-def _as_written(module: Any) -> Any:
-    """Return the note that keeps LLVM from unrolling and vectorising a loop, which takes long."""
+def _no_unrolling(module: Any) -> Any:
+    """Return metadata that keeps LLVM from unrolling and vectorising a loop, which takes long."""
     hint = module.add_metadata(["llvm.loop.disable_nonforced"])
-    # A loop's note must refer to itself, which llvmlite cannot say at once.
+    # A loop's metadata must refer to itself, which llvmlite's constructor does not allow.
     note = ir.MDValue(module, [hint], name=str(len(module.metadata)))
     note.operands = (_Reference(note), hint)
     return note
@@ -71,7 +71,7 @@ class _Reference:
 
 
 def span(start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
-    """Loop as over a `range` that rises."""
+    """Loop at run time over `range(start, stop, step)`, where `step` is positive."""
     counter = Local(as_value(start, np.int64))
     with repeat(lambda: counter.get() < stop):
         index = counter.get()
@@ -80,7 +80,7 @@ def span(start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
 
 
 def subroutine(body: Callable[..., None]) -> Callable[..., None]:
-    """Write `body(dtype, *integers)` once for each dtype, however often a kernel calls it."""
+    """Make `body(dtype, *integers)` a real function, emitted once per dtype and never inlined."""
 
     @functools.wraps(body)
     def call(dtype: np.dtype[Any], *numbers: Number) -> None:

@@ -1,8 +1,9 @@
 """How a kernel reaches `numba.njit`. This is the only file that uses Numba's private parts.
 
-A kernel is a Python function that is run once, on stand-ins whose arithmetic writes instructions.
-Those become one Numba intrinsic, which a two-line `njit` function calls. Masked kernels come in
-hundreds of forms, and this compiles several times sooner than the same pieces as jitted functions.
+A kernel is a Python function that is traced: it runs once, on `Value` and `Pointer` objects whose
+operators emit LLVM instructions. Those become one Numba intrinsic, which a two-line `njit` function
+calls. Masked kernels have hundreds of variants, and compile several times faster this way than as
+ordinary jitted functions.
 """
 
 import contextlib
@@ -33,8 +34,9 @@ _SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "ENABLE_AVX
 def launch(body: Callable[..., None], form: tuple[Hashable, ...], workers: int, *args: Any) -> None:
     """Run `body(*form, ticket, *args)` on up to `workers` threads.
 
-    It is compiled for each `form`, whose repr must identify it, and each set of types in `args`.
-    There an array of any strides becomes a `Pointer`, a number becomes a `Value`, and None stays.
+    `form` holds compile-time constants, and its repr must identify them. `body` is compiled for
+    each `form` and each set of types in `args`. It sees an array of any strides as a `Pointer`, a
+    number as a `Value`, and None as None. `ticket` is the counter from which threads claim chunks.
     """
     kinds: list[Any] = [arg.dtype if isinstance(arg, np.ndarray) else type(arg) for arg in args]
     threads.run(_compiled(body, form, *kinds), workers, args)
@@ -46,11 +48,11 @@ def _compiled(body: Callable[..., None], form: tuple[Hashable, ...], *kinds: Any
     def traced(_: Any, ticket: Any, args: Any) -> Any:
         def lower(context: Any, builder: Any, _: Any, values: Any) -> None:
             builder.function.attributes.add("noinline")  # Or its Python wrapper gets a copy.
-            # Numba's passes over the whole module repeat these, which take a quarter of the time.
+            # Skip the per-function passes, a quarter of the time: the module's passes repeat them.
             _replace(context.active_code_library, _optimize_functions=lambda module: None)
-            _write_with(context, builder)
+            _start_tracing(context, builder)
             unpacked = [values[0], *cgutils.unpack_tuple(builder, values[1])]
-            body(*form, *map(_stand_in, [np.dtype(np.int64), *kinds], unpacked))
+            body(*form, *map(_traced_argument, [np.dtype(np.int64), *kinds], unpacked))
 
         return types.void(ticket, args), lower
 
@@ -64,7 +66,7 @@ def _compiled(body: Callable[..., None], form: tuple[Hashable, ...], *kinds: Any
     dispatcher = numba.njit(nogil=True, _nrt=False, no_cfunc_wrapper=True)(entry)
     with contextlib.suppress(RuntimeError):  # Numba found no folder that it can write to.
         _replace(dispatcher, _cache=_cache_for(entry))
-    # Calling what `compile` returns skips Numba's own look at the arguments.
+    # Calling what `compile` returns skips Numba's dispatch on the types of the arguments.
     with locks.lock:  # A fork must not find Numba's own lock held.
         return dispatcher.compile((_EXTENT, types.Tuple(list(map(_numba_type, kinds)))))
 
@@ -79,7 +81,7 @@ def _replace(target: Any, **parts: Any) -> None:
         setattr(target, name, part)
 
 
-def _write_with(context: Any, builder: Any) -> None:
+def _start_tracing(context: Any, builder: Any) -> None:
     def out_of_bounds() -> None:
         message = ("A kernel went out of bounds.",)
         context.call_conv.return_user_exc(current.builder, IndexError, message)
@@ -93,15 +95,15 @@ def _write_with(context: Any, builder: Any) -> None:
 def _cache_for(entry: Callable[..., None]) -> Any:
     tools = sys.version, numba.__version__, llvmlite.__version__, np.__version__
     build = entry.__qualname__, tools, [getattr(numba.config, name) for name in _SETTINGS]
-    numbas = FunctionCache(entry)
+    disk_cache = FunctionCache(entry)
     _replace(
-        numbas,
-        _cache_file=_Files(numbas.cache_path),
+        disk_cache,
+        _cache_file=_Files(disk_cache.cache_path),
         _index_key=lambda signature, codegen: (build, signature, codegen.magic_tuple()),
         # Numba would first import all that it can compile, which finished code does not need.
-        load_overload=numbas._load_overload,
+        load_overload=disk_cache._load_overload,
     )
-    return numbas
+    return disk_cache
 
 
 class _Files(NamedTuple):
@@ -121,7 +123,7 @@ def _numba_type(kind: Any) -> Any:
     return types.none if kind is type(None) else numba.from_dtype(np.dtype(kind))
 
 
-def _stand_in(kind: Any, llvm: Any) -> Pointer | Value | None:
+def _traced_argument(kind: Any, llvm: Any) -> Pointer | Value | None:
     if not isinstance(kind, np.dtype):
         return None if kind is type(None) else Value(llvm, kind)
     first, low, high = (Value(a, np.int64) for a in cgutils.unpack_tuple(current.builder, llvm))
@@ -139,7 +141,7 @@ class _ExtentModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 def _unbox_extent(_: _Extent, array: Any, boxer: Any) -> Any:
-    _write_with(boxer.context, boxer.builder)
+    _start_tracing(boxer.context, boxer.builder)
     address = Value(boxer.builder.ptrtoint(array, WORD), np.int64)
     # `interface/arrays.py` names these fields of NumPy's ABI, and checks them.
     fields = _words(address + object.__basicsize__)
@@ -149,9 +151,8 @@ def _unbox_extent(_: _Extent, array: Any, boxer: Any) -> Any:
         reach = (shape[axis] - 1) * strides[axis]
         low.set(low.get() + smaller(reach, 0))
         high.set(where(shape[axis] == 0, first, high.get() + larger(reach, 0)))
-    return NativeValue(
-        cgutils.pack_array(boxer.builder, [first.llvm, low.get().llvm, high.get().llvm])
-    )
+    addresses = [first.llvm, low.get().llvm, high.get().llvm]
+    return NativeValue(cgutils.pack_array(boxer.builder, addresses))
 
 
 def _words(address: Value) -> Pointer:

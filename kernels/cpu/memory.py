@@ -1,4 +1,4 @@
-"""The arrays of a traced kernel."""
+"""Pointers, through which a traced kernel reads and writes arrays."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -89,7 +89,7 @@ class Pointer:
         (self + index).store(as_value(value))
 
     def load(self, lanes: int | None = WIDTH, count: Value | None = None) -> Value:
-        """Read lanes, or a scalar. With a `count`, the lanes after so many are 0 and not read."""
+        """Read lanes, or a scalar. With a `count`, read only that many, and make the rest 0."""
         pointer = self._pointer(lanes)
         if count is None or lanes is None:
             self.check(lanes or 1)
@@ -103,7 +103,7 @@ class Pointer:
         return half.widen(value) if self.dtype == np.float16 else value
 
     def store(self, value: Value, count: Value | None = None) -> None:
-        """Write a scalar or lanes; with a `count`, no more than so many."""
+        """Write a scalar or lanes; with a `count`, only the first `count` lanes."""
         value = value.to(working_type(self.dtype))
         if self.dtype == np.float16:
             value = half.narrow(value)
@@ -123,9 +123,8 @@ class Pointer:
     def prefetch(self, count: int = WIDTH) -> None:
         """Start fetching `count` elements from here, which need not exist."""
         for line in range(0, count * self.dtype.itemsize, 64):
-            pointer = current.builder.inttoptr(
-                (self.address + line).llvm, ir.IntType(8).as_pointer()
-            )
+            address = (self.address + line).llvm
+            pointer = current.builder.inttoptr(address, ir.IntType(8).as_pointer())
             flags = map(INT32, (0, 2, 1))  # To read, into the L2 cache, as data.
             call_llvm("prefetch.p0", ir.VoidType(), pointer, *flags)
 
@@ -144,7 +143,7 @@ def first_lanes(count: Value, lanes: int = WIDTH) -> Value:
 
 
 def claims(ticket: Pointer, chunks: Value) -> Iterator[Value]:
-    """Loop over the chunks that this thread takes from the counter that all of them share."""
+    """Loop over the chunk numbers that this thread takes from `ticket`, the shared counter."""
     chunk = Local(0)
 
     def claim() -> Value:

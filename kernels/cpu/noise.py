@@ -12,18 +12,7 @@ from .chunks import flat_chunks
 from .flow import Local, span, when
 from .jit import launch
 from .memory import Pointer
-from .values import (
-    WIDTH,
-    Value,
-    as_value,
-    call,
-    lane_numbers,
-    multiply_add,
-    shuffle,
-    smaller,
-    splat,
-    where,
-)
+from .values import WIDTH, Value, call, lane_numbers, multiply_add, shuffle, smaller, splat, where
 
 _CHUNK = 1 << 14  # Entries in a chunk.
 _PAIRS = 256  # Made at a time, which keeps them in the L1 cache.
@@ -45,11 +34,11 @@ def _add_noise(
     key: Pointer,
     double_rounds: Value,
 ) -> None:
-    """Each stage has a short loop of its own, so that the CPU can overlap several turns of it."""
+    """Each stage has a short loop of its own, so that the CPU can overlap its iterations."""
     dtype = values.dtype
     words = [Pointer.on_stack(np.uint32, _PAIRS) for _ in range(4)]
     radii = Pointer.on_stack(dtype, _PAIRS)
-    for _, first, end in flat_chunks(ticket, size, as_value(_CHUNK)):
+    for _, first, end in flat_chunks(ticket, size, _CHUNK):
         for start in span(first, end, 2 * _PAIRS):
             count = smaller(size - start + 1 >> 1, _PAIRS)
             for i in span(0, count, 4 * WIDTH):
@@ -90,13 +79,13 @@ def _chacha(key: Pointer, first: Value, double_rounds: Value) -> list[Value]:
 
 
 def _centred(high: Pointer, low: Pointer, dtype: np.dtype[np.floating]) -> Value:
-    """Return the fraction, less 1 if it is over a half: a float is precise only near 0."""
+    """Return two words as a uniform u, or u - 1 if u > 0.5: floats are most precise near 0."""
     rest = multiply_add(low.load().to(dtype), 2.0**-64, 2.0**-65)
     return multiply_add(high.load().view(np.int32).to(dtype), 2.0**-32, rest)
 
 
 def _log(centred: Value) -> Value:
-    """Return the logarithm of the fraction, precise near both 0 and 1."""
+    """Return log(u) from what `_centred` made of u. It is precise near both 0 and 1."""
     dtype = centred.dtype
     whole = where(centred > 0, dtype.type(0), dtype.type(1))
     fraction, places, integer = centred + whole, np.finfo(dtype).nmant, f"i{dtype.itemsize}"

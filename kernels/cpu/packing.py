@@ -1,7 +1,8 @@
 """Copies between strided memory and a buffer of whole lanes, so that loops need only one form.
 
-A copy has `reads` rows, `step` apart in memory. Each has `lanes` entries that are `stride` apart,
-but the final row has `last`. Strides count elements, and only the size of the dtype matters.
+`pack` fills the buffer and `unpack` writes it back. Their `shape` is (stride, step, reads, lanes,
+last): `reads` rows, `step` apart, each of `lanes` entries that are `stride` apart, except that the
+final row has `last` entries. Distances count elements, and only the size of the dtype matters.
 """
 
 from collections.abc import Iterator
@@ -47,9 +48,8 @@ def unpack(dtype: np.dtype[Any], to: Value, start: Value, *shape: Value) -> None
             pairs = _transposed([(buffer + (i + k) * WIDTH).load() for k in range(SQUARE)])
             for lane in range(WIDTH):
                 pair, first = pairs[lane % SQUARE], lane // SQUARE * SQUARE
-                (target + i + stride * lane).store(
-                    shuffle(pair, pair, range(first, first + SQUARE))
-                )
+                run = shuffle(pair, pair, range(first, first + SQUARE))
+                (target + i + stride * lane).store(run)
             done.set(i + SQUARE)
     for packed, strided in _one_by_one(done.get(), *shape):
         target[strided] = buffer[packed]

@@ -1,8 +1,6 @@
 """Products in which one of the three matrices is sparse."""
 
 import operator
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -12,10 +10,10 @@ from .chunks import count_chunks, flat_chunks, group_chunks
 from .flow import Local, span
 from .jit import launch
 from .memory import Pointer
-from .values import WIDTH, Value, as_value, fold_lanes, larger, smaller, splat
+from .values import WIDTH, Value, fold_lanes, larger, smaller, splat
 
 _CHUNK = 1 << 14  # Entries in a chunk.
-_AHEAD = 16  # How many entries early a scattered row is asked for.
+_AHEAD = 16  # Prefetch distance, in entries.
 _MOST_BYTES = 256  # Of a dense row, that the registers hold at once.
 
 
@@ -31,7 +29,7 @@ def sparse_product(
     values: Array, rows: Partition, dense: Array, columns: Partition, out: Array
 ) -> None:
     offsets, width = rows.offsets, dense.shape[1]
-    # What a chunk adds to the row that it finds under way, and which row that is.
+    # A chunk may start inside a row. Its sum for that row, and the row's number, go here.
     carries = np.zeros((count_chunks(offsets, _CHUNK), width), out.dtype)
     carried = np.zeros(len(carries), np.int64)
     workers = threads.threads_for(values.nbytes * (width + 4) + out.nbytes)
@@ -42,23 +40,17 @@ def sparse_product(
 
 
 def _form(dense: Array) -> tuple[int, int, bool]:
-    """Return how rows are read: so many lanes, so many times at once, and if none are left over."""
+    """Return the lanes per vector, the vectors per step, and whether whole steps fill a row."""
     width = dense.shape[1]
     lanes = 1 if width == 1 else WIDTH // 2 if width <= WIDTH // 2 else WIDTH
     reads = min(-(-width // lanes), _MOST_BYTES // (lanes * dense.itemsize))
     return lanes, reads, width % (lanes * reads) == 0
 
 
-def _stretch_reader(lanes: int, reads: int, even: bool, left: Value) -> Callable[..., Any]:
-    """Return a reader of `reads` times `lanes` elements of a row, of which `left` remain."""
-
-    def read(start: Pointer) -> list[Value]:
-        return [
-            (start + k * lanes).load(lanes, None if even else larger(left - k * lanes, 0))
-            for k in range(reads)
-        ]
-
-    return read
+def _load(start: Pointer, lanes: int, reads: int, left: Value | None) -> list[Value]:
+    """Return `reads` vectors of a row. If it may end among them, `left` elements remain."""
+    counts = (None if left is None else larger(left - k * lanes, 0) for k in range(reads))
+    return [(start + k * lanes).load(lanes, count) for k, count in enumerate(counts)]
 
 
 def _sample(
@@ -73,13 +65,13 @@ def _sample(
     width: Value,
     out: Pointer,
 ) -> None:
-    for _, start, end in flat_chunks(ticket, out.size(), as_value(_CHUNK)):
+    for _, start, end in flat_chunks(ticket, out.size(), _CHUNK):
         for i in span(start, end):
             total, soon = Local(splat(out.dtype.type(0), lanes)), smaller(i + _AHEAD, end - 1)
             for j in span(0, width, lanes * reads):
                 (right + columns[soon] * width + j).prefetch(lanes * reads)
-                read = _stretch_reader(lanes, reads, even, width - j)
-                pair = read(left + rows[i] * width + j), read(right + columns[i] * width + j)
+                starts = left + rows[i] * width + j, right + columns[i] * width + j
+                pair = [_load(at, lanes, reads, None if even else width - j) for at in starts]
                 for a, b in zip(*pair, strict=True):
                     total.set(total.get() + a * b)
             out[i] = fold_lanes(operator.add, total.get())
@@ -105,7 +97,7 @@ def _multiply(
 
     def add_up(start: Value, end: Value, j: Value) -> list[Value]:
         totals = [Local(splat(out.dtype.type(0), lanes)) for _ in range(reads)]
-        read = _stretch_reader(lanes, reads, even, width - j)
+        left = None if even else width - j
         for rank in span(start, end):
             if order is not None:
                 for array in values, columns:
@@ -113,13 +105,13 @@ def _multiply(
             if lanes > 1:
                 soon = columns[entry(smaller(rank + _AHEAD, last))]
                 (dense + soon * width + j).prefetch(lanes * reads)
-            terms = read(dense + columns[entry(rank)] * width + j)
+            terms = _load(dense + columns[entry(rank)] * width + j, lanes, reads, left)
             for total, term in zip(totals, terms, strict=True):
                 total.set(total.get() + values[entry(rank)] * term)
         return [total.get() for total in totals]
 
     last = values.size() - 1
-    for number, (first, stop), (begin, end) in group_chunks(ticket, offsets, as_value(_CHUNK)):
+    for number, (first, stop), (begin, end) in group_chunks(ticket, offsets, _CHUNK):
         carried[number] = first - 1
         for row in span(larger(first - 1, 0), stop):
             target = (out + row * width).unless(row < first, carries + number * width)

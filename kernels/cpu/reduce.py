@@ -31,9 +31,8 @@ def reduce(
         reduce_segments(reduction, source, results._replace(fill=np.int64(-1)))
         values, _, partition = source
         ranks = np.minimum(out + partition.offsets[:-1].repeat(values.shape[1]), len(values) - 1)
-        out[:] = np.where(
-            out < 0, fill, ranks if partition.order is None else partition.order[ranks]
-        )
+        rows = ranks if partition.order is None else partition.order[ranks]
+        out[:] = np.where(out < 0, fill, rows)
     else:
         reduce_segments(reduction, source, results)
 

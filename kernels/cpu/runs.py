@@ -1,4 +1,4 @@
-"""Loops over contiguous entries, 16 at a time."""
+"""Loops over contiguous entries, 16 at a time, and over the work that a thread claims."""
 
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -6,16 +6,16 @@ from typing import TypeAlias
 from .chunks import flat_chunks
 from .flow import span, when
 from .memory import Pointer
-from .values import WIDTH, Value, as_value
+from .values import WIDTH, Value
 
 _ENTRIES_PER_CHUNK = 1 << 14
 
 Lanes: TypeAlias = tuple[Value, Value | None]
-"""Where some lanes start, and how many there are if not all."""
+"""The index of a vector's first entry, and its number of entries, or None if it is full."""
 
 
 def run(start: Value, stop: Value) -> Iterator[Lanes]:
-    """Loop over a range. The body is written twice: for whole lanes, and for the rest."""
+    """Loop over a range. The body is traced twice: for full vectors, and for the remainder."""
     rest = (stop - start) % WIDTH
     for at in span(start, stop - rest, WIDTH):
         yield at, None
@@ -25,7 +25,7 @@ def run(start: Value, stop: Value) -> Iterator[Lanes]:
 
 def claimed_entries(ticket: Pointer, size: Value) -> Iterator[Lanes]:
     """Loop over this thread's share of a flat array."""
-    for _, start, end in flat_chunks(ticket, size, as_value(_ENTRIES_PER_CHUNK)):
+    for _, start, end in flat_chunks(ticket, size, _ENTRIES_PER_CHUNK):
         yield from run(start, end)
 
 

@@ -1,6 +1,6 @@
 """Sums of groups that are not sorted, such as a CSR matrix's columns, without sorting them.
 
-Each of a few fixed parts of the entries is added into totals of its own.
+The entries are cut into a few parts. Each part is added into its own totals, so threads never race.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ from .memory import Pointer
 from .values import Value
 
 _BATCH = 8
-_AHEAD = 256  # How many entries early memory is asked for.
+_AHEAD = 256  # Prefetch distance, in entries.
 _MOST_PARTS = 8
 _ENTRIES_FOR_A_TOTAL = 16  # With fewer, clearing and combining the totals would dominate.
 

@@ -1,7 +1,7 @@
-"""The driver of every reduction of segments.
+"""Runs any `Reduction` over segments.
 
-A chunk does the whole of each group that starts in it. A group too long for that is a dense
-matrix, and goes to the dense driver, which cuts it into pieces.
+The thread that claims a chunk reduces the whole of each group that starts in it. A very long group
+is left out, and then goes to `dense.reduce_slices`, which shares it among threads.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ from .values import WIDTH, Value, smaller
 
 _CHUNK = 1 << 18  # Values in a chunk.
 _LONG = 2  # A group goes to the dense driver if it would fill more chunks than this.
-_AHEAD = 512  # How many values early memory is asked for.
+_AHEAD = 512  # Prefetch distance, in values.
 
 
 def reduce_segments(
@@ -33,7 +33,7 @@ def reduce_segments(
     out: Array | None = None,
     grads: Array | None = None,
 ) -> None:
-    """Write the entries `out` if there are any, and else the flat array in `results`."""
+    """Write a value per entry to `out` if it is given, else one per segment to `results.flat`."""
     values, mask, partition = segments
     inputs = [values, None if isinstance(mask, Hidden) else mask, grads]
     if (order := partition.order) is None:
@@ -62,9 +62,8 @@ def _reduce_sorted(
         values, mask, grads, out = parts
         flat = None if results.flat is None else results.flat[columns]
         own = results._replace(flat=flat, counts=results.counts[columns])
-        reduce_slices(
-            reduction, Slices(values, Hidden.NOTHING if mask is None else mask, 1), own, out, grads
-        )
+        slices = Slices(values, Hidden.NOTHING if mask is None else mask, 1)
+        reduce_slices(reduction, slices, own, out, grads)
 
 
 def _kernel(
@@ -100,7 +99,7 @@ def _reduce_segment(
     width: Value,
     column: Value | None,
 ) -> None:
-    """Do a group's only segment, or those of up to 16 columns from `column`."""
+    """Reduce up to 16 of a group's columns from `column` on, or its only one if that is None."""
     depth = most_reads(arrays[0].dtype) * (WIDTH if column is None else 1)
     index = group if column is None else group * width + column
     count = None if column is None else smaller(width - column, WIDTH)
@@ -114,7 +113,7 @@ def _reduce_segment(
 
     memory, reached = Pointer.on_stack(np.int64, MOST_FIELDS * WIDTH), Local(0)
     states = States(reduction, None if column is None else WIDTH, memory, WIDTH)
-    # Even an empty segment has a block, which gives it a state.
+    # Run once even for an empty segment, so that its state is initialised.
     with repeat(lambda: (reached.get() == 0) | (reached.get() < length)):
         states.absorb(0, block_at(reached.get())[0], reached.get() == 0)
         reached.set(reached.get() + depth)

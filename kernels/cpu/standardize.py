@@ -1,4 +1,4 @@
-"""Groups scaled to unit variance, and their gradient. Later passes find a group in the cache."""
+"""Group normalization and its gradient. A group's passes run back to back, while it is cached."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -32,10 +32,10 @@ def _launch(body: Callable[..., None], norm: Norm, length: int, x: Array, *array
 
 
 class _Column(NamedTuple):
-    """Some lanes of the channels of one sample."""
+    """Up to 16 neighbouring channels, which make one vector at each pixel."""
 
     channel: Value
-    present: Value | None  # How many there are, if not all.
+    present: Value | None  # How many there are, or None if 16.
 
     def load(self, array: Pointer) -> Value:
         return (array + self.channel).load(WIDTH, self.present).to(np.float64)
@@ -47,16 +47,16 @@ class _Column(NamedTuple):
 class _Bundle(NamedTuple):
     """One group of one sample, or as many narrow groups as fill the lanes.
 
-    A statistic is float64 lanes, each of which holds its own group's.
+    A mean is a float64 vector, in which each lane holds the mean of that lane's group.
     """
 
-    piece: Value
+    piece: Value  # Which run of `length` samples it is in.
     start: Value  # Of the sample.
     ends: tuple[Value, Value]  # Of its channels.
     pixels: Value | None  # None stands for 1, which needs no loop.
     channels: Value
-    width: Value
-    team: Value  # How many neighbouring lanes have one group.
+    width: Value  # Channels in a group.
+    team: Value  # How many neighbouring lanes belong to the same group.
 
     def columns(self) -> Iterator[_Column]:
         return (_Column(*lanes) for lanes in run(*self.ends))
@@ -67,7 +67,7 @@ class _Bundle(NamedTuple):
         return span(self.start, self.start + self.pixels * self.channels, self.channels)
 
     def means(self, count: int, terms: Callable[[_Column, Value], Sequence[Value]]) -> list[Value]:
-        """Return the means of the `count` numbers that `terms` makes of a column in a row."""
+        """Return each group's means of the `count` values that `terms(column, row)` gives."""
         totals = [Local(splat(0.0)) for _ in range(count)]
         for column in self.columns():
             for row in self.rows():
@@ -154,13 +154,13 @@ def _gradient(
 
         variance, covariance, shift = bundle.means(3, moments)
         scale = 1 / call("sqrt", variance + epsilon)
-        slope = covariance * scale
+        mean_gy = covariance * scale
         sums = [array + bundle.piece * bundle.channels for array in (weight_sums, bias_sums)]
         for column in bundle.columns():
             w, totals = column.load(weight), [Local(column.load(array)) for array in sums]
             for row in bundle.rows():
                 y, g = (column.load(x + row) - mean) * scale, column.load(grad + row)
-                column.store(out + row, scale * (g * w - (shift if centred else 0) - y * slope))
+                column.store(out + row, scale * (g * w - (shift if centred else 0) - y * mean_gy))
                 for total, term in zip(totals, (g * y, g), strict=True):
                     total.set(total.get() + term)
             for array, total in zip(sums, totals, strict=True):

@@ -22,14 +22,17 @@ class Matrix:
         self.exists = first.address != 0
         self.has_gaps = self.exists & (column_stride != 1)
         self.tile = Pointer.on_stack(first.dtype, TILE)
+        self._bits = np.dtype(f"u{first.dtype.itemsize}")
 
     def at(self, row: Value, column: Value) -> Pointer:
         return self.first + (row * self.row_stride + column * self.column_stride)
 
     def gather(self, start: Pointer, count: Value) -> Pointer:
-        """Return where `count` entries of a row lie side by side. With gaps, a tile's at most."""
+        """Return `count` entries of a row, contiguous. If it has gaps, `count` must be <= TILE."""
         with when(self.has_gaps):
-            self._check(start, count)
+            self.tile.check(count)
+            start.check(1)
+            (start + (count - 1) * self.column_stride).check(1)
             _copy(self._bits, self.tile.address, 1, start.address, self.column_stride, count)
         return start.unless(self.has_gaps, self.tile)
 
@@ -37,15 +40,6 @@ class Matrix:
         """Put back what `gather` took."""
         with when(self.has_gaps):
             _copy(self._bits, start.address, self.column_stride, self.tile.address, 1, count)
-
-    def _check(self, start: Pointer, count: Value) -> None:
-        self.tile.check(count)
-        start.check(1)
-        (start + (count - 1) * self.column_stride).check(1)
-
-    @property
-    def _bits(self) -> np.dtype[Any]:
-        return np.dtype(f"u{self.first.dtype.itemsize}")
 
 
 @subroutine

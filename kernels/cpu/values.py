@@ -1,4 +1,4 @@
-"""Numbers whose arithmetic writes a kernel's instructions, one number or 16 lanes at a time.
+"""Traced numbers, whose operators emit LLVM instructions. Each is a scalar or *lanes*: a vector.
 
 Left to vectorise a masked loop itself, LLVM spends twice the instructions and runs short rows one
 entry at a time. With explicit lanes the order of every sum is also ours, whatever the CPU: LLVM
@@ -16,7 +16,7 @@ WIDTH = 16
 INT32, WORD = ir.IntType(32), ir.IntType(64)
 
 current = SimpleNamespace(builder=None, has_float16=False, has_avx512=False, out_of_bounds=None)
-"""The kernel being written; Numba compiles under a lock, so there is one.
+"""The kernel being traced. Numba compiles under a lock, so there is only one at a time.
 
 `builder` takes its instructions. If bounds are checked, `out_of_bounds()` makes it raise.
 """
@@ -191,7 +191,7 @@ def call(name: str, *numbers: Number) -> Value:
 
 
 def multiply_add(a: Number, b: Number, c: Number) -> Value:
-    """Return `a * b + c`. Where `c` is a product too, this says which one may go unrounded."""
+    """Return `a * b + c`. If `c` is a product too, `a * b` is the one that may be fused."""
     return call("fmuladd", a, b, c)
 
 
@@ -213,12 +213,12 @@ def call_libm(name: str, *numbers: Number) -> Value:
 
 
 def fence(value: Value) -> Value:
-    """Return `value`. If it is a float, LLVM cannot look behind it."""
+    """Return `value`. If it is a float, LLVM cannot optimise across this point."""
     return call("arithmetic.fence", value) if value.dtype.kind == "f" else value
 
 
 def opaque(number: int, dtype: Any) -> Value:
-    """Return an integer that LLVM does not know."""
+    """Return `number` in a form that LLVM cannot treat as a constant."""
     signature = ir.FunctionType(WORD, [WORD])
     with current.builder.goto_entry_block():
         unknown = current.builder.asm(signature, "", "=r,0", [WORD(number)], False)

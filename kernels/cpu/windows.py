@@ -17,21 +17,21 @@ _ROWS_PER_CHUNK = 2048
 
 
 class _Form(NamedTuple):
-    """What is fixed when a kernel is compiled. Short rows spend most of their time on loops."""
+    """Compile-time constants. They remove loops, whose overhead would dominate short rows."""
 
     lanes: int
-    whole: bool  # The lanes divide a row.
-    narrow: bool  # They span it.
+    whole: bool  # A row's width is a multiple of `lanes`.
+    narrow: bool  # A row fits in one vector.
     single: bool  # There is one tap.
 
 
 class _Place(NamedTuple):
-    """Some lanes of one row of the output."""
+    """One vector of one row of the output."""
 
     row: Value
-    source: Value  # Where they lie in the sample's first pixel.
-    target: Value
-    present: Value | None  # How many there are, if not all.
+    source: Value  # Its offset in `images`, for the sample's first pixel.
+    target: Value  # Its offset in `out`.
+    present: Value | None  # Its number of entries, or None if it is full.
 
 
 def window_sum(images: Array, table: Array, winners: Array | None, out: Array) -> None:

@@ -1,5 +1,5 @@
 // The few entries of one slice that a reducer takes in at once. A reducer is a struct that
-// structs.py renders. It is the state of no entries when it is made, and has:
+// structs.py renders. A new one is the state of an empty slice. It has:
 //
 //   count()                  the number of valid entries so far
 //   summarize(xs, grads)     makes it the state of one batch

@@ -52,8 +52,8 @@ __global__ void __launch_bounds__(BLOCK)
     }
 }
 
-// Rows play no part in sharing out a mask: each warp takes the next 32 packs. Without `columns`, it
-// writes how many hold to `tallies`. With them, `tallies` has the running total of those numbers.
+// Each warp takes the next 32 packs of the mask, whatever the rows. The first launch, without
+// `columns`, writes each warp's count of True to `tallies`. The second gets their running total.
 template <typename Column>
 __global__ void __launch_bounds__(BLOCK)
     compress(const unsigned char* __restrict__ mask, Index size, Index width,

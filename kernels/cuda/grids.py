@@ -1,4 +1,9 @@
-"""Chooses a launch's shape from the problem's. Needs no device."""
+"""Chooses a launch's shape from the problem's. Needs no device.
+
+A *pack* is up to 16 bytes of neighbouring entries, which one instruction moves. A *run* is one pass
+along an innermost axis. A *team* is the threads of one block that share a result, and each is a
+*lane* of it. If several teams share a result, each reduces a *piece*, and a later launch merges.
+"""
 
 import functools
 import math
@@ -48,7 +53,7 @@ class Split(NamedTuple):
 
 
 class Teams(NamedTuple):
-    """A grid with teams of two sizes. Up to `blocks`, it mirrors the struct in stretches.cuh."""
+    """A grid with teams of two sizes. All but `blocks` mirrors `Teams` in stretches.cuh."""
 
     side: int
     copies: int

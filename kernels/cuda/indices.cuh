@@ -13,7 +13,7 @@ struct Indices {
         return itemsize == 4 ? static_cast<const int*>(at)[i] : static_cast<const Index*>(at)[i];
     }
 
-    // Replaces by its index each of the `places` whose bit is set. The loads fly together.
+    // Sets `places[i] = (*this)[places[i]]` where bit i of `present` is set. The loads overlap.
     template <int COUNT> __device__ void look_up(Index (&places)[COUNT], unsigned present) const {
         auto read = [&](auto* indices) {
             #pragma unroll

@@ -17,7 +17,7 @@ template <typename T> __device__ auto wrapping(T x) {
     else return static_cast<unsigned>(x);
 }
 
-// Every thread of Adam takes two, and `pow` would cost several times as much.
+// Every thread of Adam computes two such powers, and `pow` would cost several times as much.
 __device__ inline double whole_power(double base, long long count) {
     double result = 1;
     for (; count > 0; count /= 2, base *= base)

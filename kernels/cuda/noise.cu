@@ -39,7 +39,7 @@ __device__ inline Words<16> chacha(const Words<8>& key, Index block, int double_
     return words;
 }
 
-// The fraction, less 1 if it is over a half: a float is precise only near 0.
+// Two words as a uniform u, or u - 1 if u > 0.5: floats are most precise near 0.
 template <typename T> __device__ T centred(unsigned high, unsigned low) {
     return T(int(high)) * T(0x1p-32) + (T(low) * T(0x1p-64) + T(0x1p-65));
 }

@@ -1,4 +1,4 @@
-"""What the drivers need to know of a launch, whether it walks slices or segments."""
+"""The launch plan of a reduction, over slices or segments, and helpers to pass it arguments."""
 
 import functools
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from ..interface import Array, Hidden, address
 class Pieces(NamedTuple):
     """How to merge the states that teams leave, when several share a slice or a segment."""
 
-    kind: str  # The struct that `layout` is.
+    kind: str  # The name of the C++ struct whose bytes `layout` holds.
     grid: tuple[int, ...]
     layout: Array
-    total: int
-    makers: tuple[int, ...]  # The part of the walk's grid that leaves them.
+    total: int  # How many states there are.
+    makers: tuple[int, ...]  # The part of the first launch's grid that writes the states.
 
     def states(self, size: int = 8 * MOST_FIELDS) -> Any:
         """Return scratch memory for them."""
@@ -25,7 +25,7 @@ class Pieces(NamedTuple):
 
 
 class Plan(NamedTuple):
-    walk: str  # A struct, with `{entry}` for the type of the values.
+    walk: str  # The C++ struct that iterates over the input, with `{entry}` for the values' type.
     grid: tuple[int, ...]
     layout: Array
     pieces: Pieces | None
@@ -42,12 +42,12 @@ def indices(array: Array | None) -> tuple[int, int]:
 
 
 def struct(*words: int) -> Array:
-    """Return what a kernel takes as a struct that is nothing but 8-byte integers and pointers."""
+    """Return a kernel argument for a C++ struct whose fields are 8-byte integers and pointers."""
     return as_struct(np.array(words, np.int64))
 
 
 def as_struct(words: Array) -> Array:
-    """Return `struct` of the words of an int64 vector."""
+    """Return `struct(*words)` for an int64 vector, without a copy."""
     return words.view(_struct_of(len(words)))
 
 

@@ -29,7 +29,7 @@ __device__ void read_rows(Pack<T, PACK_WIDTH<T>> (&packs)[AT_ONCE], const T* mat
                           const Index (&rows)[AT_ONCE], unsigned present, Index column) {
     constexpr int WIDTH = PACK_WIDTH<T>;
     using P = Pack<T, WIDTH>;
-    if (width % WIDTH == 0 && is_aligned<P>(matrix)) {  // One branch, so the loads fly together.
+    if (width % WIDTH == 0 && is_aligned<P>(matrix)) {  // One branch, so that the loads overlap.
         #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {
             packs[i] = {};

@@ -87,7 +87,7 @@ def _transform(
     grads: Array | None = None,
     slice_grads: Array | None = None,
 ) -> None:
-    """Write to the entries `out` what the reduction makes of the valid ones, and else `fill`."""
+    """Write the reduction's new value for each valid entry to `out`, and `fill` for the rest."""
     values, mask, _ = source
     reducer = reducer_struct(reduction, values.dtype)
     fill_bits = out.dtype.type(fill).view(f"u{out.itemsize}")

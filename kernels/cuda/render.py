@@ -107,7 +107,7 @@ class Body:
 def render(function: Function, inputs: Iterable[str], outputs: Iterable[str]) -> Body:
     """Return statements that read the C++ expressions `inputs`, and assign to `outputs`.
 
-    Any of those that are left over are ignored.
+    Extra names at the end of `inputs` or `outputs` are ignored.
     """
     body = Body()
     args = list(map(body.declare, function.inputs, inputs))

@@ -1,4 +1,4 @@
-// A thread's way through the segments of a list of entries. Both walks are used as SliceWalk is.
+// How a thread iterates over segments. Both walks have the interface of SliceWalk in slices.cuh.
 #pragma once
 
 #include "stretches.cuh"

@@ -1,5 +1,5 @@
-// A thread's way through the slices of dense arrays with any strides. grids.py says what tiles,
-// groups, lanes and pieces are.
+// How a thread iterates over the slices of dense arrays with any strides. grids.py says what packs,
+// runs, tiles, groups, teams, lanes and pieces are.
 #pragma once
 
 #include "combine.cuh"
@@ -42,14 +42,14 @@ __device__ inline Place locate(Index index, Index run_length, const SliceLayout&
     return place;
 }
 
-// Like every walk, this gives its thread a place in a team, and that team up to SLICES slices from
-// `first_slice` on. If it has only a piece of them, it leaves a state for each at `piece(s)`.
+// A walk gives its thread a place in a team, and that team up to SLICES slices from `first_slice`
+// on. A team that has only a piece of them leaves its state for slice `s` at `piece(s)`.
 template <typename T, bool ACROSS, int WIDTH, int ROWS> struct SliceWalk : Team {
     using Entry = T;
     using Layout = SliceLayout;
     using Tile = TileOf<T, ACROSS, WIDTH, ROWS>;
     static constexpr int SLICES = Tile::SLICES;
-    static constexpr int RESIDENT_BLOCKS = ACROSS || WIDTH > 8 ? 2 : 3;  // that a reduction fits
+    static constexpr int RESIDENT_BLOCKS = ACROSS || WIDTH > 8 ? 2 : 3;  // per multiprocessor
 
     bool is_piece = gridDim.y > 1;
     unsigned slices;  // which of the group's slices exist
@@ -106,7 +106,7 @@ template <typename T, bool ACROSS, int WIDTH, int ROWS> struct SliceWalk : Team 
     }
 };
 
-// Every slice has as many pieces, and `lanes` threads merge them. Mirrored in slices.py.
+// Every slice has `count` pieces, and `lanes` threads merge them. Mirrored in slices.py.
 struct SlicePieces {
     Index slices, count, lanes;
 

@@ -18,14 +18,12 @@ _PACKS_WORTH_ALIGNING = 8
 
 
 def plan_slices(slices: Slices, grads: Array | None = None, out: Array | None = None) -> Plan:
-    """Plan for the current device. Packs follow the entries `out` if given, else the values."""
+    """Plan for the current device. Packs are aligned in `out` if given, else in the values."""
     values, mask, kept = slices
     operands = values, None if isinstance(mask, Hidden) else mask, grads, out
     strides = tuple([None if array is None else array.strides for array in operands])
-    starts_aligned = address(values if out is None else out) % grids.PACK_BYTES == 0
-    return plan(
-        values.shape, strides, kept, values.itemsize, starts_aligned, loader.multiprocessors()
-    )
+    aligned = address(values if out is None else out) % grids.PACK_BYTES == 0
+    return plan(values.shape, strides, kept, values.itemsize, aligned, loader.multiprocessors())
 
 
 @functools.lru_cache(maxsize=256)
@@ -34,13 +32,11 @@ def plan(
     strides: _Strides,
     kept: int,
     itemsize: int,
-    starts_aligned: bool,
+    aligned: bool,
     multiprocessors: int,
 ) -> Plan:
     """Return how to launch on values, a mask, gradients and an output that have these strides."""
-    tile, split, aligns_runs = share_out(
-        shape, strides, kept, itemsize, starts_aligned, multiprocessors
-    )
+    tile, split, aligns_runs = share_out(shape, strides, kept, itemsize, aligned, multiprocessors)
     axes = list(zip(shape, *_steps(shape, strides, itemsize), strict=True))
     *outer_kept, inner_kept = axes[:kept]
     *outer_reduced, inner_reduced = axes[kept:]
@@ -65,17 +61,17 @@ def share_out(
     strides: _Strides,
     kept: int,
     itemsize: int,
-    starts_aligned: bool,
+    aligned: bool,
     multiprocessors: int,
 ) -> tuple[grids.Tile, grids.Split, bool]:
-    """Return the tile, the split, and whether each run must look for its aligned packs."""
+    """Return the tile, the split, and whether packs start at aligned addresses, not at runs."""
     writes = strides[_OUT] is not None
     steps = _steps(shape, strides, itemsize)[_OUT if writes else _VALUES]
     guide = list(zip(shape, steps, strict=True))
     reads = 1 if strides[_GRADS] is None else 2
     tile = grids.choose_tile(guide[kept - 1], guide[-1], itemsize, reads)
 
-    runs_start_aligned = starts_aligned and all(
+    runs_start_aligned = aligned and all(
         length == 1 or step % tile.width == 0 for length, step in guide[:-1]
     )
     long_and_dense = guide[-1][1] == 1 and shape[-1] >= _PACKS_WORTH_ALIGNING * tile.width

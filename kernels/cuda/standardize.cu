@@ -1,4 +1,4 @@
-// Groups scaled to unit variance, and their gradient. A team of `lanes` threads shares a group.
+// Group normalization and its gradient. A team of `lanes` threads shares a group.
 #include "combine.cuh"
 #include "packs.cuh"
 
@@ -11,7 +11,7 @@ template <int COUNT> struct Sums {
     }
 };
 
-// A formula takes an entry of x, its weight, and a third number: its gradient, or else its bias.
+// Callbacks get an entry of x, its weight, and `third`: its gradient if GRADIENT, else its bias.
 template <typename T, bool GRADIENT> struct Group {
     static constexpr int WIDTH = PACK_WIDTH<T>;
     const T *x, *weight, *third;

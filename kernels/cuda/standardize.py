@@ -1,4 +1,4 @@
-"""Groups scaled to unit variance, and their gradient."""
+"""Group normalization and its gradient."""
 
 from typing import Any
 

@@ -44,7 +44,7 @@ struct Member : Team {
     }
 };
 
-// A group's ranks: an entry's rank is its place in the list by groups.
+// A group's range of ranks. An entry's rank is its position once the list is sorted by group.
 struct Group {
     Index number = 0, begin = 0, end = 0;
 

@@ -1,6 +1,6 @@
-"""The structs that the drivers' templates take, each rendered from one formula.
+"""Generates the C++ struct for a formula, which a kernel takes as a template argument.
 
-Each function returns its struct's name. The driver's `.cu` file says what it expects of the struct.
+Each function returns its struct's name. The kernel's `.cu` file says what it expects of the struct.
 """
 
 import functools
@@ -117,20 +117,17 @@ def _summarize(function: Function, state: list[str]) -> Body:
 
     def run(folds: list[Expr], terms: Terms[str]) -> list[str]:
         arrays = [f"terms{len(body.lines)}_{k}" for k in range(len(folds))]
-        body.lines += [
-            f"{type_of(f)} {a}[Batch::SIZE];" for f, a in zip(folds, arrays, strict=True)
-        ]
+        for fold, array in zip(folds, arrays, strict=True):
+            body.lines.append(f"{type_of(fold)} {array}[Batch::SIZE];")
         body.lines += ["#pragma unroll", "for (int i = 0; i < Batch::SIZE; ++i) {"]
         values = terms(list(map(body.declare, function.inputs, entry)))
         body.assign((f"{array}[i]" for array in arrays), values).lines.append("}")
         return list(map(total, folds, arrays))
 
     def total(fold: Expr, array: str) -> str:
-        term = fold.args[0]
-        is_count = (
-            term.op == "cast" and term.args[0] is function.inputs[2] and fold.value[0] == "add"
-        )
-        text = "xs.count()" if is_count else f"pairwise({array}, {_COMBINE[fold.value[0]]}())"
+        term, combine = fold.args[0], fold.value[0]
+        is_count = term.op == "cast" and term.args[0] is function.inputs[2] and combine == "add"
+        text = "xs.count()" if is_count else f"pairwise({array}, {_COMBINE[combine]}())"
         return body.declare(fold, text)
 
     return body.assign(state, run_passes(function, emit, run))

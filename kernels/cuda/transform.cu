@@ -11,9 +11,9 @@ struct Settings {
     Index hides_nan;
 };
 
-// A team that has whole slices does it all, and its second reading comes from the cache. One that
-// has a piece leaves its state in `pieces`; once `gather` has merged those, a second launch, which
-// `is_gathered`, maps. `mask` may be null, and so may `slice_grads`, which then stands for ones.
+// A team that has whole slices both reduces and maps them, rereading from the cache. One that has a
+// piece leaves its state in `pieces`; `gather` merges those, and a launch with `is_gathered` maps.
+// `mask` may be null, and so may `slice_grads`, which then stands for ones.
 template <typename Walk, typename Reducer>
 __global__ void __launch_bounds__(BLOCK, 2)
     transform(const typename Walk::Entry* __restrict__ values,

@@ -97,7 +97,7 @@ struct SumOfSquares {
     __device__ void merge(const SumOfSquares& other) { total += other.total; }
 };
 
-// Two factors, as the one that clips a huge gradient may be a subnormal float, which reads as zero.
+// A scale as two factors. One that clips a huge gradient could be a subnormal float, read as zero.
 template <typename T> struct Scale {
     T first, second;
 
@@ -108,7 +108,7 @@ template <typename T> struct Scale {
     }
 };
 
-// Returns the first position from `low` up to `high` that is past the answer, by bisection.
+// Bisects for the first position in [low, high) where `is_past` holds. Returns `high` if none does.
 template <typename Past> __device__ Index first_past(Index low, Index high, Past is_past) {
     while (low < high) {
         const Index middle = (low + high) / 2;
@@ -118,13 +118,13 @@ template <typename Past> __device__ Index first_past(Index low, Index high, Past
     return low;
 }
 
-// A row of the target, and the places in the target that hold its gradients.
+// A row of the parameter, and the range of positions in `rows` that name it.
 struct Place {
     Index row, first, end;
     bool is_sparse = true;
 };
 
-// A row's first place takes all its gradients, so repeated rows cannot race: the rest get none.
+// A repeated row's first position takes all its gradients and the rest get none, so none can race.
 __device__ inline Place place_at(const Target& target, const Update& pass, Index i) {
     if (!target.rows || !pass.merges) return {i, i, i + 1, false};
     const Index row = target.rows[i];

@@ -25,7 +25,7 @@ _MOST_PACKS_PER_THREAD = 8  # Enough to repay a thread's start; more would leave
 
 class _Table:
     def __init__(self, targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> None:
-        self._targets = targets  # The table does not keep their memory alive.
+        self._targets = targets  # Keeps their memory alive: the table has only addresses.
         param = targets[0].param
         self._types = f"{loader.c_type(param)}, {loader.C_TYPES[grad_dtype.str[1:]]}"
         self._wide = np.promote_types(param.dtype, np.float32)

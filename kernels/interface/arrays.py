@@ -1,4 +1,4 @@
-"""The one type that every kernel takes."""
+"""The array type that every kernel takes, and where an array's memory is."""
 
 import ctypes
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ _word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 def address(array: Any) -> int:
-    """Return where the first entry lies."""
+    """Return the memory address of the first entry."""
     if isinstance(array, np.ndarray):
         # NumPy's ABI puts it right after the object's header. `array.ctypes` is far slower.
         return _word_at(id(array) + _HEADER_BYTES).value
@@ -27,14 +27,12 @@ def device_of(array: Any) -> Any:
 def _check_abi() -> None:
     """After its header an array has data, ndim, shape, strides, base and dtype, a word each."""
     probe = np.empty((3, 5), np.int16)
-    data, _, shape, strides, _, dtype = (
-        _word_at(id(probe) + _HEADER_BYTES + 8 * i) for i in range(6)
-    )
+    fields = id(probe) + _HEADER_BYTES
+    data, _, shape, strides, _, dtype = (_word_at(fields + 8 * i) for i in range(6))
     places = shape.value, strides.value, dtype.value + _HEADER_BYTES + 8 * 3  # Then its item size.
     if data.value != probe.ctypes.data or [_word_at(at).value for at in places] != [3, 10, 2]:
-        raise ImportError(
-            f"fastgrad needs the array layout of 64-bit NumPy 2, not {np.__version__}'s."
-        )
+        version = np.__version__
+        raise ImportError(f"fastgrad needs the array layout of 64-bit NumPy 2, not {version}'s.")
 
 
 _check_abi()

@@ -9,9 +9,9 @@ from .arrays import Array
 
 
 class Patches(NamedTuple):
-    """The matrix whose entry (m, k) is `values[rows[m] + terms[k]]`. Both lists are int64.
+    """An im2col matrix, never formed: entry (m, k) is `values[rows[m] + terms[k]]`.
 
-    If `depthwise`, column n of a product reads the value n places further on.
+    Both lists are int64. If `depthwise`, column n of a product uses `rows[m] + terms[k] + n`.
     """
 
     values: Array
@@ -21,9 +21,9 @@ class Patches(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """A sample's channels are cut into `groups`, each with `scale = 1 / sqrt(variance + epsilon)`.
+    """Group normalization's settings. Each group gets `scale = 1 / sqrt(variance + epsilon)`.
 
-    Unless `centred`, its mean and that of its gradient are taken to be 0.
+    Unless `centred`, as in RMS norm, a group's mean and that of its gradient are taken to be 0.
     """
 
     groups: int
@@ -32,20 +32,21 @@ class Norm(NamedTuple):
 
 
 class LayerKernels(Protocol):
-    """Convolutions and pools reach their kernels as a table, and so have no geometry here.
+    """The window kernels know nothing of strides or padding: a table lists each window's pixels.
 
-    `images` has shape (B, pixels, channels) and `out` (B, rows, width). The int32 `table` has shape
-    (rows, taps), and lists the pixels that each row reads; -1 stands for none.
+    `images` has shape (B, pixels, channels) and `out` (B, rows, width), with a row for each window.
+    The int32 `table` has shape (rows, taps), and holds pixel numbers; -1 stands for padding.
     """
 
     def window_sum(self, images: Array, table: Array, winners: Array | None, out: Array) -> None:
-        """Write the sum of each row's pixels. A width beyond the channels reads the next ones too.
+        """Write the sum of each row's pixels. If `width > channels`, read on into later pixels.
 
-        With int32 `winners`, of the shape of `images`, an entry counts only for the row it names.
+        For max pooling's gradient, int32 `winners` has the shape of `images`, and an entry is added
+        only to the row whose number it has there.
         """
 
     def window_max(self, images: Array, table: Array, winners: Array, out: Array) -> None:
-        """Write the largest of each row's pixels, and its number to the int32 `winners`.
+        """Write each row's maximum to `out`, and the pixel that has it to the int32 `winners`.
 
         That is the first of equals, or the last NaN. A row with no pixels gets -inf and -1.
         """
@@ -53,10 +54,10 @@ class LayerKernels(Protocol):
     def convolve(
         self, patches: Patches, dense: Array, bias: Array | None, length: int, out: Array
     ) -> None:
-        """Write `patches @ dense + bias` to `out[i]`, summed over the i-th `length` terms alone."""
+        """`out[i] = patches[:, k] @ dense[k] + bias`, where `k` is the i-th run of `length`."""
 
     def convolve_vectors(self, a: Array, v: Array, first: int, out: Array) -> None:
-        """Write the full convolution of two vectors, from its output `first` on, term by term."""
+        """`out[:] = numpy.convolve(a, v)[first : first + len(out)]`, by direct summation."""
 
     def standardize(self, norm: Norm, x: Array, weight: Array, bias: Array, out: Array) -> None:
         """Write `y * weight + bias`, where `y = (x - mean) * scale`. It computes in float64.

@@ -14,7 +14,7 @@ CHACHA_QUARTERS = (
 """The words that each quarter of a double round mixes."""
 
 ABREAST = 16
-"""So many blocks take turns, so that lanes can make them side by side."""
+"""The output interleaves this many ChaCha blocks, so that SIMD lanes can compute one each."""
 
 
 class Stream(NamedTuple):

@@ -20,10 +20,10 @@ class Hidden(enum.Enum):
 
 
 class Slices(NamedTuple):
-    """An array whose first `kept` axes list the slices, and whose other axes run through one.
+    """An array to reduce over all but its first `kept` axes. Each index of those is one *slice*.
 
-    Each group has at least one axis, sorted by falling stride and merged where memory allows.
-    (For argmax and argmin the second group is not sorted, as positions count in its C order.)
+    There is at least one kept axis and one reduced axis. Each set is sorted by falling stride and
+    merged where memory allows, but argmax and argmin keep the reduced axes in their C order.
     `mask` has the shape of `values` and strides of its own; True means valid.
     """
 
@@ -33,10 +33,10 @@ class Slices(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """`values` has one row for each entry. A segment is one column of one group's rows.
+    """A matrix whose rows `partition` puts in groups. A *segment* is one column of one group.
 
-    `mask` has the shape of `values`, and True means valid; it is never NAN. These arrays are
-    C-contiguous, and so are the others of a call. Flat ones list the segments group by group.
+    `mask` has the shape of `values`, and True means valid; it is never `Hidden.NAN`. All arrays of
+    a call are C-contiguous. Those with one number per segment are (groups, columns), flattened.
     """
 
     values: Array
@@ -49,8 +49,8 @@ class ReduceKernels(Protocol):
 
     A statistic is a name in `formulas/reducers.py`. What is said of slices holds for segments.
 
-    An array "of entries" has the shape of `values` and strides of its own. As an output it has no
-    gaps, and its axes lie in memory in the order of those of `values`, broadcast ones aside.
+    A *flat* array has one number per slice. A *per-entry* array has the shape of `values` and its
+    own strides; as an output it has no gaps, and the axis order of `values`, broadcast axes aside.
     """
 
     def reduce(
@@ -74,17 +74,16 @@ class ReduceKernels(Protocol):
     def reduce_gradient(
         self, statistic: str, source: Slices | Segments, grad: Array, out: Array, ddof: float
     ) -> None:
-        """Write to the entries `out` each slice's `grad` times the derivative of its statistic.
+        """Write each slice's `grad` times the derivative of its statistic to per-entry `out`.
 
-        The statistic has a `vjp`, and the values are floats. `out` has their dtype, and
-        flat `grad` is float64. Hidden entries get 0, and so do slices with `ddof` valid entries or
-        fewer, those whose std or norm is 0, and the -inf in a logsumexp. The entries that equal an
-        extreme, or else are NaN, share its gradient equally, and the others get 0. A product's may
-        have zeros.
+        The statistic has a `vjp`. The values are floats, `out` has their dtype, and flat `grad` is
+        float64. Hidden entries get 0, and so do slices with `ddof` valid entries or fewer, those
+        whose std or norm is 0, and the -inf in a logsumexp. Entries that tie for a max or min, or
+        are NaN, split its gradient equally. A product's gradient is right even if factors are 0.
         """
 
     def softmax(self, source: Slices | Segments, out: Array, log: bool, fill: float) -> None:
-        """Write each slice's softmax, or its logarithm, to the entries `out`; `fill` where hidden.
+        """Write each slice's softmax, or its logarithm, to per-entry `out`; `fill` where hidden.
 
         Values are floats of the dtype of `out`. A slice whose largest one is not finite gets NaN.
         """
@@ -95,11 +94,11 @@ class ReduceKernels(Protocol):
         """Write the gradient of `softmax`, whose result `y` is the values here; 0 where hidden.
 
         It is `y * (g - sum(g * y))`, or for the logarithm `g - exp(y) * sum(g)`, over the valid
-        entries. `grad` and `out` are entries of the values' dtype, and the mask is not NAN.
+        entries. `grad` and `out` are per-entry, in the values' dtype. The mask is not NAN.
         """
 
     def select(self, slices: Slices, out: Array, fill: np.generic) -> None:
-        """Copy the valid values to the entries `out`, and put `fill` in the other places.
+        """Copy the valid values to per-entry `out`, and put `fill` in the other places.
 
         All three are unsigned integers of one size, whatever their bits mean. There is a mask, and
         a slice is the innermost axis of `out`. Values are often broadcast, as a sum's gradient is.

@@ -26,7 +26,7 @@ class Partition(Protocol):
 
     @property
     def order(self) -> Array | None:
-        """The entries group by group and otherwise as they were, as int32 or int64.
+        """The stable argsort of `labels`, as int32 or int64.
 
         It is None if they are sorted. Otherwise making it, or `offsets`, costs a sort.
         """
@@ -44,14 +44,14 @@ class SparseKernels(Protocol):
     def sampled_product(
         self, left: Array, rows: Partition, right: Array, columns: Partition, out: Array
     ) -> None:
-        """For each entry, write the dot product of its group's row in `left` and in `right`."""
+        """`out[i] = left[rows.labels[i]] @ right[columns.labels[i]]`: a product at a few places."""
 
     def sparse_product(
         self, values: Array, rows: Partition, dense: Array, columns: Partition, out: Array
     ) -> None:
-        """Write to each row of `out` a sum over its group in `rows`, which may be empty.
+        """Write `S @ dense`, where S has `values[i]` at (`rows.labels[i]`, `columns.labels[i]`).
 
-        An entry's term is its value, in flat `values`, times its `columns` group's row of `dense`.
+        A row of S may be empty, and entries at the same place add up.
         """
 
     # Conversions. Values are matrices of unsigned integers, whatever their bits mean; indices are
@@ -70,4 +70,4 @@ class SparseKernels(Protocol):
         """Write the `offsets` and the `order` of the partition that has these labels."""
 
     def compress(self, mask: Array, offsets: Array, columns: Array) -> None:
-        """Write where each row of a boolean matrix holds to `columns`, from that row's offset."""
+        """`columns[:] = mask.nonzero()[1]`. `offsets` says where each row starts in `columns`."""

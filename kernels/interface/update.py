@@ -14,16 +14,16 @@ class Target(NamedTuple):
 
     `param` and the moments are matrices of one shape, with any strides. The moments are float64 if
     `param` is, else float32. One that is None, or left off the end, reads as zero and is not
-    written. `scalar` is a contiguous float64 vector, with one entry or one for each row. In the
-    second case every row has its own coefficients and its own `squares`. On a device it may be
-    float32.
+    written. `scalar` is the state that is not per entry, such as Adam's count of steps: a
+    contiguous vector of float64 (or float32 on a device), with one number or one for each row. In
+    the second case the rule runs on each row separately, with that row's own `squares`.
 
     The gradient is a matrix with `grad_strides`, in bytes. It is dense, or else `grad[order[i]]`
     belongs to row `rows[i]`. Both of those are contiguous int64, and `rows` is sorted. A repeated
     row's gradients are added in that order, and the rows that are not named are not touched.
 
     A float16 `param` may have a float32 `remainder`, which keeps what rounding took off each new
-    value and adds it to the next. One that no longer rounds away is stale, and counts as zero.
+    value and adds it to the next. It counts as zero unless `param + remainder` rounds to `param`.
     """
 
     param: Array
@@ -40,10 +40,11 @@ class Target(NamedTuple):
 
 
 class Guard(NamedTuple):
-    """The checks that a device makes itself, before it writes anything, if each has one scalar.
+    """Checks that the GPU kernel makes before it writes, for targets that have one scalar each.
 
-    It clears `verdicts[0]` unless the rate is finite and at least `least_lr`, `verdicts[1]` unless
-    all rows exist, and `verdicts[2]` unless all scalars are counts, or else positive and finite.
+    It clears `verdicts[0]` unless `lr` is finite and at least `least_lr`, `verdicts[1]` unless all
+    `rows` are in range, and `verdicts[2]` unless every scalar is valid: at least 0 if `is_count`,
+    and otherwise positive and finite.
     """
 
     is_count: bool
@@ -58,8 +59,8 @@ class Update(NamedTuple):
     `options` are the rule's, in the order of its keywords.
 
     On a device `lr` and `scale` may be float64 arrays of one element, and there may be a `gate`: a
-    boolean array of one element, without whose True nothing is written and no row is followed.
-    That is how a device refuses a step without the host. A pass with a `guard` is its own gate.
+    boolean array of one element. If it is False, nothing is written and `rows` is not used, so a
+    device can refuse a step without the host. With a `guard`, its checks take the gate's place.
     """
 
     rule: UpdateRule
@@ -68,25 +69,25 @@ class Update(NamedTuple):
     decay: float = 0.0
     scale: float | Array = 1.0
     advances: bool = True  # Whether the scalar is written.
-    merges: bool = True  # A rule that reads only the gradient can take it as given, rows aside.
+    merges: bool = True  # If False, `rows` is ignored. For rules that read only the gradient.
     gate: Array | None = None
     guard: Guard | None = None
 
 
 class UpdateTable(Protocol):
-    """Targets in the form that one call serves them all in. It lasts from step to step."""
+    """Targets laid out so that one kernel call updates them all. It is reused for every step."""
 
     def bind(self, grads: Sequence[Array]) -> Callable[[Update], Array]:
         """Return the function that makes a pass with these gradients, which the caller keeps alive.
 
-        Each holds just the entries of its target's gradient, in any shape, and starts where that
-        does. If the rule takes `squares`, a pass returns a float64 vector that adds up to them all.
+        Of each gradient only the address is used; its target gives the layout. If the rule takes
+        `squares`, a pass returns float64 partial sums, which add up to that of all the gradients.
         """
 
 
 class UpdateKernels(Protocol):
     def update_table(self, targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> UpdateTable:
-        """Gather targets that write to separate memory.
+        """Return the table for these targets, which must not overlap in memory.
 
         All parameters have one float dtype. The gradients have the same, or float32 for float16. A
         sparse gradient is never float16, so that it can be added up.

@@ -23,7 +23,7 @@ def chacha(stream: Stream, blocks: Array) -> Array:
 
 
 def _centred(high: Array, low: Array) -> Array:
-    """Return the fraction, less 1 if it is over a half: a float is precise only near 0."""
+    """Return two words as a uniform u, or u - 1 if u > 0.5: floats are most precise near 0."""
     return (high.astype(np.int32) * 2.0**32 + low + 0.5) * 2.0**-64
 
 

@@ -55,9 +55,9 @@ def reduce_gradient(
             batch.scatter(out)
         return
     values, valid = _as_rows(source)
-    slope, reached = derivative(statistic, values, valid, ddof)
-    reached = reached & (valid.sum(1, keepdims=True) > ddof)
-    out[...] = np.where(reached, grad[:, None] * slope, 0).reshape(out.shape)
+    partials, has_grad = derivative(statistic, values, valid, ddof)
+    has_grad = has_grad & (valid.sum(1, keepdims=True) > ddof)
+    out[...] = np.where(has_grad, grad[:, None] * partials, 0).reshape(out.shape)
 
 
 @np.errstate(all="ignore")

@@ -12,9 +12,9 @@ class Batch(NamedTuple):
     """Some groups as slices, of shape (groups, columns, padded length)."""
 
     groups: Array
-    entries: Array  # Of shape (groups, padded length).
-    real: Array  # Which of those are no padding.
-    padded: Array  # Room for a result of that shape.
+    entries: Array  # Row numbers in `values`, of shape (groups, padded length).
+    real: Array  # False where `entries` is padding.
+    padded: Array  # Room for a result in the shape of the slices.
 
     def gather(self, array: Array) -> Array:
         return array[self.entries].swapaxes(1, 2)

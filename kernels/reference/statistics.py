@@ -51,8 +51,8 @@ def derivative(statistic: str, values: Array, valid: Array, ddof: float) -> tupl
         case "norm" | "std":
             terms = values if statistic == "norm" else deviations(values, valid)
             squares = total(terms**2, valid)
-            slope = terms / np.sqrt(squares) / (1 if statistic == "norm" else np.sqrt(divisor))
-            return slope, valid & (squares != 0)
+            grads = terms / np.sqrt(squares) / (1 if statistic == "norm" else np.sqrt(divisor))
+            return grads, valid & (squares != 0)
         case "prod":  # The product of the others, with no division for a zero to spoil.
             factors = np.where(valid, values, 1)
             before, after = _product_before(factors), _product_before(factors[:, ::-1])
@@ -62,9 +62,8 @@ def derivative(statistic: str, values: Array, valid: Array, ddof: float) -> tupl
         case "max" | "min":
             ties = extreme(statistic == "max", values, valid)[1]
             return 1 / ties.sum(1, keepdims=True), ties
-    raise NotImplementedError(
-        f"Add {statistic} to `derivative` in kernels/reference/statistics.py."
-    )
+    where = "`derivative` in kernels/reference/statistics.py"
+    raise NotImplementedError(f"Add {statistic} to {where}.")
 
 
 def total(terms: Array, valid: Array) -> Array:
@@ -94,7 +93,7 @@ def log_softmax(values: Array, valid: Array) -> Array:
 
 @np.errstate(all="ignore")
 def running_product(rows: Array) -> tuple[Array, Array]:
-    """Return the products along the last axis as fractions and powers of 2, in any range.
+    """Return `cumprod` along the last axis as (fractions, powers of 2): they cannot overflow.
 
     Each factor is scaled to keep the product near 1, so the order of multiplying does not matter.
     """

@@ -37,8 +37,8 @@ def _update(target: Target, grad: Array, update: Update) -> Any:
     squares = np.square(grad, dtype=np.float64).sum(axis=1)
 
     per_row = len(target.scalar) > 1
-    owners = rows if per_row else slice(None)
-    scalar = target.scalar[owners]
+    scalar_rows = rows if per_row else slice(None)
+    scalar = target.scalar[scalar_rows]
     coefficients = render(rule.prepare, (scalar[:, None], *settings))
     moments = [*target.moments, None, None, None][: update.rule.moments]
     old = [np.zeros_like(param) if moment is None else moment[rows] for moment in moments]
@@ -47,12 +47,11 @@ def _update(target: Target, grad: Array, update: Update) -> Any:
         if array is not None:
             array[rows] = values
     if new and target.remainder is not None:
-        target.remainder[rows] = np.where(
-            np.isfinite(target.param[rows]), new[0] - target.param[rows], 0
-        )
+        rounded = target.param[rows]
+        target.remainder[rows] = np.where(np.isfinite(rounded), new[0] - rounded, 0)
     if update.advances:
         total = squares if per_row else squares.sum()
-        (target.scalar[owners],) = render(rule.advance, (scalar, *settings, total))
+        (target.scalar[scalar_rows],) = render(rule.advance, (scalar, *settings, total))
     return squares.sum()
 
 
