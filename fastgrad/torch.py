@@ -126,12 +126,10 @@ class WNGrad(torch.optim.Optimizer):
 
 
 def _config(group: dict[str, Any]) -> Config:
-    lr = group["lr"]
-    return optimizers.WNGrad._config(
-        **{**group, "lr": lr.item() if isinstance(lr, torch.Tensor) else lr}
-    )
+    lr = group["lr"].item() if isinstance(group["lr"], torch.Tensor) else group["lr"]
+    return optimizers.WNGrad._config(**{**group, "lr": lr})
 
 
 def _sizes(groups: Iterable[dict[str, Any]]) -> list[int | None]:
-    """Those of `fastgrad.optim` hold a count in place of the list, and fit nothing here."""
+    """Return each group's size, or None for one saved by `fastgrad.optim`, which cannot load."""
     return [len(g["params"]) if isinstance(g["params"], Sized) else None for g in groups]

@@ -67,7 +67,9 @@ def _array_parts(value: Any, path: Path) -> tuple[dict[str, Any], Arrays]:
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         kind = type(value).__name__
         raise TypeError(f"{_named(path)}, a {kind}, cannot be saved. {error}") from None
-    return {"kind": "scalar" if isinstance(value, np.generic) else "array"}, _shown(values, mask)
+    return {"kind": "scalar" if isinstance(value, np.generic) else "array"}, _values_and_mask(
+        values, mask
+    )
 
 
 def _tensor_parts(tensor: Any) -> tuple[dict[str, Any], Arrays]:
@@ -80,10 +82,13 @@ def _tensor_parts(tensor: Any) -> tuple[dict[str, Any], Arrays]:
         node["shape"] = list(tensor.shape)
         places = {name: getattr(data, name)().numpy() for name in _SPARSE[tensor.layout][1]}
         data, mask = data.values(), None if mask is None else mask.values()
-    return node, {**_shown(data.numpy(), None if mask is None else mask.numpy()), **places}
+    return node, {
+        **_values_and_mask(data.numpy(), None if mask is None else mask.numpy()),
+        **places,
+    }
 
 
-def _shown(values: NDArray[Any], mask: NDArray[Any] | None) -> Arrays:
+def _values_and_mask(values: NDArray[Any], mask: NDArray[Any] | None) -> Arrays:
     """Hidden values may be anything, other people's data included, so zeros are saved instead."""
     if mask is None:
         return {"values": values}

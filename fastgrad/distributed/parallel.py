@@ -18,7 +18,7 @@ from fastgrad.tensor.dispatch import is_sparse
 
 
 class _Gradient(NamedTuple):
-    """On the host, in at least float32."""
+    """One rank's gradient of one parameter: on the host, in at least float32."""
 
     values: Array
     rows: Array | None  # Which rows the values are, if not all.
@@ -49,14 +49,14 @@ class DataParallel(Replica):
             dense = {i for i, grad in enumerate(own) if grad and grad.rows is None}
             meeting.offer((weight, dense, [None if i in dense else g for i, g in enumerate(own)]))
         weights, dense_on_each, sparse_on_each = zip(*meeting.offers, strict=True)
-        shares = [weight / (sum(weights) or 1) for weight in weights]
+        fractions = [weight / (sum(weights) or 1) for weight in weights]
 
         # Row-sparse gradients came with the meeting. They stay sparse, so that updates stay lazy.
-        places, share = sorted(set().union(*dense_on_each)), shares[self._ranks.rank]
-        sums = self._ranks.add([_dense(own[i], params[i], share) for i in places])
+        places, fraction = sorted(set().union(*dense_on_each)), fractions[self._ranks.rank]
+        sums = self._ranks.add([_dense(own[i], params[i], fraction) for i in places])
         dense_means, means = dict(zip(places, sums, strict=True)), []
         for i, (param, *parts) in enumerate(zip(params, *sparse_on_each, strict=True)):
-            mean = dense_means[i] if i in dense_means else _row_sparse(parts, param, shares)
+            mean = dense_means[i] if i in dense_means else _row_sparse(parts, param, fractions)
             means.append(param.with_values(mean) if i in dense_means and is_sparse(param) else mean)
         self.optimizer.step(means)
 
@@ -71,7 +71,7 @@ class DataParallel(Replica):
         self.optimizer.load_state_dict(meeting.offers[0])
 
 
-def _wide(param: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+def _shape_and_dtype(param: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """Return the shape of a parameter's dense gradient, and the dtype in which it is summed."""
     array = operands.target(param, "A parameter")
     return array.shape, np.promote_types(array.dtype, np.float32)
@@ -87,29 +87,31 @@ def _gradients(grads: Sequence[Any] | None, params: list[Any]) -> list[_Gradient
 def _checked(grad: Any, param: Any) -> _Gradient | None:
     if grad is None:
         return None
-    (values, rows), (shape, dtype) = operands.gradient(grad, param), _wide(param)
+    (values, rows), (shape, dtype) = operands.gradient(grad, param), _shape_and_dtype(param)
     if rows is None and values.shape != shape:
         raise ValueError(f"grad must have shape {shape}, but has shape {values.shape}.")
     rows = None if rows is None else to_host(rows)
     return _Gradient(to_host(values).astype(dtype, copy=False), rows)
 
 
-def _dense(grad: _Gradient | None, param: Any, share: float) -> Array:
+def _dense(grad: _Gradient | None, param: Any, fraction: float) -> Array:
     if grad and grad.rows is None:
-        return np.asarray(share * grad.values)
-    total = np.zeros(*_wide(param))
+        return np.asarray(fraction * grad.values)
+    total = np.zeros(*_shape_and_dtype(param))
     if grad and grad.rows is not None:
-        np.add.at(total, grad.rows, share * grad.values)
+        np.add.at(total, grad.rows, fraction * grad.values)
     return total
 
 
-def _row_sparse(grads: list[_Gradient | None], param: Any, shares: list[float]) -> Tensor | None:
-    parts = [(g.rows, share * g.values) for g, share in zip(grads, shares, strict=True) if g]
+def _row_sparse(grads: list[_Gradient | None], param: Any, fractions: list[float]) -> Tensor | None:
+    parts = [
+        (g.rows, fraction * g.values) for g, fraction in zip(grads, fractions, strict=True) if g
+    ]
     if not parts:
         return None
     listed, values = map(np.concatenate, zip(*parts, strict=True))
     rows, places = np.unique(listed, return_inverse=True)
     total = np.zeros((len(rows), *values.shape[1:]), values.dtype)
     np.add.at(total, places, values)
-    pattern = RowPattern(_wide(param)[0], to_backend(rows))
+    pattern = RowPattern(_shape_and_dtype(param)[0], to_backend(rows))
     return with_layout(wrap(to_backend(total.reshape(-1))), None, pattern)

@@ -23,7 +23,10 @@ _PIECE = 1 << 27  # Elements in one message. Older MPI libraries count in 32 bit
 
 
 class Meeting:
-    """What one rank brings, and afterwards the `offers` of all, in the order of their ranks."""
+    """The small values that ranks exchange at the start of a call.
+
+    Inside `Ranks.together`, a rank calls `agree` and `offer`. After it, `offers[r]` is rank r's.
+    """
 
     def __init__(self, call: str) -> None:
         self.terms: dict[str, Any] = {"call": call}
@@ -79,25 +82,25 @@ class _MpiRanks(Ranks):
     def __reduce__(self) -> NoReturn:
         raise TypeError("An MPI communicator cannot be pickled; save the state_dict() instead.")
 
-    def call_roll(self, staying: bool) -> Any:
-        """Start to tell all ranks whether this one stays, unless one has left already."""
+    def announce(self, staying: bool) -> Any:
+        """Tell all ranks whether this one stays, unless one has left. Return the MPI request."""
         if not self._present.all():
             return _mpi().REQUEST_NULL
         self._present[self.rank] = staying
         return self._comm.Iallgather(_mpi().IN_PLACE, self._present)
 
     def free(self) -> None:
-        """Leave, and give our communicator back, as the user's has been."""
+        """Tell the other ranks that this one leaves, and free our duplicate communicator."""
         _joined.remove(self)
-        _farewells[:] = [request for request in _farewells if not request.Test()]
-        _farewells.append(self.call_roll(staying=False))
+        _exit_requests[:] = [request for request in _exit_requests if not request.Test()]
+        _exit_requests.append(self.announce(staying=False))
         self._comm.Free()
 
     def _meet(self, meeting: Meeting, error: str | None) -> None:
         call = meeting.terms["call"]
         if not self._comm:
             raise RuntimeError(f"The communicator has been freed, but {call} needs it.")
-        self.call_roll(staying=True).Wait()
+        self.announce(staying=True).Wait()
         if not self._present.all():
             raise RuntimeError(
                 f"Rank {self._present.argmin()} has exited, while rank {self.rank} is in {call}. "
@@ -135,7 +138,7 @@ class _MpiRanks(Ranks):
 
 
 _joined: list[_MpiRanks] = []
-_farewells: list[Any] = []
+_exit_requests: list[Any] = []
 
 
 @functools.cache
@@ -166,13 +169,12 @@ def ranks_of(comm: Any) -> Ranks:
         raise TypeError(f"comm must be a live mpi4py Intracomm, such as MPI.COMM_WORLD: {comm!r}.")
     if comm.Get_attr(_attribute()) is None:
         comm.Set_attr(_attribute(), _MpiRanks(comm))
-    ranks: Ranks = comm.Get_attr(_attribute())
-    return ranks
+    return comm.Get_attr(_attribute())
 
 
 @atexit.register
 def _leave() -> None:
-    """Left alone, a process would now wait for the other ranks, while they wait for it."""
+    """At exit, tell the other ranks or abort them, or they would wait for this one forever."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized() or mpi.COMM_WORLD.size == 1:
         return
@@ -182,4 +184,4 @@ def _leave() -> None:
 
         set_abort_status(uncaught)
     else:
-        mpi.Request.Waitall(_farewells + [ranks.call_roll(staying=False) for ranks in _joined])
+        mpi.Request.Waitall(_exit_requests + [ranks.announce(staying=False) for ranks in _joined])

@@ -47,7 +47,7 @@ class Optimizer:
             raise ValueError("params must hold at least one parameter, and none of them twice.")
         self._states: list[State] = [{} for _ in self._params]
         self._plan = Plan()
-        self._complete: list[Any] = []
+        self._complete: list[Any] = []  # For each group, the moments that `_states` has already.
         for group in self.param_groups:
             for param in group["params"]:
                 _check_param(param, group)
@@ -55,7 +55,7 @@ class Optimizer:
 
     @staticmethod
     def _config(*args: Any, **options: Any) -> Config:
-        """Check a group's options, which come by keyword, and say what its step is."""
+        """Check a group's options, which come by keyword, and return them as a `Config`."""
         raise NotImplementedError
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -76,17 +76,15 @@ class Optimizer:
         return [self._config(**group) for group in groups]
 
     def _configs(self) -> list[Config]:
-        """Check the groups as they are now, and start any state that they newly need."""
+        """Return each group's checked `Config`, and create any state that its options need."""
         if list(map(id, self._listed())) != list(map(id, self._params)):
             raise ValueError("The parameters in param_groups have changed; make a new optimizer.")
         configs = self._checked(self.param_groups)
-        needs = [
-            (r.moments, len(g["params"])) for r, g in zip(configs, self.param_groups, strict=True)
-        ]
+        pairs = zip(configs, self.param_groups, strict=True)
+        needs = [(config.moments, len(group["params"])) for config, group in pairs]
         if needs != self._complete:
-            for config, param, state in zip(
-                self._spread(configs), self._params, self._states, strict=True
-            ):
+            per_param = self._spread(configs)
+            for config, param, state in zip(per_param, self._params, self._states, strict=True):
                 array = operands.target(param, "param")
                 for name in config.kept_names(array):
                     if name not in state:
@@ -130,9 +128,8 @@ class Optimizer:
         members, groups = zip(self._params, self._states, grads, strict=True), []
         for config, group in zip(configs, self.param_groups, strict=True):
             own = itertools.islice(members, len(group["params"]))
-            groups.append(
-                (config, [(p, s, *operands.gradient(g, p)) for p, s, g in own if g is not None])
-            )
+            with_grads = [(p, s, *operands.gradient(g, p)) for p, s, g in own if g is not None]
+            groups.append((config, with_grads))
         self._plan.step(groups, policy_of(self.param_groups, self.check_finite))
 
     def zero_grad(self) -> None:
@@ -159,10 +156,10 @@ class Optimizer:
     @atomic()
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Take on what `state_dict` returned: all of it, or nothing if it does not fit."""
-        if misfit := _misfit(saved, self.param_groups):
+        if mismatch := _mismatch(saved, self.param_groups):
             raise ValueError(
                 f"This state is not from a {type(self).__name__} with the same parameter groups: "
-                f"{misfit}."
+                f"{mismatch}."
             )
         configs = self._spread(self._checked(saved["param_groups"]))
         states = []
@@ -217,7 +214,7 @@ def own_gradient(param: Any) -> Any:
     return param.grad
 
 
-def _misfit(saved: Any, groups: Sequence[Group]) -> str | None:
+def _mismatch(saved: Any, groups: Sequence[Group]) -> str | None:
     """Return how the outline of a saved state differs from that of `groups`, if it does."""
     try:
         options = [set(group.keys()) for group in saved["param_groups"]]

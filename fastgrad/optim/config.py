@@ -1,4 +1,4 @@
-"""An optimizer's options, once checked: its passes of the kernels, and the state that they need."""
+"""An optimizer's checked options: which kernels a step runs, and what state they need."""
 
 import math
 import numbers
@@ -18,13 +18,13 @@ REMAINDER = "remainder"
 
 
 class Scalar(NamedTuple):
-    """The kind of number that an optimizer keeps for a whole parameter."""
+    """Describes the one number that a parameter's state holds: a step count, or WNGrad's `b`."""
 
     name: str
     is_count: bool  # A count may be an integer, or 0. Any other is positive, and may be per row.
 
     def check(self, values: Array) -> Array:
-        """Raise unless all of `values` can be stepped from. A device gives its verdict late."""
+        """Raise if any of `values` is invalid, and return the flag. On a GPU it raises later."""
         if self.is_count:
             verdict = values.min() >= 0
         else:
@@ -33,7 +33,7 @@ class Scalar(NamedTuple):
         return verdict
 
     def refuse(self) -> None:
-        """Raise for a value that cannot be stepped from."""
+        """Raise the error for an invalid value."""
         if self.is_count:
             raise ValueError(f"{self.name} must not be negative or NaN. Start it at 0.")
         raise ValueError(
@@ -73,14 +73,14 @@ class Config(NamedTuple):
         return [self.scalar.name, *filter(None, self.moments)]
 
     def kept_names(self, param: Array) -> list[str]:
-        """Return the names of all that a class keeps: for float16, a remainder too."""
+        """Return `state_names`, and for a float16 `param` the remainder that the classes add."""
         return self.state_names() + [REMAINDER] * (param.itemsize == 2)
 
     def scalar_shape(self, param: Array) -> tuple[int]:
         return (len(param) if self.per_row and param.ndim else 1,)
 
     def admits(self, name: str, value: float) -> bool:
-        """Return whether an entry of a piece of state can be stepped from."""
+        """Return whether `value` is valid as an entry of the state called `name`."""
         if not math.isfinite(value):
             return False
         if name == self.scalar.name:
@@ -91,13 +91,12 @@ class Config(NamedTuple):
         """Return a piece of state as it is before the first step, laid out like `param`."""
         if name == self.scalar.name:
             return library_of(param).full(self.scalar_shape(param), self.first_scalar, np.float64)
-        return np.full_like(
-            param, 0 if name == REMAINDER else self.first_moment, state_dtype(param)
-        )
+        value = 0 if name == REMAINDER else self.first_moment
+        return np.full_like(param, value, state_dtype(param))
 
 
 class Policy(NamedTuple):
-    """What concerns a whole step: clipping, and what a gradient past the limits, or NaN, does."""
+    """The options for all groups together: clipping, and what to do about a bad gradient."""
 
     max_norm: float | None = None
     skip_nonfinite: bool = False
@@ -123,7 +122,7 @@ def state_dtype(param: Array) -> np.dtype[Any]:
 def update(
     rule: UpdateRule, lr: Any, weight_decay: float = 0.0, maximize: bool = False, **options: Any
 ) -> Update:
-    """Return a pass of `rule`. Each of its options must be a number that is not negative."""
+    """Return the kernel call for `rule`. Each of its options must be a number, not negative."""
     lr = lr if on_device(lr) else number("lr", lr)
     values = tuple([number(name, options[name]) for name in rule.options])
     sign = -1.0 if flag("maximize", maximize) else 1.0

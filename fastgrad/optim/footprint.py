@@ -9,7 +9,7 @@ from fastgrad.backend.layout.memory import overlaps, span_of
 
 
 class Footprint:
-    """Made from named arrays, no two of which may share memory."""
+    """The address ranges of some named arrays. Making one raises if any two share memory."""
 
     def __init__(self, arrays: Iterable[tuple[str, Array]]) -> None:
         spans = [(*span_of(array), name, array) for name, array in arrays if array.size]
@@ -27,7 +27,7 @@ class Footprint:
         self._starts = [span[0] for span in spans]
         self._ends = list(itertools.accumulate((span[1] for span in spans), max, initial=0))
 
-    def meets(self, array: Array) -> bool:
+    def may_overlap(self, array: Array) -> bool:
         """Return whether the step might change `array`."""
         start, end = span_of(array)
         return self._ends[bisect.bisect_left(self._starts, end)] > start

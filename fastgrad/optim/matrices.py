@@ -10,7 +10,7 @@ from fastgrad.backend.layout.memory import window
 
 
 def as_matrix(array: Array, split: int) -> Array | None:
-    """Return that view, or None if it takes a copy to make a matrix that kernels can use."""
+    """Return `array` viewed as a matrix that kernels can use, or None if that needs a copy."""
     shape = math.prod(array.shape[:split]), math.prod(array.shape[split:])
     if not (on_device(array) or array.flags.aligned):
         return None

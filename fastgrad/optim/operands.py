@@ -15,7 +15,7 @@ from fastgrad.tensor.dispatch import bare_array, is_sparse
 
 
 def target(value: Any, name: str) -> Array:
-    """Return the very memory of something that is to be updated in place."""
+    """Return the array behind `value`, never a copy, so that it can be updated in place."""
     if isinstance(value, Tensor):
         if value._read_only:
             raise ValueError(f"{name} is read-only; pass a writable copy.")
@@ -26,7 +26,7 @@ def target(value: Any, name: str) -> Array:
             f"{name} is updated in place, so it must be an array or a tensor, "
             f"not {type(value).__name__}."
         )
-    if not is_writable(array):  # Perhaps only while backward needs it.
+    if not is_writable(array):  # It may be locked because backward saved it; a copy frees it.
         for storage in sharing.storages_on(array):
             storage.copy_saved()
         return cast(Array, view_of(value))
@@ -87,16 +87,16 @@ def _sparse_gradient(value: Any, param: Any) -> tuple[Array, Array | None]:
     if is_sparse(value):
         _check_shape(value, param)
     if not is_sparse(param):
-        rows, values = _shown(value)._as_rows()
+        rows, values = _zero_filled(value)._as_rows()
         return values, rows
     if not is_sparse(value) or not param._pattern.same_places(value._pattern):
         raise ValueError(
             "A sparse param needs a gradient with its own pattern; use param.with_values(values)."
         )
-    return _shown(value)._array, None
+    return _zero_filled(value)._array, None
 
 
-def _shown(sparse: Any) -> Any:
+def _zero_filled(sparse: Any) -> Any:
     """Return a sparse tensor with zeros in place of any hidden values that it stores."""
     if sparse._valid is None:
         return sparse

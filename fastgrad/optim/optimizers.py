@@ -66,7 +66,7 @@ class WNGrad(Optimizer):
             raise ValueError(f'variant must be "paper" or "caffe2", got {variant!r}.')
         paper = step._replace(rule=updates.wngrad_growth, options=()), step._replace(advances=False)
         b0, per_row = positive("b0", b0), flag("per_row", per_row)
-        # b is float64, and grows by the square of this times the norm, over b.
+        # b is float64 and grows by (gain * norm)**2 / b, which limits the norm.
         gain = max(float(lr), 1) if variant == "paper" and not on_device(lr) else 1
         most = SUM_OF_SQUARES.float64 * math.sqrt(min(b0, 1)) / gain
         return Config(
@@ -244,6 +244,5 @@ class Adagrad(Optimizer):
     ) -> Config:
         step = update(updates.adagrad, lr, weight_decay, maximize, eps=eps, lr_decay=lr_decay)
         first = number("initial_accumulator_value", initial_accumulator_value)
-        return Config(
-            (step,), ("sum",), first_moment=first, squares=("sum",), limits=SUM_OF_SQUARES
-        )
+        moments = ("sum",)
+        return Config((step,), moments, first_moment=first, squares=moments, limits=SUM_OF_SQUARES)

@@ -1,7 +1,8 @@
 """One optimizer step over many parameters: all of it is written, or none.
 
-On the host a bad value raises before the first write. On a device the checks end in a flag that
-gates the kernels, and the exception follows once the host has seen that flag.
+On the host a bad value raises before the first write. On a device the host does not wait: each
+check leaves a boolean there, its *verdict*. Together those make the *gate*, without which the
+kernels write nothing, and the exception follows once the host has read the verdicts.
 """
 
 import contextlib
@@ -30,11 +31,11 @@ _SHRINK = 2.0**-600  # No finite float64 times this has a square that overflows.
 _SQUARABLE = math.sqrt(sys.float_info.max)
 
 Member = tuple[Any, State, Array, Array | None]
-"""A parameter, its state, its gradient, and the rows that this belongs to if it is sparse."""
+"""A parameter, its state, its gradient, and the gradient's row indices if it is sparse."""
 
 
 class Plan:
-    """Takes steps, and keeps what the first one checked and built, so that later ones only run.
+    """Takes steps, and caches the first one's checks and kernel tables for the later ones.
 
     It notices by itself when a parameter changes. If the state is replaced, make a new plan.
     """
@@ -50,7 +51,7 @@ class Plan:
         return Plan, ()  # Addresses mean nothing to a copy.
 
     def step(self, groups: Iterable[tuple[Config, Iterable[Member]]], policy: Policy) -> bool:
-        """Return False if the host knows that nothing was written. The caller makes it `atomic`."""
+        """Update the members, inside `atomic()`. Return False if it surely wrote nothing."""
         members = [(config, *member) for config, group in groups for member in group]
         states = [self._state(config, param, state) for config, param, state, _, _ in members]
         if states != self._states:
@@ -82,7 +83,7 @@ class Plan:
                 launch = alike.get(key) or alike.setdefault(key, _Launch(config, state))
                 launch.targets.append(found[0])
                 launch.grads.append(found[1])
-            elif state.scalar.size == 1:  # An empty gradient does not excuse it.
+            elif state.scalar.size == 1:  # The scalar is checked even if the gradient is empty.
                 pending.verdicts.append(state.kind.check(state.scalar))
         before, self._tables = self._tables, {}
         for launch in alike.values():
@@ -118,7 +119,7 @@ class _Launch:
             if rows is not None and self.state.device is not None:
                 verdicts.append(check_rows(rows, len(target.param)))
             if rows is not None and len(scalar) > 1:
-                scalar = scalar[rows.clip(0, len(scalar) - 1)]  # A device refuses rows late.
+                scalar = scalar[rows.clip(0, len(scalar) - 1)]  # Bad rows raise later on a GPU.
             scalars.append(scalar)
         joined = scalars[0] if len(scalars) == 1 else np.concatenate(scalars)
         return [*verdicts, self.state.kind.check(joined)]
@@ -127,13 +128,13 @@ class _Launch:
         return self.state.device is not None and all(len(t.scalar) == 1 for t in self.targets)
 
     def guard(self) -> Array:
-        """Leave `check` to the first pass, and return the flag that will hold its verdict."""
+        """Have the first kernel do the work of `check`, and return the flag that it will set."""
         passed, is_count = self.state.library.empty((), bool), self.state.kind.is_count
         self._guard = Guard(is_count, self.config.least_lr, checks.new_verdicts((3,)), passed)
         return self._guard.passed
 
     def run(self, update: Update, scale: float | Array, gate: Array | None) -> Array:
-        """Make one pass, with the gradients times `scale`. Return what adds up to their squares."""
+        """Run `update` on the gradients times `scale`. Return partial sums of their squares."""
 
         def here(value: Any) -> float | Array:
             if not on_device(value):
@@ -143,14 +144,12 @@ class _Launch:
         guard, self._guard = self._guard, None
         gate = None if self.state.device is None else gate
         scale = scale if update.scale == 1 else scale * update.scale
-        squares = self.run_table(
-            update._replace(lr=here(update.lr), scale=here(scale), gate=gate, guard=guard)
-        )
+        update = update._replace(lr=here(update.lr), scale=here(scale), gate=gate, guard=guard)
+        squares = self.run_table(update)
         if guard is not None:
             heights = {len(target.param) for target in self.targets if target.rows is not None}
-            checks.expect(
-                guard.verdicts, functools.partial(_refuse, guard, self.state.kind, heights)
-            )
+            refuse = functools.partial(_refuse, guard, self.state.kind, heights)
+            checks.expect(guard.verdicts, refuse)
         return squares
 
 
@@ -195,7 +194,7 @@ def _device_of(states: Sequence[ParamState]) -> Any:
 
 
 def _checked(launches: Sequence[_Launch], verdicts: Sequence[Array]) -> Any:
-    """Check the launches, and return the gate that a device needs for that and for `verdicts`."""
+    """Check the launches. Return the AND of all verdicts that are on a device, or None."""
     late = [verdict for verdict in verdicts if on_device(verdict)]
     if len(launches) == 1 and not late and launches[0].can_guard_itself():
         return launches[0].guard()
@@ -232,9 +231,8 @@ def _norm(launches: Sequence[_Launch], gate: Array | None, may_be_huge: bool) ->
     """Return the norm of all the gradients together. Unless `may_be_huge`, it may overflow."""
 
     def norm_at(scale: float, gate: Array | None) -> Array:
-        totals = [
-            launch.run(Update(measure, advances=False), scale, gate).sum() for launch in launches
-        ]
+        measuring = Update(measure, advances=False)
+        totals = [launch.run(measuring, scale, gate).sum() for launch in launches]
         if not all(map(on_device, totals)):
             totals = [np.float64(total.item()) for total in totals]
         return np.sqrt(functools.reduce(operator.add, totals))

@@ -1,4 +1,4 @@
-"""A parameter with its state, checked once and brought to the matrices that update kernels take."""
+"""A parameter with its state: checked once, and viewed as the matrices that update kernels take."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -24,8 +24,8 @@ State = Mapping[str, Any]
 class Pending(NamedTuple):
     """What a step has left to do around the kernels."""
 
-    verdicts: list[Array]  # Of checks whose outcome only a device knows yet.
-    copies: list[Callable[[], None]]  # Each writes a stand-in back.
+    verdicts: list[Array]  # The checks' boolean results, which may still be on a device.
+    copies: list[Callable[[], None]]  # Each writes a temporary copy back to its array.
 
 
 class ParamState:
@@ -35,8 +35,8 @@ class ParamState:
     remainder, in which updates too small for it add up.
     """
 
-    def __init__(self, config: Config, owner: Any, state: State) -> None:
-        param = self.param = operands.target(owner, "param")
+    def __init__(self, config: Config, given: Any, state: State) -> None:
+        param = self.param = operands.target(given, "param")
         names = config.kept_names(param) if REMAINDER in state else config.state_names()
         arrays = {name: operands.target(state[name], name) for name in names}
         for name in arrays:
@@ -44,18 +44,18 @@ class ParamState:
                 raise TypeError(f"{name} must be a plain dense array, not a masked or sparse one.")
         self.written = [("param", param), *arrays.items()]
         self.kind, self.scalar = config.scalar, arrays.pop(config.scalar.name)
-        if is_sparse(owner) and (config.per_row or self.scalar.size != 1):
+        if is_sparse(given) and (config.per_row or self.scalar.size != 1):
             raise ValueError(f"{self.kind.name} must have one element for a sparse param.")
         if config.per_row is not None and self.scalar.shape != config.scalar_shape(param):
             raise ValueError("per_row cannot change once there is state; make a new optimizer.")
         check_target("param", param)
         self.dtype, self.library = checked_dtype(param.dtype), library_of(param)
         self.device: int | None = device_of(param).id if on_device(param) else None
-        valid = operands.mask_of(owner)
+        valid = operands.mask_of(given)
         self.valid = None if valid is None else to_library(valid, self.library)
         self._moments = [arrays.get(name or "") for name in (*config.moments, REMAINDER)]
         self._check_state(arrays)
-        self._usual: tuple[Any, Target] | None = None  # A gradient's form, and its target.
+        self._last_target: tuple[Any, Target] | None = None  # With its gradient's layout.
 
     def _check_state(self, moments: Mapping[str, Array]) -> None:
         param, name, scalar = self.param, self.kind.name, self.scalar
@@ -87,13 +87,14 @@ class ParamState:
     def target(
         self, grad: Array, rows: Array | None, written: Footprint, pending: Pending
     ) -> tuple[Target, Array] | None:
-        """Check a gradient, dense or of these rows, and return both as the kernels take them.
+        """Check a gradient, and return the kernels' `Target` and the gradient as they read it.
 
-        It gives the same target as last time if that still serves, and None for an empty gradient.
+        `rows` are the indices of a row-sparse gradient. The last target is reused if the gradient
+        is dense and has the same layout. An empty gradient gives None.
         """
-        form = grad.device, grad.shape, grad.strides, grad.dtype, rows is None
-        if self._usual and self._usual[0] == form and not written.meets(grad):
-            return self._usual[1], grad
+        layout = grad.device, grad.shape, grad.strides, grad.dtype, rows is None
+        if self._last_target and self._last_target[0] == layout and not written.may_overlap(grad):
+            return self._last_target[1], grad
 
         shape = self.param.shape if rows is None else self._shape_for(rows)
         if grad.shape != shape:
@@ -110,7 +111,7 @@ class ParamState:
         copies = len(pending.copies)
         target, ready = self._new_target(ready, rows, pending)
         if ready is grad and rows is None and len(pending.copies) == copies:
-            self._usual = form, target
+            self._last_target = layout, target
         return target, ready
 
     def _shape_for(self, rows: Array) -> tuple[int, ...]:
@@ -131,34 +132,33 @@ class ParamState:
                 grad = grad.astype(state_dtype(self.param), copy=False)
         if self.valid is not None:
             return np.where(self.valid, grad, 0)
-        return grad.copy("K") if written.meets(grad) else grad
+        return grad.copy("K") if written.may_overlap(grad) else grad
 
     def _new_target(
         self, grad: Array, rows: Array | None, pending: Pending
     ) -> tuple[Target, Array]:
-        # Rows stay first where they have a meaning; otherwise memory's own order is the quickest.
+        # Axis 0 stays first for sparse rows or per-row scalars. Otherwise memory order is quickest.
         first = int(rows is not None or self.scalar.size > 1)
         order = [*range(first), *memory_order(self.param.strides, range(first, self.param.ndim))]
-        param, slopes = self.param.transpose(order), grad.transpose(order)
-        valid, *moments = (
-            a if a is None else a.transpose(order) for a in (self.valid, *self._moments)
-        )
-        split = first or best_split([a for a in (param, *moments) if a is not None], slopes)
+        param, ordered_grad = self.param.transpose(order), grad.transpose(order)
+        others = self.valid, *self._moments
+        valid, *moments = (a if a is None else a.transpose(order) for a in others)
+        split = first or best_split([a for a in (param, *moments) if a is not None], ordered_grad)
 
         def matrix(array: Array, dtype: Any, split: int, valid: Array | None = None) -> Any:
             fits = array.dtype == dtype and self._is_here(array) and valid is None
             view = as_matrix(array, split) if fits else None
             if view is None:
-                view = as_matrix(_stand_in(array, self.library, dtype, valid, pending), split)
+                view = as_matrix(_temporary(array, self.library, dtype, valid, pending), split)
             return view
 
-        view: Any = as_matrix(slopes, split)
+        view: Any = as_matrix(ordered_grad, split)
         if view is None:
-            grad = slopes.copy("C")
+            grad = ordered_grad.copy("C")
             view = as_matrix(grad, split)
         scalar = self.scalar
         if not scalar.flags.c_contiguous:
-            scalar = _stand_in(scalar, self.library, np.float64, None, pending)
+            scalar = _temporary(scalar, self.library, np.float64, None, pending)
         is_native = on_device(scalar) and scalar.dtype == np.float32
         *moments, remainder = (
             a if a is None else matrix(a, state_dtype(param), split) for a in moments
@@ -171,7 +171,7 @@ class ParamState:
 
 
 def check_rows(rows: Array, height: int) -> Array:
-    """Raise unless a parameter of this height has all of `rows`, and return the verdict."""
+    """Raise unless all `rows` are in `range(height)`, and return the check's flag."""
     return checks.in_range(rows, 0, height, f"a param of {height} rows")
 
 
@@ -185,7 +185,7 @@ def check_target(name: str, array: Array, kinds: str = "f") -> None:
         raise ValueError(f"{name} overlaps itself in memory, as a broadcast does; pass a copy.")
 
 
-def _stand_in(
+def _temporary(
     array: Array, library: Any, dtype: Any, valid: Array | None, pending: Pending
 ) -> Array:
     """Return a contiguous copy, with zeros where `array` is hidden, that will be written back."""

@@ -3,8 +3,8 @@
 They update NumPy and CuPy arrays, tensors, PyTorch tensors and writable DLPack exports in place,
 where `param` lives. Everything is checked before anything is written.
 
-The `*_step` functions are the classes' own updates, and descend. State that has an entry for each
-of `param`'s is float64 if that is, else float32. With `indices`, `grad[i]` belongs to row
+The `*_step` functions are the classes' own updates, and descend. State with the shape of `param`
+is float64 for a float64 `param`, else float32. With `indices`, `grad[i]` belongs to row
 `indices[i]`: repeated rows are added first, and other rows are left as they are.
 """
 
@@ -205,9 +205,8 @@ def _caffe2(seq_b: Any, lr: Any, epsilon: float, is_sparse: bool) -> Config:
     if (b := operands.target(seq_b, "seq_b")).size != 1:
         raise ValueError(f"seq_b must have one element, but has shape {b.shape}.")
     step = Update(updates.wngrad, lr, (epsilon, 0.0), scale=-1.0, advances=not is_sparse)
-    growth = Update(
-        updates.wngrad_growth, 1.0, merges=False
-    )  # b += S / b, over the slices as given.
+    # b += S / b, where repeated indices count separately in S.
+    growth = Update(updates.wngrad_growth, 1.0, merges=False)
     return Config((step, growth) if is_sparse else (step,), (), _SEQ_B, least_lr=-math.inf)
 
 

@@ -36,22 +36,20 @@ def from_factors(layers: Iterable[tuple[Any, Any]], bias: bool = False) -> PerSa
     pairs = [_factors(*layer, "per_sample.from_factors") for layer in layers]
     if len({(len(x), library_of(x)) for _, x in pairs}) != 1:
         raise ValueError("from_factors needs one or more layers with one batch size, in one place.")
-    shares: list[PerSampleGrad] = []
+    grads: list[PerSampleGrad] = []
     dtypes = []
     for g, x in pairs:
         batch, shape = len(x), (g.shape[2], x.shape[2])
         dtype = np.result_type(g.dtype, x.dtype, 1.0)
         g, x = g.astype(dtype), x.astype(dtype)
         terms = Factors(g[:, :, None], x[:, :, None], np.arange(batch)[:, None])
-        empty = not (g.size and x.size)
-        shares.append(
-            Zeros(batch, shape, library_of(x))
-            if empty
-            else factored(terms, constant(terms), shape, batch)
-        )
-        shares += [Dense(reduce_all("sum", g, (1,)))] if bias else []
+        if g.size and x.size:
+            grads.append(factored(terms, constant(terms), shape, batch))
+        else:
+            grads.append(Zeros(batch, shape, library_of(x)))
+        grads += [Dense(reduce_all("sum", g, (1,)))] if bias else []
         dtypes += [dtype] * (1 + bias)
-    return PerSampleGrads(shares, dtypes)
+    return PerSampleGrads(grads, dtypes)
 
 
 def _factors(inputs: Any, grad_outputs: Any, function: str) -> tuple[Array, Array]:

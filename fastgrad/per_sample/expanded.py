@@ -16,9 +16,8 @@ from fastgrad.backend.device.choice import library
 from fastgrad.backend.layout.memory import dense_strides
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import Elementwise
-from fastgrad.per_sample.ownership import sample_ids
-from fastgrad.per_sample.sample_ids import along
-from fastgrad.per_sample.uses import Cotangent
+from fastgrad.per_sample.sample_id_rules import input_sample_ids
+from fastgrad.per_sample.sample_ids import Cotangent, along
 from fastgrad.per_sample.walk import per_sample_walk
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.dispatch import evaluate, own_tensor
@@ -60,7 +59,7 @@ class ExpandedWeight:
         _refuse(function.__name__)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Any other function gets here when it converts its operands; the stack names it."""
+        """Refuse any other function as it converts its operands, naming it from the call stack."""
         name, frame = "asarray", sys._getframe(1)
         while (module := frame.f_globals.get("__name__", "")).startswith("fastgrad."):
             own = frame.f_code.co_name
@@ -79,14 +78,12 @@ def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+# Every method and operator of a tensor raises on an ExpandedWeight.
 for _name, _member in vars(Methods).items():
     if (callable(_member) or isinstance(_member, property)) and _name not in ("__eq__", "__ne__"):
         _refusal = functools.partial(_refuse, _name.strip("_"))
-        setattr(
-            ExpandedWeight,
-            _name,
-            property(_refusal) if isinstance(_member, property) else staticmethod(_refusal),
-        )
+        _kind = property if isinstance(_member, property) else staticmethod
+        setattr(ExpandedWeight, _name, _kind(_refusal))
 
 
 def standard_kwargs(
@@ -175,7 +172,7 @@ def set_grad_sample_if_exists(
 
 
 def expandable(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """Let a function whose first argument and result have a row for each sample take wrappers."""
+    """Let `function` take ExpandedWeights. Its first argument and result must be batch-first."""
     first_name = function.__code__.co_varnames[0]
 
     @functools.wraps(function)
@@ -226,19 +223,22 @@ class _Collector(Tensor):
         return made
 
     def _hand_over_to_graph(self) -> None:
-        """Let the node keep this alive, and no longer the other way round."""
+        """Make the node hold this tensor, not the reverse, so that it dies with the graph."""
         node: Any = self._node
         node.owner, self._node = lambda: self, None
 
     def _holds_gradient_of(self, node: Node) -> bool:
         return True
 
-    def _receive(self, share: Array, cover: Array | None) -> None:
-        set_grad_sample_if_exists(self.wrapper, lambda _: wrap(share))
+    def _receive(self, grad: Array, cover: Array | None) -> None:
+        set_grad_sample_if_exists(self.wrapper, lambda _: wrap(grad))
 
 
 class _Tap(Op):
-    """Copies a result. A collector's gradient is the per-sample walk from there to its stand-in."""
+    """An identity on a function's result, which takes the collectors as further inputs.
+
+    A collector's gradient is computed by a per-sample walk from the result back to its `stand_in`.
+    """
 
     name = "ExpandedWeight"
 
@@ -266,12 +266,10 @@ class _Tap(Op):
                 f"grad_sample has shape {np.shape(earlier)}, but this pass gives {shape}. "
                 "Set it to None between batches."
             )
-        cotangent = Cotangent(
-            grad, kept, along(0, np.arange(len(grad), dtype=np.int32), grad.ndim), False
-        )
-        leaf = collector.stand_in._required_history()
-        (share,) = per_sample_walk([leaf], self.root, cotangent, len(grad), self.since)
-        return share.form(slice(None)), None
+        ids = along(0, np.arange(len(grad), dtype=np.int32), grad.ndim)
+        leaf, cotangent = collector.stand_in._required_history(), Cotangent(grad, kept, ids)
+        (per_sample,) = per_sample_walk([leaf], self.root, cotangent, len(grad), self.since)
+        return per_sample.form(slice(None)), None
 
 
-sample_ids.register(_Tap, sample_ids.dispatch(Elementwise))
+input_sample_ids.register(_Tap, input_sample_ids.dispatch(Elementwise))

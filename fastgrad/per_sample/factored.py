@@ -22,13 +22,13 @@ from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.groups.rescaling import LEAST_ROOT, norms
 from fastgrad.backend.layout.memory import dense_strides
 from fastgrad.backend.sparse.partition import Partition
-from fastgrad.per_sample.cells import SampleGather
 from fastgrad.per_sample.factor_rules import Factors
 from fastgrad.per_sample.outer_product import outer
-from fastgrad.per_sample.shares import Dense, PerSampleGrad, joint, only
+from fastgrad.per_sample.sample_gather import SampleGather
+from fastgrad.per_sample.shares import Dense, PerSampleGrad, joint_norm, zero_dropped
 
 CANCELLING = 0.01
-"""Below this share of its terms' own squares, a sum of Gram products is not to be trusted."""
+"""A squared norm below this fraction of its terms' squared norms has lost too many digits."""
 
 _FEW_TERMS = 64
 
@@ -37,13 +37,16 @@ class Source(NamedTuple):
     """One use of a parameter. `terms` raises if the values behind them have been overwritten."""
 
     terms: Callable[[], Factors]
-    cells: SampleGather
+    by_sample: SampleGather
     one_hot: bool
     xp: Any
 
 
 class Pair(NamedTuple):
-    """Factors of shapes (samples, stack, T, m) and (..., n). One-hot rows are ids, with m = 1."""
+    """Factors gathered by sample, of shapes (samples, stack, T, m) and (samples, stack, T, n).
+
+    A one-hot `left` holds row numbers instead, and its last axis has length 1.
+    """
 
     left: Array
     right: Array
@@ -58,28 +61,30 @@ class Pair(NamedTuple):
 
 
 def factored(
-    terms: Factors, again: Callable[[], Factors], shape: Shape, batch: int
+    terms: Factors, refetch: Callable[[], Factors], shape: Shape, batch: int
 ) -> PerSampleGrad:
-    """Return the share that these terms make, formed at once if that is smaller."""
-    left, right, owners = terms
+    """Return the gradients that `terms` make: `Dense` if that is smaller, or else `Factored`.
+
+    The latter does not hold `terms`, but calls `refetch` when it needs them.
+    """
+    left, right, ids = terms
     (*grid, stack, n), one_hot = right.shape, left.ndim < right.ndim
-    source = Source(
-        constant(terms), SampleGather(owners, tuple(grid), batch), one_hot, library_of(right)
-    )
+    by_sample = SampleGather(ids, tuple(grid), batch)
+    source = Source(constant(terms), by_sample, one_hot, library_of(right))
     m = math.prod(shape) // (stack * n)
-    length = source.cells.most
+    length = by_sample.max_count
     if length > 1 and m * n <= length * (n + (1 if one_hot else m)):
         return Dense(Factored([source], (stack, m, n), shape).form(slice(None)))
-    return Factored([source._replace(terms=again)], (stack, m, n), shape)
+    return Factored([source._replace(terms=refetch)], (stack, m, n), shape)
 
 
-def _holding_terms(method: Callable[..., Array]) -> Callable[..., Array]:
+def _fetching_terms_once(method: Callable[..., Array]) -> Callable[..., Array]:
     """Fetch the terms once for a method of `Factored`, and not once for each chunk."""
 
     @functools.wraps(method)
-    def held(share: "Factored", *args: Any) -> Array:
-        twin = copy.copy(share)
-        twin.sources = [source._replace(terms=constant(source.terms())) for source in share.sources]
+    def held(grad: "Factored", *args: Any) -> Array:
+        twin = copy.copy(grad)
+        twin.sources = [source._replace(terms=constant(source.terms())) for source in grad.sources]
         return method(twin, *args)
 
     return held
@@ -89,42 +94,38 @@ class Factored(PerSampleGrad):
     """The sum over `sources`, whose products all have the shape `matrices`: (stack, m, n)."""
 
     def __init__(self, sources: Sequence[Source], matrices: Shape, shape: Shape) -> None:
-        super().__init__(sources[0].cells.batch, shape, sources[0].xp)
+        super().__init__(sources[0].by_sample.batch, shape, sources[0].xp)
         self.sources, self.matrices = sources, matrices
-        self._length = length = sum(source.cells.most for source in sources)
+        self._length = length = sum(source.by_sample.max_count for source in sources)
         stack, m, n = matrices
         widest = 1 if all(source.one_hot for source in sources) else m
         self._cost = stack * length * (widest + n + 2 * length)
         self._by_gram = length <= 1 or 2 * length**2 <= m * n
-        self._cancelling: list[int] = []  # The samples that are formed, for norms and sums alike.
+        self._cancelling: list[int] = []  # Samples whose terms cancel, so are formed in full.
 
-    def through(self, region: Region, base: Node) -> PerSampleGrad:
+    def for_base(self, region: Region, base: Node) -> PerSampleGrad:
+        # A reshape or a transpose of the whole base stays factored.
         flat = region.mask is None and not region.offset and self.size == math.prod(base.shape)
         flat = flat and base.strides == dense_strides(base.shape, region.itemsize)
         if flat and region.strides == dense_strides(self.shape, region.itemsize):
             return Factored(self.sources, self.matrices, base.shape)
         transposed = region.strides == base.strides[::-1] and self.shape == base.shape[::-1]
-        if flat and transposed and (1, *self.shape) == self.matrices and not self._has_ids():
+        if flat and transposed and (1, *self.shape) == self.matrices and not self._has_one_hot():
             return Factored(list(map(_swapped, self.sources)), (1, *base.shape), base.shape)
-        return super().through(region, base)
+        return super().for_base(region, base)
 
-    def _has_ids(self) -> bool:
+    def _has_one_hot(self) -> bool:
         return any(source.one_hot for source in self.sources)
 
     def _pairs(self, samples: slice) -> list[Pair]:
         """Return those samples' terms: at most one pair that is one-hot, and one that is not."""
         kinds: dict[bool, list[Pair]] = {}
-        for terms, cells, one_hot, _ in self.sources:
-            left, right = (cells.gather(x, samples) for x in terms()[:2])
+        for terms, by_sample, one_hot, _ in self.sources:
+            left, right = (by_sample.gather(x, samples) for x in terms()[:2])
             left = left[..., None, None] if one_hot else _wide(left)
             pair = Pair(left.swapaxes(1, 2), _wide(right).swapaxes(1, 2))
             kinds.setdefault(one_hot, []).append(pair)
-        return [
-            pairs[0]
-            if len(pairs) == 1
-            else Pair(*(np.concatenate(x, 2) for x in zip(*pairs, strict=True)))
-            for pairs in kinds.values()
-        ]
+        return [_concatenated(pairs) for pairs in kinds.values()]
 
     def _product(self, pair: Pair) -> Array:
         (count, stack, length, n), m = pair.right.shape, self.matrices[1]
@@ -140,7 +141,7 @@ class Factored(PerSampleGrad):
         first, *others = map(self._product, self._pairs(samples))
         return sum(others, first)
 
-    @_holding_terms
+    @_fetching_terms_once
     def norms(self) -> Array:
         if not self._by_gram:
             return super().norms()
@@ -154,7 +155,7 @@ class Factored(PerSampleGrad):
 
     def _norms(self, pairs: list[Pair]) -> Array:
         """Return the norms by Gram matrices, and NaN where those cannot be trusted."""
-        root = joint([_own_norms(pair) for pair in pairs])
+        root = joint_norm([_orthogonal_norms(pair) for pair in pairs])
         if self._length <= 1:
             return root
         own = root * root
@@ -169,7 +170,7 @@ class Factored(PerSampleGrad):
         sound &= np.isfinite(total) & ((root > LEAST_ROOT) | (root == 0))
         return np.where(sound, np.sqrt(total), math.nan)
 
-    @_holding_terms
+    @_fetching_terms_once
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
         if not self._by_gram:
             return super().weighted_sum(weights, kept)
@@ -184,10 +185,11 @@ class Factored(PerSampleGrad):
                 part = self._product(merged)[0, ...]
                 total = part if total is None else total + part
         for one in (slice(i, i + 1) for i in self._cancelling):
-            total = total + (weights[one] @ only(kept, one, self.rows(one))).reshape(self.shape)
+            part = weights[one] @ zero_dropped(kept, one, self.rows(one))
+            total = total + part.reshape(self.shape)
         return total
 
-    @_holding_terms
+    @_fetching_terms_once
     def gram(self) -> Array:
         if not self._by_gram:
             return super().gram()
@@ -200,7 +202,7 @@ class Factored(PerSampleGrad):
                 out[first, second] += products.reshape(rows, steps, columns, others).sum((1, 3))
         return out
 
-    @_holding_terms
+    @_fetching_terms_once
     def variance(self) -> Array:
         if all(source.one_hot for source in self.sources):
             return self._variance_of_rows_read()
@@ -210,47 +212,50 @@ class Factored(PerSampleGrad):
         if any(x.dtype == np.float64 for x in pair):  # The moments below need bits to spare.
             return super().variance()
         pair = _double(pair).merged()
-        mean, square = (
-            self._product(p)[0] / self.batch for p in (pair, Pair(*map(np.square, pair)))
-        )
+        mean = self._product(pair)[0] / self.batch
+        square = self._product(Pair(*map(np.square, pair)))[0] / self.batch
         return np.maximum(square - mean**2, 0)
 
     def _variance_of_rows_read(self) -> Array:
-        """Work on a table that has only the rows that were looked up."""
+        """Return the variance for an embedding table, computing only the rows that were read."""
         (_, m, n), every = self.matrices, [source.terms() for source in self.sources]
         rows = np.unique(np.concatenate([terms.left.reshape(-1) for terms in every]))
         renumbered = [terms._replace(left=np.searchsorted(rows, terms.left)) for terms in every]
-        sources = [
-            s._replace(terms=constant(t)) for s, t in zip(self.sources, renumbered, strict=True)
-        ]
+        pairs = zip(self.sources, renumbered, strict=True)
+        sources = [source._replace(terms=constant(terms)) for source, terms in pairs]
         out = self.xp.zeros((m, n))
         out[rows] = PerSampleGrad.variance(Factored(sources, (1, len(rows), n), (len(rows), n)))
         return out.reshape(self.shape)
 
 
 def constant(terms: Factors) -> Callable[[], Factors]:
-    """Return a source of terms that nobody can overwrite."""
+    """Return a `Source.terms` that always gives these, with no check for overwritten values."""
     return lambda: terms
 
 
 def _swapped(source: Source) -> Source:
     def terms() -> Factors:
-        left, right, owners = source.terms()
-        return Factors(right, left, owners)
+        left, right, ids = source.terms()
+        return Factors(right, left, ids)
 
     return source._replace(terms=terms)
 
 
+def _concatenated(pairs: list[Pair]) -> Pair:
+    if len(pairs) == 1:
+        return pairs[0]
+    return Pair(*(np.concatenate(x, 2) for x in zip(*pairs, strict=True)))
+
+
 def _wide(x: Array) -> Array:
-    dtype = np.promote_types(x.dtype, np.float32)
-    return x.astype(dtype, copy=False)
+    return x.astype(np.promote_types(x.dtype, np.float32), copy=False)
 
 
 def _double(pair: Pair) -> Pair:
     return Pair(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in pair))
 
 
-def _own_norms(pair: Pair) -> Array:
+def _orthogonal_norms(pair: Pair) -> Array:
     """Return the norm that each sample would have if its terms were orthogonal, in float64."""
     sizes = norms(pair.right, (3,))
     sizes = sizes if pair.one_hot else sizes * norms(pair.left, (3,))
@@ -284,7 +289,7 @@ def _dots(a: Array, b: Array) -> Array:
 
 def _weighted(pair: Pair, weights: Array, kept: Array | None, samples: slice) -> Pair:
     """Scale the narrower factor. A weight keeps its dtype, as it may be below float32's range."""
-    factors = [only(kept, samples, x) for x in pair]
+    factors = [zero_dropped(kept, samples, x) for x in pair]
     i = int(pair.one_hot or pair.right.shape[3] < pair.left.shape[3])
     scaled = library_of(weights).empty(factors[i].shape, factors[i].dtype)
     factors[i] = np.multiply(factors[i], weights[:, None, None, None], out=scaled)

@@ -13,8 +13,8 @@ from fastgrad.backend import Array, cached_property
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import on_device
-from fastgrad.per_sample.shares import PerSampleGrad, joint
-from fastgrad.per_sample.uses import Cotangent
+from fastgrad.per_sample.sample_ids import Cotangent
+from fastgrad.per_sample.shares import PerSampleGrad, joint_norm
 from fastgrad.per_sample.walk import per_sample_walk
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import bare_array
@@ -29,13 +29,13 @@ class PerSampleGrads:
 
     def __init__(
         self,
-        shares: list[PerSampleGrad],
+        grads: list[PerSampleGrad],
         dtypes: list[np.dtype[Any]],
         params: list[Tensor] | None = None,
     ) -> None:
         """Without `params`, it is indexed by position and gives arrays."""
-        self._shares, self._dtypes, self._params = shares, dtypes, params
-        self._xp, self._batch = shares[0].xp, shares[0].batch
+        self._grads, self._dtypes, self._params = grads, dtypes, params
+        self._xp, self._batch = grads[0].xp, grads[0].batch
 
     @np.errstate(all="ignore")
     def _result(self, array: Array, dtype: np.dtype[Any]) -> Any:
@@ -44,7 +44,7 @@ class PerSampleGrads:
 
     def _for_each(self, compute: Callable[[PerSampleGrad], Array]) -> list[Any]:
         with np.errstate(all="ignore"):
-            return list(map(self._result, map(compute, self._shares), self._dtypes))
+            return list(map(self._result, map(compute, self._grads), self._dtypes))
 
     @np.errstate(all="ignore")
     def __getitem__(self, param: Tensor | int) -> Any:
@@ -53,14 +53,14 @@ class PerSampleGrads:
             i = operator.index(param)
         elif (i := next((i for i, own in enumerate(self._params) if own is param), -1)) < 0:
             raise KeyError("Index the gradients by one of the tensors given to per_sample_grads.")
-        return self._result(self._shares[i].form(slice(None)), self._dtypes[i])
+        return self._result(self._grads[i].form(slice(None)), self._dtypes[i])
 
     __iter__ = None  # Otherwise Python would try grads[0], grads[1], ...
 
     @cached_property
     @np.errstate(all="ignore")
     def _norms(self) -> Array:
-        return joint([share.norms() for share in self._shares])
+        return joint_norm([grad.norms() for grad in self._grads])
 
     def norms(self) -> Any:
         """Return each sample's gradient norm over all the parameters, in at least float32."""
@@ -69,12 +69,12 @@ class PerSampleGrads:
     @np.errstate(all="ignore")
     def gram(self) -> Any:
         """Return the (B, B) inner products between the samples' gradients, in at least float32."""
-        total: Any = sum(share.gram() for share in self._shares)
+        total: Any = sum(grad.gram() for grad in self._grads)
         return self._result(total, np.result_type(np.float32, *self._dtypes))
 
     def variance(self) -> list[Any]:
         """Return, for each parameter, its gradient's variance over the samples, with ddof 0."""
-        return self._for_each(lambda share: share.variance())
+        return self._for_each(lambda grad: grad.variance())
 
     def weighted_sum(self, weights: Any) -> list[Any]:
         """Return, for each parameter, the sum of sample i's gradient times `weights[i]`."""
@@ -82,7 +82,7 @@ class PerSampleGrads:
         values = to_library(bare_array(weights, "weighted_sum"), self._xp).astype(np.float64)
         if values.shape != (self._batch,):
             raise ValueError(f"weights must have shape ({self._batch},), but has {values.shape}.")
-        return self._for_each(lambda share: share.weighted_sum(values, None))
+        return self._for_each(lambda grad: grad.weighted_sum(values, None))
 
     def clipped_sum(self, max_norm: float) -> list[Any]:
         """Return, for each parameter, the sum of gradients scaled by `min(1, max_norm / norm)`.
@@ -102,11 +102,11 @@ class PerSampleGrads:
         checks.require(all_finite, _warn_of_dropped_samples)
         weights = np.where(finite, max_norm / np.maximum(self._norms, max_norm), 0)
         kept = finite if on_device(finite) or not all_finite else None
-        # Float32 weights spare converting every factor, if none is too small for their range.
+        # Float64 weights would promote every factor, so use float32 unless a weight underflows.
         narrow = np.float64 not in self._dtypes and not on_device(weights)
         if narrow and weights.min(initial=1) >= np.finfo(np.float32).tiny:
             weights = weights.astype(np.float32)
-        return [share.weighted_sum(weights, kept) for share in self._shares]
+        return [grad.weighted_sum(weights, kept) for grad in self._grads]
 
 
 def _warn_of_dropped_samples() -> None:
@@ -149,6 +149,6 @@ def per_sample_grads(losses: Tensor, params: Iterable[Tensor] | Tensor) -> PerSa
 
     losses = losses.to_dense()
     root, seed, _ = losses._seeded(np.ones_like(losses._array))
-    cotangent = Cotangent(seed, losses._valid, np.arange(len(seed), dtype=np.int32), False)
-    shares = per_sample_walk(nodes, root, cotangent, len(seed))
-    return PerSampleGrads(shares, [node.dtype for node in nodes], params)
+    cotangent = Cotangent(seed, losses._valid, np.arange(len(seed), dtype=np.int32))
+    grads = per_sample_walk(nodes, root, cotangent, len(seed))
+    return PerSampleGrads(grads, [node.dtype for node in nodes], params)

@@ -1,4 +1,4 @@
-"""The forms in which one parameter's per-sample gradients are kept until they are asked for."""
+"""`PerSampleGrad`, and the forms that hold per-sample gradients until they are asked for."""
 
 import functools
 import math
@@ -22,10 +22,11 @@ CHUNK = 1 << 20
 
 
 class PerSampleGrad:
-    """B gradients of one shape, in arrays of the library `xp`.
+    """One tensor's gradient for each of `batch` samples, in arrays of the library `xp`.
 
-    Norms and sums form them a few samples at a time, which is always right. A subclass that knows
-    a shortcut takes it for both, so that a clipped sum is made of what was measured.
+    A subclass must define `form`, which computes the gradients themselves. By default, norms and
+    sums call it for a few samples at a time. A subclass with a shortcut must use it for both
+    `norms` and `weighted_sum`, so that clipping scales the same values that it measured.
     """
 
     def __init__(self, batch: int, shape: Shape, xp: Any = None) -> None:
@@ -49,7 +50,7 @@ class PerSampleGrad:
         """Return the sum over the samples, or over the `kept` ones, with these `weights`."""
         total = self.xp.zeros(self.size)
         for samples in self.chunks():
-            total += weights[samples] @ only(kept, samples, self.rows(samples))
+            total += weights[samples] @ zero_dropped(kept, samples, self.rows(samples))
         return total.reshape(self.shape)
 
     def gram(self) -> Array:
@@ -64,35 +65,33 @@ class PerSampleGrad:
 
     def variance(self) -> Array:
         """Return the variance over the samples, in float64."""
-        mean = (
-            PerSampleGrad.weighted_sum(self, self.xp.ones(self.batch), None).reshape(-1)
-            / self.batch
-        )
+        total = PerSampleGrad.weighted_sum(self, self.xp.ones(self.batch), None)
+        mean = total.reshape(-1) / self.batch
         squares: Any = sum(((self.rows(samples) - mean) ** 2).sum(0) for samples in self.chunks())
         return (squares / self.batch).reshape(self.shape)
 
-    def through(self, region: Region, base: Node) -> "PerSampleGrad":
+    def for_base(self, region: Region, base: Node) -> "PerSampleGrad":
         """Return these gradients, which are those of a view, as gradients of its base."""
         return ThroughView(self, region, base)
 
     def chunks(self, cost: int | None = None) -> Iterator[slice]:
-        """Cut up the batch, where a sample takes `cost` entries: by default, its gradient's."""
+        """Yield slices of the batch that fit in `CHUNK`, at `cost` (or `size`) entries a sample."""
         step = max(CHUNK // max(self.size if cost is None else cost, 1), 1)
         return (slice(start, start + step) for start in range(0, max(self.batch, 1), step))
 
 
-def joint(parts: Sequence[Array]) -> Array:
+def joint_norm(parts: Sequence[Array]) -> Array:
     """Return each sample's norm, given those of its parts."""
     return functools.reduce(np.hypot, parts)
 
 
-def only(kept: Array | None, samples: slice, rows: Array) -> Array:
+def zero_dropped(kept: Array | None, samples: slice, rows: Array) -> Array:
     """Zero the dropped samples by selection, since a zero weight would let their NaN through."""
     return rows if kept is None else select(kept[samples].reshape(-1, *[1] * (rows.ndim - 1)), rows)
 
 
 class Dense(PerSampleGrad):
-    """The gradients themselves."""
+    """Gradients that are stored in full, as an array of shape (B, *shape)."""
 
     def __init__(self, values: Array) -> None:
         super().__init__(len(values), values.shape[1:], library_of(values))
@@ -106,27 +105,27 @@ class Dense(PerSampleGrad):
         return self._values[samples]
 
 
-class Owned(PerSampleGrad):
-    """No two samples read one entry, so a single gradient holds them all."""
+class Disjoint(PerSampleGrad):
+    """Gradients that do not overlap: sample b has `grad` where `ids == b`, and 0 elsewhere."""
 
-    def __init__(self, grad: Array, owners: SampleIds, batch: int) -> None:
+    def __init__(self, grad: Array, ids: SampleIds, batch: int) -> None:
         super().__init__(batch, grad.shape)
-        self._grad, self._owners = grad, self.xp.asarray(owners)
+        self._grad, self._ids = grad, self.xp.asarray(ids)
 
     def form(self, samples: slice) -> Array:
         wanted = self.xp.arange(self.batch)[samples].reshape(-1, *[1] * len(self.shape))
-        return select(self._owners == wanted, self._grad)
+        return select(self._ids == wanted, self._grad)
 
     def norms(self) -> Array:
-        steady = tuple(axis for axis, n in enumerate(self._owners.shape) if n == 1)
-        groups = LabelGroups(Partition(self.batch + 1, self._owners.reshape(-1) - NO_SAMPLE))
-        parts = norms(self._grad, steady).reshape(-1)
+        constant_axes = tuple(axis for axis, n in enumerate(self._ids.shape) if n == 1)
+        groups = LabelGroups(Partition(self.batch + 1, self._ids.reshape(-1) - NO_SAMPLE))
+        parts = norms(self._grad, constant_axes).reshape(-1)
         return reduce_in_range("norm", groups, parts, 0, 0, False).values[1:]
 
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
-        counted = self._owners != NO_SAMPLE
-        counted = counted if kept is None else counted & kept[self._owners]
-        return np.where(counted, self._grad * weights[self._owners], 0)
+        counted = self._ids != NO_SAMPLE
+        counted = counted if kept is None else counted & kept[self._ids]
+        return np.where(counted, self._grad * weights[self._ids], 0)
 
     def gram(self) -> Array:
         return np.diag(self.norms() ** 2)
@@ -135,9 +134,9 @@ class Owned(PerSampleGrad):
 class ThroughView(PerSampleGrad):
     """The gradients of a view, as gradients of its base."""
 
-    def __init__(self, share: PerSampleGrad, region: Region, base: Node) -> None:
-        super().__init__(share.batch, base.shape)
-        self._share, self._region, self._base = share, region, base
+    def __init__(self, of_view: PerSampleGrad, region: Region, base: Node) -> None:
+        super().__init__(of_view.batch, base.shape)
+        self._of_view, self._region, self._base = of_view, region, base
         self._one_to_one = region.is_one_to_one and region.mask is None
 
     def _placed(self, grad: Array) -> Array:
@@ -146,34 +145,34 @@ class ThroughView(PerSampleGrad):
         return whole
 
     def form(self, samples: slice) -> Array:
-        return np.stack([self._placed(grad) for grad in self._share.form(samples)])
+        return np.stack([self._placed(grad) for grad in self._of_view.form(samples)])
 
     def norms(self) -> Array:
-        return self._share.norms() if self._one_to_one else super().norms()
+        return self._of_view.norms() if self._one_to_one else super().norms()
 
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
         if not self._one_to_one:
             return super().weighted_sum(weights, kept)
-        return self._placed(self._share.weighted_sum(weights, kept))
+        return self._placed(self._of_view.weighted_sum(weights, kept))
 
     def gram(self) -> Array:
-        return self._share.gram() if self._one_to_one else super().gram()
+        return self._of_view.gram() if self._one_to_one else super().gram()
 
     def variance(self) -> Array:
-        return self._placed(self._share.variance()) if self._one_to_one else super().variance()
+        return self._placed(self._of_view.variance()) if self._one_to_one else super().variance()
 
 
 class Total(PerSampleGrad):
     """The sum over a parameter's uses."""
 
-    def __init__(self, uses: Sequence[PerSampleGrad], dtype: np.dtype[Any]) -> None:
-        super().__init__(uses[0].batch, uses[0].shape)
-        self._uses, self._dtype = uses, np.promote_types(dtype, np.float32)
+    def __init__(self, parts: Sequence[PerSampleGrad], dtype: np.dtype[Any]) -> None:
+        super().__init__(parts[0].batch, parts[0].shape)
+        self._parts, self._dtype = parts, np.promote_types(dtype, np.float32)
 
     def form(self, samples: slice) -> Array:
-        total = self._uses[0].form(samples).astype(self._dtype, copy=False)
-        for use in self._uses[1:]:
-            total += use.rows(samples).reshape(total.shape)
+        total = self._parts[0].form(samples).astype(self._dtype, copy=False)
+        for part in self._parts[1:]:
+            total += part.rows(samples).reshape(total.shape)
         return total
 
 

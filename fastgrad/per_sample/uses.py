@@ -18,26 +18,27 @@ from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import broadcast_mask, mask_and
 from fastgrad.ops.base import Op, Patch, pull_back
 from fastgrad.ops.multilinear import Product, Skipping
-from fastgrad.per_sample.cells import SampleGather
 from fastgrad.per_sample.factor_rules import Factors, factors
 from fastgrad.per_sample.factored import factored
-from fastgrad.per_sample.ownership import is_pointwise, looks_up, sample_ids
-from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, fold, fold_to, nobody, tidy
-from fastgrad.per_sample.shares import Dense, Owned, PerSampleGrad
-
-
-class Cotangent:
-    """A node's gradient, with the entries that were kept, and the samples that own them.
-
-    Owners are `loose` if they came through a lookup in which no two samples happened to meet.
-    """
-
-    def __init__(self, grad: Array, kept: Array | None, owners: SampleIds, loose: bool) -> None:
-        self.grad, self.kept, self.owners, self.loose = grad, kept, owners, loose
+from fastgrad.per_sample.sample_gather import SampleGather
+from fastgrad.per_sample.sample_id_rules import input_sample_ids, is_pointwise, looks_up
+from fastgrad.per_sample.sample_ids import (
+    NO_SAMPLE,
+    Cotangent,
+    SampleIds,
+    collapse,
+    compact,
+    unbroadcast_ids,
+    unread,
+)
+from fastgrad.per_sample.shares import Dense, Disjoint, PerSampleGrad
 
 
 class Use:
-    """`op`, whose result has `cotangent`, read `node` as its input `index`."""
+    """An edge of the graph: `op`, whose result has `cotangent`, read `node` as its input `index`.
+
+    `name` is what an error message calls the operation.
+    """
 
     def __init__(
         self,
@@ -48,60 +49,51 @@ class Use:
         cotangent: Cotangent,
         name: str,
     ) -> None:
-        self.node, self.op, self.index, self.saved, self.cotangent = (
-            node,
-            op,
-            index,
-            saved,
-            cotangent,
-        )
-        self.name = name
+        self.node, self.op, self.index = node, op, index
+        self.saved, self.cotangent, self.name = saved, cotangent, name
 
     @cached_property
-    def owners(self) -> SampleIds | None:
-        """Which sample reads each entry of the node this way, unless samples share one."""
-        shape = self.node.shape
-        return fold_to(sample_ids(self.op, self.index, self.cotangent.owners, shape), shape)
+    def sample_ids(self) -> SampleIds | None:
+        """Which sample reads each entry of the node in this use, or None if they share one."""
+        ids = input_sample_ids(self.op, self.index, self.cotangent.sample_ids, self.node.shape)
+        return unbroadcast_ids(ids, self.node.shape)
 
     @property
-    def loose(self) -> bool:
-        """Whether it may be mere chance that the entries have one owner each."""
-        chance = looks_up(self.op) and self.owners is not None and NO_SAMPLE in self.owners
-        return self.cotangent.loose or chance
+    def by_chance(self) -> bool:
+        """Whether the samples may be apart only because their lookups hit different entries."""
+        chance = looks_up(self.op) and self.sample_ids is not None and NO_SAMPLE in self.sample_ids
+        return self.cotangent.by_chance or chance
 
     def gradient(self, sample: int | None = None) -> tuple[Array | Patch, Array | Patch | None]:
         """Return the gradient and the entries read, for all samples together or for one."""
         op, grad, kept, shape = self.op, self.cotangent.grad, self.cotangent.kept, self.node.shape
         saved = unpack(self.saved, op.name)
         if sample is not None:
-            own = broadcast_mask(library().asarray(self.cotangent.owners == sample), grad.shape)
+            own = broadcast_mask(library().asarray(self.cotangent.sample_ids == sample), grad.shape)
             grad, kept = select(own, grad), mask_and(kept, own)
         if kept is not None and saved and isinstance(op, Product) and type(op) is not Skipping:
             op = Skipping(op)  # Or a NaN that one sample reads would reach another.
         return pull_back(op, self.index, grad, kept, shape, *saved)
 
-    def share(self, batch: int) -> PerSampleGrad:
+    def per_sample_grad(self, batch: int) -> PerSampleGrad:
         """Return the samples' gradients from this use, kept apart in the cheapest way."""
         values = unpack(self.saved, self.op.name)
         if (parts := self._factors(values)) is not None:
-            return factored(parts, self._source(values, parts), self.node.shape, batch)
-        if self.owners is not None:
-            return Owned(self.node.plus(None, self.gradient()[0])[0], self.owners, batch)
+            return factored(parts, self._refetcher(values, parts), self.node.shape, batch)
+        if self.sample_ids is not None:
+            return Disjoint(self.node.plus(None, self.gradient()[0])[0], self.sample_ids, batch)
         summed = self._summed(batch) if is_pointwise(self.op, self.index) else None
         return Replayed(self, batch) if summed is None else Dense(summed)
 
     def _factors(self, values: Sequence[Array]) -> Factors | None:
-        cotangent, shape = self.cotangent, self.node.shape
         if isinstance(self.op, Product):
-            values = self.op.cleaned(self.index, cotangent.kept, values)
-        return factors(
-            self.op, self.index, cotangent.owners, cotangent.grad, cotangent.kept, shape, *values
-        )
+            values = self.op.cleaned(self.index, self.cotangent.kept, values)
+        return factors(self.op, self.index, self.cotangent, self.node.shape, *values)
 
-    def _source(self, values: Sequence[Array], parts: Factors) -> Callable[[], Factors]:
-        """Return a way to get the parts again.
+    def _refetcher(self, values: Sequence[Array], parts: Factors) -> Callable[[], Factors]:
+        """Return a function that gives the factors `parts` again, or raises if `values` are stale.
 
-        Those that outweigh what they come from, as a convolution's patches do, are not kept.
+        Factors larger than their inputs, such as a convolution's patches, are recomputed each time.
         """
         origins = self.cotangent.grad.size + sum(getattr(value, "size", 1) for value in values)
         known = parts if parts.left.size + parts.right.size <= origins else None
@@ -117,43 +109,50 @@ class Use:
         return current
 
     def _summed(self, batch: int) -> Array | None:
-        """Undo the node's broadcast within each sample, if the samples lie along that alone."""
+        """Return the (B, *shape) gradients of a broadcast input, such as a bias, by summing.
+
+        This gives None if the sample ids change along an axis that was not broadcast.
+        """
         part: Any = self.gradient()[0]
         lengths = (1,) * (part.ndim - len(self.node.shape)) + self.node.shape
-        stretches = [axis for axis, n in enumerate(lengths) if n == 1]
-        others = [axis for axis in range(part.ndim) if axis not in stretches]
-        if (owners := fold(self.cotangent.owners, others)) is None:
+        broadcast = [axis for axis, n in enumerate(lengths) if n == 1]
+        others = [axis for axis in range(part.ndim) if axis not in broadcast]
+        if (ids := collapse(self.cotangent.sample_ids, others)) is None:
             return None
-        within = tuple(i for i in stretches if owners.shape[i] == 1 < part.shape[i])
+        within = tuple(i for i in broadcast if ids.shape[i] == 1 < part.shape[i])
         part = reduce_all("sum", part, within, keepdims=True) if within else part
-        part, grid = part.transpose(stretches + others), tuple(owners.shape[i] for i in stretches)
-        cells = SampleGather(owners.reshape(grid), grid, batch).gather(part, slice(None))
-        sums = cells if cells.shape[1] == 1 else reduce_all("sum", cells, (1,))
+        part, grid = part.transpose(broadcast + others), tuple(ids.shape[i] for i in broadcast)
+        by_sample = SampleGather(ids.reshape(grid), grid, batch).gather(part, slice(None))
+        sums = by_sample if by_sample.shape[1] == 1 else reduce_all("sum", by_sample, (1,))
         return sums.reshape(batch, *self.node.shape)
 
 
 class OpaqueUse(Use):
-    """A use whose owners are observed: an entry is the sample's whose gradient is not 0 there."""
+    """A use by an operation that a user wrote, which has no rule for sample ids.
+
+    Its gradient is run once for each sample, and an entry gets the id of the sample for which it is
+    not 0. The sum of those runs is kept as the gradient of all samples together.
+    """
 
     @cached_property
-    def owners(self) -> SampleIds | None:
+    def sample_ids(self) -> SampleIds | None:
         # The samples' gradients are added up here, as a user's rule need not be linear.
-        found, self._total = nobody(self.node.shape), self.node.zeros()
-        for sample in np.unique(self.cotangent.owners[self.cotangent.owners != NO_SAMPLE]):
+        found, self._total = unread(self.node.shape), self.node.zeros()
+        for sample in np.unique(self.cotangent.sample_ids[self.cotangent.sample_ids != NO_SAMPLE]):
             part: Any = self.gradient(sample)[0]
             reached = to_host(part) != 0
             if (found[reached] != NO_SAMPLE).any():
                 return None
             found[reached] = sample
             self._total += part.astype(self.node.dtype, copy=False)
-        return tidy(found)
+        return compact(found)
 
     def gradient(self, sample: int | None = None) -> tuple[Array | Patch, Array | Patch | None]:
         return (self._total, None) if sample is None else super().gradient(sample)
 
 
 class Replayed(PerSampleGrad):
-    """One call of the operation's gradient for each sample."""
+    """The fallback for any operation: its `vjp` is called once for each sample."""
 
     def __init__(self, use: Use, batch: int) -> None:
         super().__init__(batch, use.node.shape)
@@ -165,36 +164,40 @@ class Replayed(PerSampleGrad):
 
 
 class Upstream(PerSampleGrad):
-    """What a computed node that samples share passes on to `leaf`: a backward pass for each."""
+    """The gradients that reach `leaf` through a computed node that samples share, as in `w * 2`.
 
-    def __init__(self, uses: Sequence[Use], share: PerSampleGrad, leaf: Node) -> None:
-        super().__init__(share.batch, leaf.shape)
-        self._uses, self._share, self._leaf, self._node = uses, share, leaf, uses[0].node
+    `at_node` holds the gradients at that node, from its `uses`. Each sample's is taken on to `leaf`
+    by an ordinary backward pass.
+    """
+
+    def __init__(self, uses: Sequence[Use], at_node: PerSampleGrad, leaf: Node) -> None:
+        super().__init__(at_node.batch, leaf.shape)
+        self._uses, self._at_node, self._leaf, self._node = uses, at_node, leaf, uses[0].node
 
     def form(self, samples: slice) -> Array:
         return np.stack([self._gradient(i) for i in range(self.batch)[samples]])
 
     @cached_property
-    def _direction(self) -> Array:
-        return self._pass(self.xp.ones(self._node.shape), GradMasks(self._node, None))
+    def _unit_gradient(self) -> Array:
+        return self._backward(self.xp.ones(self._node.shape), GradMasks(self._node, None))
 
     def _gradient(self, sample: int) -> Array:
-        node, seed = self._node, self._share.form(slice(sample, sample + 1))[0, ...]
+        node, seed = self._node, self._at_node.form(slice(sample, sample + 1))[0, ...]
         if seed.size == 1:  # Such as a penalty: one pass serves all the samples.
-            grad = self._direction * seed.reshape(())
+            grad = self._unit_gradient * seed.reshape(())
         else:
-            grad = self._pass(seed, GradMasks(node, None))
+            grad = self._backward(seed, GradMasks(node, None))
         if np.isfinite(grad).all():
             return self.xp.asarray(grad)
-        # The entries that this sample does not read must be dropped, which takes longer.
+        # The NaN may come from entries that this sample does not read, so redo it with masks.
         total, masks = None, GradMasks(node, None)
         for use in self._uses:
             part, read = use.gradient(sample)
             masks.note(node, use.op, read, total is None)
             total = node.plus(total, part)
         assert total is not None
-        return self._pass(total[0], masks)
+        return self._backward(total[0], masks)
 
-    def _pass(self, seed: Array, masks: GradMasks) -> Array:
+    def _backward(self, seed: Array, masks: GradMasks) -> Array:
         leaf, seed = self._leaf, seed.astype(self._node.dtype, copy=False)
         return walk(self._node, seed, masks, lambda node: node is leaf, free=False)[leaf]

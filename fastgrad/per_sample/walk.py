@@ -1,7 +1,9 @@
-"""The backward walk with a label: which sample owns each entry.
+"""The backward walk for per-sample gradients, which carries sample ids beside each gradient.
 
-While entries have one owner each, the ordinary gradient holds every sample's, side by side. At an
-input that samples share, their contributions are kept apart where backward would sum them.
+While every entry of a node is read by one sample at most, as for activations, the ordinary gradient
+holds all the samples' gradients side by side, and the ids say which is whose. At a node that
+samples share, such as a weight, backward would sum them. There they are kept apart instead, as a
+`PerSampleGrad`.
 """
 
 import functools
@@ -17,14 +19,14 @@ from fastgrad.ops.base import Opaque, Patch
 from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.ufuncs import positive
 from fastgrad.per_sample.factored import Factored
-from fastgrad.per_sample.ownership import mixes_entries, sample_ids
-from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, merge
+from fastgrad.per_sample.sample_id_rules import input_sample_ids, mixes_along_axis
+from fastgrad.per_sample.sample_ids import NO_SAMPLE, Cotangent, SampleIds, merge
 from fastgrad.per_sample.shares import PerSampleGrad, Total, Zeros
-from fastgrad.per_sample.uses import Cotangent, OpaqueUse, Upstream, Use
+from fastgrad.per_sample.uses import OpaqueUse, Upstream, Use
 
-# Passes on a gradient that a write has worked out, and that is the reader's to change.
-_handed_over = Elementwise(np.positive, lambda g: g, name="an in-place write")
-_handed_over.consumes_grad = True
+# Stands in for an in-place write whose gradient is computed already, and may be overwritten.
+_pass_through = Elementwise(np.positive, lambda g: g, name="an in-place write")
+_pass_through.consumes_grad = True
 
 
 @np.errstate(all="ignore")
@@ -38,7 +40,7 @@ def per_sample_walk(
     nodes = _leading_to(leaves, root, since)
     found: dict[Node, list[PerSampleGrad]] = defaultdict(list)
     waiting: dict[Node, list[Use]] = defaultdict(list)
-    shared: dict[Node, str] = {}  # The nodes behind one that samples share, and what read them.
+    shared: dict[Node, str] = {}  # Ancestors of a shared node, and the operation to blame.
 
     def note(use: Use) -> None:
         if not use.cotangent.grad.size or 0 in use.node.shape:
@@ -46,11 +48,11 @@ def per_sample_walk(
         if not _is_parameter(use.node):
             waiting[use.node].append(use)
             return
-        node, share = use.node, use.share(batch)
+        node, grad = use.node, use.per_sample_grad(batch)
         while isinstance(node.op, Region):
             region, node = node.op, node.live_edges()[0][1]
-            share = share.through(region, node)
-        found[node].append(share)
+            grad = grad.for_base(region, node)
+        found[node].append(grad)
 
     if root in nodes:
         note(Use(root, positive, 0, (), cotangent, "the losses"))
@@ -61,18 +63,19 @@ def per_sample_walk(
         # An error names the operation that read a view, and not the view.
         reader = shared.get(node) or uses[0].name
         name = reader if isinstance(node.op, Region) else node.op.name
-        owners = None if node in shared else functools.reduce(merge, (use.owners for use in uses))
-        if owners is not None:
-            for use in _uses_by(node, _joined(node, uses, owners), name, nodes):
+        ids = None if node in shared else functools.reduce(merge, (use.sample_ids for use in uses))
+        if ids is not None:
+            for use in _uses_by(node, _summed_cotangent(node, uses, ids), name, nodes):
                 note(use)
             continue
+        # Samples share this computed node, so the ids end here.
         _refuse_mixing(uses, shared.get(node))
         shared.update((parent, name) for _, parent, _ in node.live_edges())
         if uses:
-            share = _total([use.share(batch) for use in uses], node, batch)
+            grad = _total([use.per_sample_grad(batch) for use in uses], node, batch)
             for i, leaf in enumerate(leaves):
                 if nodes[node] >> i & 1:
-                    found[leaf].append(Upstream(uses, share, leaf))
+                    found[leaf].append(Upstream(uses, grad, leaf))
     return [_total(found[leaf], leaf, batch) for leaf in leaves]
 
 
@@ -87,25 +90,25 @@ def _leading_to(leaves: Sequence[Node], root: Node, since: int) -> dict[Node, in
             if parent not in seen and parent.time >= since:
                 seen.add(parent)
                 stack.append(parent)
-    bits, useful = {leaf: 1 << i for i, leaf in enumerate(leaves)}, dict[Node, int]()
+    bits, leads_to = {leaf: 1 << i for i, leaf in enumerate(leaves)}, dict[Node, int]()
     for node in sorted(seen, key=lambda node: node.time):
         reached = bits.get(node, 0)
         for _, parent, _ in node.live_edges():
-            reached |= useful.get(parent, 0)
+            reached |= leads_to.get(parent, 0)
         if reached:
-            useful[node] = reached
-    return dict(reversed(useful.items()))
+            leads_to[node] = reached
+    return dict(reversed(leads_to.items()))
 
 
 def _is_parameter(node: Node) -> bool:
-    """Return whether `node` is a leaf or a view of one. Their uses never conflict."""
+    """Return whether `node` is a leaf or a view of one, whose uses need not agree on ids."""
     while isinstance(node.op, Region):
         node = node.live_edges()[0][1]
     return node.op is None
 
 
-def _joined(node: Node, uses: list[Use], owners: SampleIds) -> Cotangent:
-    """Return the cotangent at a computed node whose uses agree on its owners."""
+def _summed_cotangent(node: Node, uses: list[Use], ids: SampleIds) -> Cotangent:
+    """Return the cotangent at a computed node, whose uses all agree with `ids`."""
     assert node.op is not None
     total, masks = None, GradMasks(node, None)
     for use in sorted(uses, key=lambda use: not use.op.consumes_grad):
@@ -115,7 +118,7 @@ def _joined(node: Node, uses: list[Use], owners: SampleIds) -> Cotangent:
     assert total is not None
     total = total[0].astype(node.dtype, copy=False), total[1]
     grad = node.buffer(*total) if node.op.consumes_grad else total[0]
-    return Cotangent(grad, masks.take(node, node.op), owners, all(use.loose for use in uses))
+    return Cotangent(grad, masks.take(node, node.op), ids, all(use.by_chance for use in uses))
 
 
 def _uses_by(
@@ -127,52 +130,51 @@ def _uses_by(
     for index, parent, saved in node.live_edges():
         if parent not in wanted:
             continue
-        use = (OpaqueUse if isinstance(op, Opaque) else Use)(
-            parent, op, index, saved, cotangent, name
-        )
-        if op.consumes_grad:  # It changes the gradient, so it cannot wait until it is asked.
+        kind = OpaqueUse if isinstance(op, Opaque) else Use
+        use = kind(parent, op, index, saved, cotangent, name)
+        if op.consumes_grad:  # It overwrites the cotangent, so it must run once, and at once.
             part, read = use.gradient()
             assert not isinstance(part, Patch)
             assert not isinstance(read, Patch)
             if not part.size:
                 continue
-            owners = sample_ids(op, index, cotangent.owners, parent.shape)
-            assert owners is not None
-            use = Use(
-                parent, _handed_over, 0, (), Cotangent(part, read, owners, cotangent.loose), name
-            )
+            ids = input_sample_ids(op, index, cotangent.sample_ids, parent.shape)
+            assert ids is not None
+            computed = Cotangent(part, read, ids, cotangent.by_chance)
+            use = Use(parent, _pass_through, 0, (), computed, name)
         yield use
 
 
-def _refuse_mixing(uses: list[Use], sharer: str | None) -> None:
-    """Raise if a node that samples share, or disagree about, is also used sample by sample."""
-    firm = [use for use in uses if not use.loose and _is_by_sample(use)]
-    if firm:
-        culprit = next((use for use in uses if use.owners is None), uses[0])
+def _refuse_mixing(uses: list[Use], shared_by: str | None) -> None:
+    """Raise if a shared node also holds the samples' own data, as `x` does in `x - x.mean(0)`."""
+    by_sample = [use for use in uses if not use.by_chance and _is_by_sample(use)]
+    if by_sample:
+        culprit = next((use for use in uses if use.sample_ids is None), uses[0])
         raise RuntimeError(
-            f"{sharer or culprit.name} mixes samples: a computed tensor is used both sample by "
+            f"{shared_by or culprit.name} mixes samples: a computed tensor is used both sample by "
             "sample and across samples. Compute each loss from its own sample alone. Detaching "
             "the shared part would only hide that it depends on the batch."
         )
 
 
 def _is_by_sample(use: Use) -> bool:
-    if use.owners is None:
-        return mixes_entries(use.op) and use.index == 0
-    read = use.owners[use.owners != NO_SAMPLE]
+    """Return whether `use` treats its node as a batch, with other entries for each sample."""
+    if use.sample_ids is None:
+        return mixes_along_axis(use.op) and use.index == 0
+    read = use.sample_ids[use.sample_ids != NO_SAMPLE]
     return bool((read != read[:1]).any())
 
 
-def _total(shares: list[PerSampleGrad], node: Node, batch: int) -> PerSampleGrad:
-    """Return the sum of a node's shares. Factors of one shape join, for their cross terms."""
+def _total(grads: list[PerSampleGrad], node: Node, batch: int) -> PerSampleGrad:
+    """Return the sum of `grads`. Factored ones of one shape become one, which stays factored."""
     alike: dict[tuple[int, ...], list[Factored]] = defaultdict(list)
-    for share in shares:
-        if isinstance(share, Factored):
-            alike[share.matrices].append(share)
-    shares = [share for share in shares if not isinstance(share, Factored)]
+    for grad in grads:
+        if isinstance(grad, Factored):
+            alike[grad.matrices].append(grad)
+    grads = [grad for grad in grads if not isinstance(grad, Factored)]
     for matrices, group in alike.items():
-        sources = [source for share in group for source in share.sources]
-        shares.append(group[0] if len(group) == 1 else Factored(sources, matrices, node.shape))
-    if len(shares) > 1:
-        return Total(shares, node.dtype)
-    return shares[0] if shares else Zeros(batch, node.shape)
+        sources = [source for grad in group for source in grad.sources]
+        grads.append(group[0] if len(group) == 1 else Factored(sources, matrices, node.shape))
+    if len(grads) > 1:
+        return Total(grads, node.dtype)
+    return grads[0] if grads else Zeros(batch, node.shape)

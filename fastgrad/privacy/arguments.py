@@ -6,7 +6,7 @@ from typing import Any
 
 
 def real(name: str, value: Any, *, zero: bool = False, below: float = math.inf) -> float:
-    """Return a float that is above 0, or may be `zero`, and is `below` a limit."""
+    """Return `value` as a float, if `0 < value < below`. With `zero`, 0 is allowed too."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
     number = float(value)

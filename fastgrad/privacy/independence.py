@@ -32,9 +32,10 @@ def picked(rows: Any, places: Sequence[int]) -> Any:
 
 
 def losses_of(loss_fn: LossFunction, rows: Any) -> Tensor:
-    """Return `loss_fn(rows)`, which may change nothing that a model keeps."""
+    """Return `loss_fn(rows)`. Raise if it writes to a model's parameters or buffers."""
     with switched(private=True, lent=[]):
         losses = loss_fn(rows)
+        # `.data` hands out copies here, so a copy that differs, NaN aside, was written to.
         if any(((own != copy) & ((own == own) | (copy == copy))).any() for own, copy in mode.lent):
             require_outside_private_step()
     if not isinstance(losses, Tensor) or losses.shape != (len(rows),):
@@ -46,7 +47,7 @@ def losses_of(loss_fn: LossFunction, rows: Any) -> Tensor:
     return losses
 
 
-def _size(arrays: Iterable[Any]) -> float:
+def _norm(arrays: Iterable[Any]) -> float:
     return math.hypot(*(float(norms(array, tuple(range(array.ndim)))) for array in arrays))
 
 
@@ -65,35 +66,34 @@ class _Run:
 
     def gradient(self, row: int) -> list[Any]:
         chosen = self.grads._xp.arange(len(self.losses)) == row
-        return [
-            share.weighted_sum(chosen.astype(np.float64), chosen) for share in self.grads._shares
-        ]
+        return [grad.weighted_sum(chosen.astype(np.float64), chosen) for grad in self.grads._grads]
 
 
 class _Trial:
-    """Some rows run together, to compare with the same rows in other company."""
+    """Some rows run as one batch, to compare with the same rows run in smaller batches."""
 
     @np.errstate(all="ignore")
     def __init__(self, loss_fn: LossFunction, rows: Any, params: list[Tensor]) -> None:
         self._loss_fn, self._rows, self._params = loss_fn, rows, params
         self.together = _Run(loss_fn, rows, params)
-        losses, self.norms = (
-            abs(self.together.losses).astype(float),
-            to_host(self.together.grads._norms),
-        )
+        losses = abs(self.together.losses).astype(float)
+        self.norms = to_host(self.together.grads._norms)
         self.finite = np.isfinite(losses) & np.isfinite(self.norms)
         dtypes = self.together.losses.dtype, *(param.dtype for param in params)
         eps = max(float(np.finfo(dtype).eps) for dtype in dtypes)
         # A result that is nearly 0 has the rounding errors of a typical one.
         losses, sizes = (np.maximum(x, _typical(x[self.finite])) for x in (losses, self.norms))
-        # Frozen layers may be float32. A small residual has the errors of what it is left from.
-        cancelled = 4 * eps * sizes * _size(param._array for param in params) / losses
+        # Frozen layers may be float32. A small loss may be a difference of large, rounded values.
+        cancelled = 4 * eps * sizes * _norm(param._array for param in params) / losses
         slack = max(eps, 2.0**-23) ** 0.5 + np.minimum(np.nan_to_num(cancelled), 0.1)
         self._allowed = {"loss": slack * losses, "gradient": slack * sizes}
 
     @np.errstate(all="ignore")
     def difference(self, places: Sequence[int], gradient: bool = True) -> tuple[str, int] | None:
-        """Run these rows apart, and return what differs: a loss, or the largest `gradient`."""
+        """Run the rows at `places` alone. Return ("loss" or "gradient", row) if one differs.
+
+        With `gradient`, the row with the largest gradient norm has its gradient compared too.
+        """
         places = list(places)
         apart = _Run(self._loss_fn, picked(self._rows, places), self._params)
         ours, theirs = self.together.losses[places], apart.losses
@@ -104,7 +104,7 @@ class _Trial:
         there = int(np.where(self.finite, self.norms, 0)[places].argmax())
         if gradient and self.finite[row := places[there]]:
             pairs = zip(self.together.gradient(row), apart.gradient(there), strict=True)
-            if not _size(a - b for a, b in pairs) <= self._allowed["gradient"][row]:
+            if not _norm(a - b for a, b in pairs) <= self._allowed["gradient"][row]:
                 return "gradient", row
         return None
 
@@ -152,10 +152,10 @@ class SpotChecks:
         self._uses: dict[int, int] = {}  # By the hash of its code.
 
     def before_step(
-        self, loss_fn: LossFunction, rows: Any, most: int, params: list[Tensor], max_norm: float
+        self, loss_fn: LossFunction, rows: Any, max_rows: int, params: list[Tensor], max_norm: float
     ) -> None:
-        """Raise if a test is due, and fails. It runs at `most` so many rows at a time."""
-        if (count := min(len(rows), most)) < 2:
+        """Test `loss_fn` on up to `max_rows` rows if a test is due, and raise if that fails."""
+        if (count := min(len(rows), max_rows)) < 2:
             return
         code = hash(frozenset(_code_of(loss_fn, set())))
         uses = self._uses.get(code, 0)
@@ -170,13 +170,13 @@ class SpotChecks:
 
 
 def _spot_check(trial: _Trial) -> tuple[str, int] | None:
-    # A row with no gradient might have none in any company, so the steepest goes alone.
+    # A row with no gradient may have none in any batch, so the steepest is the one run alone.
     steepest, *others = np.argsort(-np.where(trial.finite, trial.norms, 0)).tolist()
     for places in ([steepest], sorted(others)[::2]):
         found = trial.difference(places)
         if found and found[0] == "gradient":  # Rounding may put one row across a kink.
-            witnesses = [row for row in others if row != found[1] and trial.norms[row]]
-            found = trial.difference(witnesses[:1]) if witnesses else found
+            other_rows = [row for row in others if row != found[1] and trial.norms[row]]
+            found = trial.difference(other_rows[:1]) if other_rows else found
         if found:
             return found
     return None
@@ -191,10 +191,8 @@ def _code_of(function: Any, seen: set[int]) -> list[Any]:
     if isinstance(function, functools.partial):
         own, inner = [], [function.func, *function.args, *function.keywords.values()]
     elif isinstance(function, types.MethodType):
-        own, inner = (
-            [type(function.__self__)],
-            [function.__func__, *getattr(function.__self__, "__dict__", {}).values()],
-        )
+        own = [type(function.__self__)]
+        inner = [function.__func__, *getattr(function.__self__, "__dict__", {}).values()]
     elif isinstance(function, types.FunctionType):
         scope, own = function.__globals__, [function.__code__]
         named = (scope.get(name) for name in function.__code__.co_names)

@@ -24,7 +24,7 @@ def fresh_key(seed: int | None, *purpose: object) -> bytes:
 
 
 def poisson_rows(key: bytes, size: int, rate: float) -> NDArray[np.int64]:
-    """Take each of `size` rows with probability `rate`, in time that follows the rows taken."""
+    """Take each of `size` rows with probability `rate`, in time linear in the number taken."""
     if rate == 1:
         return np.arange(size)
     count = int(size * rate * 1.25) + 32

@@ -16,7 +16,7 @@ class Ledger:
     history: tuple[Phase, ...] = ()
     batches: int = 0  # How many have been drawn.
     waiting: int | None = None  # The size of the batch that awaits its step.
-    breach: str | None = None  # The first departure from one step for each batch.
+    breach: str | None = None  # How the rule of one step for each batch was first broken.
 
     @property
     def steps(self) -> int:
@@ -26,13 +26,13 @@ class Ledger:
         return Ledger(self.history, self.batches + 1, size, self.objection())
 
     def objection(self) -> str | None:
-        """Return why the history may not be accounted as Poisson sampling, if it may not."""
+        """Return why epsilon cannot be computed for Poisson sampling, or None if it can."""
         if self.breach or self.waiting is None:
             return self.breach
         return f"batch {self.batches} was not followed by a step"
 
     def objection_to_step(self, losses: int) -> str | None:
-        """Return why a step on so many losses is not the one that is due, if it is not."""
+        """Return why a step on this many losses does not match the waiting batch, or None."""
         if self.waiting is None:
             return f"step {self.steps + 1} had no batch of its own from batches()"
         if losses != self.waiting:
@@ -47,7 +47,7 @@ class Ledger:
         return Ledger(history, self.batches, None, self.breach or objection)
 
     def merged(self, loaded: "Ledger") -> "Ledger":
-        """Return a loaded ledger, with whatever this one has spent beyond it."""
+        """Return `loaded` plus any steps that only this ledger has, so that none is forgotten."""
         beyond = self._counts() - loaded._counts()
         history = *loaded.history, *(Phase(*settings, steps) for settings, steps in beyond.items())
         batches = max(self.batches - (self.waiting is not None), loaded.batches)

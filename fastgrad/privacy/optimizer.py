@@ -30,16 +30,17 @@ from fastgrad.tensor.shapes import concatenate
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Kept outside the objects, which may be copied, and by process, as a fork inherits them held.
-_turns: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+# Each object's lock, by process id: a fork may inherit a lock that is held. They are kept outside
+# the objects so that those can be copied and pickled.
+_locks: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
-def _in_turn(method: Callable[P, R]) -> Callable[P, R]:
+def _locked(method: Callable[P, R]) -> Callable[P, R]:
     """Let one thread at a time into an object's methods."""
 
     @functools.wraps(method)
     def locked(*args: P.args, **kwargs: P.kwargs) -> R:
-        with _turns.setdefault(args[0], {}).setdefault(os.getpid(), threading.RLock()):
+        with _locks.setdefault(args[0], {}).setdefault(os.getpid(), threading.RLock()):
             return method(*args, **kwargs)
 
     return locked
@@ -109,6 +110,7 @@ class PrivateOptimizer(Replica):
         return self._ledger.steps
 
     def _strengths(self) -> tuple[float, float]:
+        """Return `max_norm` and `noise_multiplier`, checked, as users may set them at any time."""
         noise = arguments.real("noise_multiplier", self.noise_multiplier, zero=True)
         return arguments.real("max_norm", self.max_norm), noise
 
@@ -120,7 +122,7 @@ class PrivateOptimizer(Replica):
         count = arguments.real("epochs", epochs, zero=True) * self._dataset_size / self._batch_size
         return (self._next_batch() for _ in range(math.ceil(round(count, 6))))
 
-    @_in_turn
+    @_locked
     def _next_batch(self) -> NDArray[np.int64]:
         ranks, number = self._ranks, self._ledger.batches
         with ranks.together("batches") as meeting:
@@ -130,13 +132,12 @@ class PrivateOptimizer(Replica):
             purpose = "batch", number, self._batch_size, self._dataset_size
             meeting.offer(None if ranks.rank else fresh_key(self._seed, *purpose))
         rows = poisson_rows(meeting.offers[0], self._dataset_size, self.sample_rate)
-        own = rows[
-            len(rows) * ranks.rank // ranks.size : len(rows) * (ranks.rank + 1) // ranks.size
-        ]
+        start, stop = (len(rows) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
+        own = rows[start:stop]
         self._ledger = self._ledger.after_batch(len(own))
         return own
 
-    @_in_turn
+    @_locked
     def step(
         self, loss_fn: LossFunction, rows: Any = None, *, micro_batch: int | None = None
     ) -> Tensor:
@@ -157,7 +158,7 @@ class PrivateOptimizer(Replica):
             meeting.offer(ledger.objection_to_step(len(losses)))
         objection = next(filter(None, meeting.offers), None)
 
-        # Two steps that differ, and have the same noise, would give each other's sums away.
+        # The key depends on the settings, since noise that two steps share can be subtracted out.
         secret = fresh_key(self._seed, "noise", type(self.optimizer).__name__, settings)
         for i, total in sums.items():
             if ranks.rank == 0:  # The noise enters the sum over ranks once.
@@ -188,9 +189,9 @@ class PrivateOptimizer(Replica):
             raise TypeError("Private training needs tensors as parameters, not plain arrays.")
         trained = {i: param for i, param in enumerate(self._params()) if param.requires_grad}
         params, places = list(trained.values()), range(len(rows))
-        size = (
-            len(rows) if micro_batch is None else arguments.integer("micro_batch", micro_batch, 1)
-        )
+        size = len(rows)
+        if micro_batch is not None:
+            size = arguments.integer("micro_batch", micro_batch, 1)
         if not len(rows):
             return {i: library().zeros(p.shape, _wide(p)) for i, p in trained.items()}, zeros(0)
         if not self._assume_independent:
@@ -198,9 +199,8 @@ class PrivateOptimizer(Replica):
         sums, losses = _clipped(loss_fn, picked(rows, places[:size]), params, max_norm)
         parts = [losses]
         for start in range(size, len(rows), size):
-            more, losses = _clipped(
-                loss_fn, picked(rows, places[start : start + size]), params, max_norm
-            )
+            chunk = places[start : start + size]
+            more, losses = _clipped(loss_fn, picked(rows, chunk), params, max_norm)
             parts.append(losses)
             for total in sums:
                 total += more.pop(0)
@@ -216,12 +216,12 @@ class PrivateOptimizer(Replica):
             )
         return epsilon_of(self._ledger.history, delta)
 
-    @_in_turn
+    @_locked
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the optimizer's state and of the history, with no seed or key."""
         return {"optimizer": self.optimizer.state_dict(), **self._ledger.saved()}
 
-    @_in_turn
+    @_locked
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Take on what `state_dict` returned: all of it, or nothing if it does not fit.
 
