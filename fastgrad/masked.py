@@ -1,6 +1,6 @@
 """Masked reductions on plain arrays: arrays in, an array out, with no graph and no copy.
 
-`where` is the mask, True where valid, and broadcasts. Without it NaN is what is hidden. A
+`where` is the mask, True where valid, and broadcasts. Without it, NaNs are skipped. A
 `numpy.ma` array's own mask hides entries too. Each function runs where `data` lives.
 
 `fill` stands in for a result that has no valid entry. An integer result cannot hold the default
@@ -141,9 +141,8 @@ def count(
         raise ValueError("A count is an integer, which cannot hold fill=nan; pass an integer.")
     values, mask = _values_and_mask(data, where)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
-    counts = library_of(values).asarray(
-        AxisGroups(values.shape, axes, keepdims, mask).counts(values)
-    )
+    groups = AxisGroups(values.shape, axes, keepdims, mask)
+    counts = library_of(values).asarray(groups.counts(values))
     return _unwrapped(np.where(counts > 0, counts, int(fill)) if fill else counts)
 
 
@@ -286,7 +285,7 @@ def _plain(data: Any) -> tuple[Array, Array | None]:
 
 
 def _check_fill(fill: Any, dtype: np.dtype[Any]) -> bool:
-    """Raise unless `dtype` holds `fill`; but for NaN, which may never be needed, return False."""
+    """Return whether `dtype` holds `fill`. Any misfit but NaN, which may go unused, raises."""
     if not isinstance(fill, _NUMBERS):
         raise TypeError(f"fill must be a number, not {type(fill).__name__}.")
     if dtype.kind == "f" or fill != fill:

@@ -1,1 +1,1 @@
-"""The graph, the backward walk, storage versions and view families. It knows no operation."""
+"""The graph, the backward pass, and the tracking of views and in-place writes."""

@@ -1,4 +1,4 @@
-"""The backward walk."""
+"""The backward pass: a walk over the graph from a result to its leaves."""
 
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -14,10 +14,10 @@ from fastgrad.ops.base import Patch
 from fastgrad.ops.embedding import Rows
 
 RowPatch: TypeAlias = tuple[Array, Array]
-"""The numbers of some rows, which may repeat, and their gradients."""
+"""A row-sparse gradient: row indices, which may repeat, and the gradient of each of those rows."""
 
 
-@np.errstate(all="ignore")  # Rules compute both sides of a choice. A real NaN or inf still shows.
+@np.errstate(all="ignore")  # A rule computes both branches of a `where`, even the unused one.
 def walk(
     root: Node,
     seed: Array,
@@ -29,11 +29,12 @@ def walk(
     owned: bool = False,
     rows: dict[Node, list[RowPatch]] | None = None,
 ) -> dict[Node, Array]:
-    """Return the gradients of the `wanted` nodes whose tensors live, each in a buffer of its own.
+    """Backpropagate `seed` from `root`, and return the gradients of the `wanted` nodes.
 
-    Nodes are visited newest first, so each one's gradient is complete when its turn comes. Those
-    older than `since` are left alone. `seed` holds zeros outside the root's entry in `masks`,
-    and may be written to if `owned`. If `rows` is given, leaves' row-sparse gradients go there.
+    Each is in a buffer of its own; a node whose tensor has died gets none. Nodes are visited newest
+    first, so each gradient is complete when its turn comes. Those older than `since` are skipped,
+    and with `free` the others release their saved values. `seed` is zero outside the root's mask in
+    `masks`, and may be overwritten if `owned`. Leaves' row-sparse gradients go to `rows`, if given.
     """
     found = {}
     # With each gradient goes whether the walk owns it, and so may add to it in place.

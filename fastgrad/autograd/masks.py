@@ -1,7 +1,8 @@
-"""Which entries of each pending gradient were kept downstream.
+"""Tracks, during backward, which entries of each tensor affect the result.
 
-An entry is dropped when no kept output reads it. Its gradient is then exactly 0, where the chain
-rule might give `0 * NaN`. `grad == 0` cannot tell that: `sqrt(x)**2` at 0 must show its NaN.
+Those are "kept". The others, which a mask, an index or a `where` left out, are "dropped": their
+gradient is exactly 0, where the chain rule might give `0 * NaN`. Testing `grad == 0` instead would
+not do, since `sqrt(x)**2` at 0 must show its NaN.
 """
 
 import numpy as np
@@ -13,10 +14,10 @@ from fastgrad.ops.base import Op, Patch
 
 
 class GradMasks(dict[Node, tuple[Array, bool]]):
-    """A mask for each node, and whether it may be written to. A node with none is kept whole.
+    """Maps a node to its mask of kept entries, and whether that array may be overwritten.
 
-    A leaf passes nothing on. It has the union of the masks that were put straight on it instead,
-    for as long as all of its gradient has come that way.
+    A node that is absent keeps all entries. A leaf has no inputs to protect, so it holds instead
+    the mask for its `grad`: the union of its readers' `Op.cover`, provided that each has one.
     """
 
     def __init__(self, root: Node, valid: Array | None) -> None:
@@ -24,7 +25,7 @@ class GradMasks(dict[Node, tuple[Array, bool]]):
             self[root] = valid, False
 
     def note(self, node: Node, reader: Op, read: Array | Patch | None, first: bool) -> None:
-        """Take in the entries that `reader` read, as the `first` use of `node` or a later one."""
+        """Add the entries that `reader` read to `node`'s mask. `first` marks its first reader."""
         if not first and node not in self:
             return
         if node.op is None:
@@ -41,7 +42,7 @@ class GradMasks(dict[Node, tuple[Array, bool]]):
             self[node] = mask_or(self[node][0], any_to(read, node.shape)), False
 
     def take(self, node: Node, op: Op) -> Array | None:
-        """Return the mask of a node that `op` made, once all of its uses are in."""
+        """Remove and return the mask of a node that `op` made, once all its readers are noted."""
         mask, owned = self.pop(node, (None, False))
         if op.consumes_grad:
             return node.buffer(broadcast_mask(mask, node.shape), owned)

@@ -16,8 +16,8 @@ class _Mode(threading.local):
         self.recording = True
         self.differentiating = False  # Inside a function that `grad` was given.
         self.private = False  # Inside the loss function of a private step.
-        self.lent: list[tuple[Any, Any]] = []  # What it took of a model's `data`, and the copy.
-        self.drops_out = True  # Off while losses are compared.
+        self.lent: list[tuple[Any, Any]] = []  # Each `data` read in that loss: (array, its copy).
+        self.drops_out = True  # Dropout is off while a privacy check compares two losses.
         self.outer: list[bool] = []  # What `recording` was before each open `no_grad`.
 
 
@@ -36,7 +36,7 @@ def switched(**settings: Any) -> Iterator[None]:
 
 
 def require_outside_private_step() -> None:
-    """Raise if what a model keeps is about to take in private data."""
+    """Raise inside a private step's loss function. Call it before changing a model's state."""
     if mode.private:
         raise RuntimeError(
             "A private step's loss_fn would change a buffer or a parameter, which would then hold "

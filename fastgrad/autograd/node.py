@@ -17,15 +17,15 @@ from fastgrad.backend.layout.memory import Strides, dense_strides, zeros_strided
 from fastgrad.ops.base import Op, Patch
 
 Edge: TypeAlias = tuple[int, "Node", Sequence[Saved]]
-"""A tracked input: its position, its history, and the values saved for its gradient."""
+"""A tracked input: its position among the inputs, its node, and the values saved for its vjp."""
 
 tick = itertools.count().__next__
 
 
 class Node:
-    """How a tensor's values came to be. A leaf has no operation, and a freed node no edges.
+    """One operation in the graph. A leaf's `op` is None, and so are a freed node's `edges`.
 
-    Nodes point to their inputs and only weakly to their tensor, so no graph holds a cycle.
+    Nodes point to their inputs and only weakly to their tensor, `owner`, so no graph holds a cycle.
     """
 
     __slots__ = ("dtype", "edges", "op", "owner", "shape", "strides", "time")
@@ -48,9 +48,9 @@ class Node:
 
     def _strides_of(self, itemsize: int) -> Strides:
         own = self.dtype.itemsize
-        return (
-            self.strides if itemsize == own else tuple([s // own * itemsize for s in self.strides])
-        )
+        if itemsize == own:
+            return self.strides
+        return tuple([s // own * itemsize for s in self.strides])
 
     def zeros(self, dtype: DTypeLike | None = None) -> Array:
         """Return a gradient or a mask laid out like the tensor, so that its views apply to it."""
@@ -58,7 +58,7 @@ class Node:
         return zeros_strided(library(), self.shape, self._strides_of(dtype.itemsize), dtype)
 
     def buffer(self, array: Array, owned: bool) -> Array:
-        """Return `array` as such a buffer: itself if possible, else a copy."""
+        """Return `array` with the tensor's strides: itself if it has them and is `owned`."""
         if owned and array.strides == self._strides_of(array.itemsize):
             return array
         buffer = self.zeros(array.dtype)
@@ -74,7 +74,7 @@ class Node:
     def plus(
         self, total: tuple[Array, bool] | None, part: Array | Patch, owned: bool = False
     ) -> tuple[Array, bool]:
-        """Add a part to the gradient so far. With each goes whether it may be written to.
+        """Return `total + part`. Totals are pairs of an array and whether it may be overwritten.
 
         A sum of float16 parts is float32, for the caller to round.
         """
@@ -92,7 +92,7 @@ class Node:
 
 
 class ViewNode(Node):
-    """Takes a view of its one input. It is never freed: `w.T` may be kept for the next graph."""
+    """The node of a view. It is never freed, since `w.T` may be reused in the next graph."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""Reading and overwriting part of a base, as steps in its history.
+"""Views and in-place writes, as operations on the base tensor whose memory they use.
 
 A view is known by its geometry alone: an offset, a shape and strides. A base's gradient has the
 base's own strides, so the same geometry finds the view's part of it, however the view was made.
@@ -23,7 +23,7 @@ from fastgrad.ops.base import Op, Patch
 class Region(Op):
     """Where a view lies in its base. As an operation, it takes that view, under `mask` if given.
 
-    Its methods take any array that is laid out like the base, in entries if not in bytes.
+    Its methods take any array with the base's strides, counted in entries: the dtype may differ.
     """
 
     name = "a view"
@@ -61,10 +61,8 @@ class Region(Op):
     def _window(self, array: Array, shape: Shape) -> Array:
         if array.itemsize == self.itemsize:
             return window(array, self.offset, shape, self.strides)
-        offset, *strides = (
-            n // self.itemsize * array.itemsize for n in (self.offset, *self.strides)
-        )
-        return window(array, offset, shape, tuple(strides))
+        strides = tuple(n // self.itemsize * array.itemsize for n in self.strides)
+        return window(array, self.offset // self.itemsize * array.itemsize, shape, strides)
 
     def forward(self, base: Array) -> Array:
         return self._window(base, self.shape)
@@ -106,9 +104,9 @@ class Region(Op):
 
 @functools.lru_cache(1024)
 def _overlapping(shape: Shape, strides: Shape) -> Shape:
-    """Return the axes that must be taken one position at a time, as those of a sliding window.
+    """Return the axes to loop over so that no entry repeats in the rest, as for sliding windows.
 
-    The others are the longest that nest, each within one step of the next, and so cannot collide.
+    The rest are the longest axes that nest: each spans less than one step of the next.
     """
     nested: list[tuple[int, int]] = []
     overlapping = []
@@ -124,7 +122,7 @@ def _overlapping(shape: Shape, strides: Shape) -> Shape:
 
 
 class Indexer(Protocol):
-    """Scattered entries of an array."""
+    """Reads and writes some entries of an array, as an advanced index does."""
 
     def forward(self, array: Array) -> Array:
         """Return a copy of the values there."""
@@ -137,7 +135,7 @@ class Indexer(Protocol):
 
 
 class MaskedIndexer:
-    """Those of some `entries`, or of a whole array, at which `mask` holds. It has their shape."""
+    """Limits `entries`, or a whole array if None, to where `mask` holds. The rest reads as 0."""
 
     def __init__(self, mask: Array, entries: Indexer | None) -> None:
         self.mask, self.entries = mask, entries
@@ -149,8 +147,7 @@ class MaskedIndexer:
         return select(self.mask, self._read(array))
 
     def result_shape(self, array: Array) -> Shape:
-        shape: Shape = self.mask.shape
-        return shape
+        return self.mask.shape
 
     def write(self, array: Array, values: Array) -> None:
         assign(array, self.entries, np.where(self.mask, values, self._read(array)))

@@ -1,7 +1,7 @@
-"""Memory that bare arrays can reach too, through `asarray` or `data`.
+"""Memory that tensors share with a user's plain arrays, through `asarray` or `data`.
 
-Its storages are listed by address, so that all the tensors on it count their writes together. A
-write through a bare array cannot be counted, so what backward needs of it is copied or locked.
+Its storages are listed by address, so that all tensors on it count their writes together. A write
+through a plain array cannot be seen, so values saved for backward are copied or made read-only.
 """
 
 import bisect
@@ -25,7 +25,7 @@ class _Span(NamedTuple):
     storage: weakref.ref[Storage]
 
 
-_spans: list[_Span] = []  # In order, and apart.
+_spans: list[_Span] = []  # Sorted by address, and disjoint.
 _listed: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 
@@ -34,7 +34,7 @@ def in_use() -> bool:
     return bool(_listed)
 
 
-def _meeting(start: int, end: int) -> slice:
+def _spans_in(start: int, end: int) -> slice:
     first = bisect.bisect_right(_spans, start, key=lambda span: span.end)
     return slice(first, bisect.bisect_left(_spans, end, first, key=lambda span: span.start))
 
@@ -42,12 +42,12 @@ def _meeting(start: int, end: int) -> slice:
 def storages_on(array: Array) -> list[Storage]:
     """Return the storages of the tensors that may lie in `array`."""
     with lock:
-        found = (span.storage() for span in _spans[_meeting(*span_of(array))] if array.size)
+        found = (span.storage() for span in _spans[_spans_in(*span_of(array))] if array.size)
         return [storage for storage in found if storage is not None]
 
 
 def register(array: Array, storage: Storage | None = None) -> Storage:
-    """List `array` as the memory of `storage`: by default one that has it already, or a new one."""
+    """List `array`'s memory under `storage`, by default an overlapping or new one; return that."""
     with lock:
         if len(_spans) > 2 * len(_listed) + 64:
             _spans[:] = [span for span in _spans if span.storage() is not None]
@@ -56,7 +56,7 @@ def register(array: Array, storage: Storage | None = None) -> Storage:
         if not array.size:
             return storage
         start, end = span_of(array)
-        met = _meeting(start, end)
+        met = _spans_in(start, end)
         for span in _spans[met]:
             if span.storage() in others:
                 start, end = min(start, span.start), max(end, span.end)
@@ -96,19 +96,19 @@ def borrowed_from(source: Any, array: Array, storage: Storage) -> Array:
         if storage.lockable and storage.lockable[-1] is source and is_same_view(first, array):
             return first.view()  # Taken before any lock.
         if (held := storage.locked()) and held.arrays and not is_writable(array):
-            if array.dtype == first.dtype:  # It is read-only just for being taken meanwhile.
+            if array.dtype == first.dtype:  # A view taken under our lock is read-only by accident.
                 array = window(first, address(array) - address(first), array.shape, array.strides)
-        elif first is array and (owners := _owners(source)):
-            storage.lockable = owners
+        elif first is array and (lockable := _lockable_arrays(source)):
+            storage.lockable = lockable
             return array
         return exposed(array, storage)
 
 
-def _owners(source: Any) -> list[Array]:
-    """Return a large NumPy array after its base, if no more of that memory lies outside it."""
+def _lockable_arrays(source: Any) -> list[Array]:
+    """Return a large array's bases and then itself, or nothing if the bases hold more memory."""
     if type(source) not in (np.ndarray, np.memmap) or source.nbytes < _TOO_LARGE_TO_COPY:
         return []
     if source.flags.owndata or isinstance(source.base, mmap.mmap):
         return [source]
-    bases = _owners(source.base)
+    bases = _lockable_arrays(source.base)
     return [*bases, source] if bases and bases[-1].nbytes == source.nbytes else []

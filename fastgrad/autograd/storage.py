@@ -1,4 +1,4 @@
-"""One storage, one version counter; and the values that backward will need from it."""
+"""Version counters, which catch in-place writes to the values that backward has saved."""
 
 import weakref
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Lock:
 
 
 class Storage:
-    """What all the tensors on one piece of memory share."""
+    """The version counter and the saved values of one piece of memory, shared by its tensors."""
 
     __slots__ = ("__dict__", "__weakref__", "saved", "version")
 
@@ -30,9 +30,9 @@ class Storage:
     bases: weakref.WeakValueDictionary[int, Any] | None = None
     # The rest is for memory that bare arrays can reach too; see `sharing.py`.
     memory: Array | None = None  # Held, so that its addresses are not used again.
-    joined: Sequence["Storage"] = ()  # All that count their writes together, if there are several.
-    handles: weakref.WeakSet[Any] | None = None  # While one lives, a write may come unseen.
-    lockable: Sequence[Array] = ()  # The user's own, if they are too large to copy.
+    joined: Sequence["Storage"] = ()  # Overlapping storages, this one too; a write counts in all.
+    handles: weakref.WeakSet[Any] | None = None  # Users' arrays, which can write unseen.
+    lockable: Sequence[Array] = ()  # A user's arrays that are locked, being too large to copy.
     lock: weakref.ref[Lock] | None = None
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Storage:
         self.saved: set[weakref.ref[Saved]] = set()  # Those made since the last write.
 
     def watch(self, saved: "Saved") -> None:
-        """Take note of a value that was saved since the last write, unless a thread just did."""
+        """Stamp `saved` with the current version and track it, unless another thread just did."""
         reference = weakref.ref(saved, self.saved.discard)
         if saved.owner is not None:
             saved.owner, saved.storage, saved.version = None, self, self.version
@@ -70,7 +70,7 @@ class Storage:
         return values
 
     def preserve(self) -> None:
-        """Let the saved values outlive a recorded write."""
+        """Copy the saved values ahead of a recorded write, so that backward can still use them."""
         for saved in self.copy_saved() if self.saved or self.joined else ():
             saved.storage = None
 
@@ -85,7 +85,7 @@ class Storage:
 
 
 class Saved:
-    """A value kept for backward. Nobody can write to it unless a storage watches it."""
+    """A value kept for backward. If it can be overwritten, `storage` holds its version counter."""
 
     __slots__ = ("__weakref__", "array", "is_copy", "lock", "owner", "storage", "version")
 
@@ -93,7 +93,7 @@ class Saved:
     lock: Lock | None
 
     def __init__(self, array: Any, owner: weakref.ref[Any] | None = None) -> None:
-        self.array, self.owner = array, owner  # The owner is known until it is watched.
+        self.array, self.owner = array, owner  # Its tensor, until a storage watches it.
         self.storage: Storage | None = None
         self.is_copy = False
 

@@ -1,8 +1,9 @@
-"""The part of a tensor that the graph sees: its history, its family of views, its writes.
+"""The base class of tensors: their place in the graph, their views and their in-place writes.
 
-Only a base has a history of its own. A view derives one from its base's newest whenever it is
-used, and a write through any member of a family becomes a step in the base's. A view that changes
-the mask has a gradient of its own, so the views that are taken of it derive theirs from it.
+A tensor's "history" is the node for its current values. A base (a tensor that is no view) and its
+views are a "family". Only the base has a history of its own: a view derives one from it whenever it
+is used, and a write through any member adds a node to the base's. A view that changes the mask has
+a gradient of its own, so views of that view derive their history from it instead.
 """
 
 import weakref
@@ -57,12 +58,12 @@ class Variable:
     _leaf: Node | None = None
     _source: Self  # What a view derives its history from.
     _through: Array | None = None  # The mask that a view's gradient passes through.
-    _covers = False  # That mask was put straight on the source, whose gradient may take it over.
+    _covers = False  # That mask was put directly on a base, whose gradient may be masked by it.
     _own_grad = False  # A view whose gradient is not a view of its source's.
     _accumulates = False  # The gradient adds up across passes, and never expires.
     _frozen = False  # A view that does not follow its base's history.
     _read_only = False  # CuPy has no such flag.
-    _is_state = False  # A module saves it.
+    _is_state = False  # It is a parameter or a buffer of a module.
 
     def _holds_state(self) -> bool:
         others = self._storage.bases.values() if self._storage and self._storage.bases else ()
@@ -79,7 +80,7 @@ class Variable:
         return self._node is node and self._grad_holder() is self
 
     # Most variables are never viewed or written, and so need no storage to watch their saved value.
-    # Another thread may run during any call, so these two make theirs before they test and assign.
+    # Threads may switch at any call, so these two build the object first, then test and assign.
 
     def _shared_storage(self) -> Storage:
         if self._storage is None:
@@ -128,7 +129,7 @@ class Variable:
         return node
 
     def _enter(self) -> Node | None:
-        """Return the history for a recorded computation, which ends a kept gradient's life."""
+        """Return the node to record as an input, and clear a `grad` that does not accumulate."""
         holder: Variable
         if self._base is None:
             holder, node = self, self._node
@@ -189,7 +190,7 @@ class Variable:
         return sharing.register(self._family_base()._array, self._shared_storage())
 
     def _loses_gradient(self) -> bool:
-        """Return whether backward could still get from here to a leaf."""
+        """Return whether backward could reach a leaf from here, so that converting cuts it off."""
         root = self._history() if mode.recording else None
         pending, seen = [] if root is None else [root], set[Node]()
         while pending:
@@ -276,9 +277,9 @@ class Variable:
         return view._base is not None
 
     def _seeded(self, seed: Array, known: Array | None = None) -> tuple[Node, Array, GradMasks]:
-        """Return what a walk starts from, when `seed` is this variable's gradient where `known`.
+        """Return the root, seed and masks for `walk`, given this variable's gradient `seed`.
 
-        The seed is broadcast and copied.
+        The seed is broadcast and copied, and counts only where the mask `known` holds.
         """
         root, valid = self._required_history(), mask_and(self._valid, known)
         seed = seed.astype(root.dtype, copy=False)
@@ -290,8 +291,8 @@ class Variable:
     ) -> list[tuple[Self, Array | list[RowPatch], Array | None]]:
         """Run a backward pass.
 
-        Return each variable that keeps a gradient, its share, and the mask that this came through.
-        A leaf's row-sparse share comes by itself, after any other.
+        Return (variable, gradient, the mask that it came through) for each that keeps a gradient.
+        A leaf's row-sparse gradient is a separate item, after the dense ones.
         """
         own_holder, holders = self._grad_holder(), {}
 
@@ -300,15 +301,14 @@ class Variable:
             if owner is None or not (owner._accumulates or keep_all or owner is own_holder):
                 return False
             holders[node] = owner
-            return bool(owner._holds_gradient_of(node))
+            return owner._holds_gradient_of(node)
 
         root, seed, masks = self._seeded(seed, known)
         rows: dict[Node, list[RowPatch]] = {}
         found = walk(root, seed, masks, wanted, free=not retain_graph, owned=True, rows=rows)
-        shares = [(holders[node], grad, masks.cover(node)) for node, grad in found.items()]
-        return shares + [
-            (holders[node], parts, None) for node, parts in rows.items() if wanted(node)
-        ]
+        dense = [(holders[node], grad, masks.cover(node)) for node, grad in found.items()]
+        sparse = [(holders[node], parts, None) for node, parts in rows.items() if wanted(node)]
+        return [*dense, *sparse]
 
 
 def new_untracked(kind: type[V], array: Array, valid: Array | None = None) -> V:

@@ -1,1 +1,1 @@
-"""Each operation on raw arrays: its forward pass, gradient and per-sample rule, side by side."""
+"""Each operation on raw arrays: its forward pass, its vjp and its rule for masks."""

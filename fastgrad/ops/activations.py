@@ -45,11 +45,13 @@ GELUS = {"none": _gelu(_normal), "tanh": _gelu(_logistic)}
 
 
 def leaky_relu(slope: float) -> Elementwise:
-    def slopes(x: Array) -> Array:
+    def derivative(x: Array) -> Array:
         rising = (x > 0).astype(x.dtype)
         return rising + (1 - rising) * slope
 
-    return Elementwise(lambda x: x * slopes(x), lambda g, x: g * slopes(x), name="leaky_relu")
+    return Elementwise(
+        lambda x: x * derivative(x), lambda g, x: g * derivative(x), name="leaky_relu"
+    )
 
 
 def elu(alpha: float) -> Elementwise:
@@ -69,7 +71,7 @@ log_one_plus_exp = Elementwise(
 
 
 def softplus(beta: float, threshold: float) -> Elementwise:
-    """Above the threshold it is `x`, which is so rare that a branch is predicted."""
+    """Return softplus. Few entries pass the threshold, so `where` predicts its branch well."""
     return Elementwise(
         lambda x: np.where(x * beta > threshold, x, log_one_plus_exp(x * beta) / beta),
         lambda g, x: np.where(x * beta > threshold, g, g * sigmoid(x * beta)),

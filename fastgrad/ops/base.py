@@ -1,4 +1,4 @@
-"""What an operation tells the engine."""
+"""The interface between an operation and the backward pass."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -45,7 +45,7 @@ class MaskRule:
     """Whether it leaves entries unread even when all of its outputs are kept, as indexing does."""
 
     cover: Array | None = None
-    """The mask that it puts on the whole of its input, if that is all that it does."""
+    """If all it does is to mask its whole input, that mask. A leaf's gradient then gets it too."""
 
     def masked(self, inputs: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, Array]:
         """Return the result and its mask, in place of `forward`, when some inputs have masks."""
@@ -64,7 +64,7 @@ class MaskRule:
         """Return `vjp` with exact zeros where the input is not read, and `reads`.
 
         `grad` holds zeros outside `kept`, which is None only if the operation `drops`. An override
-        must agree with `reads`, which is all that second derivatives ask.
+        must agree with `reads`, because higher derivatives call that and not this.
         """
         part: Any = self.vjp(index, grad, shape, *saved)
         read: Any = self.reads(index, kept, shape)  # An operation with patches saves nothing.
@@ -73,10 +73,10 @@ class MaskRule:
 
 
 class Op(MaskRule):
-    """One call of an operation, less its array inputs. It does not change once it is made.
+    """One call of an operation: its settings, without its array inputs. It is immutable.
 
     Its rules for per-sample gradients and for higher derivatives are registered by its class, in
-    `per_sample/ownership.py` and `transforms/rules.py`.
+    the packages `per_sample` and `transforms`.
     """
 
     forward: Callable[..., Array]
@@ -96,7 +96,7 @@ class Op(MaskRule):
     # Three hints that make the backward walk quicker.
 
     rules: Sequence[Callable[..., Array]] = ()
-    """`rules[index](grad, *saved)`, if `vjp` only calls that."""
+    """If `vjp` only calls `rules[index](grad, *saved)`, those functions, to be called directly."""
 
     fresh = False
     """Whether `vjp` always returns new memory, even where that looks like a view."""
@@ -106,12 +106,12 @@ class Op(MaskRule):
 
 
 class Opaque(Op):
-    """An operation that a user wrote, so that nothing is known of which of its entries meet."""
+    """A user's operation, for which it is unknown which outputs depend on which input entries."""
 
 
 @functools.singledispatch
 def bind(x: Any, op: Op) -> Any:
-    """Apply an operation of one input within a rule. Tensors register themselves here."""
+    """Apply a one-input `op` inside a gradient rule: to an array, or recorded, to a tensor."""
     return op.forward(x)
 
 

@@ -10,7 +10,7 @@ from fastgrad.ops.multilinear import Product
 
 
 class Convolve(Product):
-    """`numpy.convolve` of vectors of these lengths."""
+    """`numpy.convolve` of two vectors, of lengths `a` and `v`."""
 
     name = "convolve"
 

@@ -14,7 +14,7 @@ from fastgrad.ops.scans import product_of_others
 
 
 class LogDeterminant(OfMatrices):
-    """Gives the logarithm of the determinant's size."""
+    """The logarithm of the determinant's absolute value."""
 
     name = "linalg.slogdet"
     rank = 0
@@ -70,9 +70,9 @@ class Cofactors(OfMatrices):
     def vjp(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
         # In terms of the inverse, two terms would cancel as `a` nears a singular matrix.
         sign, u, s, vh = _signed_svd(a)
-        eye, turned = eye_like(a), _t(u) @ grad @ _t(vh)
+        eye, rotated = eye_like(a), _t(u) @ grad @ _t(vh)
         pairs = product_of_others(np.where(eye == 1, 1, s[..., None, :])) * (1 - eye)
-        inner = eye * (pairs @ turned.diagonal(0, -2, -1)[..., None]) - pairs * _t(turned)
+        inner = eye * (pairs @ rotated.diagonal(0, -2, -1)[..., None]) - pairs * _t(rotated)
         return sign * u @ inner @ vh
 
 

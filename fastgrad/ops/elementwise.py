@@ -67,33 +67,28 @@ def fused_op(forward: Callable[..., Array], *rules: Rule, name: str) -> Elementw
 def common_mask(inputs: Sequence[Array], masks: Sequence[Array | None]) -> Array:
     """Return where all of the inputs are valid, in the shape that they broadcast to."""
     shape = np.broadcast_shapes(*(getattr(x, "shape", ()) for x in inputs))
-    return functools.reduce(
-        mask_and, (broadcast_mask(mask, shape) for mask in masks if mask is not None)
-    )
+    given = (broadcast_mask(mask, shape) for mask in masks if mask is not None)
+    return functools.reduce(mask_and, given)
 
 
 def on_valid(forward: Callable[..., Array], inputs: Sequence[Array], valid: Array) -> Array:
     """Return `forward(*inputs)`, with the warnings and errors of the valid entries alone."""
-    if library() is not np or is_all_true(valid):  # A device flags nothing.
+    if library() is not np or is_all_true(valid):  # A GPU raises no floating-point warnings.
         return forward(*inputs)
+    under: Any = "ignore" if np.geterr()["under"] == "ignore" else "raise"
     try:
-        with np.errstate(
-            all="raise", under="ignore" if np.geterr()["under"] == "ignore" else "raise"
-        ):
+        with np.errstate(all="raise", under=under):
             return forward(*inputs)
     except FloatingPointError:
         pass
     if not valid.any():
         with np.errstate(all="ignore"):
             return forward(*(np.ones_like(x) if isinstance(x, np.ndarray) else x for x in inputs))
-    # A valid entry stands in for the hidden ones, since it can flag nothing new.
+    # A valid entry stands in for the hidden ones, since it can raise no new warning.
     first = np.unravel_index(valid.argmax(), valid.shape)
-    return forward(
-        *(
-            select(valid, x, np.broadcast_to(x, valid.shape)[first]) if np.ndim(x) else x
-            for x in inputs
-        )
-    )
+    shape = valid.shape
+    safe = (select(valid, x, np.broadcast_to(x, shape)[first]) if np.ndim(x) else x for x in inputs)
+    return forward(*safe)
 
 
 class Where(Elementwise):

@@ -46,7 +46,7 @@ class Embedding(Op):
         if ids.size and not rows:
             checks.settle()
         flat = to_library(ids.reshape(-1), library()).astype(np.int64)
-        self.ids = Partition(rows, np.clip(flat, 0, rows - 1))  # A device's verdict may come late.
+        self.ids = Partition(rows, np.clip(flat, 0, rows - 1))  # A GPU's range check raises late.
         self.shape, self.sparse = ids.shape, sparse
         self.counted = None if padding is None else flat != padding
 
@@ -74,6 +74,5 @@ class Embedding(Op):
         if kept is None and self.counted is None:
             return broadcast_mask(self.ids.is_occupied[:, None], shape)
         used = self.rows_of(broadcast_mask(kept, (*self.shape, 1 if kept is None else shape[1])))
-        return broadcast_mask(
-            LabelGroups(self.ids, rest=used.shape[1:]).reduce("any", used).values, shape
-        )
+        groups = LabelGroups(self.ids, rest=used.shape[1:])
+        return broadcast_mask(groups.reduce("any", used).values, shape)

@@ -35,9 +35,9 @@ class Selection(Movement):
     def __init__(self, key: tuple[Any, ...], shape: Shape, *, for_writing: bool = False) -> None:
         basic: list[slice | None] = []  # Leaves whole the axes that the arrays index.
         self.axes: list[int] = []
-        slots, indices, lengths = [], [], []
+        arrays_at, indices, lengths = [], [], []
         axis, skipped = 0, _ellipsis_length(key, shape)
-        for slot, part in enumerate(key):
+        for position, part in enumerate(key):
             if part is Ellipsis:
                 basic += [slice(None)] * skipped
                 axis += skipped
@@ -45,8 +45,8 @@ class Selection(Movement):
                 basic.append(part)
                 axis += part is not None
             else:
-                slots.append(slot)
-                # A write must be refused before it starts, so it cannot wait for a late verdict.
+                arrays_at.append(position)
+                # A write must be refused before it starts, so check its indices on the host.
                 for index, n in _coordinates(to_host(part) if for_writing else part, shape, axis):
                     self.axes.append(len(basic))
                     basic.append(slice(None) if _axes_taken(part) else None)
@@ -61,10 +61,10 @@ class Selection(Movement):
             shapes = ", ".join(str(index.shape) for index in indices)
             raise IndexError(f"Index arrays of shapes {shapes} do not broadcast.") from None
         # The picked axes stay where the arrays stood if those are neighbours, else they go first.
-        adjacent = slots[-1] - slots[0] + 1 == len(slots)
+        adjacent = arrays_at[-1] - arrays_at[0] + 1 == len(arrays_at)
         self._position = self.axes[0] if adjacent else 0
         indices = [np.broadcast_to(index, self.picked).reshape(-1) for index in indices]
-        self.unique = len(slots) == 1 and key[slots[0]].dtype == bool
+        self.unique = len(arrays_at) == 1 and key[arrays_at[0]].dtype == bool
         self.lengths = lengths
         self.winners = None
         if for_writing and not self.unique:
@@ -86,7 +86,7 @@ class Selection(Movement):
         return values.reshape(math.prod(self.picked), *values.shape[len(self.picked) :])
 
     def result_shape(self, array: Array) -> Shape:
-        rest: Shape = self._front(array).shape[len(self.axes) :]
+        rest = self._front(array).shape[len(self.axes) :]
         return rest[: self._position] + self.picked + rest[self._position :]
 
     def forward(self, array: Array) -> Array:
@@ -165,7 +165,7 @@ def _coordinates(part: Array, shape: Shape, axis: int) -> list[tuple[Array, int]
         part = to_host(part)  # There is nothing that a bad index could be made to read instead.
     checks.in_range(part, -n, n, f"axis {axis} with size {n}")
     places = library_of(part).array(part, np.int64)
-    if on_device(part) or (part.size and part.min() < 0):  # A device's verdict may come late.
+    if on_device(part) or (part.size and part.min() < 0):  # A GPU's range check raises late.
         places %= max(n, 1)
     return [(places, n)]
 

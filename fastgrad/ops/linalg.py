@@ -23,13 +23,16 @@ def _lower(n: int) -> Array:
     return library().tri(n, dtype=bool)
 
 
-def _folded(x: Array) -> Array:
-    """Return the gradient of the lower triangle that a symmetric matrix was read from."""
+def _onto_lower_triangle(x: Array) -> Array:
+    """Turn a symmetric matrix's gradient into that of the lower triangle it was read from."""
     return np.where(_lower(x.shape[-1]), x + _t(x), 0) * (1 - eye_like(x) / 2)
 
 
 class OfMatrices(Op):
-    """Each output reads all of its own matrix, or all of that one's lower triangle."""
+    """An operation on each matrix of a stack. Every output reads all of its own matrix.
+
+    One that `drops` reads only the lower triangle.
+    """
 
     rank = 2
     """How many axes the result has for one matrix."""
@@ -45,7 +48,6 @@ class OfMatrices(Op):
         if kept is not None:
             kept = self.by_matrix(any_along(kept, self.own_axes(kept)))
             kept = broadcast_mask(kept, kept.shape[:-2] + shape[-2:])
-        # Those that drop entries by themselves drop the upper triangle.
         return mask_and(kept, broadcast_mask(_lower(shape[-1]), shape)) if self.drops else kept
 
 
@@ -139,7 +141,7 @@ class Cholesky(OfMatrices):
     def _of_block(grad: Array, factor: Array, inverse_transposed: Array) -> Array:
         lower = _lower(factor.shape[-1])
         inner = np.where(lower, _t(factor) @ np.where(lower, grad, 0), 0) * (1 - eye_like(grad) / 2)
-        return _folded(inverse_transposed @ inner @ _t(inverse_transposed))
+        return _onto_lower_triangle(inverse_transposed @ inner @ _t(inverse_transposed))
 
     def vjp(self, index: int, grad: Array, shape: Shape, factor: Array) -> Array:
         """Undo a blocked factorisation from its last step, in a sixth of the plain arithmetic."""
@@ -180,19 +182,19 @@ class Eigh(Selective):
     def selective_vjp(self, index: int, grad: Any, kept: Array | None, *saved: Any) -> Any:
         values, vectors, n = saved[0][..., :1, :], saved[0][..., 1:, :], grad.shape[-1]
         used = broadcast_mask(kept, grad.shape)[..., 1:, :].any(-2, keepdims=True)
-        turned = vectors * grad[..., :1, :]
+        left = vectors * grad[..., :1, :]
         if used.any():
-            # Between equal eigenvalues the vectors have no derivative. Zero would be a wrong one
-            # even for a function that has, and so would the quotient of two rounding errors.
+            # Eigenvectors of equal eigenvalues have no derivative, so give NaN. Zero, or a quotient
+            # of rounding errors, would be silently wrong even where the loss itself is smooth.
             gaps, mixed = values - _t(values), used & (eye_like(grad) == 0)
             noise = np.abs(values).max(-1, keepdims=True) * (4 * n * np.finfo(grad.dtype).eps)
             gaps = np.where(np.abs(gaps) > noise, gaps, math.nan)
-            turned = turned + vectors @ np.where(mixed, _t(vectors) @ grad[..., 1:, :] / gaps, 0)
-        return _folded(turned @ _t(vectors))
+            left = left + vectors @ np.where(mixed, _t(vectors) @ grad[..., 1:, :] / gaps, 0)
+        return _onto_lower_triangle(left @ _t(vectors))
 
 
 class SingularValues(OfMatrices):
-    """One that is zero has no gradient, as `abs` has none at zero."""
+    """The singular values. One that is zero gets no gradient, like `abs` at zero."""
 
     name = "linalg.norm"
     rank = 1

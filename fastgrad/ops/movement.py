@@ -12,7 +12,7 @@ from fastgrad.ops.base import Op, Patch
 
 
 class Movement(Op):
-    """Masks move as values do, and back as gradients do."""
+    """An operation that only moves entries, so `forward` and `vjp` can move masks as well."""
 
     def masked(self, inputs: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, Array]:
         whole = (broadcast_mask(mask, x.shape) for x, mask in zip(inputs, masks, strict=True))

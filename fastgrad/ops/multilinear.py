@@ -12,7 +12,7 @@ from fastgrad.ops.base import Op
 
 
 class Product(Op):
-    """Linear in each of the inputs that the others' gradients save."""
+    """An operation that is linear in each factor, as matmul is. A factor's vjp saves the others."""
 
     bias: int | None = None
     """The input, if any, that is added and not multiplied."""
@@ -24,14 +24,11 @@ class Product(Op):
 
     def cleaned(self, index: int, kept: Array | None, saved: Sequence[Array]) -> list[Array]:
         """Return the saved inputs with zeros where no kept output reads them, so NaN stays out."""
-        reads = (
-            self.reads(i, kept, other.shape)
-            for i, other in zip(self.saves(index), saved, strict=True)
-        )
-        return [_only(read, other) for read, other in zip(reads, saved, strict=True)]
+        inputs = zip(self.saves(index), saved, strict=True)
+        return [_only(self.reads(i, kept, other.shape), other) for i, other in inputs]
 
     def paired(self, index: int, other: Array | None, shape: Shape) -> Array | None:
-        """Return which entries of input `index` meet a valid one, given the other's mask."""
+        """Return which entries of input `index` multiply a valid entry of the `other` mask."""
         return None
 
     def masked_vjp(
@@ -47,9 +44,9 @@ def _only(mask: Array | None, values: Array) -> Array:
 
 
 class Skipping(Product):
-    """A product without its hidden terms, and in its gradient without the dropped ones.
+    """Wraps a product to skip terms that are hidden or dropped, where `0 * inf` would give NaN.
 
-    `masks` are for a product of two inputs, which hold zeros where those hide them.
+    `masks` are those of a product's two inputs, which must hold zeros in their hidden places.
     """
 
     drops = True
@@ -94,7 +91,9 @@ def _without_hidden_terms(
     valid = [broadcast_mask(mask, x.shape) for mask, x in zip(masks, factors, strict=True)]
     finite = [np.isfinite(x) & mask for mask, x in zip(valid, factors, strict=True)]
     signs = [(x > 0).astype(np.int8) - (x < 0) for x in factors]
-    wild = tally(valid) - tally(finite)
+    nonfinite = tally(valid) - tally(finite)
     net_sign = tally(signs) - tally(map(np.multiply, signs, finite))
-    unbounded = np.where(np.abs(net_sign) == wild, net_sign * math.inf, math.nan)
-    return np.where(wild == 0, product(*map(select, finite, factors)), unbounded).astype(out.dtype)
+    unbounded = np.where(np.abs(net_sign) == nonfinite, net_sign * math.inf, math.nan)
+    return np.where(nonfinite == 0, product(*map(select, finite, factors)), unbounded).astype(
+        out.dtype
+    )

@@ -20,15 +20,15 @@ _FAR = 2.0**300
 class Standardize(Op):
     """Scales the last axes to unit variance, multiplies by a weight and adds a bias.
 
-    Each of those two is a number or has the shape `parameters`, which spans these axes. The first
-    of them is cut into the norm's groups.
+    The weight and the bias are numbers or have the shape `parameters`, which has one length for
+    each normalised axis. The first such axis is split into `norm.groups` groups.
     """
 
     fresh = True
 
     def __init__(self, name: str, parameters: Shape, norm: Norm, x: Array) -> None:
         self.name, self.parameters, self.norm = name, parameters, norm
-        self._moves = self._moves_into_range(x)
+        self._rescaling = self._find_rescaling(x)
         self._latest: tuple[Any, list[Array]] = lambda: None, []
 
     def as_rows(self, shape: Shape) -> Shape:
@@ -40,45 +40,45 @@ class Standardize(Op):
         return standardize(self.norm, self.parameters, self.in_range(x), weight, bias)
 
     @np.errstate(all="ignore")
-    def _moves_into_range(self, x: Array) -> tuple[Array, Array] | None:
+    def _find_rescaling(self, x: Array) -> tuple[Array, Array] | None:
         """Return a shift and a scale for each row, if squares may leave the range of float64.
 
-        Neither changes the result. A row is scaled down only so far that `epsilon` stays nothing.
+        Neither changes the result. A row that is scaled down still dwarfs `epsilon`.
         """
         if x.dtype != np.float64 or not x.size:
             return None
-        grows = not self.norm.epsilon
-        looks = not (grows or on_device(x))  # A look would wait for a device.
-        if looks and reduce_all("sum_squares", x, tuple(range(x.ndim))) < _FAR**3:
+        may_scale_up = not self.norm.epsilon
+        test_first = not (may_scale_up or on_device(x))  # The test would wait for a device.
+        if test_first and reduce_all("sum_squares", x, tuple(range(x.ndim))) < _FAR**3:
             return None
         rows = x.reshape(self.as_rows(x.shape)) / 2  # A difference of halves cannot overflow.
         shifts = rows[..., :1] if self.norm.centred else np.zeros_like(rows[..., :1])
         peaks = np.abs(rows - shifts).max(-1, keepdims=True)
-        scales = np.where((peaks < 1 / _FAR) & grows, _FAR**2, 1.0)
+        scales = np.where((peaks < 1 / _FAR) & may_scale_up, _FAR**2, 1.0)
         for power in (1, 2):
             scales = np.where(peaks > _FAR ** (power + 0.5), _FAR**-power, scales)
         return 2 * shifts, scales
 
     def in_range(self, x: Any) -> Any:
-        """Return the input, an array or a tensor, with its rows so moved."""
-        if self._moves is None:
+        """Return `x`, an array or a tensor, with its rows rescaled so that their squares fit."""
+        if self._rescaling is None:
             return x
-        shifts, scales = self._moves
+        shifts, scales = self._rescaling
         rows, down = x.reshape(self.as_rows(x.shape)), np.minimum(scales, 1)
         return ((rows * down - shifts * down) * np.maximum(scales, 1)).reshape(x.shape)
 
-    def moved_back(self, slopes: Any) -> Any:
+    def moved_back(self, grad: Any) -> Any:
         """Return the input's gradient, given that of `in_range`."""
-        if self._moves is None:
-            return slopes
-        return (slopes.reshape(self.as_rows(slopes.shape)) * self._moves[1]).reshape(slopes.shape)
+        if self._rescaling is None:
+            return grad
+        return (grad.reshape(self.as_rows(grad.shape)) * self._rescaling[1]).reshape(grad.shape)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return 0, 1
 
     def vjp(self, index: int, grad: Array, shape: Shape, x: Array, weight: Any) -> Array:
-        asked_for, sums = self._latest
-        if index == 0 or asked_for() is not grad:  # One pass serves all three inputs.
+        last_grad, sums = self._latest
+        if index == 0 or last_grad() is not grad:  # One pass serves all three inputs.
             inputs = self.in_range(x), weight, grad
             part, *sums = standardize_gradient(self.norm, self.parameters, *inputs)
             self._latest = weakref.ref(grad), sums

@@ -13,7 +13,7 @@ from fastgrad.backend.layout.memory import compact, may_overlap
 from fastgrad.ops.multilinear import Product
 
 
-def _solid(grad: Array) -> Array:
+def _materialized(grad: Array) -> Array:
     """Expand a broadcast, such as a sum's gradient, which NumPy would not hand to BLAS."""
     return grad.copy() if isinstance(grad, np.ndarray) and compact(grad).size < grad.size else grad
 
@@ -78,7 +78,7 @@ class Matmul(Product):
         return any_to(transposed(used) if index and len(shape) > 1 else used, shape)
 
     def vjp(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
-        grad, other = self._as_matrices(index, _solid(grad), other)
+        grad, other = self._as_matrices(index, _materialized(grad), other)
         if len(shape) > 2:
             return transposed(other) @ grad if index else grad @ transposed(other)
         left, right = (other, grad) if index else (transposed(grad), transposed(other))
@@ -110,8 +110,8 @@ class Linear(Product):
 
     def vjp(self, index: int, grad: Array, shape: Shape, other: Any = None) -> Array:
         if index == 0:
-            return matmul(_rows(_solid(grad)), other).reshape(shape)
-        return matmul(_rows(_solid(grad)).T, _rows(other)) if index == 1 else grad
+            return matmul(_rows(_materialized(grad)), other).reshape(shape)
+        return matmul(_rows(_materialized(grad)).T, _rows(other)) if index == 1 else grad
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None or index == 2:
@@ -158,9 +158,8 @@ class Einsum(Product):
 def aligned(x: Array, labels: str, wanted: str) -> Array:
     """Return `x` with an axis for each wanted label. The axes that go must have length 1."""
     order = sorted(range(x.ndim), key=lambda axis: wanted.find(labels[axis]))
-    return x.transpose(order).reshape(
-        [x.shape[labels.index(c)] if c in labels else 1 for c in wanted]
-    )
+    shape = [x.shape[labels.index(c)] if c in labels else 1 for c in wanted]
+    return x.transpose(order).reshape(shape)
 
 
 def _contract(terms: list[str], result: str, operands: tuple[Array, ...]) -> Array:

@@ -16,7 +16,7 @@ from fastgrad.ops.base import Op
 
 
 class OverGroups(Op):
-    """Relates the valid entries of each group. Its rule sees the unread ones as hidden."""
+    """An operation within each group. In its vjp, entries that no kept output reads are hidden."""
 
     def __init__(self, groups: Groups) -> None:
         self.groups = groups
@@ -55,7 +55,7 @@ class Reduction(OverGroups):
 
 
 class Summary(Reduction):
-    """One of the statistics that the kernels know."""
+    """A statistic that the kernels compute, such as "sum", "var" or "max"."""
 
     def __init__(self, name: str, groups: Groups, found: Rescaled, fill: Any, ddof: float) -> None:
         super().__init__(groups, found.counts, fill, ddof)
@@ -66,7 +66,7 @@ class Summary(Reduction):
     def run(
         name: str, groups: Groups, x: Array, fill: Any = 0, ddof: float = 0
     ) -> tuple["Summary", Array]:
-        """Return the operation and its result, which finds the counts that the gradient needs."""
+        """Return the operation and its result. One pass also finds the counts for the gradient."""
         found = reduce_in_range(name, groups, x, fill, ddof, count=True)
         return Summary(name, groups, found, fill, ddof), found.values
 
@@ -78,10 +78,10 @@ class Summary(Reduction):
 
     def group_vjp(self, groups: Groups, grad: Array, *saved: Array) -> Array:
         if saved:
-            slopes = gradient_in_range(self.name, groups, saved[0], grad, self.ddof, self._scales)
+            x_grad = gradient_in_range(self.name, groups, saved[0], grad, self.ddof, self._scales)
             if self.ddof and groups.valid is None:  # Nothing hides a NaN result, so it shows.
-                slopes += groups.spread(np.zeros_like(grad) / (self.counts > self.ddof))
-            return slopes
+                x_grad += groups.spread(np.zeros_like(grad) / (self.counts > self.ddof))
+            return x_grad
         if self.name == "mean":  # A count may be too large for float16.
             grad = (grad.astype(np.float64) / self.counts).astype(grad.dtype)
         return groups.filled(groups.spread(grad), 0)
@@ -96,7 +96,7 @@ def quantile_levels(q: Any, whole: float = 1) -> Array:
 
 
 def quantile_dtype(dtype: np.dtype[Any], q: Any, whole: float = 1) -> np.dtype[Any]:
-    """Return that of NumPy's result. Integers stay so only for an integer `q`, which is an end."""
+    """Return the dtype of NumPy's quantile. Integers stay so only if `q` is an integer too."""
     if dtype.kind == "b" or type(q) is float:
         return result_dtype("mean", dtype)
     q = q if type(q) is int else to_host(as_array(q))
@@ -119,16 +119,13 @@ class Quantile(Reduction):
 
     def __init__(self, q: float, ranking: Ranking, groups: Groups, fill: Any = 0) -> None:
         xp, largest = library_of(ranking.largest), ranking.largest
-        super().__init__(
-            groups, np.broadcast_to(xp.asarray(ranking.counts), largest.shape), fill, 0
-        )
+        counts = np.broadcast_to(xp.asarray(ranking.counts), largest.shape)
+        super().__init__(groups, counts, fill, 0)
         place = q * np.maximum(self.counts - 1, 0)
         ranks = (xp.asarray(rank.astype(np.int64)) for rank in (np.floor(place), np.ceil(place)))
+        ends = (groups.pick(ranking.sorted, rank) for rank in ranks)
         # A NaN sorts last, but spoils every quantile.
-        self.ends = [
-            np.where(largest == largest, self.groups.pick(ranking.sorted, rank), largest)
-            for rank in ranks
-        ]
+        self.ends = [np.where(largest == largest, end, largest) for end in ends]
         self.weights = 1 - place % 1, place % 1
 
     @np.errstate(invalid="ignore")
@@ -144,6 +141,6 @@ class Quantile(Reduction):
         total: Any = 0
         for end, weight in zip(self.ends, self.weights, strict=True):
             found, ties = groups.matches(saved[0], end)
-            share = np.where(weight > 0, grad * weight / ties, 0)
-            total = total + np.where(found, groups.spread(share), 0)
+            per_tie = np.where(weight > 0, grad * weight / ties, 0)
+            total = total + np.where(found, groups.spread(per_tie), 0)
         return total

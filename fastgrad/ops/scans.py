@@ -1,4 +1,4 @@
-"""Operations that keep their input's shape and mask, and relate the entries of each group."""
+"""Softmax and running sums and products: operations within groups that keep shape and mask."""
 
 from typing import Literal
 
@@ -13,10 +13,10 @@ from fastgrad.ops.reductions import OverGroups
 
 
 class Scan(OverGroups):
-    """An output reads its own entry, and others of its group."""
+    """An operation with one output for each entry, which depends on other entries of its group."""
 
     def reach(self, kept: Array) -> Array:
-        """Return the entries, hidden or not, that lie within reach of a kept output."""
+        """Return the entries that some `kept` output depends on, ignoring the mask."""
         raise NotImplementedError
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
@@ -114,5 +114,5 @@ def cumprod_gradient(grad: Array, x: Array) -> Array:
 
 
 def _times(a: Array, b: Array) -> Array:
-    """Multiply, with zero beating a partial product that overflowed."""
+    """Multiply, with `0 * inf` as 0: the infinity is a partial product that overflowed."""
     return np.where(((a == 0) & np.isinf(b)) | (np.isinf(a) & (b == 0)), 0, a * b)

@@ -9,13 +9,7 @@ from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch.gather import put, take
-from fastgrad.backend.layout.masks import (
-    any_along,
-    any_to,
-    broadcast_mask,
-    is_all_true,
-    mask_and,
-)
+from fastgrad.backend.layout.masks import any_along, any_to, broadcast_mask, is_all_true, mask_and
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.products import sampled_product, sparse_product
 from fastgrad.ops.base import Op
@@ -24,9 +18,9 @@ from fastgrad.ops.multilinear import Product
 
 
 class Lookup(Movement):
-    """Gives each entry the flattened input's value at its label.
+    """Gathers `x.ravel()[sources.labels]`. `unique` promises that no label repeats.
 
-    With `spare`, the label after the last stands for a zero, which is hidden if there is a mask.
+    With `spare`, the label `x.size` gives a zero, which is hidden if there is a mask.
     """
 
     name = "a sparse lookup"
@@ -52,11 +46,8 @@ class Lookup(Movement):
         if self.unique:
             flat = put(grad, self.sources.labels, np.zeros_like(grad, shape=self.sources.count))
         else:
-            flat = (
-                LabelGroups(self.sources)
-                .reduce("any" if grad.dtype == bool else "sum", grad)
-                .values
-            )
+            statistic = "any" if grad.dtype == bool else "sum"
+            flat = LabelGroups(self.sources).reduce(statistic, grad).values
         return self.shaped(flat, shape)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
@@ -69,7 +60,7 @@ class Lookup(Movement):
 
 
 class Scatter(Movement):
-    """Puts values at distinct flat positions among zeros. Input 1, if given, stands for those."""
+    """Puts values at distinct flat positions among zeros. Input 1 gets those zeros' gradient."""
 
     name = "to_dense"
     fresh = True
@@ -111,7 +102,7 @@ def _entries_reached(groups: Partition, mask: Array | None) -> Array | None:
 
 
 class SparseProduct(Product):
-    """Sums each value times its row of input 1 into its row of a result of `shape`."""
+    """Sparse @ dense: for each entry, `out[target] += value * dense[source]`, in `shape`."""
 
     name = "a product with a sparse tensor"
     drops = fresh = True
@@ -174,7 +165,7 @@ class SampledProduct(Product):
 
 
 class ZerosLeftOut(Op):
-    """Stands before whatever counts absent entries as zeros, when those zeros were tracked."""
+    """Raises in backward if an operation read tracked zeros that `to_sparse` had left out."""
 
     name = "to_sparse"
 

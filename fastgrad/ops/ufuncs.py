@@ -33,7 +33,7 @@ def polygamma(order: int) -> Elementwise:
 
 
 @functools.cache
-def _bessel_slope(order: int) -> Elementwise:
+def _i0_derivative(order: int) -> Elementwise:
     """The derivative of `i0` of that order: a binomial mean of Bessel functions."""
 
     def forward(x: Array) -> Array:
@@ -43,7 +43,7 @@ def _bessel_slope(order: int) -> Elementwise:
         terms = (math.comb(order, k) * special("iv", host, order - 2 * k) for k in range(order + 1))
         return library_of(x).asarray(sum(terms) / 2**order)
 
-    return Elementwise(forward, lambda g, x: g * _bessel_slope(order + 1)(x), name="i0")
+    return Elementwise(forward, lambda g, x: g * _i0_derivative(order + 1)(x), name="i0")
 
 
 def _same(g: Array) -> Array:
@@ -56,11 +56,9 @@ def _zero(g: Array) -> Array:
 
 def _like(g: Array, value: Array) -> Array:
     """Return an operand, which may be an integer or a scalar, as an array of `g`'s dtype."""
-    return (
-        library_of(g).asarray(value, g.dtype)
-        if np.isscalar(value)
-        else value.astype(g.dtype, copy=False)
-    )
+    if np.isscalar(value):
+        return library_of(g).asarray(value, g.dtype)
+    return value.astype(g.dtype, copy=False)
 
 
 def _only(condition: Array, g: Array) -> Array:
@@ -69,10 +67,10 @@ def _only(condition: Array, g: Array) -> Array:
 
 
 cusp = Elementwise(np.zeros_like, lambda g: _only(g != 0, g * math.nan), name="a norm of zero")
-"""The slope of a norm at its zero: 0 by choice, and with no derivative."""
+"""The gradient of a norm at zero: 0 by convention, while its own derivative is NaN."""
 
 
-def _along_length(g: Array, part: Array, length: Array) -> Array:
+def _hypot_vjp(g: Array, part: Array, length: Array) -> Array:
     return np.where(length == 0, cusp(part), g * (part / length))
 
 
@@ -97,7 +95,7 @@ class _Power(Elementwise):
 
 
 def _saturating(forward: Rule, rule: Rule, name: str) -> Elementwise:
-    """The rule reads `x`. The result would not do: it rounds to 1 long before the slope is 0."""
+    """Return an op whose rule reads `x`: the result rounds to 1 long before the derivative is 0."""
     return Elementwise(forward, fused(rule), name=name, fresh=True)
 
 
@@ -117,7 +115,7 @@ def _power_exponent(g: Array, x: Array, out: Array) -> Array:
     return np.where((x == 0) & np.isfinite(out), 0, g * out * np.log(x))
 
 
-def _chosen(g: Array, own: Array, other: Array, out: Array) -> Array:
+def _extreme_vjp(g: Array, own: Array, other: Array, out: Array) -> Array:
     """Give `g` to the operand that a maximum or minimum chose, or half of it in a tie."""
     lost = out != out
     own, other = ((value == out) | (lost & (value != value)) for value in (own, other))
@@ -127,13 +125,13 @@ def _chosen(g: Array, own: Array, other: Array, out: Array) -> Array:
 def _extreme(ufunc: np.ufunc) -> Elementwise:
     return Elementwise(
         ufunc,
-        lambda g, x, y, out: _chosen(g, x, y, out),
-        lambda g, x, y, out: _chosen(g, y, x, out),
+        lambda g, x, y, out: _extreme_vjp(g, x, y, out),
+        lambda g, x, y, out: _extreme_vjp(g, y, x, out),
     )
 
 
-def _log_share(g: Array, own: Array, other: Array, scale: float = 1.0) -> Array:
-    """The share of `own` in a sum of two exponentials; equal infinities get half each."""
+def _logaddexp_vjp(g: Array, own: Array, other: Array, scale: float = 1.0) -> Array:
+    """Return `g * exp(own) / (exp(own) + exp(other))`. Equal infinities get half each."""
     own, other = _like(g, own), _like(g, other)
     return g * sigmoid(np.where((own == other) & np.isinf(own), 0, (own - other) * scale))
 
@@ -145,7 +143,7 @@ def _xlogy(x: Array, y: Array) -> Array:
     return np.where((x == 0) & (y == y), 0, x * np.log(y))
 
 
-def _sinc_slope(x: Array, out: Array) -> Array:
+def _sinc_derivative(x: Array, out: Array) -> Array:
     # Near zero the closed form cancels, so its series stands in.
     t = math.pi * x
     series = -math.pi * t * (1 / 3 - t**2 * (1 / 30 - t**2 * (1 / 840 - t**2 / 45360)))
@@ -178,7 +176,7 @@ expm1 = Elementwise(np.expm1, lambda g, x: g * np.exp(x))
 fabs = Elementwise(np.fabs, lambda g, x: g * np.sign(x))
 floor = Elementwise(np.floor, _zero)
 frac = Elementwise(lambda x: x - np.trunc(x), _same, name="frac")
-i0 = Elementwise(portable.i0, lambda g, x: g * _bessel_slope(1)(x))
+i0 = Elementwise(portable.i0, lambda g, x: g * _i0_derivative(1)(x))
 lgamma = _special("lgamma", "gammaln", lambda g, x: g * digamma(x))
 log = Elementwise(np.log, lambda g, x: g / x)
 log10 = Elementwise(np.log10, lambda g, x: g / x / _LN10)
@@ -195,7 +193,7 @@ rsqrt = Elementwise(lambda x: 1 / np.sqrt(x), lambda g, out: g * -0.5 * out**3, 
 sigmoid = _saturating(logistic, lambda g, x: g * (s := sech(x / 2) / 2) * s, "sigmoid")
 sign = Elementwise(portable.sign, _zero)
 sin = Elementwise(np.sin, lambda g, x: g * np.cos(x))
-sinc = Elementwise(portable.sinc, lambda g, x, out: g * _sinc_slope(x, out))
+sinc = Elementwise(portable.sinc, lambda g, x, out: g * _sinc_derivative(x, out))
 sinh = Elementwise(np.sinh, lambda g, x: g * np.cosh(x))
 sqrt = Elementwise(np.sqrt, lambda g, out: g / (2 * out))
 square = Elementwise(np.square, lambda g, x: g * (x + x))
@@ -218,16 +216,16 @@ arctan2 = Elementwise(
 )
 hypot = Elementwise(
     np.hypot,
-    lambda g, x, out: _along_length(g, x, out),
-    lambda g, y, out: _along_length(g, y, out),
+    lambda g, x, out: _hypot_vjp(g, x, out),
+    lambda g, y, out: _hypot_vjp(g, y, out),
 )
 logaddexp = Elementwise(
-    np.logaddexp, lambda g, x, y: _log_share(g, x, y), lambda g, x, y: _log_share(g, y, x)
+    np.logaddexp, lambda g, x, y: _logaddexp_vjp(g, x, y), lambda g, x, y: _logaddexp_vjp(g, y, x)
 )
 logaddexp2 = Elementwise(
     portable.logaddexp2,
-    lambda g, x, y: _log_share(g, x, y, _LN2),
-    lambda g, x, y: _log_share(g, y, x, _LN2),
+    lambda g, x, y: _logaddexp_vjp(g, x, y, _LN2),
+    lambda g, x, y: _logaddexp_vjp(g, y, x, _LN2),
 )
 maximum, minimum = _extreme(np.maximum), _extreme(np.minimum)
 fmax, fmin = _extreme(np.fmax), _extreme(np.fmin)

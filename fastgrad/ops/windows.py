@@ -63,9 +63,8 @@ class Convolution(Product):
             return library_of(grad).zeros(shape, grad.dtype)
         if index == 0:
             return channels_first(self.method.input_gradient(*alike(channels_last(grad), other)))
-        return self.method.weight_gradient(*alike(*map(channels_last, (other, grad)))).reshape(
-            shape
-        )
+        x, grad = alike(channels_last(other), channels_last(grad))
+        return self.method.weight_gradient(x, grad).reshape(shape)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None or index == 2:
@@ -79,6 +78,7 @@ class Convolution(Product):
 
 
 def alike(*arrays: Array) -> list[Array]:
+    """Cast the arrays to the one dtype in which the kernels take them."""
     return [array.astype(working_dtype(*arrays), copy=False) for array in arrays]
 
 

@@ -89,7 +89,7 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
 
 @functools.singledispatch
 def plain_input(data: Any, function: str) -> tuple[Array, Array | None]:
-    """Return the values and any mask of what a function on plain arrays was given.
+    """Return the values and any mask of an argument to `function`, which takes plain arrays.
 
     Tensors register themselves here, to refuse where a gradient would be lost.
     """

@@ -1,8 +1,8 @@
-"""Checks on values that may live on a device.
+"""Checks on values that may live on a GPU, where the error is raised late.
 
-Reading a device's verdict would make the host wait for it. So the verdict is sent off in the
-background, and acted on by the first check after it has arrived, or before the next download:
-no value reaches the host ahead of the error that concerns it.
+Reading a check's boolean result, its "verdict", would make the host wait. So it is copied in the
+background, and acted on by the first check after it has arrived, or before the next download: no
+value reaches the host ahead of the error that concerns it.
 """
 
 import atexit
@@ -50,7 +50,7 @@ def expect(verdicts: Array, complain: Callable[[], None]) -> None:
 
 
 def settle(wait: bool = True) -> None:
-    """Act on the verdicts that have arrived, or wait for them all."""
+    """Raise for any failed check: among all of them, or without `wait` those that have finished."""
     with lock:
         while _pending and (wait or _pending[0][0].done):
             arrival, verdicts, complain = _pending.popleft()

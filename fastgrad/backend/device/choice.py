@@ -67,9 +67,8 @@ def _cuda_obstacle() -> str | None:
 def _try_device(cupy: Any) -> None:
     """Run one of our kernels, one of CuPy's, and cuBLAS."""
     ones, out = cupy.ones((2, 2), np.float32), cupy.empty(4, np.float32)
-    _kernels("cuda").elementwise(
-        trace(lambda x: x - 1, out.dtype), [(ones @ ones).reshape(-1)], out
-    )
+    twos = (ones @ ones).reshape(-1)
+    _kernels("cuda").elementwise(trace(lambda x: x - 1, out.dtype), [twos], out)
     if out.tolist() != [1] * 4:
         raise RuntimeError(f"a trial gave {out.tolist()} for four ones")
 

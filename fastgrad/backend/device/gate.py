@@ -1,4 +1,4 @@
-"""The one gate for other libraries' arrays.
+"""Converts other libraries' arrays: pandas, xarray, PyTorch, Arrow and the rest.
 
 What an array means beyond its values (a mask, units, named axes, a gradient) is honoured or
 refused, never stripped. No library is imported here: one that is not loaded has made no array.
@@ -23,9 +23,7 @@ _PROTOCOLS = "__array_ufunc__", "__array_function__", "__array_namespace__"
 
 def _is(data: object, module: str, *classes: str) -> bool:
     loaded = sys.modules.get(module)
-    return loaded is not None and any(
-        isinstance(data, getattr(loaded, name, ())) for name in classes
-    )
+    return loaded is not None and any(isinstance(data, getattr(loaded, c, ())) for c in classes)
 
 
 def is_torch(data: object) -> bool:
@@ -49,9 +47,8 @@ def is_matrix(data: object) -> bool:
 
 
 def _is_pandas(data: object) -> bool:
-    return _is(data, "pandas", "DataFrame", "Series", "Index") or _is(
-        data, "pandas.api.extensions", "ExtensionArray"
-    )
+    is_labelled = _is(data, "pandas", "DataFrame", "Series", "Index")
+    return is_labelled or _is(data, "pandas.api.extensions", "ExtensionArray")
 
 
 def _has_named_axes(data: object) -> bool:
@@ -59,7 +56,7 @@ def _has_named_axes(data: object) -> bool:
 
 
 def unlabelled(data: Any) -> Any:
-    """Return a function's only array. A DataArray's names then have nothing to line up with."""
+    """Strip xarray's axis names from a function's only array, which has nothing to align with."""
     return data.data if _has_named_axes(data) else data
 
 
@@ -92,15 +89,15 @@ def lined_up(data: Any, mask: Any) -> tuple[Any, Any]:
 
 
 def detached(data: Any) -> Any:
-    """Return state to save or load, whose gradient nobody wants."""
+    """Return `data`, detached if it is a PyTorch tensor: saved state needs no gradient."""
     return data.detach() if is_torch(data) else data
 
 
 def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
     """Return the plain values of anything, and its mask, True where valid, if it has one.
 
-    With `nan`, what a pandas table of numbers lacks is NaN instead, unless floats would round the
-    rest. Numbers, lists of them and sparse arrays come back as they are.
+    With `nan`, missing numbers in pandas become NaN and are not masked, unless floats would round
+    the rest. Numbers, lists of them and sparse arrays come back as they are.
     """
     if type(data) in _PLAIN or on_device(data) or is_scipy_sparse(data):
         return data, None
@@ -126,7 +123,7 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
     if str(getattr(data, "dtype", "")).endswith("bfloat16"):  # DLPack cannot bring it to NumPy.
         data = data.float() if is_torch(data) else data.astype(np.float32)
     if not isinstance(data, np.ndarray) and not hasattr(data, "__dlpack__"):
-        if not type(data).__module__.startswith("fastgrad."):  # Ours say themselves why not.
+        if not type(data).__module__.startswith("fastgrad."):  # Ours raise their own errors.
             _require_plain(data)
         data = np.asanyarray(data)  # A netCDF variable gives a masked array.
     if is_numpy_ma(data):

@@ -15,7 +15,7 @@ BLOCK = 128
 
 
 def lapack(name: str, a: Array, *args: Any, **options: Any) -> Any:
-    """Call that function of `numpy.linalg`. On a device it waits, in order to raise as NumPy's."""
+    """Call `numpy.linalg.<name>`. On a GPU it waits for the result, to raise as NumPy does."""
     function = getattr(np.linalg, name)
     if not on_device(a):
         return function(a, *args, **options)

@@ -1,4 +1,4 @@
-"""Memory for results so large that the system's zeroing of fresh pages costs as much as the kernel.
+"""A memory pool for large results, where the system's zeroing of new pages rivals the kernel.
 
 A few such blocks are kept when their arrays die, and the next result of that size reuses them. The
 largest are marked `MADV_FREE`, so the system takes them back whenever it needs to.

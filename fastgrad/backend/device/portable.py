@@ -50,9 +50,7 @@ def _widened(x: Array) -> Array:
 def remainder(x: Any, y: Any) -> Array:
     """CuPy's is `x - floor(x / y) * y`, which loses every digit once the quotient is large."""
     x, y = _promoted(np.remainder, x, y)
-    if x.dtype.kind != "f":
-        return np.remainder(x, y)
-    return elementary.remainder(x, y)
+    return elementary.remainder(x, y) if x.dtype.kind == "f" else np.remainder(x, y)
 
 
 @_in_place_of(np.floor_divide)
@@ -185,9 +183,9 @@ def convolve(a: Array, v: Array, mode: Any) -> Array:
 
 
 def cumprod(rows: Array) -> Array:
-    """Along the last axis. CuPy multiplies in a tree, whose branches may overflow on their own.
+    """The running product along the last axis. CuPy's uses a tree, whose branches may overflow.
 
-    So there, and where NumPy's product leaves the range, it is kept as fractions and powers.
+    So it is held as mantissas and exponents on a GPU, and wherever NumPy's leaves the range.
     """
     if rows.dtype.kind != "f" or not isinstance(rows, library_of(rows).ndarray):
         return rows.cumprod(-1)
@@ -204,5 +202,5 @@ def running_product(rows: Array) -> Any:
 
 @_in_place_of(np.sign)
 def sign(x: Array) -> Array:
-    """CuPy's takes booleans."""
+    """CuPy's accepts booleans, which NumPy's refuses."""
     return np.sign(*_promoted(np.sign, x))

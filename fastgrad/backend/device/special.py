@@ -1,4 +1,4 @@
-"""SciPy's special functions, for arrays on either side, with NumPy's result dtypes."""
+"""SciPy's special functions, for NumPy or CuPy arrays, with NumPy's result dtypes."""
 
 from typing import Any
 
@@ -44,5 +44,5 @@ def log_odds(x: Array) -> Array:
 
 
 def decay(x: Any) -> Any:
-    """Return the exponential of what is not positive, for which kernels have a quicker form."""
+    """Return `exp(x)` for `x <= 0`, for which kernels have a quicker form."""
     return call("decay", x) if isinstance(x, Expr) else np.exp(x)

@@ -1,1 +1,1 @@
-"""Entries gathered into groups: the one thing that a reduction needs to know of a layout."""
+"""Groups of entries that reduce to one value each: one interface for dense and sparse data."""

@@ -1,4 +1,4 @@
-"""What all groups of entries can do, and the groups of a dense array: its slices."""
+"""The `Groups` interface, and its implementation for the slices of a dense array."""
 
 import abc
 import copy
@@ -18,9 +18,10 @@ from fastgrad.backend.sparse.pattern import Pattern
 
 
 class Groups(abc.ABC):
-    """Each entry belongs to one group, and counts unless `mask` hides it.
+    """Entries divided into groups, as a matrix is into rows for `sum(axis=1)`.
 
-    Arrays are shaped either like the entries or like a result, which has a value for each group.
+    An entry counts unless `mask` hides it. Arrays are shaped either like the entries or like a
+    result, which has a value for each group.
     """
 
     mask: Array | Hidden
@@ -29,7 +30,7 @@ class Groups(abc.ABC):
     """How many entries, hidden or absent ones too, each group has, if they are slices."""
 
     pattern: Pattern | None = None
-    """The places that the groups stand for, if a result is sparse."""
+    """The sparsity pattern of a result, if that is sparse."""
 
     def under(self, mask: Array | Hidden | None) -> Self:
         """Return the same groups with another mask."""
@@ -60,12 +61,7 @@ class Groups(abc.ABC):
 
     @abc.abstractmethod
     def reduce(
-        self,
-        statistic: str,
-        values: Array,
-        fill: Any = 0,
-        ddof: float = 0,
-        count: bool = False,
+        self, statistic: str, values: Array, fill: Any = 0, ddof: float = 0, count: bool = False
     ) -> Reduced:
         """Return each group's statistic, or `fill` if it has no more than `ddof` valid entries."""
 
@@ -87,14 +83,14 @@ class Groups(abc.ABC):
 
     @abc.abstractmethod
     def rowwise(self, function: Callable[..., Array], *entries: Any, pad: Any = 0) -> Any:
-        """Apply a function that keeps the shape of arrays whose last axis runs through a group.
+        """Apply a shape-preserving `function` to arrays that have one group in each row.
 
-        It ignores the mask. A row may have `pad` after its entries.
+        It ignores the mask. A row shorter than others is filled up with `pad`.
         """
 
     @abc.abstractmethod
     def pick(self, values: Array, ranks: Array) -> Array:
-        """Return the entry at each group's rank, counting as `rowwise` does; anything if none."""
+        """Return each group's `ranks`-th entry, in `rowwise`'s order; anything if it has none."""
 
 
 class AxisGroups(Groups):
@@ -112,12 +108,7 @@ class AxisGroups(Groups):
         self.length = math.prod([shape[axis] for axis in axes])
 
     def reduce(
-        self,
-        statistic: str,
-        values: Array,
-        fill: Any = 0,
-        ddof: float = 0,
-        count: bool = False,
+        self, statistic: str, values: Array, fill: Any = 0, ddof: float = 0, count: bool = False
     ) -> Reduced:
         mask, axes, keepdims = self.mask, self.axes, self.keepdims
         if mask is Hidden.NOTHING and (length := self.length) > ddof:
@@ -130,9 +121,8 @@ class AxisGroups(Groups):
         if self.mask is Hidden.NAN:
             return super().counts(values)
         every = np.broadcast_to(library_of(values).ones((), bool), self.shape)
-        return reduce_all(
-            "sum", every if self.valid is None else self.valid, self.axes, self.keepdims
-        )
+        valid = every if self.valid is None else self.valid
+        return reduce_all("sum", valid, self.axes, self.keepdims)
 
     def reduce_gradient(self, statistic: str, values: Array, grad: Array, ddof: float) -> Array:
         return reduce_gradient(statistic, values, self.mask, self.axes, grad, ddof)

@@ -40,12 +40,7 @@ class LabelGroups(Groups):
         return interface.Segments(as_matrix(values), mask, self.partition)
 
     def reduce(
-        self,
-        statistic: str,
-        values: Array,
-        fill: Any = 0,
-        ddof: float = 0,
-        count: bool = False,
+        self, statistic: str, values: Array, fill: Any = 0, ddof: float = 0, count: bool = False
     ) -> Reduced:
         xp, size = library_of(values), math.prod(self.shape)
         dtype = result_dtype(statistic, values.dtype)
@@ -63,9 +58,8 @@ class LabelGroups(Groups):
         out = _empty_like(values)
         if out.size:
             flat = library_of(values).ascontiguousarray(grad.reshape(-1), np.float64)
-            kernels_by_size(out).reduce_gradient(
-                statistic, self._segments(values), flat, as_matrix(out), ddof
-            )
+            kernels = kernels_by_size(out)
+            kernels.reduce_gradient(statistic, self._segments(values), flat, as_matrix(out), ddof)
         return out
 
     def softmax(self, values: Array, log: bool, fill: float) -> Array:
@@ -79,9 +73,8 @@ class LabelGroups(Groups):
     def softmax_gradient(self, result: Array, grad: Array, log: bool) -> Array:
         out = _empty_like(result)
         if out.size:
-            kernels_by_size(out).softmax_gradient(
-                self._segments(result), as_matrix(grad), as_matrix(out), log
-            )
+            kernels = kernels_by_size(out)
+            kernels.softmax_gradient(self._segments(result), as_matrix(grad), as_matrix(out), log)
         return out
 
     def spread(self, result: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Statistics of squares over the whole range of float64.
+"""Variances and norms of float64 entries whose squares overflow or underflow.
 
 The kernels square in float64, which is enough for every narrower dtype. Where that has overflowed
 or underflowed, the entries are multiplied by a power of two, which is exact, and reduced again.
@@ -50,8 +50,8 @@ def gradient_in_range(
     if scales is None:
         return groups.reduce_gradient(statistic, values, grad, ddof)
     scales = groups.spread(scales)
-    slopes = groups.reduce_gradient(statistic, values * scales, grad, ddof)
-    return slopes / scales if STATISTICS[statistic].value.degree == 2 else slopes
+    x_grad = groups.reduce_gradient(statistic, values * scales, grad, ddof)
+    return x_grad / scales if STATISTICS[statistic].value.degree == 2 else x_grad
 
 
 def _scales(
@@ -64,10 +64,8 @@ def _scales(
     if not (large | small).any():
         return None
     peaks = np.maximum(groups.reduce("max", values).values, -groups.reduce("min", values).values)
-    large, small = (
-        large & (peaks > _FAR) & (peaks < math.inf),
-        small & (peaks < 1 / _FAR) & (peaks > 0),
-    )
+    large = large & (peaks > _FAR) & (peaks < math.inf)
+    small = small & (peaks < 1 / _FAR) & (peaks > 0)
     if not (large | small).any():
         return None
     return np.where(large, 1 / _STEP, np.where(small, _STEP, 1.0))

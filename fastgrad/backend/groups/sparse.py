@@ -36,12 +36,7 @@ class SparseAxisGroups(SparseGroups):
         self.length = math.prod(source.shape[axis] for axis in axes)
 
     def reduce(
-        self,
-        statistic: str,
-        values: Array,
-        fill: Any = 0,
-        ddof: float = 0,
-        count: bool = False,
+        self, statistic: str, values: Array, fill: Any = 0, ddof: float = 0, count: bool = False
     ) -> Reduced:
         if statistic not in ("argmax", "argmin") or not values.size:
             return super().reduce(statistic, values, fill, ddof, count)
@@ -51,7 +46,7 @@ class SparseAxisGroups(SparseGroups):
 
 
 class ZeroFilledGroups(SparseAxisGroups):
-    """The slices over `axes`, in which absent entries are zeros. The kernels see the others."""
+    """The slices over `axes`, with absent entries as zeros: the kernels' results are corrected."""
 
     def _stored(self) -> LabelGroups:
         return LabelGroups(self.partition, self.valid, shape=self.shape)
@@ -61,12 +56,7 @@ class ZeroFilledGroups(SparseAxisGroups):
 
     @np.errstate(all="ignore")
     def reduce(
-        self,
-        statistic: str,
-        values: Array,
-        fill: Any = 0,
-        ddof: float = 0,
-        count: bool = False,
+        self, statistic: str, values: Array, fill: Any = 0, ddof: float = 0, count: bool = False
     ) -> Reduced:
         dtype, absent = result_dtype(statistic, values.dtype), self._absent()
         moment = statistic in ("mean", "var", "std")
@@ -78,19 +68,18 @@ class ZeroFilledGroups(SparseAxisGroups):
             result = result * stored / total
         elif moment:
             spread = self._stored().reduce(statistic, _wide(values)).values
-            shift, share = result * np.sqrt(absent / total), stored / (total - ddof)
-            is_root = statistic == "std"
-            result = (
-                np.hypot(spread, shift) * np.sqrt(share) if is_root else (spread + shift**2) * share
-            )
+            shift, weight = result * np.sqrt(absent / total), stored / (total - ddof)
+            if statistic == "std":
+                result = np.hypot(spread, shift) * np.sqrt(weight)
+            else:
+                result = (spread + shift**2) * weight
         elif statistic == "logsumexp":
             result = np.logaddexp(result, np.log(absent))
         elif statistic in ("argmax", "argmin"):
             result = np.where(absent > 0, self._position(statistic, values, result, stored), result)
         elif statistic == "prod":  # Even where the stored factors overflow.
-            result = np.where(
-                absent > 0, super().reduce("prod", values * dtype.type(0)).values, result
-            )
+            times_zero = super().reduce("prod", values * dtype.type(0)).values
+            result = np.where(absent > 0, times_zero, result)
         elif statistic in _WITH_ZERO:
             result = np.where(absent > 0, _WITH_ZERO[statistic](result, dtype.type(0)), result)
         elif statistic not in ("sum", "sum_squares", "norm", "any"):  # Zeros change none of these.
@@ -112,16 +101,16 @@ class ZeroFilledGroups(SparseAxisGroups):
         return np.where((stored == 0) | loses | ((best == 0) & (gap < found)), gap, found)
 
     def reduce_gradient(self, statistic: str, values: Array, grad: Array, ddof: float) -> Array:
-        if statistic in ("norm", "prod"):
-            slopes = super().reduce_gradient(statistic, values, grad, ddof)
-            return (
-                slopes if statistic == "norm" else select(self.spread(self._absent() == 0), slopes)
-            )
+        if statistic == "norm":
+            return super().reduce_gradient(statistic, values, grad, ddof)
+        if statistic == "prod":
+            x_grad = super().reduce_gradient(statistic, values, grad, ddof)
+            return select(self.spread(self._absent() == 0), x_grad)
         values = _wide(values)
         result, total = self.reduce(statistic, values, ddof=ddof, count=True)
         if statistic == "logsumexp":
-            slopes = self.spread(grad) * np.exp(values - self.spread(result))
-            return self.filled(np.where(values == -math.inf, 0, slopes), 0)
+            x_grad = self.spread(grad) * np.exp(values - self.spread(result))
+            return self.filled(np.where(values == -math.inf, 0, x_grad), 0)
         if statistic in ("max", "min"):
             found, ties = self.matches(values, result)
             return np.where(found, self.spread(grad / ties), 0)
@@ -137,9 +126,8 @@ class ZeroFilledGroups(SparseAxisGroups):
     def pick(self, values: Array, ranks: Array) -> Array:
         """The values are sorted, so the absent zeros come after the negative ones."""
         absent, negative = self._absent(), self._stored().under(None).reduce("sum", values < 0)[0]
-        stored = super().pick(
-            values, np.where(ranks < negative, ranks, np.maximum(ranks - absent, 0))
-        )
+        stored_ranks = np.where(ranks < negative, ranks, np.maximum(ranks - absent, 0))
+        stored = super().pick(values, stored_ranks)
         return np.where((negative <= ranks) & (ranks < negative + absent), 0, stored)
 
 

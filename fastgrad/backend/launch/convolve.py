@@ -30,13 +30,13 @@ Grid: TypeAlias = tuple[range, ...]
 
 
 class Unfolding:
-    """Forms the patches, and multiplies them in BLAS. The arrays of a call have one dtype."""
+    """Convolves by im2col: copies the patches out, and multiplies in BLAS. Dtypes must match."""
 
     def __init__(self, windows: Windows, groups: int) -> None:
         self.windows, self.groups = windows, groups
 
     def factors(self, x: Array, grad: Array) -> tuple[Array, Array]:
-        """Return those of the weight's gradient, each of shape (B, ..., groups, its length)."""
+        """Return `grad` and the patches as (B, ..., groups, n): the weight gradient's factors."""
         grid = (self.groups, len(x), *self.windows.shape, -1)
         patches = np.moveaxis(self._patches(x).reshape(grid), 0, -2)
         return grad.reshape(*grad.shape[:-1], self.groups, -1), patches
@@ -60,12 +60,12 @@ class Unfolding:
         return _joined(out)
 
     def weight_gradient(self, x: Array, grad: Array) -> Array:
-        """Return it in any shape that has its entries in order."""
+        """Return the weight's gradient, for the caller to reshape to the weight's shape."""
         chunks = ((grad[samples], x[samples]) for samples, _ in self._chunks(x))
         return cast(Array, sum(self._rows(g).swapaxes(1, 2) @ self._patches(y) for g, y in chunks))
 
     def image_gradients(self, x: Array, grad: Array) -> Array:
-        """Return the same for each image on its own."""
+        """Return the weight's gradient for each image on its own."""
         parts = []
         for samples, _ in self._chunks(x):
             left, right = (
@@ -103,7 +103,7 @@ def _joined(grouped: Array) -> Array:
 
 
 class Direct(Unfolding):
-    """Reads the patches where they lie. There is one group, or one for each channel and filter."""
+    """Convolves without copying the patches. It takes one group, or a depthwise convolution."""
 
     def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:
         filters = weight.reshape(len(weight), -1).T
@@ -152,9 +152,7 @@ class Direct(Unfolding):
 @functools.lru_cache(maxsize=512)
 def _offsets(shape: Shape, grid: Grid) -> Array:
     """Return where the points of a grid on its leading axes lie in an array of `shape`."""
-    steps = (
-        np.multiply(p, stride) for p, stride in zip(grid, dense_strides(shape, 1), strict=False)
-    )
+    steps = map(np.multiply, grid, dense_strides(shape, 1))
     return library().asarray(functools.reduce(np.add.outer, steps).reshape(-1))
 
 
@@ -165,9 +163,8 @@ def _product(
     shape = (-(-len(dense) // length), len(patches.rows), dense.shape[1])
     out = pool.aligned(xp, shape, dense.dtype)
     bias = None if bias is None else xp.ascontiguousarray(bias).reshape(-1)
-    kernels_by_size(patches.values).convolve(
-        patches, xp.ascontiguousarray(dense), bias, length, out
-    )
+    dense = xp.ascontiguousarray(dense)
+    kernels_by_size(patches.values).convolve(patches, dense, bias, length, out)
     return out
 
 

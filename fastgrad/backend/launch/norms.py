@@ -49,7 +49,7 @@ class _Layout:
 
 
 def standardize(norm: Norm, parameters: Shape, x: Array, weight: Any, bias: Any) -> Array:
-    """Normalise as many last axes as the shape `parameters` has. Each has it, or is a number."""
+    """Normalise the last `len(parameters)` axes. Weight and bias have that shape or are numbers."""
     dtype = np.result_type(*(getattr(value, "dtype", value) for value in (x, weight, bias)))
     layout = _Layout(x, parameters, dtype)
     out = pool.aligned(layout.xp, layout.flat, layout.dtype)

@@ -72,9 +72,8 @@ def reduce(
     if values.size:
         out = xp.empty(plan.size, fill.dtype)
         counts: Any = xp.empty(plan.size, np.int64) if count else None
-        kernels_by_size(values).reduce(
-            statistic, plan.slices(values, mask), out, counts, fill, ddof
-        )
+        slices = plan.slices(values, mask)
+        kernels_by_size(values).reduce(statistic, slices, out, counts, fill, ddof)
     else:
         out = xp.full(plan.size, fill, fill.dtype)
         counts = xp.zeros(plan.size, np.int64)
@@ -94,18 +93,13 @@ def reduce_gradient(
     if values.size:
         plan = plan_for(axes, values, mask, out)
         flat = library_of(values).ascontiguousarray(plan.flatten(grad), np.float64)
-        kernels_by_size(values).reduce_gradient(
-            statistic, plan.slices(values, mask), flat, plan.arrange(out), ddof
-        )
+        slices = plan.slices(values, mask)
+        kernels_by_size(values).reduce_gradient(statistic, slices, flat, plan.arrange(out), ddof)
     return out
 
 
 def reduce_all(
-    statistic: str,
-    values: Array,
-    axes: tuple[int, ...],
-    keepdims: bool = False,
-    ddof: float = 0,
+    statistic: str, values: Array, axes: tuple[int, ...], keepdims: bool = False, ddof: float = 0
 ) -> Array:
     """Reduce with nothing hidden. Unlike NumPy's, this sum is accurate along every axis."""
     dtype = result_dtype(statistic, values.dtype)
@@ -114,9 +108,8 @@ def reduce_all(
         total = total if statistic == "sum" else total / (values.size // total.size)
         return total.astype(dtype, copy=False)
     fill = result_of_nothing(statistic, values.dtype)
-    return reduce(
-        statistic, values, Hidden.NOTHING, axes, keepdims=keepdims, fill=fill, ddof=ddof
-    ).values
+    found = reduce(statistic, values, Hidden.NOTHING, axes, keepdims=keepdims, fill=fill, ddof=ddof)
+    return found.values
 
 
 def sum_to(grad: Array, shape: Shape) -> Array:

@@ -9,7 +9,7 @@ from fastgrad.backend.device.choice import kernels_for, library_of, on_device
 from fastgrad.backend.layout import slicing
 from fastgrad.backend.layout.memory import memory_order
 
-_UNCACHED = 1 << 16  # Entries from which the order of their memory matters.
+_UNCACHED = 1 << 16  # From this many entries, memory order matters: they outgrow the cache.
 
 
 def select(mask: Array, values: Array, fill: Any = 0) -> Array:
@@ -44,7 +44,6 @@ def _innermost(array: Array) -> tuple[int, ...]:
 
 def _select(mask: Array, values: Array, fill: np.generic, out: Array) -> Array:
     plan, bits = slicing.plan_for(_innermost(out), out, values, mask), np.dtype(f"u{out.itemsize}")
-    kernels_for(out).select(
-        plan.slices(values.view(bits), mask), plan.arrange(out.view(bits)), fill.view(bits)
-    )
+    slices = plan.slices(values.view(bits), mask)
+    kernels_for(out).select(slices, plan.arrange(out.view(bits)), fill.view(bits))
     return out

@@ -30,7 +30,6 @@ def softmax_gradient(
     out = empty_entries(result.dtype, result)
     if result.size:
         plan = plan_for(axes, result, mask, grad, out)
-        kernels_by_size(result).softmax_gradient(
-            plan.slices(result, mask), plan.arrange(grad), plan.arrange(out), log
-        )
+        slices = plan.slices(result, mask)
+        kernels_by_size(result).softmax_gradient(slices, plan.arrange(grad), plan.arrange(out), log)
     return out

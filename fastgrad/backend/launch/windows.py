@@ -19,7 +19,7 @@ from fastgrad.backend.layout.slicing import kernels_by_size
 
 
 class Slide(NamedTuple):
-    """How windows move along one axis, which is padded `before` and `after`."""
+    """How a window of `taps` pixels moves along one axis, which is padded `before` and `after`."""
 
     length: int
     taps: int
@@ -47,7 +47,7 @@ class Slide(NamedTuple):
 
 
 class Windows:
-    """Each method takes and returns arrays of shape (B, ..., channels)."""
+    """The sliding windows of a convolution or a pool, over arrays of shape (B, ..., channels)."""
 
     def __init__(self, slides: tuple[Slide, ...]) -> None:
         self.slides = slides
@@ -108,10 +108,8 @@ class Windows:
         """Return the largest value in each window, and the number of its pixel."""
         xp, images = library_of(images), _flat(images)
         shape = (len(images), self.count, images.shape[2])
-        out, winners = (
-            pool.aligned(xp, shape, images.dtype),
-            pool.aligned(xp, shape, np.dtype("i4")),
-        )
+        out = pool.aligned(xp, shape, images.dtype)
+        winners = pool.aligned(xp, shape, np.dtype("i4"))
         if out.size:
             kernels_by_size(images).window_max(images, self._pixels, winners, out)
         return _shaped(out, self.shape), _shaped(winners, self.shape)

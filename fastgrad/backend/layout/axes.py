@@ -48,7 +48,7 @@ def broadcast_axes(shape: tuple[int, ...], result: tuple[int, ...]) -> tuple[int
 
 
 def degrees_of_freedom(ddof: float, correction: float | None) -> float:
-    """Return what a variance takes off its count."""
+    """Return `ddof` or its other spelling, `correction`, checked and as a float."""
     if correction is not None and ddof:
         raise TypeError("Got both ddof and correction, which are two spellings of one argument.")
     value = float(ddof if correction is None else correction)

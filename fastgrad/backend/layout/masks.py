@@ -17,7 +17,7 @@ def _true() -> Array:
 
 
 def is_all_true(mask: Array | None) -> bool:
-    """Return whether `mask` is all True by construction, which takes no look at it."""
+    """Return whether `mask` is None or a broadcast of the shared True. No entry is read."""
     return mask is None or mask.base is _true()
 
 
@@ -59,7 +59,7 @@ def any_along(mask: Array, axes: tuple[int, ...]) -> Array:
 
 
 def any_to(mask: Array, shape: Shape) -> Array:
-    """Return, for each entry of `shape`, whether it meets a True when the two are broadcast."""
+    """Undo a broadcast from `shape` with `any`, as `sum_to` does with `sum`."""
     if mask.shape == shape:
         return mask
     mask = broadcast_mask(mask, np.broadcast_shapes(mask.shape, shape))

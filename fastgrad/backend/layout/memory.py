@@ -89,7 +89,7 @@ class _Addresses:
         self.__array_interface__ = {**layout, "data": data, "version": 3}
 
 
-def _placed(array: Array) -> Array:
+def _for_overlap_test(array: Array) -> Array:
     # CuPy's own tests miss the overlap of arrays that came through DLPack, or differ in dtype.
     return np.asarray(_Addresses(array)) if on_device(array) else array
 
@@ -98,17 +98,17 @@ def may_overlap(a: Array, b: Array) -> bool:
     """Return whether the stretches of memory of two arrays meet."""
     if library_of(a) is not library_of(b) or not (a.size and b.size):
         return False
-    return bool(np.may_share_memory(_placed(a), _placed(b)))
+    return bool(np.may_share_memory(_for_overlap_test(a), _for_overlap_test(b)))
 
 
 def overlaps(a: Array, b: Array) -> bool:
     """Return whether two arrays have a byte in common."""
-    return may_overlap(a, b) and bool(np.shares_memory(_placed(a), _placed(b)))
+    return may_overlap(a, b) and bool(np.shares_memory(_for_overlap_test(a), _for_overlap_test(b)))
 
 
 def is_same_view(a: Array, b: Array) -> bool:
     """Return whether two arrays show the very same memory in the same way."""
-    return bool(len({(address(x), x.shape, x.strides, x.dtype) for x in (a, b)}) == 1)
+    return len({(address(x), x.shape, x.strides, x.dtype) for x in (a, b)}) == 1
 
 
 def compact(array: Array) -> Array:

@@ -1,4 +1,4 @@
-"""How any axes and strides become the kernels' slices, without a copy."""
+"""Arranges arrays of any axes and strides as kernels take them: kept axes, then reduced ones."""
 
 import functools
 import math
@@ -23,14 +23,14 @@ def kernels_by_size(values: Array) -> interface.Kernels:
 
 
 class Plan(NamedTuple):
-    """The way from arrays of one shape to slices, and back from one result for each slice."""
+    """How to transpose and merge axes for a reducing kernel, and to reshape its flat result."""
 
     order: list[int]  # Kept axes, then reduced ones.
-    merged: Shape
-    kept: int
+    merged: Shape  # The shape in that order, with adjacent axes joined where possible.
+    kept: int  # How many of the merged axes are kept.
     size: int  # Of the result.
     stored: Shape  # The result's shape in memory order.
-    unsort: list[int]
+    unsort: list[int]  # Transposes `stored` back to the order of the axes.
     result: Shape
     is_arranged: bool  # Whether the arrays are slices as they are.
 
@@ -86,16 +86,9 @@ def _plan(
     outer, inner = _merge(kept, shape, strides), _merge(reduced, shape, strides)
     stored = tuple(shape[axis] for axis in kept)
     result = tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
-    return Plan(
-        kept + reduced,
-        outer + inner,
-        len(outer),
-        math.prod(stored),
-        stored,
-        inverse_order(kept),
-        result,
-        outer + inner == shape and kept + reduced == list(range(len(shape))),
-    )
+    order, merged, unsort = kept + reduced, outer + inner, inverse_order(kept)
+    is_arranged = merged == shape and order == list(range(len(shape)))
+    return Plan(order, merged, len(outer), math.prod(stored), stored, unsort, result, is_arranged)
 
 
 def _merge(axes: list[int], shape: Shape, all_strides: tuple[Strides, ...]) -> Shape:

@@ -11,7 +11,7 @@ from fastgrad.backend.layout.slicing import kernels_by_size
 class Partition:
     """Which of `count` groups each of `size` entries belongs to. It never changes.
 
-    The kernels' protocol of this name describes the arrays, which are derived as they are needed.
+    `kernels.interface.Partition` describes the arrays, which are derived as they are needed.
     """
 
     def __init__(self, count: int, labels: Array, *, is_sorted: bool = False) -> None:
@@ -43,9 +43,9 @@ class Partition:
 
     @cached_property
     def sizes(self) -> Array:
-        return (
-            np.diff(self.offsets) if self.is_sorted else np.bincount(self.labels, None, self.count)
-        )
+        if self.is_sorted:
+            return np.diff(self.offsets)
+        return np.bincount(self.labels, minlength=self.count)
 
     @property
     def order(self) -> Array | None:
@@ -74,7 +74,7 @@ class Partition:
         return Partition(len(labels), inverse, is_sorted=self.is_sorted), labels
 
     def economical(self) -> "Partition":
-        """Return the same grouping, under labels that are not many more than the entries."""
+        """Return the same grouping, without its empty groups if they far outnumber the entries."""
         return self if self.count <= 4 * self.size + 1024 else self.occupied[0]
 
     def entries(self, ranks: Array) -> Array:

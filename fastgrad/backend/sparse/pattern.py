@@ -34,12 +34,12 @@ def checked_shape(shape: Shape) -> Shape:
 class Pattern:
     """Distinct places within `shape`, in C order. It never changes, so tensors share it.
 
-    All that is known of the places is how they fall into groups by their coordinates along some
-    axes. COO and CSR are two such descriptions, and the others are derived as they are needed.
+    It is stored as partitions of the entries by their coordinates along some axes, as CSR groups
+    them by row. `by` derives any other such partition on demand, and caches it.
     """
 
     def __init__(self, shape: Shape, nnz: int, known: dict[Shape, Partition]) -> None:
-        """`known` has the partition by all the axes, or else the one by each."""
+        """`known` maps axes to `by(axes)`: for all axes together, or else for each single one."""
         self.shape, self.nnz, self._partitions = checked_shape(shape), nnz, known
         self._transposes: dict[Shape, tuple[Pattern, Array]] = {}
 
@@ -124,7 +124,7 @@ class Pattern:
         return Pattern.from_positions(self.shape, joined[first_of_runs(joined)])
 
     def transposed(self, axes: Shape) -> tuple[Pattern, Array]:
-        """Return the pattern with its axes in this order, and which entry here each of its is."""
+        """Return the transposed pattern, and the `order` that makes its values `values[order]`."""
         if axes not in self._transposes:
             shape = tuple(self.shape[axis] for axis in axes)
             if axes == (1, 0) and (columns := self.by((1,))).economical() is columns:
@@ -160,7 +160,7 @@ def flat_positions(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:
 
 
 def in_order(shape: Shape, positions: Array) -> tuple[Pattern, Array]:
-    """Return the pattern of distinct flat positions, and which of those each of its entries is."""
+    """Return the pattern of distinct, unsorted flat positions, and the order that sorts them."""
     order = np.argsort(positions, kind="stable")
     return Pattern.from_positions(shape, positions[order]), order
 
