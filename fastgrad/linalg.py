@@ -1,25 +1,4 @@
-"""Linear algebra on matrices and stacks of them. `numpy.linalg`'s namesakes call these."""
+"""Linear algebra on matrices and stacks of them. Given tensors, `numpy.linalg` calls these."""
 
-from fastgrad.tensor.routines.linalg import (
-    cholesky,
-    det,
-    eigh,
-    eigvalsh,
-    inv,
-    norm,
-    slogdet,
-    solve,
-    solve_triangular,
-)
-
-__all__ = [
-    "cholesky",
-    "det",
-    "eigh",
-    "eigvalsh",
-    "inv",
-    "norm",
-    "slogdet",
-    "solve",
-    "solve_triangular",
-]
+from fastgrad.tensor.routines.linalg import *  # noqa: F403
+from fastgrad.tensor.routines.linalg import __all__ as __all__

@@ -19,13 +19,13 @@ def _generator() -> "np.random.Generator":
 
 @contextlib.contextmanager
 def drawing() -> Iterator["np.random.Generator"]:
-    """Lend the one generator, seeded by the operating system until `manual_seed` is called."""
+    """Yield the global generator under a lock. The OS seeds it, until `manual_seed` is called."""
     with lock:  # A fork must not find the generator's own lock held.
         yield _generator()
 
 
 def next_key() -> int:
-    """Return 64 bits from which a kernel can make a whole array of draws, where that lives."""
+    """Return a 64-bit key, from which a kernel derives an array of draws on its own device."""
     with drawing() as generator:
         return int(generator.integers(1 << 64, dtype=np.uint64))
 

@@ -13,7 +13,7 @@ Lengths: TypeAlias = int | Sequence[int]
 
 
 def floats(value: Any, function: str) -> Any:
-    """Return an operand, which must hold floats."""
+    """Return `operand(value)`, which must hold floats. `function` names the caller in errors."""
     value = operand(value)
     if value.dtype.kind != "f":
         raise TypeError(
@@ -23,7 +23,7 @@ def floats(value: Any, function: str) -> Any:
 
 
 def plain_floats(value: Any, function: str) -> Any:
-    """Return such an operand, which must also be strided and have no mask."""
+    """Return `floats(value)`, which must also be strided and have no mask."""
     value = floats(value, function)
     if is_masked(value):
         raise takes_no_mask(function)
@@ -33,14 +33,14 @@ def plain_floats(value: Any, function: str) -> Any:
 
 
 def shaped(value: Any, shape: Shape, name: str, function: str) -> Any:
-    """Return `plain_floats(value)`, which must have this shape. None stays."""
+    """Return `plain_floats(value)`, which must have this shape, or None for None."""
     if value is not None and (value := plain_floats(value, function)).shape != shape:
         raise ValueError(f"{function}'s {name} must have shape {shape}, but has {value.shape}.")
     return value
 
 
 def per_axis(value: Lengths, rank: int, name: str, least: int = 1) -> Shape:
-    """Return `rank` integers, none below `least`."""
+    """Return a setting such as `stride` as `rank` integers, none below `least`."""
     given: Any = value if isinstance(value, Sequence) else [value]
     lengths = tuple(map(operator.index, given)) * (rank if len(given) == 1 else 1)
     if len(lengths) != rank or any(n < least for n in lengths):

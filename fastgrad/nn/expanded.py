@@ -51,7 +51,7 @@ def _common_length(arguments: list[Any]) -> int:
 def _wrapped(
     item: Any, wrappers: dict[int, ExpandedWeight], restore: contextlib.ExitStack, seen: set[int]
 ) -> Any:
-    """Return what stands for `item`. Modules, lists and dicts are changed until `restore` ends."""
+    """Return `item` with its parameters swapped for `wrappers`. `restore` undoes in-place swaps."""
     if isinstance(item, Parameter):
         return wrappers.get(id(item), item)
     if type(item) is tuple:

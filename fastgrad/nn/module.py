@@ -48,12 +48,10 @@ class Module:
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        held = vars(self).get(name)
-        if isinstance(value, Parameter | Buffer) and value is not held:
+        held, is_state = vars(self).get(name), isinstance(value, Parameter | Buffer)
+        if is_state and value is not held:
             require_outside_private_step()
-        if isinstance(held, Parameter | Buffer) and not isinstance(
-            value, Parameter | Buffer | None
-        ):
+        if isinstance(held, Parameter | Buffer) and not (is_state or value is None):
             kind = type(held).__name__
             raise TypeError(
                 f"{name} is a {kind}, and a plain {type(value).__name__} in its place would drop "

@@ -1,4 +1,4 @@
-"""The methods of a tensor that are not arithmetic: gradients, layouts, and others' protocols."""
+"""The methods of a tensor that are not arithmetic: gradients, layouts and protocols."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -39,7 +39,8 @@ class Attributes:
 
         Assigning to it, as `w.data -= step` does, counts as a write under `no_grad`.
         """
-        if mode.private and self._holds_state():  # A write must be refused before it lands.
+        # A private step may not write to a module's state. It gets a copy, checked afterwards.
+        if mode.private and self._holds_state():
             mode.lent.append((self._array, copy := self._array.copy()))
             return copy
         return sharing.exposed(self._array, self._registered())
@@ -120,7 +121,6 @@ class Attributes:
         return bool((self == value).any())
 
     __repr__ = printing.to_repr
-
     __str__ = printing.to_str
 
     __format__ = printing.to_format
@@ -137,7 +137,7 @@ class Attributes:
 
     @property
     def _data(self: Any) -> NDArray[Any]:
-        """How `numpy.ma` reads an operand. It heeds no other protocol, so this must refuse."""
+        """What `numpy.ma` reads, bypassing NumPy's protocols. Raises if tracked or masked."""
         return read_only(to_host(dispatch.bare_array(self, "numpy.ma")))
 
     def __array_ufunc__(self: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -36,11 +36,9 @@ def average(
     axis = named_axis(axis, dim)
     if weights is None:
         result = mean(x, axis, keepdims=keepdims)
-        return (
-            (result, astype(count(x, axis, keepdims=keepdims), result.dtype))
-            if returned
-            else result
-        )
+        if not returned:
+            return result
+        return result, astype(count(x, axis, keepdims=keepdims), result.dtype)
     x = own_tensor(x)
     weights = _aligned(own_tensor(weights), x.shape, axis)
     exact = (np.float64,) if x.dtype.kind != "f" else ()

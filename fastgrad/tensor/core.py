@@ -1,6 +1,10 @@
 """The Tensor class: what a tensor holds, and how it is tracked.
 
-Its other methods call functions that make tensors, so `methods.py` adds them once those exist.
+A tensor is an array, with a mask (`_valid`, True where valid) if it is masked, and the positions of
+its stored entries (`_pattern`) if it is sparse. "Strided" means not sparse, and "plain" not masked;
+`_is_plain` and `plain_tensor` require both.
+
+Its other methods call functions that import this module, so `methods.py` attaches them afterwards.
 """
 
 from __future__ import annotations
@@ -27,7 +31,7 @@ else:
     Methods = object
 
 CLASSES: dict[tuple[bool, bool], Any] = {}
-"""The classes of tensor, by whether they are masked and whether sparse."""
+"""The tensor class for each `(is_masked, is_sparse)`. The package's `__init__` fills it in."""
 
 _serial_numbers = itertools.count()
 
@@ -49,14 +53,14 @@ class Tensor(Variable, Methods):
     _grad: Tensor | None
     _name: str | None = None
     _layout = "strided"
-    _unrounded: Array | None = None  # Of a float16 gradient that several passes added to.
-    _origin: tuple[Any, Any] = None, None  # See `lookup.to_sparse`.
+    _unrounded: Array | None = None  # A float16 gradient's running sum, in float32.
+    _origin: tuple[Any, Any] = None, None  # The dense source of `to_sparse`; see `lookup._origin`.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         return new_untracked(cls, cast(Array, None))
 
     def _sibling(self, data: Array, cover: Array | None = None) -> Tensor:
-        """Return an untracked tensor with this one's pattern, and its mask or else `cover`."""
+        """Wrap `data`, untracked, with this tensor's pattern and mask (`cover` if it has none)."""
         valid = cover if self._valid is None else self._valid
         return with_layout(wrap(data), valid, self._pattern, self._layout)
 
@@ -64,7 +68,7 @@ class Tensor(Variable, Methods):
         return self._valid is None and self._pattern is None
 
     def _groups(self, axes: Shape, keepdims: bool) -> Groups:
-        """Return the entries as a reduction over `axes` sees them."""
+        """Return which entries a reduction over `axes` combines into each of its results."""
         return AxisGroups(self._array.shape, axes, keepdims, self._valid)
 
     if TYPE_CHECKING:  # A result is masked or sparse if its operands are, which no type can say.
@@ -91,8 +95,7 @@ class Tensor(Variable, Methods):
     @property
     def shape(self) -> Shape:
         """The length of each axis."""
-        shape: Shape = self._array.shape
-        return shape
+        return self._array.shape
 
     @property
     def ndim(self) -> int:
@@ -107,8 +110,7 @@ class Tensor(Variable, Methods):
     @property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy dtype of the entries."""
-        dtype: np.dtype[Any] = self._array.dtype
-        return dtype
+        return self._array.dtype
 
     @property
     def nbytes(self) -> int:
@@ -251,7 +253,7 @@ class Tensor(Variable, Methods):
 
     __hash__ = object.__hash__
 
-    __array_priority__ = __pandas_priority__ = 10_000  # Leave `theirs + tensor` to us.
+    __array_priority__ = __pandas_priority__ = 10_000  # So `other + tensor` calls `__radd__`.
 
 
 def wrap(data: Array) -> Tensor:
@@ -262,7 +264,7 @@ def wrap(data: Array) -> Tensor:
 def with_layout(
     new: Tensor, valid: Array | None, pattern: Pattern | None = None, layout: str = "sparse_coo"
 ) -> Tensor:
-    """Give a tensor that nobody else has seen its mask and its pattern, and return it."""
+    """Set a fresh tensor's mask, sparsity pattern and matching class, in place, and return it."""
     new.__class__ = CLASSES[valid is not None, pattern is not None]
     new._valid, new._pattern = valid, pattern
     if pattern is not None:

@@ -71,9 +71,9 @@ def asarray(data: Any, dtype: DTypeLike | None = None) -> Tensor:
 
 
 def shared(data: Any, dtype: DTypeLike | None = None) -> Tensor:
-    """Return `asarray` of one operand among several."""
+    """Like `asarray`, for one of several operands: it does not strip a DataArray's axis names."""
     if holds_tensor(data):
-        result: Tensor = operand(data)
+        result = operand(data)
         return result if dtype is None else astype(result, dtype, copy=False)
     result, is_copy = _converted(data, dtype)
     if not is_copy:
@@ -119,9 +119,8 @@ def rebuild(
     result = new_untracked(kind, to_backend(values).copy("K"), valid)
     if places is not None:
         shape, positions, layout = places
-        with_layout(
-            result, valid, Pattern.from_positions(shape, to_backend(positions).copy()), layout
-        )
+        pattern = Pattern.from_positions(shape, to_backend(positions).copy())
+        with_layout(result, valid, pattern, layout)
     result._name = name
     return result.requires_grad_(requires_grad)
 

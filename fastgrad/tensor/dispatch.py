@@ -1,7 +1,8 @@
-"""From a call to a tensor: converting operands, running an operation, and clothing its result.
+"""From a call to a tensor: convert the operands, run the operation, and wrap its result.
 
-An operation sees bare arrays: a tensor's values, which for a sparse one are a flat list. Masks and
-patterns are put on its result afterwards.
+An operation sees bare arrays: a tensor's values, which for a sparse one are a flat list. There are
+three ways to run one. `apply` takes anything that a user may pass. `run` takes converted operands,
+and propagates their masks. `evaluate` ignores masks too. All three record it for backward.
 """
 
 import itertools
@@ -37,7 +38,10 @@ SCALAR_TYPES = frozenset({bool, int, float, *(np.dtype(code).type for code in "?
 
 
 def operand(value: Any, *, nan: bool = True) -> Any:
-    """Return `value` as a tensor if it has more than values to lose, else as a backend array."""
+    """Convert an argument to a backend array, or to a tensor if an array would lose something.
+
+    That is so for tensors, lists that hold them, and other libraries' masked or sparse arrays.
+    """
     if isinstance(value, Variable):
         return value
     if isinstance(value := scalar_data(value), Variable):
@@ -52,7 +56,7 @@ def operand(value: Any, *, nan: bool = True) -> Any:
 
 
 def with_gaps(value: Any) -> Any:
-    """Return labels as an `operand`, in which what is missing is hidden instead of NaN."""
+    """Like `operand`, but missing values are masked instead of NaN, so labels stay integers."""
     return operand(value, nan=False)
 
 
@@ -74,13 +78,13 @@ def is_sparse(value: Any) -> bool:
 
 
 def as_tensor(value: Any) -> Tensor:
-    """Return `value` as a tensor to be read at once, and neither saved nor viewed."""
+    """Return `value` as a tensor without copying. To save it or take a view, use `own_tensor`."""
     value = operand(value)
     return value if isinstance(value, Tensor) else wrap(value)
 
 
 def own_tensor(value: Any) -> Tensor:
-    """Return `value` as a tensor. A bare array is copied: its writes go uncounted."""
+    """Return `value` as a tensor. A bare array is copied, as later writes to it would go unseen."""
     value = operand(value)
     return value if isinstance(value, Tensor) else wrap(compact_copy(value))
 
@@ -96,7 +100,7 @@ def plain_tensor(value: Any, function: str) -> Tensor:
 
 
 def bare_array(value: Any, function: str) -> Array:
-    """Return the input of a function on plain arrays, where it lives and without a copy."""
+    """Return `value` as an array, neither copied nor moved. Raise if a gradient or mask is lost."""
     if type(value) is np.ndarray or not holds_tensor(value):
         return as_array(value)
     tensor = operand(value)
@@ -155,8 +159,7 @@ def _apply_to_any(op: Op, operands: list[Any]) -> Tensor:
             operands = [float(x) if _is_huge(x) else x for x in operands]
     for value in operands:
         if is_sparse(value):
-            result: Tensor = value._apply(op, operands)
-            return result
+            return value._apply(op, operands)
     if isinstance(op, Elementwise) and op.needs_equal_masks:
         for a, b in itertools.combinations(filter(is_masked, operands), 2):
             if a.shape == b.shape:
@@ -196,7 +199,7 @@ def _arrays(operands: tuple[Any, ...]) -> list[Array]:
 
 
 def recorded(op: Op, operands: tuple[Any, ...], data: Array) -> Tensor:
-    """Return `data`, which `op` gives for these converted operands, as a tensor with a history."""
+    """Wrap `data`, the already computed result of `op(*operands)`, and record it for backward."""
     result = wrap(library().asarray(data))
     if mode.recording and data.dtype.kind == "f":
         result._record(op, operands)
@@ -206,13 +209,13 @@ def recorded(op: Op, operands: tuple[Any, ...], data: Array) -> Tensor:
 def summarized(
     name: str, groups: Groups, x: Tensor, fill: Any = 0, ddof: float = 0
 ) -> tuple[Summary, Tensor]:
-    """Return the operation behind one of the kernels' statistics, and its plain result."""
+    """Reduce each group to the statistic `name`. Return the operation and its unmasked result."""
     op, data = Summary.run(name, groups, x._array, fill, ddof)
     return op, recorded(op, (x,), data)
 
 
 def zero_filled(value: Any) -> Any:
-    """Return an operand whose values, as `evaluate` sees them, are zero where it is hidden."""
+    """Return `value` with zeros in its hidden entries, for `evaluate`, which ignores masks."""
     if not is_masked(value) or is_all_true(value._valid):
         return value
     return evaluate(where, wrap(value._valid), value, value.dtype.type(0).item())

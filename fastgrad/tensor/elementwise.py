@@ -1,4 +1,4 @@
-"""How an elementwise operation becomes a function, and those that take more than operands."""
+"""Wrapping elementwise operations as public functions, and those with options, such as `clip`."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -53,9 +53,8 @@ def _publish(function: F, op: Op, meaning: str) -> F:
     function.__name__ = function.__qualname__ = op.name
     function.__code__ = function.__code__.replace(co_name=op.name)  # For tracebacks.
     function.__module__ = "fastgrad"
-    function.__doc__ = (
-        f"Return {meaning or f'`numpy.{op.name}`'}, entry by entry, or write it to `out`."
-    )
+    meaning = meaning or f"`numpy.{op.name}`"
+    function.__doc__ = f"Return {meaning}, entry by entry, or write it to `out`."
     return function
 
 

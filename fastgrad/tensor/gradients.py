@@ -1,7 +1,8 @@
 """How `.grad` is received, read and assigned.
 
-It lives on a tensor's holder, laid out like that tensor so that a view can find its part. Only a
-row-sparse gradient is not, until something needs it to be.
+A gradient is stored on its "holder": the tensor itself, or for most views their base. It has the
+holder's strides, so a view's gradient is the same view of it. The exception is a row-sparse
+gradient, from a sparse embedding, which is made dense only when something needs that.
 """
 
 from typing import Any
@@ -28,7 +29,7 @@ from fastgrad.tensor.layouts.lookup import at, left_out_zeros
 def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> None:
     """Run a pass from `root`, and only then change any `.grad`."""
     require_outside_grad("backward")
-    if left_out_zeros(root) and not is_sparse(grad):  # The seed is for those too.
+    if left_out_zeros(root) and not is_sparse(grad):  # The seed would reach those zeros too.
         root = root.copy()
     seed, known = library().ones((), root.dtype), None
     if grad is not None:
@@ -38,13 +39,13 @@ def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> Non
         given = _lined_up(given, root)
         seed = zero_filled(given)._array if given.dtype != root.dtype else given._array
         known = None if given._valid is None else broadcast_mask(given._valid, root._array.shape)
-    shares = root._gradients(seed, known, retain_graph=retain_graph, keep_all=keep_all)
+    found = root._gradients(seed, known, retain_graph=retain_graph, keep_all=keep_all)
     with lock, np.errstate(all="ignore"):  # Separate graphs may share a leaf.
-        for holder, share, cover in shares:
-            if isinstance(share, list):
-                _receive_rows(holder, share)
+        for holder, incoming, cover in found:
+            if isinstance(incoming, list):
+                _receive_rows(holder, incoming)
             else:
-                holder._receive(share, cover)
+                holder._receive(incoming, cover)
 
 
 def _lined_up(values: Tensor, tensor: Tensor) -> Tensor:
@@ -53,18 +54,18 @@ def _lined_up(values: Tensor, tensor: Tensor) -> Tensor:
     return values.to_dense() if pattern is None else at(values, pattern)
 
 
-def receive(holder: Tensor, share: Array, cover: Array | None) -> None:
-    """Take in one pass's gradient, all of which came through the mask `cover` if there is one."""
+def receive(holder: Tensor, incoming: Array, cover: Array | None) -> None:
+    """Set or add to `.grad`. If `incoming` all came through one mask, `cover`, `.grad` gets it."""
     if holder._grad is None or not holder._accumulates:
-        holder._grad = holder._sibling(share, cover)
+        holder._grad = holder._sibling(incoming, cover)
         return
     known = holder._grad._valid
     valid = None if known is None or cover is None else mask_or(known, cover)
     grad = _laid_out(holder, holder._grad, valid)
-    if share.dtype == np.float16:
-        grad._array[...] = grad._unrounded = library().asarray(_sum_so_far(grad) + share)
+    if incoming.dtype == np.float16:
+        grad._array[...] = grad._unrounded = library().asarray(_sum_so_far(grad) + incoming)
     else:
-        grad._array += share
+        grad._array += incoming
     grad._shared_storage().count_write()
 
 
@@ -87,9 +88,8 @@ def _receive_rows(leaf: Tensor, patches: list[RowPatch]) -> None:
     values = LabelGroups(groups, rest=leaf.shape[1:]).reduce("sum", values).values
     if earlier is None:
         flat = values.reshape(-1)
-        grad = with_layout(
-            wrap(flat.astype(leaf.dtype, copy=False)), None, RowPattern(leaf.shape, rows)
-        )
+        pattern = RowPattern(leaf.shape, rows)
+        grad = with_layout(wrap(flat.astype(leaf.dtype, copy=False)), None, pattern)
         leaf._grad, grad._unrounded = grad, flat if is_half else None
         return
     grad = _laid_out(leaf, earlier, None)
@@ -101,7 +101,7 @@ def _receive_rows(leaf: Tensor, patches: list[RowPatch]) -> None:
 
 
 def _laid_out(holder: Tensor, grad: Tensor, cover: Array | None) -> Tensor:
-    """Make `grad` the holder's, in its layout and under its mask or else `cover`; and return it."""
+    """Store and return `grad` in the holder's layout and mask, or under `cover` if it has none."""
     holder._grad = grad
     if grad._pattern is not holder._pattern:
         holder._grad = holder._sibling(zeros_like_strided(holder._array))

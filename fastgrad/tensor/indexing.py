@@ -79,10 +79,8 @@ def _part(part: Any) -> Any:
     values, valid = split_mask(part, nan=False)
     if valid is None:
         array = as_array(values)
-    else:  # What a column lacks is False, as in pandas.
-        array = (
-            values & valid
-            if values.dtype == bool and not is_numpy_ma(part)
-            else as_array(np.ma.array(values, mask=~valid))
-        )
+    elif values.dtype == bool and not is_numpy_ma(part):
+        array = values & valid  # A missing value selects nothing, as in pandas.
+    else:
+        array = as_array(np.ma.array(values, mask=~valid))
     return array.astype(np.int64) if isinstance(part, list | tuple) and not array.size else array

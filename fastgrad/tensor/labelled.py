@@ -93,7 +93,7 @@ def _entries(x: Any, axis: int, function: str) -> tuple[Tensor, int]:
 
 
 def _labels(labels: Any, n: int, count: int | None) -> tuple[Array, Array | None, int]:
-    """Return a private copy of the labels, all in range; which of them count; and the groups."""
+    """Return the labels clipped into range, a mask of those not skipped, and the group count."""
     given = as_tensor(with_gaps(unlabelled(labels))).to_dense()
     if given.dtype.kind not in "iu" and given.size:
         raise TypeError(
@@ -128,7 +128,7 @@ def _dense_groups(
 def _sparse_groups(
     x: Tensor, pattern: Pattern, axis: int, labels: Array, used: Array | None, count: int
 ) -> tuple[Partition, Array | None, Shape]:
-    """Return the entries by their flat position in a result, which of them count, and its shape."""
+    """Return the stored entries grouped by result position, their mask, and the result's shape."""
     shape = checked_shape((*x.shape[:axis], count, *x.shape[axis + 1 :]))
     along = pattern.coordinates(axis)
     places = [labels[along] if i == axis else pattern.coordinates(i) for i in range(x.ndim)]

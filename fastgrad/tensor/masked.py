@@ -42,9 +42,8 @@ class MaskedTensor(Tensor):
                 stacklevel=3,
             )
         self._array = source._array.copy("K")
-        with_layout(
-            self, source._valid, source._pattern, source.layout
-        ).requires_grad = requires_grad
+        with_layout(self, source._valid, source._pattern, source.layout)
+        self.requires_grad = requires_grad
 
     def get_data(self) -> Tensor:
         """Return the values as a plain, differentiable view. Hidden ones are unspecified."""
@@ -95,14 +94,14 @@ class MaskedTensor(Tensor):
 
 
 def _under(tensor: Tensor, valid: Array) -> MaskedTensor:
-    """Return the view of `tensor` under a mask that lies within its own, and is never written."""
+    """Return a view of `tensor` masked by `valid`: a subset of its own mask that never changes."""
     result = view_through(tensor, valid)
     result._covers = tensor.base is None
     return cast(MaskedTensor, with_layout(result, valid, tensor._pattern, tensor.layout))
 
 
 def _where_holds(condition: Tensor, tensor: Tensor) -> Array:
-    """Return, as a private mask for `tensor`'s values, where `condition` is valid and true."""
+    """Return a new mask for `tensor`'s stored values: True where `condition` is valid and true."""
     pattern = tensor._pattern
     listed = condition.to_dense() if pattern is None else at(condition, pattern)
     holds = mask_and(compact_copy(listed._array), listed._valid)
@@ -122,7 +121,7 @@ def as_masked_tensor(data: Any, mask: Any = None) -> MaskedTensor:
     """Return a differentiable view of `data` under `mask`, in which True means valid.
 
     The mask is copied, since a tensor's mask never changes. `data` is not, unless it is sparse and
-    stores more or fewer entries than the mask, whose places then rule.
+    stores more or fewer entries than the mask: the result then stores the mask's places.
     """
     values, given = _checked(data, mask)
     if given is None:
@@ -144,15 +143,14 @@ def as_masked_tensor(data: Any, mask: Any = None) -> MaskedTensor:
 def masked_nan(data: Any) -> MaskedTensor:
     """Return a differentiable view of `data` with its NaN entries, and absent ones, hidden."""
     values = asarray(data)
-    return _under(
-        values, mask_and(values._valid, library().asarray(values._array == values._array))
-    )
+    not_nan = library().asarray(values._array == values._array)
+    return _under(values, mask_and(values._valid, not_nan))
 
 
 def intersect_masks(a: Any, b: Any) -> tuple[MaskedTensor, MaskedTensor]:
     """Return `a` and `b`, broadcast together, under the mask that holds where both of theirs do.
 
-    They are views, but for one that has to be looked up at the other's sparse places.
+    Both are views, except that one is copied if it must take on the other's sparsity pattern.
     """
     a, b = shared(a), shared(b)
     shape = np.broadcast_shapes(a.shape, b.shape)
@@ -170,7 +168,7 @@ def intersect_masks(a: Any, b: Any) -> tuple[MaskedTensor, MaskedTensor]:
 
 
 def _checked(data: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
-    """Return the data and the mask as tensors; None for a mask that the data stands in for."""
+    """Return the data and the mask as tensors; the mask is None if the data brings its own."""
     data, mask = lined_up(data, mask)
     if _is_refused(data):
         raise TypeError("data must be a Tensor, an array or nested lists, and not yet masked.")

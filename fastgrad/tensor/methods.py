@@ -132,7 +132,7 @@ class Methods(Attributes, Spellings):
     @property
     def itemsize(self: Any) -> int:
         """The number of bytes that an entry takes."""
-        return int(self.dtype.itemsize)
+        return self.dtype.itemsize
 
     @property
     def T(self) -> Tensor:
@@ -209,11 +209,11 @@ class Methods(Attributes, Spellings):
 
     def dim(self: Any) -> int:
         """Return `ndim`."""
-        return int(self.ndim)
+        return self.ndim
 
     def numel(self: Any) -> int:
         """Return `size`, the number of entries."""
-        return int(self.size)
+        return self.size
 
     def to(self, dtype: DTypeLike) -> Tensor:
         """Return this tensor if it has that dtype, else `astype(dtype)`."""
@@ -225,7 +225,7 @@ class Methods(Attributes, Spellings):
 
 
 def attach() -> None:
-    """Add these methods to Tensor, which could not inherit from what depends on it."""
+    """Copy these methods onto Tensor. It cannot inherit them, as their modules import it."""
     for part in (Spellings, Attributes, Methods):
         for name, member in vars(part).items():
             if callable(member) or isinstance(member, property):

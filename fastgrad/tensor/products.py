@@ -32,7 +32,7 @@ _LABELS = string.ascii_uppercase + string.ascii_lowercase
 def matmul(a: Any, b: Any, /, out: Any = None) -> Tensor:
     """Return the matrix product `a @ b`.
 
-    Terms with a hidden factor are skipped, and a result that has no other is hidden.
+    Terms with a hidden factor are skipped, and a result with no terms left is hidden.
     """
     a, b = operand(a), operand(b)
     product = Matmul(a.shape, b.shape)
@@ -48,7 +48,7 @@ def matmul(a: Any, b: Any, /, out: Any = None) -> Tensor:
 def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:
     """Return `a @ b` at the places where `mask` holds, as a MaskedTensor in the mask's layout.
 
-    With a sparse mask, nothing else is computed. A MaskedTensor stands for its own mask.
+    With a sparse mask, nothing else is computed. A MaskedTensor as `mask` gives its own mask.
     """
     (a, b), mask = _tensors(a, b), as_tensor(mask)
     product = Matmul(a.shape, b.shape)
@@ -64,7 +64,7 @@ def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:
             f"The mask must have the product's shape, {product.result_shape()}, but has shape "
             f"{mask.shape}."
         )
-    valid = mask._valid if mask.dtype != bool else mask_and(mask._valid, _private(mask))
+    valid = mask._valid if mask.dtype != bool else mask_and(mask._valid, _copied_mask(mask))
     if mask._pattern is not None:
         return sparse.sampled(a, b, mask._pattern, valid, mask.layout)
     result = sparse.skipping(product, a, b)
@@ -73,7 +73,7 @@ def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:
     return with_layout(result, valid)
 
 
-def _private(mask: Tensor) -> Array:
+def _copied_mask(mask: Tensor) -> Array:
     """Return the values of a boolean tensor as a mask that no later write can change."""
     whole = mask._pattern is not None and is_surely_full(mask._array)
     return broadcast_mask(None, mask._array.shape) if whole else compact_copy(mask._array)

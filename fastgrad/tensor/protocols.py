@@ -18,9 +18,9 @@ from fastgrad.tensor.shapes import astype
 
 _OVERRIDES: dict[Any, Callable[..., Any]] = {}
 
-# These give positions, counts or truth, and so lose no gradient. The first need no values at all.
-_DESCRIPTIONS = (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
-_QUESTIONS = {
+_METADATA_ONLY = (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
+# These give positions, counts or booleans, so running NumPy's own loses no gradient.
+_NO_GRADIENT = {
     *(np.allclose, np.array_equal, np.array_equiv, np.isclose, np.isin, np.isneginf, np.isposinf),
     *(np.argpartition, np.argwhere, np.digitize, np.flatnonzero, np.lexsort, np.searchsorted),
     *(np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
@@ -105,8 +105,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = _by_name(function, count, args, kwargs)
         if keywords.issuperset(named):
             return ours(*args[:count], **named)
-    if function in _DESCRIPTIONS and args:
-        return function(*map(_outline, args), **kwargs)
+    if function in _METADATA_ONLY and args:
+        return function(*map(_placeholder, args), **kwargs)
     module = getattr(function, "__module__", None) or "numpy"
     name = f"{module}.{function.__name__}".removeprefix("numpy.")
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
@@ -116,8 +116,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _on_raw_data(function, name, args, kwargs)
 
 
-def _outline(value: Any) -> Any:
-    """Return an array with a tensor's shape and dtype, and no memory to speak of."""
+def _placeholder(value: Any) -> Any:
+    """Return a broadcast zero with a tensor's shape and dtype, for `np.shape` and the like."""
     if not isinstance(value, Tensor):
         return value
     return np.broadcast_to(np.zeros((), value.dtype), value.shape)
@@ -133,7 +133,7 @@ def _on_raw_data(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
             return value
         if value._pattern is not None:
             raise takes_no_sparse(f"NumPy's {name}")
-        if value._valid is not None or (value.requires_grad and function not in _QUESTIONS):
+        if value._valid is not None or (value.requires_grad and function not in _NO_GRADIENT):
             raise TypeError(
                 f"fastgrad has no {name}, and NumPy's would lose this tensor's gradient or mask. "
                 "If that is what you want, pass tensor.detach() or masked.filled(value)."

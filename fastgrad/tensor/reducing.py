@@ -1,4 +1,8 @@
-"""What the reductions share: from their arguments to groups of entries, and on to a tensor."""
+"""What the reductions share.
+
+`over` parses the arguments into `Groups`, which say which entries make up each result, and calls a
+`Compute` on them: `summary("sum")`, `quantiles(0.5)` or `counts`, for example.
+"""
 
 import math
 from collections.abc import Callable
@@ -17,13 +21,7 @@ from fastgrad.backend.launch.reduce import result_of_nothing
 from fastgrad.backend.layout.axes import Axis, reduced_axes
 from fastgrad.backend.layout.masks import mask_and
 from fastgrad.ops.base import takes_no_sparse
-from fastgrad.ops.reductions import (
-    Quantile,
-    Ranking,
-    Reduction,
-    quantile_dtype,
-    quantile_levels,
-)
+from fastgrad.ops.reductions import Quantile, Ranking, Reduction, quantile_dtype, quantile_levels
 from fastgrad.ops.scans import Cumulative, Scan, Softmax
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.dispatch import as_tensor, evaluate, summarized
@@ -67,7 +65,7 @@ def over(
 def _converted(
     x: Tensor, groups: Groups, dtype: DTypeLike | None, skip_nan: bool
 ) -> tuple[Tensor, Groups]:
-    """Return the entries in `dtype`, and their groups without what was NaN, if that is skipped."""
+    """Return `x` in `dtype`, and its groups, which with `skip_nan` leave out the NaN entries."""
     if skip_nan and x.dtype.kind == "f":
         keeps_nan = dtype is None or np.dtype(dtype).kind == "f"
         if keeps_nan and x._is_plain() and not x.requires_grad:  # A gradient needs a mask.
@@ -92,7 +90,7 @@ def reduced(op: Reduction, result: Tensor, masked: bool) -> Tensor:
 
 
 def summary(name: str, ddof: float = 0) -> Compute:
-    """Return the reduction to one of the kernels' statistics."""
+    """Return the `Compute` for a statistic that the kernels know, such as "sum" or "var"."""
 
     def compute(x: Tensor, groups: Groups) -> Tensor:
         if x._valid is not None:
@@ -126,7 +124,7 @@ def counts(x: Tensor, groups: Groups) -> Tensor:
 
 
 def quantiles(q: Any, whole: float = 1) -> Compute:
-    """Return the reduction to the quantiles `q / whole`."""
+    """Return the `Compute` for the quantiles `q / whole`. For percentiles, `whole` is 100."""
     if getattr(q, "requires_grad", False):
         raise TypeError("quantile has no gradient with respect to q; pass q.detach().")
     levels = quantile_levels(q, whole)

@@ -69,9 +69,8 @@ def var(
     **options: Unpack[Keywords],
 ) -> Tensor:
     """Return the variance over `axis`, dividing by the count less `ddof` (or `correction`)."""
-    return over(
-        summary("var", degrees_of_freedom(ddof, correction)), x, axis, dtype=dtype, **options
-    )
+    ddof = degrees_of_freedom(ddof, correction)
+    return over(summary("var", ddof), x, axis, dtype=dtype, **options)
 
 
 def std(
@@ -84,9 +83,8 @@ def std(
     **options: Unpack[Keywords],
 ) -> Tensor:
     """Return the square root of `var`. Where it is 0, so is its gradient."""
-    return over(
-        summary("std", degrees_of_freedom(ddof, correction)), x, axis, dtype=dtype, **options
-    )
+    ddof = degrees_of_freedom(ddof, correction)
+    return over(summary("std", ddof), x, axis, dtype=dtype, **options)
 
 
 def count(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
@@ -97,7 +95,7 @@ def count(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
 def prod(
     x: Any, axis: Axis = None, dtype: DTypeLike | None = None, **options: Unpack[Keywords]
 ) -> Tensor:
-    """Return the product over `axis`. Its gradient is right with zeros."""
+    """Return the product over `axis`. Its gradient is correct even where entries are zero."""
     return over(summary("prod"), x, axis, dtype=dtype, **options)
 
 

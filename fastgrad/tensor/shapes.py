@@ -109,11 +109,9 @@ def ravel(x: Any, order: Order = "C") -> Tensor:
 
 def flatten(x: Any, order: Order = "C") -> Tensor:
     """Return a copy with one axis."""
-    flat = (
-        reshape(_as_in_memory(own_tensor(unlabelled(x))), -1)
-        if order == "K"
-        else reshape(x, -1, order)
-    )
+    if order == "K":
+        x, order = _as_in_memory(own_tensor(unlabelled(x))), "C"
+    flat = reshape(x, -1, order)
     return flat if flat.base is None and flat._pattern is None else copy(flat)
 
 
@@ -255,14 +253,11 @@ def stack(
 
 
 def _both_raw(a: Any, b: Any) -> list[Any]:
-    return [
-        value._array if isinstance(value, Tensor) else as_array(unlabelled(value))
-        for value in (a, b)
-    ]
+    return [x._array if isinstance(x, Tensor) else as_array(unlabelled(x)) for x in (a, b)]
 
 
 def may_share_memory(a: Any, b: Any) -> bool:
-    """Return whether the stretches of memory of two tensors or arrays meet."""
+    """Return whether the address ranges of two tensors or arrays overlap."""
     return may_overlap(*_both_raw(a, b))
 
 

@@ -81,14 +81,8 @@ def nanvar(
     **options: Unpack[Keywords],
 ) -> Tensor:
     """Return `var` of the entries that are not NaN."""
-    return over(
-        summary("var", degrees_of_freedom(ddof, correction)),
-        x,
-        axis,
-        dtype=dtype,
-        skip_nan=True,
-        **options,
-    )
+    ddof = degrees_of_freedom(ddof, correction)
+    return over(summary("var", ddof), x, axis, dtype=dtype, skip_nan=True, **options)
 
 
 def nanstd(
@@ -101,14 +95,8 @@ def nanstd(
     **options: Unpack[Keywords],
 ) -> Tensor:
     """Return `std` of the entries that are not NaN."""
-    return over(
-        summary("std", degrees_of_freedom(ddof, correction)),
-        x,
-        axis,
-        dtype=dtype,
-        skip_nan=True,
-        **options,
-    )
+    ddof = degrees_of_freedom(ddof, correction)
+    return over(summary("std", ddof), x, axis, dtype=dtype, skip_nan=True, **options)
 
 
 def nanmedian(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:

@@ -1,6 +1,6 @@
 """Assignment, in-place operators and `out=`."""
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def _require_known(known: Array | None, needed: Array | None) -> None:
     if known is None or is_all_true(known):
         return
     unknown = compact(negated(known))
-    # A write must be refused before it starts, so this cannot wait for a late verdict.
+    # A write must be refused before it starts, so this is not deferred with `checks.require`.
     if (unknown if needed is None else unknown & compact(needed)).any():
         raise ValueError(
             "The source is hidden where the target is valid, and a tensor's mask never changes. "
@@ -122,4 +122,4 @@ def write_out(result: Tensor, out: Any, *, broadcast: bool = False) -> Tensor:
         )
     else:
         target[...] = to_library(to_dense(result)._array, library_of(target))
-    return cast(Tensor, out)
+    return out

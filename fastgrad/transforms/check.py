@@ -25,15 +25,12 @@ def check_grad(f: Callable[..., Any], *arrays: Any, rtol: float = 1e-5, atol: fl
     """
     if not arrays:
         raise TypeError("check_grad needs the arrays at which to check f.")
-    points = [
-        to_host(plain_tensor(array, "check_grad")._array).astype(np.float64) for array in arrays
-    ]
+    points = [to_host(plain_tensor(x, "check_grad")._array).astype(np.float64) for x in arrays]
 
     def scalar(*args: Any) -> Tensor:
         result = asarray(f(*args)).to_dense()
         result = result.filled(0) if isinstance(result, MaskedTensor) else result
-        weighted: Tensor = result * np.random.default_rng(0).uniform(0.5, 1.5, result.shape)
-        return weighted.sum()
+        return (result * np.random.default_rng(0).uniform(0.5, 1.5, result.shape)).sum()
 
     @no_grad()
     def shifted(point: Array, place: Shape, step: float) -> float:

@@ -34,9 +34,8 @@ def custom_vjp(
     def function(*inputs: Any, **options: Any) -> Tensor:
         if any(isinstance(value, Tensor) for value in options.values()):
             raise TypeError("A keyword argument gets no gradient; pass tensors by position.")
-        return apply(
-            _Custom(forward, backward, options, on_device, len(inputs)), *map(operand, inputs)
-        )
+        op = _Custom(forward, backward, options, on_device, len(inputs))
+        return apply(op, *map(operand, inputs))
 
     return function
 
@@ -47,16 +46,16 @@ class _Custom(Opaque):
         forward: Callable[..., Any],
         backward: Callable[..., Any],
         options: dict[str, Any],
-        stays: bool,
+        on_gpu: bool,
         count: int,
     ) -> None:
         self.name = getattr(forward, "__name__", "custom_vjp")
         self._forward, self._backward = forward, backward
-        self._options, self._stays, self._count = options, stays, count
+        self._options, self._on_gpu, self._count = options, on_gpu, count
         self._latest: tuple[Any, ...] = None, {}
 
     def _call(self, function: Callable[..., Any], arrays: tuple[Array, ...]) -> Any:
-        handed = (x if self._stays and on_device(x) else read_only(to_host(x)) for x in arrays)
+        handed = (x if self._on_gpu and on_device(x) else read_only(to_host(x)) for x in arrays)
         return function(*handed, **self._options)
 
     def forward(self, *inputs: Array) -> Array:
@@ -65,7 +64,7 @@ class _Custom(Opaque):
             raise TypeError(f"{self.name} must return one array, not {type(out).__name__}.")
         if isinstance(out, Tensor) and out.requires_grad:
             raise TypeError(f"{self.name} uses a tracked tensor of its own; pass that as an input.")
-        return _private(out, self.name)
+        return _copied(out, self.name)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return OUT, *range(self._count)
@@ -88,7 +87,7 @@ class _Custom(Opaque):
                 f"The backward of {self.name} gave no gradient for input {index}, which is "
                 "tracked. Return one, or pass that input's detach()."
             )
-        part = _private(part, self.name)
+        part = _copied(part, self.name)
         if part.shape != shape:
             raise ValueError(
                 f"The backward of {self.name} gave input {index} a gradient of shape {part.shape}, "
@@ -97,6 +96,6 @@ class _Custom(Opaque):
         return part
 
 
-def _private(array: Any, name: str) -> Array:
+def _copied(array: Any, name: str) -> Array:
     """Copy what a user's function returned, which may be an input, or a buffer that it reuses."""
     return to_backend(bare_array(array, name)).copy("K")

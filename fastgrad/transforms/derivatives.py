@@ -119,7 +119,7 @@ class _Call:
         self, f: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         chosen, self._several = _positions(argnums, len(args)), np.ndim(argnums)
-        # Within another `grad`, even a closure may hold that one's variable.
+        # Inside an outer `grad`, `f` may depend on the outer variable through a closure alone.
         self.gives_tensors = (mode.recording and mode.differentiating) or any(
             isinstance(x, Tensor) and x.requires_grad for x in tree_leaves((args, kwargs))
         )
@@ -134,7 +134,7 @@ class _Call:
     def gradients(
         self, value: Tensor, seed: Array, kept: Array | None = None
     ) -> dict[Tensor, Tensor]:
-        """Return each input's gradient, given that of the `kept` entries of `value`."""
+        """Backpropagate `seed` from `value` (only its `kept` entries) to each of the inputs."""
         found, wanted = {}, set(self._nodes.values())
         if value.requires_grad and self.gives_tensors and mode.recording:
             with switched(recording=True, differentiating=True):
@@ -144,12 +144,9 @@ class _Call:
             start = value._seeded(seed, kept)
             arrays = walk(*start, wanted.__contains__, free=False, since=self._start)
             found = {node: wrap(array) for node, array in arrays.items()}
-        return {
-            x: with_layout(
-                found[node] if node in found else wrap(node.zeros()), None, x._pattern, x.layout
-            )
-            for x, node in self._nodes.items()
-        }
+        found |= {node: wrap(node.zeros()) for node in wanted - found.keys()}
+        grads = ((x, found[node]) for x, node in self._nodes.items())
+        return {x: with_layout(grad, None, x._pattern, x.layout) for x, grad in grads}
 
     def for_inputs(self, function: Callable[[Tensor], Tensor]) -> Any:
         """Return `function` of each input, nested as they are, as tensors or as host arrays."""
@@ -180,11 +177,8 @@ def _split(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError("With has_aux, f must return a pair (value, aux).")
     value, aux = result if has_aux else (result, None)
-    if (
-        value is None
-        or isinstance(value, tuple | list | dict)
-        or (value := asarray(value)).size != 1
-    ):
+    is_array = value is not None and not isinstance(value, tuple | list | dict)
+    if not is_array or (value := asarray(value)).size != 1:
         got = f"shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"f must return a scalar, but returned {got}; sum it, or set has_aux.")
     return value.to_dense(), aux

@@ -1,4 +1,4 @@
-"""The gradients that kernels compute, spelled out on tensors, for higher derivatives."""
+"""`differentiable_vjp` for cross-entropy and the norms, whose first derivatives are kernels."""
 
 import numpy as np
 
@@ -31,6 +31,5 @@ def _(op: Standardize, step: Step, grad: Tensor, x: Tensor, weight: Tensor) -> T
         return grad * only(step.kept, y.reshape(shape))
     g = only(step.kept, grad * weight).reshape(rows)
     g = g - g.mean(-1, keepdims=True) if op.norm.centred else g
-    slopes = (g - y * (g * y).mean(-1, keepdims=True)) / deviation
-    result: Tensor = op.moved_back(slopes.reshape(shape))
-    return result
+    grad_x = (g - y * (g * y).mean(-1, keepdims=True)) / deviation
+    return op.moved_back(grad_x.reshape(shape))

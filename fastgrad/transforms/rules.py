@@ -1,11 +1,11 @@
-"""Each operation's gradient as a computation on tensors.
+"""`differentiable_vjp`: each operation's VJP on tensors, so that it can be differentiated again.
 
-Most need nothing here: either their rule is in NumPy calls that take tensors too, or they are
-linear, and the gradient is their adjoint. The rest have kernels for rules, and are spelled out.
+Most operations are only registered: either their `vjp` is written in NumPy calls, which take
+tensors too, or they are linear, and `Adjoint` wraps it. The rest have a kernel for a `vjp`, which
+is rewritten here in tensor operations.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -38,23 +38,23 @@ from fastgrad.tensor.elementwise import where
 
 
 class Step(NamedTuple):
-    """The edge from `node` to its input `position`, and which entries matter at either end."""
+    """One edge of the backward pass: from `node` to `parent`, its input number `position`."""
 
     node: Node
     position: int
     parent: Node
-    kept: Array | None
-    read: Any  # A mask, or for an operation that gives patches, a patch.
+    kept: Array | None  # The outputs that are used downstream; None for all.
+    read: Any  # The entries of the input that those outputs read: a mask, a Patch, or None for all.
 
 
 def only(mask: Array | Patch | None, values: Tensor, fill: float = 0) -> Tensor:
-    """Drop the entries outside `mask`. A patch is for a rule that writes nothing outside it."""
+    """Put `fill` where `mask` is False. A Patch needs nothing: its VJP is zero elsewhere anyway."""
     whole = isinstance(mask, Patch) or is_surely_full(mask)
     return values if whole else where(wrap(library().asarray(mask)), values, fill)
 
 
 class Adjoint(Op):
-    """The gradient of a linear operation, from its result's gradient and its saved inputs."""
+    """A linear operation's VJP as an operation itself. Its inputs are `grad` and the saved ones."""
 
     def __init__(self, op: Op, step: Step) -> None:
         self.op, self.name = op, op.name
@@ -95,7 +95,7 @@ def _tangent(op: Op, adjoint: Adjoint, inputs: dict[int, Array]) -> Array:
 
 
 class Once(Op):
-    """A gradient whose own derivative is not known, and must not pass for zero."""
+    """A VJP with no known derivative. Differentiating it raises, rather than silently giving 0."""
 
     def __init__(self, op: Op, step: Step, count: int) -> None:
         self.op, self.step, self.name, self.count = op, step, op.name, count
@@ -120,7 +120,7 @@ def _once(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
 
 @functools.singledispatch
 def differentiable_vjp(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
-    """Return what `op.vjp` does, as a tensor. Entries that are not read may be anything.
+    """Return what `op.vjp` does, as a tensor. Outside `step.read` it may hold anything.
 
     An operation with no rule here can be differentiated only once.
     """
@@ -178,15 +178,10 @@ def _(op: SingularValues, step: Step, grad: Tensor, a: Any) -> Any:
     return 2 * (bases[..., n:, :] * (grad * (s > 0))[..., None, :]) @ bases[..., :n, :].mT
 
 
-def _sum(groups: Groups, values: Tensor) -> Tensor:
-    return summarized("sum", groups, values)[1]
-
-
 def _spread(groups: Groups, step: Step, result: Tensor) -> Tensor:
     """Give each valid entry its group's result, and the others zero."""
-    total = Summary(
-        "sum", groups, cast(Any, Rescaled)(None, None, None), 0, 0
-    )  # Its gradient needs none.
+    # That is the VJP of a sum, which needs none of the forward pass's results.
+    total = Summary("sum", groups, cast(Any, Rescaled)(None, None, None), 0, 0)
     return evaluate(Adjoint(total, step), result)
 
 
@@ -195,7 +190,7 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
     if not saved:
         return evaluate(Adjoint(op, step), grad)
     if op.name in ("max", "min"):
-        return _piecewise_linear(op, step, grad, saved)
+        return _piecewise_linear(op, step, grad, *saved)
     if op.name not in ("prod", "logsumexp", "var", "std", "norm"):
         return _once(op, step, grad, *saved)
     groups, x = op.groups.under(step.read), only(step.read, saved[0])
@@ -215,27 +210,23 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
         freedom = library().asarray(op.counts - op.ddof, grad.dtype)
         scale = only(freedom > 0, scale / freedom, 0 if groups.valid is not None else np.nan)
         x = x - spread(summarized("mean", groups, x)[1])
-    slopes = spread(scale) * x
+    grad_x = spread(scale) * x
     if op.name == "var":
-        return slopes
+        return grad_x
     varies = op.counts > (op.name == "std")  # One entry's deviation stays 0.
-    return slopes + cusp(only(groups.spread((result._array == 0) & varies), x))
+    return grad_x + cusp(only(groups.spread((result._array == 0) & varies), x))
 
 
-def _piecewise_linear(op: Any, step: Step, grad: Tensor, saved: Sequence[Tensor]) -> Tensor:
-    slopes = op.vjp(0, np.ones_like(grad._array), step.parent.shape, saved[0]._array)
-    return only(slopes != 0, _spread(op.groups, step, grad) * wrap(library().asarray(slopes)))
-
-
-@differentiable_vjp.register
-def _(op: Quantile, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
-    return _piecewise_linear(op, step, grad, saved)
+@differentiable_vjp.register(Quantile)
+def _piecewise_linear(op: Any, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    weights = op.vjp(0, np.ones_like(grad._array), step.parent.shape, saved[0]._array)
+    return only(weights != 0, _spread(op.groups, step, grad) * wrap(library().asarray(weights)))
 
 
 @differentiable_vjp.register
 def _(op: Softmax, step: Step, grad: Tensor, out: Tensor) -> Tensor:
     groups = op.groups.under(step.read)
-    total = _spread(groups, step, _sum(groups, grad if op.log else grad * out))
+    total = _spread(groups, step, summarized("sum", groups, grad if op.log else grad * out)[1])
     return grad - out.exp() * total if op.log else out * (grad - total)
 
 

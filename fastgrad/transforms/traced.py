@@ -24,7 +24,7 @@ from fastgrad.transforms.rules import Step, differentiable_vjp, only
 def traced_walk(
     root: Node, seed: Array, masks: GradMasks, wanted: Collection[Node], since: int
 ) -> dict[Node, Tensor]:
-    """Do what `walk` does, recording it. Gradients are plain, and list a sparse tensor's values."""
+    """Like `graph.walk`, but recorded. Gradients have no mask; a sparse one is a flat vector."""
     found, pending, queue = {}, {root: wrap(seed)}, [(-root.time, root)]
     while queue:
         node = heappop(queue)[1]
@@ -55,7 +55,7 @@ def _read(
     node: Node, op: Op, index: int, parent: Node, saved: Sequence[Saved], kept: Array | None
 ) -> Array | Patch | None:
     """Return the entries of `parent` that the node's kept outputs read. None means all."""
-    if isinstance(op, Where):  # It alone goes by a saved value.
+    if isinstance(op, Where):  # What it reads depends on a saved value: its condition.
         return mask_and(kept, op.chosen(index, saved[0].get(op.name), node.shape))
     return op.reads(index, kept, parent.shape) if kept is not None or op.drops else None
 
@@ -68,7 +68,7 @@ def _as_tensors(node: Node, op: Op, index: int, saved: Sequence[Saved], grad: Te
         array = value.get(op.name)
         tensor = wrap(library().asarray(array, grad.dtype) if np.isscalar(array) else array)
         tensor._node, tensor._storage = histories.get(position), value.shared_storage()
-        # Views find their part of a gradient by geometry, which must be the history's own.
+        # A view finds its part of a gradient by strides, so they must match those of the node.
         moved = tensor._node is not None and tensor._node.strides != array.strides
         tensors.append(tensor.copy() if moved else tensor)
     return tensors

@@ -1,4 +1,4 @@
-"""Activations and dropout. Each keeps a mask."""
+"""Activations and dropout. A masked input gives a result with the same mask."""
 
 from typing import Any, Literal
 

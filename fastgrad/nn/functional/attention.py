@@ -56,15 +56,13 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         scores, allowed = _under_mask(scores, plain_tensor(attn_mask, _NAME))
     mask = None if allowed is None else broadcast_mask(allowed, scores.shape)
-    # Where the mask hides a score, this leaves a weight of 0.
-    weights = evaluate(
-        Softmax(False, AxisGroups(scores.shape, (scores.ndim - 1,), mask=mask)), scores
-    )
+    rows = AxisGroups(scores.shape, (scores.ndim - 1,), mask=mask)
+    weights = evaluate(Softmax(False, rows), scores)  # A score that the mask hides gets weight 0.
     return matmul(dropout(weights, probability(dropout_p, "dropout_p")), value)
 
 
 def _under_mask(scores: Tensor, mask: Tensor) -> tuple[Tensor, Any]:
-    """Return the scores with a float mask added, and which of them count."""
+    """Return the scores with a float mask added, and a boolean array of the allowed ones."""
     if not broadcasts(mask.shape, scores.shape):
         raise ValueError(f"attn_mask must broadcast to {scores.shape}, but has shape {mask.shape}.")
     if mask.dtype == bool:

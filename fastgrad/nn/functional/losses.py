@@ -1,4 +1,4 @@
-"""Losses. One is hidden where its input or its target is, and a reduction then skips it."""
+"""Losses. Where a mask hides the input or the target, the loss is hidden and left out of sums."""
 
 import warnings
 from typing import Any, Literal, TypeAlias
@@ -25,18 +25,18 @@ __all__ = ["binary_cross_entropy_with_logits", "cross_entropy", "mse_loss"]
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
-def _reduced(losses: Tensor, reduction: Reduction, shares: Tensor | None = None) -> Tensor:
-    """The mean divides by the total of the `shares`, which are otherwise 1 for each loss."""
+def _reduced(losses: Tensor, reduction: Reduction, weights: Tensor | None = None) -> Tensor:
+    """Apply `reduction`. With `weights`, the mean is `sum(losses) / sum(weights)`."""
     one_of(reduction, "reduction", "mean", "sum", "none")
     if reduction != "mean":
         return losses if reduction == "none" else losses.sum()
-    if shares is None:
+    if weights is None:
         return losses.mean()
-    losses, shares = intersect_masks(losses, shares) if is_masked(losses) else (losses, shares)
-    return losses.mean() / shares.mean()
+    losses, weights = intersect_masks(losses, weights) if is_masked(losses) else (losses, weights)
+    return losses.mean() / weights.mean()
 
 
-def _together(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _under_common_mask(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return intersect_masks(a, b) if is_masked(a) and is_masked(b) else (a, b)
 
 
@@ -46,7 +46,7 @@ def _like(input: Any, value: Any) -> Tensor:
     return tensor if tensor.dtype.kind == "f" else tensor.astype(input.dtype)
 
 
-def _weights(input: Any, value: Any, name: str) -> Tensor:
+def _checked_weights(input: Any, value: Any, name: str) -> Tensor:
     weights = _like(input, value)
     if not broadcasts(weights.shape, input.shape):
         raise ValueError(f"{name} must broadcast to {input.shape}, but has shape {weights.shape}.")
@@ -65,10 +65,10 @@ def mse_loss(
             f"{target.shape}, which is seldom meant. Give them the same shape.",
             stacklevel=2,
         )
-    losses = apply(ufuncs.square, apply(ufuncs.subtract, *_together(input, target)))
+    losses = apply(ufuncs.square, apply(ufuncs.subtract, *_under_common_mask(input, target)))
     if weight is None:
         return _reduced(losses, reduction)
-    weight = broadcast_to(_weights(losses, weight, "weight"), losses.shape)
+    weight = broadcast_to(_checked_weights(losses, weight, "weight"), losses.shape)
     return _reduced(losses * weight, reduction, weight)
 
 
@@ -88,9 +88,9 @@ def binary_cross_entropy_with_logits(
     target = _like(input, target)
     if input.shape != target.shape:
         raise ValueError(f"target must have the input's shape {input.shape}, not {target.shape}.")
-    positives = 1 if pos_weight is None else _weights(input, pos_weight, "pos_weight")
-    losses = apply(binary_cross_entropy, *_together(input, target), positives)
-    losses = losses if weight is None else losses * _weights(input, weight, "weight")
+    positives = 1 if pos_weight is None else _checked_weights(input, pos_weight, "pos_weight")
+    losses = apply(binary_cross_entropy, *_under_common_mask(input, target), positives)
+    losses = losses if weight is None else losses * _checked_weights(input, weight, "weight")
     return _reduced(losses, reduction)
 
 
@@ -118,17 +118,16 @@ def cross_entropy(
     is_soft = target.dtype.kind == "f" and target.shape == logits.shape
     logits = moveaxis(logits, 1, -1) if logits.ndim > 2 else logits
     if weight is not None:
-        weight = own_tensor(
-            shaped(_like(logits, weight), logits.shape[-1:], "weight", "cross_entropy")
-        )
+        weight = _like(logits, weight)
+        weight = own_tensor(shaped(weight, logits.shape[-1:], "weight", "cross_entropy"))
     if not is_soft:
-        losses, shares = _against_labels(logits, target, weight, ignore_index, smoothing)
-        return _reduced(losses, reduction, shares)
+        losses, row_weights = _against_labels(logits, target, weight, ignore_index, smoothing)
+        return _reduced(losses, reduction, row_weights)
     if ignore_index >= 0:
         raise ValueError("ignore_index needs class numbers as the target; mask the rows instead.")
     target = moveaxis(target, 1, -1) if target.ndim > 2 else +target
     logs = log_softmax(logits) if weight is None else log_softmax(logits) * weight
-    logs, target = _together(logs, target)
+    logs, target = _under_common_mask(logs, target)
     losses = -(logs * target).sum(-1)
     if smoothing:
         losses = _smoothed(losses, -logs.mean(-1), smoothing)
@@ -136,14 +135,14 @@ def cross_entropy(
 
 
 def _smoothed(losses: Tensor, uniform: Tensor, smoothing: float) -> Tensor:
-    losses, uniform = _together(losses, uniform)
+    losses, uniform = _under_common_mask(losses, uniform)
     return losses * (1 - smoothing) + uniform * smoothing
 
 
 def _against_labels(
     logits: Any, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
 ) -> tuple[Tensor, Tensor | None]:
-    """Return each row's loss, and unless all are equal, its share in the mean."""
+    """Return each row's loss, and its weight in the mean (None if all weigh the same)."""
     *rows, classes = logits.shape
     if target.dtype.kind not in "iu" and target.size:
         raise TypeError(
@@ -158,22 +157,22 @@ def _against_labels(
     xp, labels = library(), target._array.astype(np.int64)
     counted = mask_and(xp.asarray(labels != ignore_index), target._valid)
     labels = np.where(counted, labels, 0)
-    # A device reports a bad label late, and must not look it up meanwhile.
+    # On a GPU the error for a bad label is raised later, so zero it to keep the lookup in bounds.
     labels *= checks.in_range(labels, 0, classes, f"a target among {classes} classes")
     if is_masked(logits) or is_masked(target):
         chosen = wrap((labels[..., None] == xp.arange(classes)) & counted[..., None])
         logs: Any = log_softmax(logits)
         losses = -(logs.keep(chosen) if is_masked(logs) else as_masked_tensor(logs, chosen)).sum(-1)
-        shares = None
+        row_weights = None
     elif is_surely_full(counted):
-        losses, shares = apply(CrossEntropy(labels, None), logits), None
+        losses, row_weights = apply(CrossEntropy(labels, None), logits), None
     else:
         losses = apply(CrossEntropy(labels, counted), logits)
-        shares = wrap(counted.astype(losses.dtype))
+        row_weights = wrap(counted.astype(losses.dtype))
     if weight is not None:
-        shares = weight[labels] * wrap(counted)
-        losses = losses * shares
+        row_weights = weight[labels] * wrap(counted)
+        losses = losses * row_weights
     if smoothing:
         logs = log_softmax(logits) if weight is None else log_softmax(logits) * weight
         losses = _smoothed(losses, where(wrap(counted), -logs.mean(-1), 0), smoothing)
-    return losses, shares
+    return losses, row_weights

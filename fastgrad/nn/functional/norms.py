@@ -1,7 +1,6 @@
 """Normalising layers. None of them looks across the batch."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -15,18 +14,13 @@ from fastgrad.ops.norms import Standardize
 from fastgrad.per_sample.expanded import expandable
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply, as_tensor, own_tensor
+from fastgrad.tensor.shapes import as_lengths
 
 __all__ = ["group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
 
-def as_shape(normalized_shape: Lengths) -> Shape:
-    """Return one length, or several, as a tuple."""
-    lengths: Any = normalized_shape if np.iterable(normalized_shape) else [normalized_shape]
-    return tuple(map(operator.index, lengths))
-
-
 def _trailing(input: Any, normalized_shape: Lengths, function: str) -> Shape:
-    shape = as_shape(normalized_shape)
+    shape = as_lengths(normalized_shape)
     if not shape or input.shape[-len(shape) :] != shape:
         raise ValueError(
             f"{function} needs an input whose last axes are normalized_shape, {shape}, but this "
@@ -109,15 +103,9 @@ def instance_norm(
     With `use_input_stats` the running statistics, if given, move towards the batch's by `momentum`.
     Without, they stand in for each sample's own.
     """
-    input = plain_floats(input, "instance_norm")
-    weight, bias, mean, var = _per_channel(
-        input,
-        "instance_norm",
-        weight=weight,
-        bias=bias,
-        running_mean=running_mean,
-        running_var=running_var,
-    )
+    name, running = "instance_norm", {"running_mean": running_mean, "running_var": running_var}
+    input = plain_floats(input, name)
+    weight, bias, mean, var = _per_channel(input, name, weight=weight, bias=bias, **running)
     if (mean is None) != (var is None) or (mean is None and not use_input_stats):
         raise ValueError("instance_norm needs both running_mean and running_var for this call.")
     if not use_input_stats:
@@ -129,16 +117,18 @@ def instance_norm(
             f"instance_norm needs several values in each channel, but got shape {input.shape}."
         )
     if mean is not None and len(input):
-        _track(as_tensor(input), running_mean, running_var, momentum)
+        _update_running_stats(as_tensor(input), running_mean, running_var, momentum)
     if weight is None and bias is None and as_tensor(input)._array.flags.c_contiguous:
-        # As rows of their own, the channels need no table of parameters as large as a sample.
+        # A layer norm of each channel, which avoids a weight and a bias as large as a sample.
         norm = Norm(1, float(eps), centred=True)
-        return _normalised("instance_norm", input.shape[2:], norm, input, None, None)
-    return _in_groups("instance_norm", max(input.shape[1], 1), eps, input, weight, bias)
+        return _normalised(name, input.shape[2:], norm, input, None, None)
+    return _in_groups(name, max(input.shape[1], 1), eps, input, weight, bias)
 
 
 @no_grad()
-def _track(input: Tensor, running_mean: Any, running_var: Any, momentum: float) -> None:
+def _update_running_stats(
+    input: Tensor, running_mean: Any, running_var: Any, momentum: float
+) -> None:
     if not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
         raise TypeError("Running statistics are updated in place, so they must be tensors.")
     require_outside_private_step()

@@ -51,7 +51,7 @@ def padding_row(padding_idx: int | None, rows: int) -> int | None:
 
 
 def refuse_rescaling(max_norm: float | None, scale_grad_by_freq: bool) -> None:
-    """Raise if an embedding is asked for what it lacks."""
+    """Raise if `max_norm` or `scale_grad_by_freq` is set: neither is implemented."""
     if max_norm is not None or scale_grad_by_freq:
         raise NotImplementedError(
             "embedding has neither max_norm nor scale_grad_by_freq. Rescale the rows under "

@@ -8,13 +8,7 @@ from fastgrad.backend import Shape
 from fastgrad.backend.launch.windows import Slide, Windows, windows
 from fastgrad.nn.arguments import Lengths, one_of, per_axis, plain_floats, shaped
 from fastgrad.ops.base import Op
-from fastgrad.ops.windows import (
-    AveragePool,
-    Convolution,
-    MaxPool,
-    channels_first,
-    channels_last,
-)
+from fastgrad.ops.windows import AveragePool, Convolution, MaxPool, channels_first, channels_last
 from fastgrad.per_sample.expanded import expandable
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import apply, as_tensor, recorded
@@ -34,7 +28,7 @@ def _images(input: Any, rank: int, function: str) -> Any:
     return input
 
 
-def _fitted(slides: list[Slide], function: str) -> Windows:
+def _windows(slides: list[Slide], function: str) -> Windows:
     if any(slide.windows < 1 for slide in slides):
         raise ValueError(
             f"{function}'s window spans {tuple(s.extent for s in slides)}, but the padded input is "
@@ -85,7 +79,7 @@ def _convolve(
     bias = shaped(bias, weight.shape[:1], "bias", function)
     steps = weight.shape[2:], per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
     axes = zip(image, *steps, *zip(*margins(padding, *steps), strict=True), strict=True)
-    sliding, weight = _fitted([Slide(*axis) for axis in axes], function), channels_last(weight)
+    sliding, weight = _windows([Slide(*axis) for axis in axes], function), channels_last(weight)
     biases = [] if bias is None else [bias[:, *[None] * rank]]
     return _batched(Convolution(sliding, groups, weight.shape), rank, input, weight, *biases)
 
@@ -144,7 +138,7 @@ def _pooling_slides(
 
 
 def _rounded_up(slide: Slide) -> Slide:
-    """Add padding for one more window, if some pixels are left over and it starts on one."""
+    """For `ceil_mode`, pad the end to fit a last, partial window, unless it is all padding."""
     short = (slide.extent - slide.padded) % slide.stride
     longer = slide._replace(after=slide.after + short)
     return longer if (longer.windows - 1) * slide.stride < slide.before + slide.length else slide
@@ -154,7 +148,7 @@ def _for_pooling(windows: Windows, input: Any) -> Any:
     overlap = any(slide.stride < slide.taps for slide in windows.slides)
     if overlap or not as_tensor(input)._array.flags.c_contiguous:
         return input if input.ndim == 4 else input[None]
-    # Reading each pixel once is quicker than moving the channels innermost, so each is an image.
+    # Pool each channel as a one-channel image. That is quicker than a copy to channels-last.
     return input.reshape(-1, 1, *input.shape[-2:])
 
 
@@ -178,7 +172,7 @@ def max_pool2d(
     """
     input = _images(input, 2, "max_pool2d")
     slides = _pooling_slides(input, kernel_size, stride, padding, dilation)
-    windows = _fitted(list(map(_rounded_up, slides)) if ceil_mode else slides, "max_pool2d")
+    windows = _windows(list(map(_rounded_up, slides)) if ceil_mode else slides, "max_pool2d")
     images = as_tensor(_for_pooling(windows, input))
     op, data = MaxPool.run(windows, images._array)
     result = _shaped_like(input, recorded(op, (images,), data))
@@ -201,7 +195,7 @@ def avg_pool2d(
         raise ValueError("divisor_override must not be 0; pass None for the mean.")
     input = _images(input, 2, "avg_pool2d")
     asked = _pooling_slides(input, kernel_size, stride, padding, 1)
-    counted = pooled = _fitted(list(map(_rounded_up, asked)) if ceil_mode else asked, "avg_pool2d")
+    counted = pooled = _windows(list(map(_rounded_up, asked)) if ceil_mode else asked, "avg_pool2d")
     if count_include_pad:  # Then the padding counts as pixels, but not what ceil_mode added.
         pairs = zip(asked, pooled.slides, strict=True)
         counted = windows(

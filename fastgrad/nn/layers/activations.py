@@ -12,17 +12,7 @@ from fastgrad.nn.module import Module
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor
 
-__all__ = [
-    "ELU",
-    "GELU",
-    "Dropout",
-    "Flatten",
-    "LeakyReLU",
-    "ReLU",
-    "Sigmoid",
-    "Softplus",
-    "Tanh",
-]
+__all__ = ["ELU", "GELU", "Dropout", "Flatten", "LeakyReLU", "ReLU", "Sigmoid", "Softplus", "Tanh"]
 
 
 @dataclass(eq=False)

@@ -33,7 +33,7 @@ def weight_and_bias(
 def scale_and_shift(
     shape: Shape, affine: bool, bias: bool, dtype: DTypeLike | None
 ) -> tuple[Parameter | None, Parameter | None]:
-    """Return ones and zeros, or None for each that is not wanted."""
+    """Return a norm's weight (ones) and bias (zeros), or None for each that is not wanted."""
     if not affine:
         return None, None
     return parameter(np.ones(shape), dtype), parameter(np.zeros(shape), dtype) if bias else None

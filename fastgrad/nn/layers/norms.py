@@ -7,11 +7,11 @@ from numpy.typing import DTypeLike
 
 from fastgrad.nn import functional
 from fastgrad.nn.arguments import Lengths
-from fastgrad.nn.functional.norms import as_shape
 from fastgrad.nn.layers import initial
 from fastgrad.nn.module import Buffer, Module
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import operand
+from fastgrad.tensor.shapes import as_lengths
 
 __all__ = [
     "GroupNorm",
@@ -35,7 +35,7 @@ class LayerNorm(Module):
         *,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.normalized_shape = shape = as_shape(normalized_shape)
+        self.normalized_shape = shape = as_lengths(normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
         self.weight, self.bias = initial.scale_and_shift(shape, elementwise_affine, bias, dtype)
 
@@ -54,7 +54,7 @@ class RMSNorm(Module):
         *,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.normalized_shape = shape = as_shape(normalized_shape)
+        self.normalized_shape = shape = as_lengths(normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
         self.weight, _ = initial.scale_and_shift(shape, elementwise_affine, False, dtype)
 
@@ -110,7 +110,7 @@ class _InstanceNorm(Module):
         if track_running_stats:
             zeros = np.zeros(num_features, np.float32 if dtype is None else dtype)
             self.running_mean, self.running_var = Buffer(zeros), Buffer(zeros + 1)
-            self.num_batches_tracked = Buffer(0)  # PyTorch saves it, and never counts either.
+            self.num_batches_tracked = Buffer(0)  # Always 0, as in PyTorch, which saves it too.
 
     def forward(self, input: Any) -> Tensor:
         x = operand(input)

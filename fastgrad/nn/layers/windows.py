@@ -66,19 +66,19 @@ class _Convolution(Module):
 
 
 class Conv1d(_Convolution):
-    """A convolution of (B, channels, length). It starts as a `Linear` on one window would."""
+    """A convolution of (B, channels, length). It is initialised like a `Linear` on one window."""
 
     _rank = 1
 
 
 class Conv2d(_Convolution):
-    """A convolution of (B, channels, height, width). It starts as `Conv1d` does."""
+    """A convolution of (B, channels, height, width), initialised like `Conv1d`."""
 
     _rank = 2
 
 
 class Conv3d(_Convolution):
-    """A convolution of (B, channels, depth, height, width). It starts as `Conv1d` does."""
+    """A convolution of (B, channels, depth, height, width), initialised like `Conv1d`."""
 
     _rank = 3
 

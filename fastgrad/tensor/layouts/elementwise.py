@@ -1,4 +1,7 @@
-"""Elementwise operations on sparse tensors: choose a pattern, and look the operands up on it."""
+"""Elementwise operations on sparse tensors: choose a pattern, and look the operands up on it.
+
+The result's pattern is the union of those of some sparse operands, its "hosts".
+"""
 
 import functools
 import itertools
@@ -57,7 +60,7 @@ def elementwise(op: Elementwise, operands: list[Any]) -> Tensor:
 
 
 def _hosts(op: Elementwise, operands: list[Any], shape: Shape) -> list[Tensor]:
-    """Return operands outside whose places a masked result is hidden; none if it must be dense."""
+    """Return the hosts of a masked result, which is hidden elsewhere; none if it must be dense."""
     bounding = [is_masked(x) and is_sparse(x) for x in operands]
     if op is where and not bounding[0]:
         return operands[1:] if all(bounding[1:]) else []
@@ -66,7 +69,7 @@ def _hosts(op: Elementwise, operands: list[Any], shape: Shape) -> list[Tensor]:
 
 
 def _plain_hosts(op: Elementwise, tensors: list[Tensor], shape: Shape) -> list[Tensor]:
-    """Return the sparse operands, less a smaller one whose product with zero is zero."""
+    """Return an unmasked result's hosts: the sparse operands, except a finite broadcast factor."""
     hosts = sorted(filter(is_sparse, tensors), key=lambda x: x.shape != shape)
     stretches = len(hosts) == 2 and hosts[0].shape == shape != hosts[1].shape
     if stretches and op in _PRODUCTS and np.isfinite(hosts[1]._array).all():
@@ -75,7 +78,10 @@ def _plain_hosts(op: Elementwise, tensors: list[Tensor], shape: Shape) -> list[T
 
 
 def _stays_sparse(op: Elementwise, operands: list[Any], shape: Shape) -> bool:
-    """Return whether a plain result is sparse. Only beside a dense operand may it be dense."""
+    """Return whether an unmasked result is sparse, which needs `op` to keep absent entries at 0.
+
+    If it does not, this raises, unless a dense operand already has the result's shape.
+    """
     dense = [x for x in operands if type(x) not in SCALAR_TYPES and not is_sparse(x)]
     may_be_dense = any(x.shape == shape for x in dense)
     tracked = mode.recording and any(x.requires_grad for x in dense)

@@ -21,10 +21,9 @@ def pattern_of(tensor: Tensor) -> Pattern:
 
 
 def placed(values: Tensor, pattern: Pattern, layout: str) -> Tensor:
-    """Turn a new list of values into a sparse tensor: in `layout`, if its rank allows."""
-    return with_layout(
-        values, values._valid, pattern, layout if len(pattern.shape) == 2 else "sparse_coo"
-    )
+    """Turn a fresh vector of values into a sparse tensor: in `layout` if a matrix, else in COO."""
+    layout = layout if len(pattern.shape) == 2 else "sparse_coo"
+    return with_layout(values, values._valid, pattern, layout)
 
 
 def picked(tensor: Tensor, entries: Array, *, unique: bool) -> Tensor:
@@ -38,13 +37,12 @@ def lookup_for(tensor: Tensor, pattern: Pattern, cover: Array | None = None) -> 
     unique = wanted.count == math.prod(pattern.shape)
     if (own := tensor._pattern) is None:
         return Lookup(wanted, unique=unique, cover=cover)
-    return Lookup(
-        Partition(own.nnz + 1, own.find(wanted.labels)), unique=False, spare=True, cover=cover
-    )
+    sources = Partition(own.nnz + 1, own.find(wanted.labels))
+    return Lookup(sources, unique=False, spare=True, cover=cover)
 
 
 def at(tensor: Tensor, pattern: Pattern) -> Tensor:
-    """Return an operand for `run` that stands for `tensor` at the places of `pattern`.
+    """Return the values of `tensor` at the places that `pattern` stores, as an operand for `run`.
 
     That may be the tensor itself. Entries that a sparse one lacks are zero, or hidden.
     """
@@ -85,9 +83,8 @@ def to_sparse(tensor: Tensor, layout: str) -> Tensor:
         result, origin = run(cast(tensor.dtype, "C"), _stored(tensor)), _origin(tensor)
     else:
         valid = tensor._valid
-        pattern = Pattern.from_mask(
-            library().asarray(tensor._array != 0) if valid is None else valid
-        )
+        stored = library().asarray(tensor._array != 0) if valid is None else valid
+        pattern = Pattern.from_mask(stored)
         result, origin = evaluate(lookup_for(tensor, pattern), tensor), None
         if valid is not None:
             result._valid = pattern.everything
@@ -108,23 +105,23 @@ def sparse_mask(tensor: Tensor, mask: Tensor) -> Tensor:
 
 
 def left_out_zeros(tensor: Tensor) -> bool:
-    """Return whether this is what `to_sparse` made of a tensor with tracked zeros."""
+    """Return whether `to_sparse` made this from a tracked tensor, and dropped some zeros."""
     return _origin(tensor) is not None
 
 
 def _stored(tensor: Tensor) -> Tensor:
-    """Return an operand for a caller that takes care of the zeros that `to_sparse` left out."""
+    """Return `tensor` without the guard of `as_operand`, for a caller that handles those zeros."""
     return view_through(tensor, None) if left_out_zeros(tensor) else tensor
 
 
 def as_operand(tensor: Tensor, node: Node | None) -> Node | None:
-    """Return the history through which an operation reads a sparse tensor, zeros and all."""
+    """Return `node`, behind a guard that raises in backward if `left_out_zeros(tensor)`."""
     if node is None or not left_out_zeros(tensor):
         return node
     return Node(tensor, tensor._array, ZerosLeftOut(), [(0, node, ())])
 
 
 def _origin(tensor: Tensor) -> Any:
-    """Return a stand-in for the history of the zeros that `to_sparse` left out, if it holds."""
+    """If `to_sparse` dropped tracked zeros, return an empty tensor with its input's history."""
     origin, node = tensor._origin
-    return origin if node is tensor._node else None
+    return origin if node is tensor._node else None  # A later write makes it stale.

@@ -26,7 +26,7 @@ from fastgrad.tensor.dispatch import is_masked, is_sparse, own_tensor, run
 from fastgrad.tensor.layouts.lookup import pattern_of, picked, placed, to_dense
 
 
-def _standing_for_view(values: Tensor, pattern: Pattern, source: Tensor) -> Tensor:
+def _read_only_sparse(values: Tensor, pattern: Pattern, source: Tensor) -> Tensor:
     values._read_only = True
     return placed(values, pattern, source.layout)
 
@@ -35,7 +35,7 @@ def _moved(x: Tensor, shape: Shape, positions: Array, entries: Array | None = No
     """Return the tensor that has `x`'s entries, or those listed, at new flat positions."""
     pattern, order = in_order(checked_shape(shape), positions)
     values = picked(x, order if entries is None else entries[order], unique=entries is None)
-    return _standing_for_view(values, pattern, x)
+    return _read_only_sparse(values, pattern, x)
 
 
 def reshape(x: Tensor, shape: Shape, order: str = "C") -> Tensor:
@@ -43,7 +43,7 @@ def reshape(x: Tensor, shape: Shape, order: str = "C") -> Tensor:
         return reshape(x.T, shape[::-1]).T
     shape = checked_shape(_placeholder(x.shape).reshape(shape).shape)
     pattern = Pattern.from_positions(shape, pattern_of(x).positions)
-    return _standing_for_view(run(cast(x.dtype, "C"), x), pattern, x)
+    return _read_only_sparse(run(cast(x.dtype, "C"), x), pattern, x)
 
 
 def _placeholder(shape: Shape, strides: Shape | None = None) -> Array:
@@ -61,7 +61,7 @@ def rearrange(x: Tensor, function: Callable[[Array], Array]) -> Tensor:
         return reshape(x, seen.shape)
     if len(axes) == seen.ndim == x.ndim and not any(backwards for _, backwards in moved):
         pattern, order = pattern.transposed(axes)
-        return _standing_for_view(picked(x, order, unique=True), pattern, x)
+        return _read_only_sparse(picked(x, order, unique=True), pattern, x)
     positions = library().zeros(pattern.nnz, np.int64)
     for axis, backwards in moved:
         along, n = pattern.coordinates(axis), x.shape[axis]
@@ -86,7 +86,7 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
 
 
 def concatenate(parts: Sequence[Any], axis: int) -> Tensor:
-    """Join tensors of which one at least is sparse. Unless all are alike, the result is dense."""
+    """Join tensors of which one at least is sparse. Mixed kinds give a dense result."""
     parts = list(map(own_tensor, parts))
     if not all(map(is_sparse, parts)) or len(set(map(is_masked, parts))) > 1:
         return run(Concatenate(axis, (x.shape for x in parts)), *map(to_dense, parts))
@@ -130,7 +130,7 @@ def rows(x: Tensor, key: tuple[Any, ...]) -> Tensor:
 
 
 def entries_of(labels: Array, wanted: Array) -> tuple[Array, Array]:
-    """Pair each of `wanted` with each equal one of the rising `labels`; return both positions."""
+    """Return arrays `i, j` of all the pairs with `wanted[i] == labels[j]`. `labels` is sorted."""
     xp, wanted = library(), wanted.astype(labels.dtype)
     starts, ends = (np.searchsorted(labels, wanted, side) for side in ("left", "right"))
     offsets = xp.zeros(len(wanted) + 1, np.int64)
@@ -152,7 +152,7 @@ def _sliced(x: Tensor, chosen: range) -> Tensor:
 
 
 def _with_rows(x: Tensor, shape: Shape, rows: Array, entries: Array) -> Tensor:
-    """Return the tensor in which these entries of `x` lie in these rows, which have `shape`."""
+    """Move stored entry `entries[i]` of `x` to row `rows[i]`. `shape` replaces the first axis."""
     inner = max(math.prod(x.shape[1:]), 1)
     within = pattern_of(x).positions[entries].astype(np.int64) % inner
     return _moved(x, shape + x.shape[1:], rows.astype(np.int64) * inner + within, entries)

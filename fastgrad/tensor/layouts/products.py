@@ -51,10 +51,8 @@ def _times_dense(sparse: Tensor, dense: Tensor, transposed: bool) -> Tensor:
     sparse = broadcast_to(sparse, stack + sparse.shape[-2:])
     pattern, (m, n) = pattern_of(sparse), sparse.shape[-2:]
     outer, inner = ((1, n), (m, 1)) if transposed else ((m, 1), (1, n))
-    targets, sources = (
-        pattern.by_operand(stack + outer),
-        pattern.by_operand(dense.shape[:-2] + inner),
-    )
+    targets = pattern.by_operand(stack + outer)
+    sources = pattern.by_operand(dense.shape[:-2] + inner)
     shape = (*stack, n if transposed else m, dense.shape[-1])
     product = SparseProduct(targets, sources, shape)
     if not (is_masked(sparse) or is_masked(dense)):

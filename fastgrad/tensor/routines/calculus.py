@@ -86,8 +86,8 @@ def _slopes(y: Tensor, axis: int, spacing: Any, edge_order: int) -> Tensor:
         rise = part(y, axis, start + 1, stop + 1) - part(y, axis, start, stop)
         return rise / (steps if even else part(steps, axis, start, stop))
 
-    def share(own: int, other: int, count: int = 1) -> Any:
-        """Return the part that one step has in the sum of two."""
+    def fraction(own: int, other: int, count: int = 1) -> Any:
+        """Return `steps[own] / (steps[own] + steps[other])`, for `count` pairs in a row."""
         if even:
             return 0.5
         first, second = (part(steps, axis, i, i + count) for i in (own, other))
@@ -95,16 +95,16 @@ def _slopes(y: Tensor, axis: int, spacing: Any, edge_order: int) -> Tensor:
 
     first, last = chord(0, 1), chord(n - 2, n - 1)
     if edge_order == 2:  # The slope of a parabola through three points.
-        first = first + (first - chord(1, 2)) * share(0, 1)
-        last = last + (last - chord(n - 3, n - 2)) * share(n - 2, n - 3)
+        first = first + (first - chord(1, 2)) * fraction(0, 1)
+        last = last + (last - chord(n - 3, n - 2)) * fraction(n - 2, n - 3)
     if even:
         inside = (part(y, axis, 2, None) - part(y, axis, None, -2)) / (2.0 * steps)
     elif not steps.requires_grad and (steps._array == steps._array.reshape(-1)[0]).all():
-        # An entry has no weight in its own slope, which must then survive its being NaN.
+        # With equal steps an entry has weight 0 in its own slope. Leave it out: it may be NaN.
         across = part(steps, axis, 1, None) + part(steps, axis, None, -1)
         inside = (part(y, axis, 2, None) - part(y, axis, None, -2)) / across
     else:
-        inside = chord(0, n - 2) * share(1, 0, n - 2) + chord(1, n - 1) * share(0, 1, n - 2)
+        inside = chord(0, n - 2) * fraction(1, 0, n - 2) + chord(1, n - 1) * fraction(0, 1, n - 2)
     return concatenate([first, inside, last], axis)
 
 
@@ -120,7 +120,7 @@ def trapezoid(
         dx = along(own, diff(x), y.ndim) if x.ndim == 1 else diff(x, axis=axis)
     elif type(dx) not in SCALAR_TYPES:
         dx = plain_tensor(dx, "trapezoid")
-    areas: Tensor = (part(y, own, 1, None) + part(y, own, None, -1)) * dx / 2.0
+    areas = (part(y, own, 1, None) + part(y, own, None, -1)) * dx / 2.0
     return areas.sum(axis)
 
 
@@ -161,7 +161,7 @@ def interp(
     run = where((abs(origin) == np.inf) & (at == origin), 0.0, at - origin)
     upper = values[high]
     slope = (upper - values[low]) / (knots[high] - knots[low])
-    # An infinite slope must not spoil a knot's own value, nor an infinite one that it starts from.
+    # Ignore a slope that is not finite exactly on a knot, or where `start` is itself infinite.
     settled = (run._array == 0) | (start._array + upper._array == start._array)
     usable = library().asarray(np.isfinite(slope._array) | ~settled)
     inside = start + where(wrap(usable), slope, 0.0) * run

@@ -73,19 +73,16 @@ def cross(
 ) -> Tensor:
     """Return the cross products of vectors of length 3.
 
-    A vector of length 2 has a third entry of zero, and two such give the product's third alone.
+    A vector of length 2 is padded with a zero. If both are, only the z component is returned.
     """
     axis = named_axis(axis, dim)
     if axis is not None:
         axisa = axisb = axisc = axis
-    a, b = (
-        moveaxis(plain_tensor(a, "cross"), axisa, 0),
-        moveaxis(plain_tensor(b, "cross"), axisb, 0),
-    )
+    a = moveaxis(plain_tensor(a, "cross"), axisa, 0)
+    b = moveaxis(plain_tensor(b, "cross"), axisb, 0)
     if not {len(a), len(b)} <= {2, 3}:
         raise ValueError(f"cross needs vectors of length 2 or 3, but got {len(a)} and {len(b)}.")
-    u: list[Tensor] = list(a)
-    v: list[Tensor] = list(b)
+    u, v = list(a), list(b)
 
     def component(i: int, j: int) -> Tensor:
         terms = [u[i] * v[j]] if i < len(a) and j < len(b) else []

@@ -104,7 +104,7 @@ def inv(a: Any) -> Tensor:
 
 
 def det(a: Any) -> Tensor:
-    """Return each determinant. Its two derivatives are right at singular matrices too."""
+    """Return each determinant. Its first two derivatives are correct at singular matrices too."""
     return apply(Determinant(), _square(a, "det"))
 
 
@@ -148,10 +148,7 @@ def norm(
     Where a norm is zero, so is its gradient.
     """
     axis = named_axis(axis, dim)
-    return _norm(floating(own_tensor(unlabelled(x))), ord, axis, keepdims)
-
-
-def _norm(x: Tensor, ord: Any, axis: Axis, keepdims: bool) -> Tensor:
+    x = floating(own_tensor(unlabelled(x)))
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ValueError(f"A norm is over one axis or two, but got {axes}; pass axis.")
@@ -175,25 +172,22 @@ def _vector_norm(x: Tensor, order: Any, axis: int, keepdims: bool) -> Tensor:
         return where(x == 0, size, 1).sum(axis, keepdims=keepdims)
     if order in (1, math.inf):
         result = (size.max if order > 1 and x.shape[axis] else size.sum)(axis, keepdims=keepdims)
-        # At zero, the Euclidean norm knows that it has no second derivative.
-        return (
-            where(result == 0, x.norm(axis, keepdims=keepdims), result)
-            if x.requires_grad
-            else result
-        )
-    # Measured against the entry that dominates, no power overflows.
+        if not x.requires_grad:
+            return result
+        # At zero, use the Euclidean norm, whose second derivative there is NaN rather than 0.
+        return where(result == 0, x.norm(axis, keepdims=keepdims), result)
+    # Divide by the dominant entry first, so that no power overflows.
     unit: Any = 1
     if x.size:
         unit = (size.max if order > 0 else size.min)(axis, keepdims=True).detach()
         unit = where((unit > 0) & (unit < math.inf), unit, 1)
     terms = (size / unit) ** order
-    if order < 1:  # The cusp at zero is flat, as that of `abs` is.
+    if order < 1:  # A zero entry gets gradient 0, as it does from `abs`.
         terms = where(x == 0, terms.detach(), terms)
     total = terms.sum(axis, keepdims=True)
     root = total ** (1 / order)
-    root = where(
-        total == 0, root.detach() if order < 0 else x.norm(axis, keepdims=True), root * unit
-    )
+    at_zero = root.detach() if order < 0 else x.norm(axis, keepdims=True)
+    root = where(total == 0, at_zero, root * unit)
     return root if keepdims else root.squeeze(axis).copy()
 
 

@@ -70,7 +70,7 @@ def pad(
         for side, width in enumerate(widths):
             if width:
                 setting = option if option is None or reflect_type else option[axis, side]
-                # The border after a tensor is the mirror image of the one before its own.
+                # For the border after `x`: flip `x`, take the border before it, and flip that.
                 border = _before(flip(x, axis) if side else x, axis, width, mode, setting)
                 parts.insert(side * len(parts), flip(border, axis) if side else border)
         x = concatenate(parts, axis)
@@ -112,17 +112,16 @@ def _before(x: Tensor, axis: int, width: int, mode: Any, setting: Any) -> Tensor
         places = np.pad(np.arange(x.shape[axis]), (width, 0), mode)[:width]
         border = take(x, places, axis)
         if setting == "odd":
-            border = _turned_over(border, x, axis, x.shape[axis] - (mode == "reflect"))
+            border = _odd_reflection(border, x, axis, x.shape[axis] - (mode == "reflect"))
     shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
     return broadcast_to(astype(border, x.dtype, copy=False), shape)
 
 
-def _turned_over(border: Tensor, x: Tensor, axis: int, period: int) -> Tensor:
+def _odd_reflection(border: Tensor, x: Tensor, axis: int, period: int) -> Tensor:
     """Turn a mirrored border into one that is point-symmetric about the ends of `x`."""
     first, width = part(x, axis, 0, 1), border.shape[axis]
     if width <= period or not period:
         return first * 2 - border
     turns = along(axis, np.arange(width - 1, -1, -1) // period + 1, x.ndim)
     drop = (part(x, axis, -1, None) - first) * (turns // 2 * 2)
-    turned: Tensor = first + (border - first) * (1 - 2 * (turns % 2)) - drop
-    return turned
+    return first + (border - first) * (1 - 2 * (turns % 2)) - drop

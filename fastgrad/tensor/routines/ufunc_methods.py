@@ -1,4 +1,4 @@
-"""The methods of NumPy's ufuncs, such as `add.at`, and `bincount`, which is one of them."""
+"""The methods of NumPy's ufuncs, such as `add.at`, and `bincount`, a special case of that."""
 
 import functools
 import operator
@@ -34,7 +34,7 @@ _ACCUMULATIONS = {"add": reductions.cumsum, "multiply": reductions.cumprod}
 
 
 class Ufunc(elementwise.Binary, Protocol):
-    """A function of two operands. All have `outer`, and those that NumPy is used for the rest."""
+    """A binary ufunc. Each has `outer`; only some, such as `add`, have the other methods."""
 
     outer: Callable[..., Tensor]
     reduce: Callable[..., Tensor]
@@ -97,9 +97,8 @@ def _at(function: Ufunc, a: Any, indices: Any, b: Any, /) -> None:
     """Apply the function in place to `a[indices]` and `b`, once for each time an index occurs."""
     name = f"{getattr(function, '__name__', '')}.at"
     target = strided(a, name)
-    values = plain_tensor(
-        np.result_type(target.dtype, b).type(b) if type(b) in SCALAR_TYPES else b, name
-    )
+    b = np.result_type(target.dtype, b).type(b) if type(b) in SCALAR_TYPES else b
+    values = plain_tensor(b, name)
     values = astype(values, np.promote_types(values.dtype, target.dtype), copy=False)
     bins = wrap(library().arange(target.size).reshape(target.shape))[indices]._array
     sums = apply(BinSums(bins, target.size), broadcast_to(values, bins.shape))

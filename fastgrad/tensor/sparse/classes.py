@@ -28,7 +28,7 @@ from fastgrad.tensor.shapes import expand_dims
 
 
 class Sparse(Tensor):
-    """What plain and masked tensors have in a sparse layout. `data` lists the stored values."""
+    """The base of SparseTensor and SparseMaskedTensor. `data` lists the stored values."""
 
     _pattern: Pattern
     _from_scipy: Any  # For `dispatch`, which meets SciPy's arrays before this class exists.
@@ -100,9 +100,8 @@ class Sparse(Tensor):
             raise ValueError("SciPy has no sparse arrays without axes; use to_dense().")
         valid = slice(None) if self._valid is None else to_host(self._valid)
         values = to_host(self._array)[valid].astype(np.float32 if self.dtype == "e" else self.dtype)
-        result = imported("scipy.sparse").coo_array(
-            (values, self.indices().numpy()[:, valid].copy()), self.shape
-        )
+        indices = self.indices().numpy()[:, valid].copy()
+        result = imported("scipy.sparse").coo_array((values, indices), self.shape)
         return result.tocsr() if self.layout == "sparse_csr" else result
 
     def is_contiguous(self) -> NoReturn:
@@ -129,7 +128,7 @@ class Sparse(Tensor):
         return as_operand(self, super()._enter())
 
     def _apply(self, op: Op, operands: list[Any]) -> Tensor:
-        """Run an operation among whose operands this tensor is."""
+        """Run an operation that has a sparse operand. `dispatch.apply` hands those over to this."""
         if isinstance(op, Elementwise):
             return elementwise(op, operands)
         if isinstance(op, Stack):
@@ -158,8 +157,8 @@ class Sparse(Tensor):
 class SparseTensor(Sparse):
     """A tensor that stores only some entries, in the COO or the CSR layout. The others are zero.
 
-    Its gradient has its places. Make one with `sparse_coo_tensor`, `sparse_csr_tensor`,
-    `to_sparse` or, from a SciPy array, `asarray`.
+    Its gradient has the same sparsity pattern. Make one with `sparse_coo_tensor`,
+    `sparse_csr_tensor`, `to_sparse` or, from a SciPy array, `asarray`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

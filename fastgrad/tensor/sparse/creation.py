@@ -1,6 +1,5 @@
 """Making sparse tensors from indices, which are checked and put in order."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from fastgrad.backend.sparse.pattern import Pattern, checked_shape, flat_positio
 from fastgrad.ops.elementwise import cast
 from fastgrad.tensor.dispatch import bare_array, evaluate, plain_tensor, summarized
 from fastgrad.tensor.layouts.lookup import placed
+from fastgrad.tensor.shapes import as_lengths
 from fastgrad.tensor.sparse.classes import SparseTensor
 
 __all__ = ["sparse_coo_tensor", "sparse_csr_tensor"]
@@ -98,9 +98,8 @@ def _canonical(
 ) -> SparseTensor:
     if not (positions[1:] > positions[:-1]).all():
         places, positions = Partition(int(positions.max()) + 1, positions).occupied
-        _, merged = summarized(
-            "any" if values.dtype == bool else "sum", LabelGroups(places), values
-        )
+        statistic = "any" if values.dtype == bool else "sum"
+        _, merged = summarized(statistic, LabelGroups(places), values)
         values = evaluate(cast(values.dtype, "C"), merged)
     return _finished(values, Pattern.from_positions(shape, positions), layout, requires_grad)
 
@@ -113,12 +112,11 @@ def _finished(values: Any, pattern: Pattern, layout: str, requires_grad: bool) -
 def _shape(shape: Any, size: Any) -> Shape:
     if (shape is None) == (size is None):
         raise TypeError("Give the shape once: as shape, or in its other spelling, size.")
-    shape = size if shape is None else shape
-    return checked_shape(tuple(map(operator.index, shape if np.iterable(shape) else (shape,))))
+    return checked_shape(as_lengths(size if shape is None else shape))
 
 
 def _values(values: Any, dtype: DTypeLike | None, scalar: bool = False) -> Any:
-    """Return a new list of the values."""
+    """Return a differentiable copy of the values, which must be a vector."""
     values = plain_tensor(values, "A sparse tensor's constructor")
     values = values.reshape(1) if scalar and not values.ndim else values
     if values.ndim != 1:
