@@ -94,10 +94,12 @@ class Standardize(Op):
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array, Array | None]:
         (x, weight), read = saved, self.reads(index, kept, shape)
-        if index == 2 or kept is None or read is None:
-            return grad if index == 2 else self.vjp(index, grad, shape, x, weight), read
+        if index == 2:
+            return grad, read
         if index == 0:
-            return select(read, self.vjp(0, select(kept, grad * weight), shape, x, 1)), read
+            assert kept is not None  # This operation drops nothing by itself.
+            part = self.vjp(0, select(kept, grad * weight), shape, x, 1)
+            return select(broadcast_mask(read, shape), part), read
         part = standardize(self.norm, self.parameters, self.in_range(x), grad.dtype.type(1), 0)
         part *= grad
-        return select(kept, part), read
+        return part if kept is None else select(kept, part), read

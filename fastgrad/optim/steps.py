@@ -206,7 +206,7 @@ def _caffe2(seq_b: Any, lr: Any, epsilon: float, is_sparse: bool) -> Config:
         raise ValueError(f"seq_b must have one element, but has shape {b.shape}.")
     step = Update(updates.wngrad, lr, (epsilon, 0.0), scale=-1.0, advances=not is_sparse)
     # b += S / b, where repeated indices count separately in S.
-    growth = Update(updates.wngrad_growth, 1.0, merges=False)
+    growth = Update(updates.wngrad_growth, 1.0, merges_rows=False)
     return Config((step, growth) if is_sparse else (step,), (), _SEQ_B, least_lr=-math.inf)
 
 

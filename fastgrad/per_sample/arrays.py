@@ -12,8 +12,8 @@ from fastgrad.backend.launch.reduce import reduce_all
 from fastgrad.per_sample import outer_product as backend
 from fastgrad.per_sample.factor_rules import Factors
 from fastgrad.per_sample.factored import constant, factored
+from fastgrad.per_sample.forms import Dense, PerSampleGrad, Zeros
 from fastgrad.per_sample.grads import PerSampleGrads
-from fastgrad.per_sample.shares import Dense, PerSampleGrad, Zeros
 from fastgrad.tensor.dispatch import bare_array
 
 

@@ -23,9 +23,9 @@ from fastgrad.backend.groups.rescaling import LEAST_ROOT, norms
 from fastgrad.backend.layout.memory import dense_strides
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.per_sample.factor_rules import Factors
+from fastgrad.per_sample.forms import Dense, PerSampleGrad, joint_norm, zero_dropped
 from fastgrad.per_sample.outer_product import outer
 from fastgrad.per_sample.sample_gather import SampleGather
-from fastgrad.per_sample.shares import Dense, PerSampleGrad, joint_norm, zero_dropped
 
 CANCELLING = 0.01
 """A squared norm below this fraction of its terms' squared norms has lost too many digits."""

@@ -13,8 +13,8 @@ from fastgrad.backend import Array, cached_property
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import on_device
+from fastgrad.per_sample.forms import PerSampleGrad, joint_norm
 from fastgrad.per_sample.sample_ids import Cotangent
-from fastgrad.per_sample.shares import PerSampleGrad, joint_norm
 from fastgrad.per_sample.walk import per_sample_walk
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import bare_array

@@ -20,6 +20,7 @@ from fastgrad.ops.base import Op, Patch, pull_back
 from fastgrad.ops.multilinear import Product, Skipping
 from fastgrad.per_sample.factor_rules import Factors, factors
 from fastgrad.per_sample.factored import factored
+from fastgrad.per_sample.forms import Dense, Disjoint, PerSampleGrad
 from fastgrad.per_sample.sample_gather import SampleGather
 from fastgrad.per_sample.sample_id_rules import input_sample_ids, is_pointwise, looks_up
 from fastgrad.per_sample.sample_ids import (
@@ -31,7 +32,6 @@ from fastgrad.per_sample.sample_ids import (
     unbroadcast_ids,
     unread,
 )
-from fastgrad.per_sample.shares import Dense, Disjoint, PerSampleGrad
 
 
 class Use:

@@ -1,4 +1,4 @@
-"""A block is a few reads of 16 lanes: little enough to be passed over again in the L1 cache.
+"""A block is a few vector loads (*reads*) of 16 lanes, small enough to stay in the L1 cache.
 
 Its lanes run `Along` one slice, or `Across` 16 neighbouring ones. Reducers see no difference,
 except that what they fold comes to a scalar in the first case and to lanes in the second.
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..expression import Expr, Function
 from ..formulas.folds import Terms, run_passes
-from .flow import Local, span, when
+from .control import Local, span, when
 from .memory import Pointer, first_lanes, working_type
 from .packing import SQUARE, pack, unpack
 from .render import emit
@@ -42,7 +42,7 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 
 
 def most_reads(dtype: np.dtype[Any]) -> int:
-    """Float64 has no wider type to absorb rounding, so no lane may run longer than NumPy's do."""
+    """Return a block's length. A float64 sum has no wider type to absorb rounding, so is short."""
     return 16 if dtype.itemsize == 8 else _MOST_READS
 
 
@@ -61,7 +61,7 @@ class Operand(NamedTuple):
     start: Pointer
     stride: Number  # From one lane to the next.
     step: Number  # From one read to the next.
-    ahead: Number = 0  # From a read to the memory that is asked for meanwhile.
+    ahead: Number = 0  # From a read to the memory that is prefetched meanwhile.
 
 
 class Sources(NamedTuple):
@@ -85,9 +85,9 @@ class Block(abc.ABC):
         """Return the block's state, with a number or a lane for each slice in each field."""
 
         def emit_here(node: Expr, *args: Value) -> Value:
-            return (
-                args[0].to(np.int64) + self._first if node.op == "position" else emit(node, *args)
-            )
+            if node.op == "position":
+                return args[0].to(np.int64) + self._first
+            return emit(node, *args)
 
         state = run_passes(function, emit_here, self._fold)
         return list(map(splat, state)) if isinstance(self, Across) else state
@@ -98,12 +98,10 @@ class Block(abc.ABC):
         ways = [_COMBINE[fold.value[0]] for fold in folds]
         running = [Local(splat(k.type(f.value[1]))) for f, k in zip(folds, kinds, strict=True)]
         for _, entries, _ in self._pass():
-            for combine, kind, total, term in zip(
-                ways, kinds, running, terms(entries), strict=True
-            ):
-                total.set(combine(total.get(), term.to(kind)))
+            for way, kind, total, term in zip(ways, kinds, running, terms(entries), strict=True):
+                total.set(way(total.get(), term.to(kind)))
         ends = zip(folds, ways, running, strict=True)
-        return [self._settle(combine, total.get()).to(fold.dtype) for fold, combine, total in ends]
+        return [self._per_slice(way, total.get()).to(fold.dtype) for fold, way, total in ends]
 
     def write(self, out: Operand, formula: Callable[[Entries], Value], fill: Value) -> None:
         """Write `formula` of the valid entries to `out`, and `fill` for the others."""
@@ -122,8 +120,8 @@ class Block(abc.ABC):
         """Loop over the reads: the number of each, its entries, and how many, if maybe not 16."""
 
     @abc.abstractmethod
-    def _settle(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
-        """Return one value for each slice."""
+    def _per_slice(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
+        """Return a fold's total for each slice, given its running total in each lane."""
 
     def _readable(self, source: Operand) -> tuple[Pointer, Value]:
         """Return where whole lanes of `source` can be read, and the step between them there.
@@ -137,18 +135,16 @@ class Block(abc.ABC):
         with when(~in_place):
             squares = (self._reads + (SQUARE - 1)) & -SQUARE
             room = start.holds(larger((self._lanes - 1) * stride, 0) + squares)
-            self._copy(
-                pack, buffer, source, where((as_value(step) == 1) & room, squares, self._reads)
-            )
+            reads = where((as_value(step) == 1) & room, squares, self._reads)
+            self._copy(pack, buffer, source, reads)
         return buffer.unless(in_place, start), where(in_place, step, WIDTH)
 
     def _copy(self, copy: Any, buffer: Pointer, operand: Operand, reads: Value) -> None:
         start, stride, step, _ = operand
         for row, lanes in (0, where(reads > 1, self._lanes, self._last)), (reads - 1, self._last):
             for lane in 0, lanes - 1:
-                (start + as_value(step) * row + as_value(stride) * lane).check(
-                    smaller(lanes * reads, 1)
-                )
+                corner = start + as_value(step) * row + as_value(stride) * lane
+                corner.check(smaller(lanes * reads, 1))
         bits = np.dtype(f"u{start.dtype.itemsize}")
         copy(bits, buffer.address, start.address, stride, step, reads, self._lanes, self._last)
 
@@ -190,7 +186,7 @@ class Along(Block):
             yield read(i, None)
         yield read(self._reads - 1, self._last)
 
-    def _settle(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
+    def _per_slice(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
         return fold_lanes(combine, lanes)
 
 
@@ -204,5 +200,5 @@ class Across(Block):
         for i in span(0, self._reads):
             yield i, self._read(i, splat(i.to(np.int32))), self._lanes
 
-    def _settle(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
+    def _per_slice(self, combine: Callable[[Value, Value], Value], lanes: Value) -> Value:
         return lanes

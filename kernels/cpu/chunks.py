@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..interface import Array
-from .flow import Local, repeat
+from .control import Local, repeat
 from .memory import Pointer, claims
 from .values import Number, Value, smaller, where
 

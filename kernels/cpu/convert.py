@@ -5,7 +5,7 @@ import numpy as np
 from .. import threads
 from ..interface import Array
 from .chunks import flat_chunks, group_chunks
-from .flow import Local, repeat, span
+from .control import Local, repeat, span
 from .jit import launch
 from .memory import Pointer
 from .runs import claimed

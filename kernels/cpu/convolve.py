@@ -4,7 +4,7 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array, Patches
-from .flow import Local, span
+from .control import Local, span
 from .jit import launch
 from .memory import Pointer, claims
 from .values import WIDTH, Value, current, multiply_add, smaller, splat

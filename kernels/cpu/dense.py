@@ -1,8 +1,9 @@
 """The driver of every reduction of dense slices.
 
-A chunk of work is a tile of neighbouring slices times a piece of their length. Its blocks follow
-memory: along one slice, or across the tile a few entries deep. Short rows are read across too,
-transposed. Where slices are in several pieces, it takes several stages.
+Neighbouring slices form a *tile*, and long slices are cut into *pieces*. A thread claims a chunk:
+one piece of each slice of a tile. Its blocks follow memory: along one slice, or across the tile a
+few entries deep. Short rows are read across too, transposed. With several pieces, one launch
+summarises them, one merges their states, and for a result per entry a third writes it.
 """
 
 import functools
@@ -16,7 +17,7 @@ from .. import threads
 from ..formulas.folds import MOST_FIELDS, Reduction, TracedReduction, traced
 from ..interface import Array, Hidden, Slices
 from .blocks import Across, Along, Block, Operand, Sources, most_reads
-from .flow import Local, repeat, span, when
+from .control import Local, repeat, span, when
 from .jit import launch
 from .memory import Pointer, working_type
 from .runs import claimed
@@ -27,7 +28,7 @@ _CHUNK = 1 << 17  # The most entries in a chunk, if its slices are not cut.
 _TILE = 1040  # The most slices in a tile.
 _SHORT = 32  # Rows up to this long are transposed.
 _DEPTH = 8  # Rows of a wide tile that are streamed at once.
-_AHEAD = 1024  # How many entries early memory is asked for.
+_AHEAD = 1024  # How many entries ahead memory is prefetched.
 _MIN_PIECE = 512  # Shorter pieces would make their states a large share of the traffic.
 _ENOUGH_CHUNKS = 128  # Slices are cut no further, which bounds the memory for their states.
 
@@ -57,7 +58,7 @@ def reduce_slices(
     out: Array | None = None,
     grads: Array | None = None,
 ) -> None:
-    """Write the entries `out` if there are any, and else the flat array in `results`."""
+    """Write a result for each entry to `out`, or if that is None, for each slice to `results`."""
     values, mask, kept = slices
     arrays = values, None if isinstance(mask, Hidden) else mask, grads, out
     strides = tuple([None if array is None else array.strides for array in arrays])
@@ -89,12 +90,12 @@ def _plan(
     across = bool(in_columns or is_mixed or (shape[-1] <= _SHORT and width >= shape[-1]))
 
     chunk = min(max(math.prod(shape) // 16, _CHUNK // 8), _CHUNK)
-    tile = _share(width, _TILE if in_columns else min(_TILE, max(chunk // length, 1)))
+    tile = _part_size(width, _TILE if in_columns else min(_TILE, max(chunk // length, 1)))
     tile += -tile % WIDTH if across else 0
     tiles = math.prod(shape[: kept - 1]) * -(-width // tile)
     depth = most_reads(dtype) * (1 if across else WIDTH)
     depth = _DEPTH if in_columns and tile > 4 * WIDTH else depth
-    piece = _share(length, max(chunk // tile, _MIN_PIECE, length * tiles // _ENOUGH_CHUNKS))
+    piece = _part_size(length, max(chunk // tile, _MIN_PIECE, length * tiles // _ENOUGH_CHUNKS))
     piece += -piece % depth
     ahead = max(_DEPTH, _AHEAD // tile) if in_columns else _AHEAD
     pieces, batch = -(-length // piece), max(_CHUNK // 8 // (tile * min(piece, length)), 1)
@@ -102,7 +103,7 @@ def _plan(
     return across, grid, np.concatenate([grid, np.transpose([shape, *steps]).ravel()])
 
 
-def _share(total: int, most: int) -> int:
+def _part_size(total: int, most: int) -> int:
     """Return the size of the fewest equal parts of `total` that are no larger than `most`."""
     return -(-total // -(-total // most))
 
@@ -209,9 +210,8 @@ def _kernel(
         with when(stages & _FINISH != 0):
             if arrays[-1] is None:
                 for j, count in chunk.groups():
-                    results.put(reduction, states.get(j), chunk.first_slice + j, count)
+                    results.write_result(reduction, states.get(j), chunk.first_slice + j, count)
             else:
                 for j, count, _, block, out in chunk.blocks():
-                    results.write(
-                        reduction, states.get(j), block, out, chunk.first_slice + j, count
-                    )
+                    index = chunk.first_slice + j
+                    results.write_entries(reduction, states.get(j), block, out, index, count)

@@ -24,7 +24,7 @@ from numba.extending import NativeValue, intrinsic, models, register_model, unbo
 
 from .. import locks, threads
 from . import cache
-from .flow import Local, span
+from .control import Local, span
 from .memory import Pointer
 from .values import WORD, Value, current, larger, smaller, where
 

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from . import half
-from .flow import Local, either, repeat, when
+from .control import Local, either, repeat, when
 from .values import (
     INT32,
     WIDTH,

@@ -9,7 +9,7 @@ from ..formulas.elementary import polynomial
 from ..interface import Array
 from ..interface.noise import CHACHA_CONSTANTS, CHACHA_QUARTERS, CHACHA_ROTATIONS, Stream
 from .chunks import flat_chunks
-from .flow import Local, span, when
+from .control import Local, span, when
 from .jit import launch
 from .memory import Pointer
 from .values import WIDTH, Value, call, lane_numbers, multiply_add, shuffle, smaller, splat, where

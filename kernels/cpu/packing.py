@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .flow import Local, span, subroutine, when
+from .control import Local, span, subroutine, when
 from .memory import Pointer
 from .values import WIDTH, Value, shuffle, splat, where
 

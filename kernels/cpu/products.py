@@ -7,7 +7,7 @@ import numpy as np
 from .. import threads
 from ..interface import Array, Partition
 from .chunks import count_chunks, flat_chunks, group_chunks
-from .flow import Local, span
+from .control import Local, span
 from .jit import launch
 from .memory import Pointer
 from .values import WIDTH, Value, fold_lanes, larger, smaller, splat

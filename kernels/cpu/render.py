@@ -6,7 +6,7 @@ from typing import Any
 
 from ..expression import Expr, Function
 from ..formulas.elementary import TRIGONOMETRIC_LIMIT, expansion
-from .flow import Local, when
+from .control import Local, when
 from .values import Value, as_value, call, call_libm, fence, fold_lanes, splat, where
 
 _INSTRUCTIONS: dict[str, Callable[..., Value]] = {

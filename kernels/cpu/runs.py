@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from .chunks import flat_chunks
-from .flow import span, when
+from .control import span, when
 from .memory import Pointer
 from .values import WIDTH, Value
 

@@ -9,7 +9,7 @@ from .. import threads
 from ..formulas.reducers import add_exactly
 from ..interface import Array, Hidden, Segments
 from .chunks import flat_chunks
-from .flow import span
+from .control import span
 from .jit import launch
 from .memory import Pointer
 from .values import Value

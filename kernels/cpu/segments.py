@@ -14,8 +14,8 @@ from ..interface import Array, Hidden, Partition, Segments, Slices
 from . import convert
 from .blocks import Across, Along, Block, Operand, Sources, most_reads
 from .chunks import count_chunks, group_chunks
+from .control import Local, either, repeat, span
 from .dense import reduce_slices
-from .flow import Local, either, repeat, span
 from .jit import launch
 from .memory import Pointer, working_type
 from .states import Results, States
@@ -118,7 +118,7 @@ def _reduce_segment(
         states.absorb(0, block_at(reached.get())[0], reached.get() == 0)
         reached.set(reached.get() + depth)
     if arrays[-1] is None:
-        results.put(reduction, states.get(0), index, count)
+        results.write_result(reduction, states.get(0), index, count)
     else:
         for i in span(0, length, depth):
-            results.write(reduction, states.get(0), *block_at(i), index, count)
+            results.write_entries(reduction, states.get(0), *block_at(i), index, count)

@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array, Norm
-from .flow import Local, span
+from .control import Local, span
 from .jit import launch
 from .memory import Pointer, first_lanes
 from .runs import claimed_rows, run

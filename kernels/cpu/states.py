@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..formulas.folds import TracedReduction
 from .blocks import Block, Operand
-from .flow import either, when
+from .control import either, when
 from .memory import Pointer
 from .render import render
 from .values import Number, Value, where
@@ -20,7 +20,7 @@ class Results(NamedTuple):
     fill: Any
     ddof: Any
 
-    def put(
+    def write_result(
         self, reduction: TracedReduction, state: State, index: Value, count: Value | None
     ) -> None:
         """Write the statistic of slice `index`, or of `count` slices from there."""
@@ -30,7 +30,7 @@ class Results(NamedTuple):
         with when(self.counts.holds(1)):
             (self.counts + index).store(state[0], count)
 
-    def write(
+    def write_entries(
         self,
         reduction: TracedReduction,
         state: State,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .flow import span, subroutine, when
+from .control import span, subroutine, when
 from .memory import Pointer
 from .values import Value
 

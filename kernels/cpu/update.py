@@ -14,7 +14,7 @@ from .. import table_layout, threads
 from ..formulas.updates import TracedRule
 from ..interface import Array, Target, Update
 from . import half
-from .flow import Local, either, repeat, span, when
+from .control import Local, either, repeat, span, when
 from .jit import launch
 from .memory import Pointer
 from .render import render
@@ -25,7 +25,7 @@ from .values import WIDTH, Value, as_value, fold_lanes, smaller, splat, where
 _CHUNK = 1 << 16  # Entries.
 _CLAIMS = 64  # Threads take chunks in about so many turns,
 _MOST_TOGETHER = 8  # but no more than this at once.
-_BYTES_AHEAD = 2048  # How early a stream is asked for.
+_BYTES_AHEAD = 2048  # How early a stream is prefetched.
 _ROWS_AHEAD = 8  # And a scattered row.
 _ROW_BYTES = 512  # How much of that row; the processor follows a longer one by itself.
 _MATRICES = "param", "moment0", "moment1", "moment2"
@@ -52,7 +52,8 @@ class _Table:
     def _run(self, update: Update) -> Array:
         form, squares = (update.rule.traced(self._wide), *self._dtypes), np.empty(self._chunks)
         numbers = update.decay, update.scale, update.lr, *update.options
-        arguments = self._table, self._bounds, squares, update.advances, update.merges, *numbers
+        switches = update.advances, update.merges_rows
+        arguments = self._table, self._bounds, squares, *switches, *numbers
         workers = min(threads.threads_for(self._bytes), self._chunks)
         launch(_update, form, workers, False, *arguments)
         if update.advances:
@@ -123,7 +124,7 @@ def _update(
     bounds: Pointer | None,
     squares: Pointer,
     advances: Value,
-    merges: Value,
+    merges_rows: Value,
     decay: Value,
     scale: Value,
     *settings: Value,
@@ -139,7 +140,7 @@ def _update(
                 with repeat(lambda: chunk >= _end(_Target(table, None, number.get()))):  # noqa: B023
                     number.set(number.get() + 1)
                 target = _Target(table, bounds, number.get())
-                walk = _Walk(rule, target, param_dtype, grad_dtype, decay, scale, merges)
+                walk = _Walk(rule, target, param_dtype, grad_dtype, decay, scale, merges_rows)
                 squares[chunk] = walk.update(chunk - target["first_chunk"], advances)
 
 
@@ -171,7 +172,7 @@ class _Walk:
         grad_dtype: np.dtype[Any],
         decay: Value,
         scale: Value,
-        merges: Value,
+        merges_rows: Value,
     ) -> None:
         self.rule, self.target, self.dtype = rule, target, np.promote_types(param_dtype, np.float32)
         self.decay, self.scale = decay.to(self.dtype), scale.to(self.dtype)
@@ -185,18 +186,14 @@ class _Walk:
             self.arrays.append(target.matrix("remainder", self.dtype))
         self.written = written + self.has_remainder
         self.rows, self.order = target.array("rows", np.int64), target.array("order", np.int64)
-        self.height, self.is_sparse = target["height"], merges & (target["rows"] != 0)
+        self.height, self.is_sparse = target["height"], merges_rows & (target["rows"] != 0)
         self.squares = Local(splat(0.0))
 
     def update(self, chunk: Value, advances: Value) -> Value:
         """Update the target's chunk of this number, and return the sum of its squared gradients."""
         target, rule, total = self.target, self.rule, Local(0.0)
-        height, width, per_row = (
-            target["chunk_height"],
-            target["chunk_width"],
-            target["per_row"] != 0,
-        )
-        across = (target["width"] - 1) // width + 1
+        height, width = target["chunk_height"], target["chunk_width"]
+        across, per_row = (target["width"] - 1) // width + 1, target["per_row"] != 0
         top, start = chunk // across * height, chunk % across * width
         bottom, stop = smaller(top + height, self.height), smaller(start + width, target["width"])
         sharing = where(per_row, 1, bottom - top)  # How many rows have the same scalar.
@@ -230,7 +227,7 @@ class _Walk:
         (row, is_first), source, end = self._row(place), Local(place), Local(place + 1)
         with when(is_first):
             with when(self.is_sparse):
-                self._ask_for(smaller(place + _ROWS_AHEAD, self.height - 1), start, stop)
+                self._prefetch(smaller(place + _ROWS_AHEAD, self.height - 1), start, stop)
                 source.set(self.order[place])
                 last = self.height - 1
                 with repeat(
@@ -250,7 +247,7 @@ class _Walk:
                 for matrix, home in homes[: self.written]:
                     matrix.scatter(home, count)
 
-    def _ask_for(self, place: Value, start: Value, stop: Value) -> None:
+    def _prefetch(self, place: Value, start: Value, stop: Value) -> None:
         """Start fetching a scattered row of the arrays, and the row of its gradient."""
         firsts = [matrix.at(self.rows[place], start) for matrix in self.arrays]
         firsts.append(self.grad.at(self.order[place], start))

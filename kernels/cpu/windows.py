@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array
-from .flow import Local, span, when
+from .control import Local, span, when
 from .jit import launch
 from .memory import Pointer, claims
 from .values import WIDTH, Value, as_value, smaller, splat, where

@@ -59,7 +59,7 @@ struct Update {
     const double *device_lr, *device_scale;  // null if the host's value holds
     double host_lr, host_scale, decay, least_lr;
     Options options;
-    Index advances, merges, is_count;
+    Index advances, merges_rows, is_count;
 
     __device__ bool is_refused() const { return gate && !*gate; }
     __device__ double lr() const { return device_lr ? *device_lr : host_lr; }
@@ -126,7 +126,7 @@ struct Place {
 
 // A repeated row's first position takes all its gradients and the rest get none, so none can race.
 __device__ inline Place place_at(const Target& target, const Update& pass, Index i) {
-    if (!target.rows || !pass.merges) return {i, i, i + 1, false};
+    if (!target.rows || !pass.merges_rows) return {i, i, i + 1, false};
     const Index row = target.rows[i];
     if (i > 0 && target.rows[i - 1] == row) return {row, i, i};
     if (i + 1 == target.height || target.rows[i + 1] != row) return {row, i, i + 1};

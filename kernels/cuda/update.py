@@ -18,9 +18,9 @@ from .structs import rule_struct
 _FEW_TARGETS = 8
 _TABLE_WORDS = 2 + _FEW_TARGETS * len(table_layout.FIELDS)
 _pack_update = struct.Struct(f"5Q4d{MOST_OPTIONS}d3q").pack
-_PACK_BYTES = 32  # In the dtype that is computed in.
+_PASS_BYTES = 2 * grids.PACK_BYTES  # What a thread takes of an array at once, once widened.
 _BLOCKS_PER_MULTIPROCESSOR = 8
-_MOST_PACKS_PER_THREAD = 8  # Enough to repay a thread's start; more would leave a long last wave.
+_MOST_PASSES_PER_THREAD = 8  # Enough to repay a thread's start; more would leave a long last wave.
 
 
 class _Table:
@@ -29,10 +29,10 @@ class _Table:
         param = targets[0].param
         self._types = f"{loader.c_type(param)}, {loader.C_TYPES[grad_dtype.str[1:]]}"
         self._wide = np.promote_types(param.dtype, np.float32)
-        per_pack = grids.BLOCK * _PACK_BYTES // self._wide.itemsize
-        to_fill_device = per_pack * loader.multiprocessors() * _BLOCKS_PER_MULTIPROCESSOR
+        per_pass = grids.BLOCK * _PASS_BYTES // self._wide.itemsize
+        to_fill_device = per_pass * loader.multiprocessors() * _BLOCKS_PER_MULTIPROCESSOR
         entries = sum(math.prod(target.grad_shape) for target in targets)
-        chunk = per_pack * min(grids.ceil_divide(entries, to_fill_device), _MOST_PACKS_PER_THREAD)
+        chunk = per_pass * min(grids.ceil_divide(entries, to_fill_device), _MOST_PASSES_PER_THREAD)
         self._table, self._chunks = table_layout.build(targets, grad_dtype.itemsize, chunk)
 
     def bind(self, grads: Sequence[Array]) -> Callable[[Update], Array]:
@@ -67,6 +67,6 @@ def _as_struct(update: Update) -> Array:
     pointers = [0 if isinstance(array, float | None) else address(array) for array in arrays]
     numbers = [value if isinstance(value, float) else 0.0 for value in (update.lr, update.scale)]
     options = (*update.options, *[0.0] * MOST_OPTIONS)[:MOST_OPTIONS]
-    switches = update.advances, update.merges, is_count
+    switches = update.advances, update.merges_rows, is_count
     packed = _pack_update(*pointers, *numbers, update.decay, least_lr, *options, *switches)
     return plans.as_struct(np.frombuffer(packed, np.int64))

@@ -69,7 +69,7 @@ class Update(NamedTuple):
     decay: float = 0.0
     scale: float | Array = 1.0
     advances: bool = True  # Whether the scalar is written.
-    merges: bool = True  # If False, `rows` is ignored. For rules that read only the gradient.
+    merges_rows: bool = True  # If False, `rows` is ignored. For rules that read only the gradient.
     gate: Array | None = None
     guard: Guard | None = None
 

@@ -27,7 +27,7 @@ def _update(target: Target, grad: Array, update: Update) -> Any:
     wide = np.promote_types(target.param.dtype, np.float32)
     rule, settings = update.rule.traced(wide), (update.lr, *update.options)
     rows, grad = slice(None), as_strided(grad, target.grad_shape, target.grad_strides).astype(wide)
-    if target.rows is not None and update.merges:
+    if target.rows is not None and update.merges_rows:
         rows, grad = _merged(target.rows, grad[target.order])
     param = target.param[rows].astype(wide)
     if target.remainder is not None:

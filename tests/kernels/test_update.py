@@ -71,7 +71,7 @@ def test_the_scalar_can_be_kept(rng):
 
 def test_squares_of_the_gradient_as_given(rng):
     problem = Problem(rng, (3, 20), DTYPES[3], 0, rows=rng.integers(3, size=4000))
-    update = UPDATES["wngrad_growth"]._replace(lr=1.0, merges=False)
+    update = UPDATES["wngrad_growth"]._replace(lr=1.0, merges_rows=False)
     (b, _), squares = outcome(kernels_for(put(0)), put, [problem], update)
     assert_close(squares, (problem.grad**2).sum())
     assert_close(b, problem.arrays[0] + squares / problem.arrays[0])

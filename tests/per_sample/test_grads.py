@@ -278,7 +278,7 @@ def sorted_and_unsorted(x, w, table):
 )
 @pytest.mark.parametrize("chunk", [1, 1 << 20])
 def test_models_in_which_every_axis_is_as_long_as_the_batch(rng, monkeypatch, model, chunk):
-    monkeypatch.setattr("fastgrad.per_sample.shares.CHUNK", chunk)
+    monkeypatch.setattr("fastgrad.per_sample.forms.CHUNK", chunk)
     params = [leaf(rng.normal(size=shape)) for shape in ((N, N), (40, N))]
     losses = model(rng.normal(size=(N, N, N)), *params)
     assert_per_sample(fg.per_sample_grads(losses, params), losses, params)
