@@ -12,10 +12,12 @@ import numpy as np
 
 from fastgrad.autograd.node import Node
 from fastgrad.autograd.regions import Overwrite, Region, assign
-from fastgrad.backend import Array, Shape
+from fastgrad.backend import STATISTICS, Array, Shape
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.groups.dense import AxisGroups, Groups
+from fastgrad.backend.groups.render import GroupRenderer
 from fastgrad.backend.groups.rescaling import Rescaled
+from fastgrad.backend.groups.sparse import ZeroFilledGroups
 from fastgrad.backend.layout.masks import is_surely_full
 from fastgrad.ops.base import Op, Patch, pull_back
 from fastgrad.ops.convolution import Convolve
@@ -191,9 +193,9 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
         return evaluate(Adjoint(op, step), grad)
     if op.name in ("max", "min"):
         return _piecewise_linear(op, step, grad, *saved)
-    if op.name not in ("prod", "logsumexp", "var", "std", "norm"):
-        return _once(op, step, grad, *saved)
     groups, x = op.groups.under(step.read), only(step.read, saved[0])
+    if op.name not in ("prod", "logsumexp", "var", "std", "norm"):
+        return _rendered(op, groups, step, grad, x.astype(np.float64))
     spread = functools.partial(_spread, groups, step)
     if op.name == "prod":
         if not isinstance(groups, AxisGroups):
@@ -215,6 +217,18 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
         return grad_x
     varies = op.counts > (op.name == "std")  # One entry's deviation stays 0.
     return grad_x + cusp(only(groups.spread((result._array == 0) & varies), x))
+
+
+def _rendered(op: Summary, groups: Groups, step: Step, grad: Tensor, x: Tensor) -> Tensor:
+    """Return the VJP of any statistic, from its own formulas."""
+    stored = groups.stored() if isinstance(groups, ZeroFilledGroups) else groups
+    renderer = GroupRenderer(
+        lambda name, terms, fill: summarized(name, stored, terms, fill)[1],
+        functools.partial(_spread, stored, step._replace(parent=x._required_history())),
+        lambda value: wrap(library().asarray(value)),
+        groups.absent() if isinstance(groups, ZeroFilledGroups) else 0,
+    )
+    return renderer.render(cast(Any, STATISTICS[op.name].vjp), x, op.ddof, grad.astype(x.dtype))
 
 
 @differentiable_vjp.register(Quantile)

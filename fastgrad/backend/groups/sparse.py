@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array, Shape
+from fastgrad.backend import STATISTICS, Array, Shape
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.groups.labelled import LabelGroups
+from fastgrad.backend.groups.render import GroupRenderer
 from fastgrad.backend.launch.reduce import Reduced, result_dtype
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.sparse.partition import Partition
@@ -48,17 +49,26 @@ class SparseAxisGroups(SparseGroups):
 class ZeroFilledGroups(SparseAxisGroups):
     """The slices over `axes`, with absent entries as zeros: the kernels' results are corrected."""
 
-    def _stored(self) -> LabelGroups:
+    def stored(self) -> LabelGroups:
+        """Return the same groups without their absent zeros."""
         return LabelGroups(self.partition, self.valid, shape=self.shape)
 
-    def _absent(self) -> Array:
+    def absent(self) -> Array:
+        """Return how many absent zeros each group has."""
         return self.length - np.diff(self.partition.offsets).reshape(self.shape)
+
+    def _rendered(self, reduction: Any, values: Array, ddof: float, grad: Any = None) -> Array:
+        stored, constant = self.stored(), library_of(values).asarray
+        renderer = GroupRenderer(
+            lambda *args: stored.reduce(*args).values, self.spread, constant, self.absent()
+        )
+        return renderer.render(reduction, _wide(values), ddof, grad)
 
     @np.errstate(all="ignore")
     def reduce(
         self, statistic: str, values: Array, fill: Any = 0, ddof: float = 0, count: bool = False
     ) -> Reduced:
-        dtype, absent = result_dtype(statistic, values.dtype), self._absent()
+        dtype, absent = result_dtype(statistic, values.dtype), self.absent()
         moment = statistic in ("mean", "var", "std")
         first: str = "mean" if moment else statistic
         empty = {"logsumexp": -math.inf, "prod": 1}.get(first, 0)
@@ -67,7 +77,7 @@ class ZeroFilledGroups(SparseAxisGroups):
         if statistic == "mean":
             result = result * stored / total
         elif moment:
-            spread = self._stored().reduce(statistic, _wide(values)).values
+            spread = self.stored().reduce(statistic, _wide(values)).values
             shift, weight = result * np.sqrt(absent / total), stored / (total - ddof)
             if statistic == "std":
                 result = np.hypot(spread, shift) * np.sqrt(weight)
@@ -83,14 +93,12 @@ class ZeroFilledGroups(SparseAxisGroups):
         elif statistic in _WITH_ZERO:
             result = np.where(absent > 0, _WITH_ZERO[statistic](result, dtype.type(0)), result)
         elif statistic not in ("sum", "sum_squares", "norm", "any"):  # Zeros change none of these.
-            raise TypeError(
-                f"{statistic} has no rule for the absent zeros of a sparse tensor; use to_dense()."
-            )
+            result = self._rendered(STATISTICS[statistic].value, values, ddof)
         return Reduced(np.where(total > ddof, result.astype(dtype), dtype.type(fill)), total)
 
     def _position(self, statistic: str, values: Array, found: Array, stored: Array) -> Array:
         """Return the position of the extreme, in slices that have an absent entry."""
-        xp, partition, groups = library_of(values), self.partition, self._stored()
+        xp, partition, groups = library_of(values), self.partition, self.stored()
         listed = partition.entries(xp.arange(partition.size))
         ranks = xp.empty(partition.size, np.int64)
         ranks[listed] = xp.arange(partition.size) - partition.offsets[partition.labels[listed]]
@@ -105,7 +113,7 @@ class ZeroFilledGroups(SparseAxisGroups):
             return super().reduce_gradient(statistic, values, grad, ddof)
         if statistic == "prod":
             x_grad = super().reduce_gradient(statistic, values, grad, ddof)
-            return select(self.spread(self._absent() == 0), x_grad)
+            return select(self.spread(self.absent() == 0), x_grad)
         values = _wide(values)
         result, total = self.reduce(statistic, values, ddof=ddof, count=True)
         if statistic == "logsumexp":
@@ -114,18 +122,20 @@ class ZeroFilledGroups(SparseAxisGroups):
         if statistic in ("max", "min"):
             found, ties = self.matches(values, result)
             return np.where(found, self.spread(grad / ties), 0)
+        if statistic not in ("var", "std"):
+            return self.filled(self._rendered(STATISTICS[statistic].vjp, values, ddof, grad), 0)
         scale = 2 * grad if statistic == "var" else np.where(result == 0, 0, grad / result)
         scale = np.where(total > ddof, scale / (total - ddof), 0)
         deviations = values - self.spread(self.reduce("mean", values).values)
         return self.filled(self.spread(scale) * deviations, 0)
 
     def matches(self, values: Array, wanted: Array) -> tuple[Array, Array]:
-        found, ties = self._stored().matches(values, wanted)
-        return found, ties + self._absent() * (wanted == 0)
+        found, ties = self.stored().matches(values, wanted)
+        return found, ties + self.absent() * (wanted == 0)
 
     def pick(self, values: Array, ranks: Array) -> Array:
         """The values are sorted, so the absent zeros come after the negative ones."""
-        absent, negative = self._absent(), self._stored().under(None).reduce("sum", values < 0)[0]
+        absent, negative = self.absent(), self.stored().under(None).reduce("sum", values < 0)[0]
         stored_ranks = np.where(ranks < negative, ranks, np.maximum(ranks - absent, 0))
         stored = super().pick(values, stored_ranks)
         return np.where((negative <= ranks) & (ranks < negative + absent), 0, stored)
