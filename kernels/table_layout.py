@@ -26,10 +26,10 @@ _ACROSS_WIDTH = 32
 
 def build(targets: Sequence[Target], grad_itemsize: int, chunk: int) -> tuple[Array, int]:
     """Return the table, on the host, and how many chunks of about `chunk` entries it has."""
-    table = np.array([_row(target, grad_itemsize, chunk) for target in targets], np.int64)
-    ends = np.add.accumulate(table[:, _CHUNKS])
-    table[1:, _FIRST_CHUNK] = ends[:-1]
-    return table, int(ends[-1])
+    rows, chunks = [_row(target, grad_itemsize, chunk) for target in targets], 0
+    for row in rows:
+        row[_FIRST_CHUNK], chunks = chunks, chunks + row[_CHUNKS]
+    return np.array(rows, np.int64), chunks
 
 
 def bind(table: Array, grads: Sequence[Array]) -> None:

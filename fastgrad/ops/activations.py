@@ -32,7 +32,8 @@ def _logistic(x: Array) -> tuple[Array, Array]:
 
 def _gelu(distribution: Callable[[Array], tuple[Array, Array]]) -> Elementwise:
     def forward(x: Array) -> Array:
-        return np.maximum(x, -_FLAT) * distribution(np.clip(x, -_FLAT, _FLAT))[0]
+        x = np.clip(x, -_FLAT, math.inf)
+        return x * distribution(np.clip(x, -math.inf, _FLAT))[0]
 
     def vjp(g: Array, x: Array) -> Array:
         below, density = distribution(near := np.clip(x, -_FLAT, _FLAT))

@@ -43,7 +43,7 @@ class Elementwise(Op):
 
     def __call__(self, x: Any) -> Any:
         """Apply an operation of one operand within a rule, which may have been given tensors."""
-        return bind(x, self)
+        return self.forward(x) if type(x) is np.ndarray else bind(x, self)
 
     def saves(self, index: int) -> tuple[int, ...]:
         return self._saves[index]

@@ -11,7 +11,7 @@ from fastgrad.backend import Array
 from fastgrad.backend.device import checks, portable
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library, library_of, on_device
-from fastgrad.backend.device.special import log_odds, logistic, special
+from fastgrad.backend.device.special import hyperbolic_secant, log_odds, logistic, special
 from fastgrad.backend.launch.elementwise import fused
 from fastgrad.backend.launch.select import select
 from fastgrad.ops.base import is_array
@@ -99,7 +99,7 @@ def _saturating(forward: Rule, rule: Rule, name: str) -> Elementwise:
     return Elementwise(forward, fused(rule), name=name, fresh=True)
 
 
-sech = Elementwise(lambda x: 1 / np.cosh(x), lambda g, x, out: -g * out * np.tanh(x), name="sech")
+sech = Elementwise(hyperbolic_secant, lambda g, x, out: -g * out * np.tanh(x), name="sech")
 
 
 def _power_base(g: Array, x: Array, y: Any) -> Array:

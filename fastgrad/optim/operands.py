@@ -53,7 +53,7 @@ def count_write(value: Any) -> None:
     if sharing.in_use():
         for storage in sharing.storages_on(target(value, "param")):
             storage.count_write()
-    if is_torch(value):
+    if type(value) is not np.ndarray and is_torch(value):
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 

@@ -28,6 +28,7 @@ from fastgrad.optim.state import ParamState, Pending, State, check_rows
 
 _NORM_EPSILON = 1e-6  # As in PyTorch's clip_grad_norm_.
 _SHRINK = 2.0**-600  # No finite float64 times this has a square that overflows.
+_NOTHING = Footprint([])
 _SQUARABLE = math.sqrt(sys.float_info.max)
 
 Member = tuple[Any, State, Array, Array | None]
@@ -44,7 +45,7 @@ class Plan:
         # By the parameter's id, which stays unique while the entry holds the parameter.
         self._known: dict[int, tuple[Any, ParamState, Any]] = {}
         self._states: list[ParamState] = []
-        self._written = Footprint([])
+        self._written = _NOTHING
         self._tables: dict[Any, tuple[list[Target], UpdateTable]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,8 +79,8 @@ class Plan:
         for (config, _, _, grad, rows), state in zip(members, self._states, strict=True):
             if found := state.target(grad, rows, self._written, pending):
                 # Sparse targets are new at each step, so on the host they keep to their own table.
-                kind = id(config), state.device, state.dtype, found[1].itemsize
-                key = kind, rows is None or state.device is not None
+                apart = rows is not None and state.device is None
+                key = id(config), state.device, state.param.itemsize, found[1].itemsize, apart
                 launch = alike.get(key) or alike.setdefault(key, _Launch(config, state))
                 launch.targets.append(found[0])
                 launch.grads.append(found[1])

@@ -194,11 +194,10 @@ def cbrt(x: Expr) -> Expr:
 
 
 def erfc(x: Expr) -> Expr:
-    size = smaller(abs(x), 30)
-    t = 3 / (size + 3)
-    # The first factor is as callers write it, so that it is shared; the second mends its rounding.
-    bell = call("decay", -(x * x)) * (1 - call("fma", size, size, -(size * size)))
-    tail = bell * t * polynomial(2 * t - 1, _tail_series(10 if x.dtype == np.float32 else 23))
+    t, bell = 3 / (abs(x) + 3), call("decay", -(x * x))
+    lost = larger(as_expr(-1, x.dtype), call("fma", x, x, -(x * x)))  # In rounding the square.
+    series = _tail_series(9 if x.dtype == np.float32 else 22)
+    tail = (bell - bell * lost) * t * polynomial(2 * t - 1, series)
     return where(x < 0, 2 - tail, tail)
 
 

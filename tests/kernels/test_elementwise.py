@@ -5,6 +5,7 @@ import pytest
 from scipy.special import expit, ndtr
 
 from fastgrad.backend.launch.elementwise import fused
+from fastgrad.kernels.expression import Expr
 from fastgrad.ops.activations import GELUS
 from fastgrad.ops.ufuncs import relu
 from tests.support import assert_close, assert_equal, get, put
@@ -24,12 +25,13 @@ def activate(name, x, grad=None):
 @floats
 def test_a_formula_of_several_inputs_gives_what_numpy_does(rng, dtype):
     def formula(a, b, c):
+        calls.append(type(a))
         inner = np.where(a > b, np.hypot(a, c), np.logaddexp(b, c) - np.sign(a))
         return np.clip(inner, -1, 2) * np.sin(c) + np.remainder(a, 0.75) + (b < 0)
 
-    inputs = rng.normal(size=(3, 2051)).astype(dtype)
+    inputs, calls = rng.normal(size=(3, 2051)).astype(dtype), []
     result, tolerance = fused(formula)(*map(put, inputs)), 20 * np.finfo(dtype).eps
-    assert result.dtype == dtype
+    assert (result.dtype, calls) == (dtype, [Expr])
     assert_close(result, formula(*inputs), tolerance, tolerance)
 
 

@@ -46,3 +46,10 @@ def log_odds(x: Array) -> Array:
 def decay(x: Any) -> Any:
     """Return `exp(x)` for `x <= 0`, for which kernels have a quicker form."""
     return call("decay", x) if isinstance(x, Expr) else np.exp(x)
+
+
+def hyperbolic_secant(x: Any) -> Any:
+    """Return `1 / cosh(x)`: in the fewest NumPy calls, or for a kernel, with one division."""
+    if isinstance(x, Expr):
+        return 2 * (small := decay(-abs(x))) / (1 + small * small)
+    return np.reciprocal(np.cosh(x))

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array
-from fastgrad.backend.device.choice import library, on_device
+from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.launch.layers import flattened
 from fastgrad.backend.launch.reduce import narrowed
 from fastgrad.backend.layout import slicing
@@ -26,17 +25,20 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def fused_function(*inputs: Any) -> Any:
         x = inputs[-1]
-        if not isinstance(x, library().ndarray) or not x.size:
+        if type(x) is np.ndarray:
+            if x.size <= (slicing.SMALL if x.itemsize > 2 else 0):
+                return function(*inputs)
+        elif not (on_device(x) and x.size):
             return function(*inputs)
-        if (x.size <= slicing.SMALL and x.itemsize > 2 and not on_device(x)) or not all(
-            isinstance(y, type(x)) and y.shape == x.shape and y.dtype.kind == "f" for y in inputs
-        ):
-            return function(*inputs)
-        order = memory_order(x.strides, range(x.ndim))
-        arrays: list[Array] = [array.transpose(order) for array in inputs]
+        for y in inputs:
+            if type(y) is not type(x) or y.shape != x.shape or y.dtype.kind != "f":
+                return function(*inputs)
+        order = None if x.flags.c_contiguous else memory_order(x.strides, range(x.ndim))
+        arrays = inputs if order is None else [array.transpose(order) for array in inputs]
         *flat, out = flattened(*arrays)
         slicing.kernels_by_size(out).elementwise(traced(out.dtype, len(flat)), flat, out)
-        result = narrowed(out, np.result_type(*(array.dtype for array in inputs)))
-        return result.reshape(arrays[0].shape).transpose(inverse_order(order))
+        is_half = x.itemsize == 2 and all(array.itemsize == 2 for array in inputs)
+        result = (narrowed(out, x.dtype) if is_half else out).reshape(arrays[0].shape)
+        return result if order is None else result.transpose(inverse_order(order))
 
     return fused_function
