@@ -7,7 +7,6 @@ them branches, so they run on 16 lanes at once where the C library would take on
 import functools
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from ..expression import Expr, Function, as_expr, call, larger, smaller, trace, 
 
 # ln 2 in two parts. The first is short enough for its product with an exponent to be exact.
 _LN2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
-_HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539")
+_HALF_PI = (15707963267948966192313216916397514420985846996875529104874722961539 << 200) // 10**67
 _HEADROOM = 64  # Powers of two are made this much too large, as subnormal ones have no exponent.
 
 TRIGONOMETRIC_LIMIT = 2.0**20
@@ -162,8 +161,8 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
     angle, rest = x.astype(np.float64), _HALF_PI
     k, quadrant = _nearest(angle * (2 / math.pi), quarter_turns)
     for places in (32, 90) if x.dtype == np.float32 else (32, 65, 98, 160):
-        part = float(Fraction(math.floor(rest * 2**places), 2**places))
-        angle, rest = angle - k * part, rest - Fraction(part)
+        digits, rest = divmod(rest, 2 ** (200 - places))  # Pi / 2 has 200 binary places here.
+        angle = angle - k * (digits / 2**places)
     angle, quadrant = angle.astype(x.dtype), quadrant.astype(_integer(x))
     sine = angle * _series(angle * angle, lambda n: (-1) ** n / math.factorial(2 * n + 1), 5, 9)
     cosine = _series(angle * angle, lambda n: (-1) ** n / math.factorial(2 * n), 6, 9)

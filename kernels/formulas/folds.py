@@ -8,7 +8,7 @@ From the whole slice's state comes one result, or a new value for each entry.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, dataclass_transform
 
 import numpy as np
 
@@ -62,13 +62,17 @@ class Block(NamedTuple):
         return Expr("position", np.int64, rank)
 
 
-@dataclasses.dataclass
+@dataclass_transform()
+@dataclasses.dataclass(eq=False, repr=False)
 class State:
     """What is known of some entries of a slice. A subclass adds fields, and says how they merge."""
 
     count: Expr  # Of the valid entries, as a float64.
 
     degrees: ClassVar[tuple[int, ...]]  # For `in_range`: each field's power of the entries' unit.
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, eq=False, repr=False)
 
     def merge(self, other: Self) -> Self:
         """Return the state of both sets of entries. Either may be empty, and either come first."""
@@ -159,7 +163,6 @@ def run_passes(
 _STEP = 2.0**600
 
 
-@dataclasses.dataclass
 class _Scaled(State):
     """The state of float64 entries that were multiplied by `_STEP`, 1 or `1 / _STEP`."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -77,7 +76,6 @@ def add_exactly(a: Any, b: Any) -> tuple[Any, Any]:
     return total, (a - (total - b_part)) + (b - b_part)
 
 
-@dataclass
 class Sum(State):
     """A float64 sum that keeps the rounding errors of its merges."""
 
@@ -102,7 +100,6 @@ class Sum(State):
 def _exact(combine: str, identity: int) -> Reduction:
     """Return the sum or the product of integers, in int64, which wraps."""
 
-    @dataclass
     class Exact(State):
         total: Expr
 
@@ -136,7 +133,6 @@ statistic("sum_squares", _squares, lambda s, _: s.value(), dtype=np.float64, ide
 statistic("norm", _squares, lambda s, _: np.sqrt(s.value()), _norm_vjp, identity=0, degree=1)
 
 
-@dataclass
 class Moments(State):
     """Sums of deviations from a centre near the mean, so that data far from zero loses nothing.
 
@@ -226,7 +222,6 @@ def _extreme(block: Block, x: Expr, largest: bool) -> tuple[Expr, Expr]:
 def _define_extreme(name: str, largest: bool) -> None:
     """Define the largest or the smallest entry, its gradient and its position."""
 
-    @dataclass
     class Extreme(State):
         best: Expr
 
@@ -238,7 +233,6 @@ def _define_extreme(name: str, largest: bool) -> None:
             later = _beats(other.best, self.best, largest)
             return Extreme(self.count + other.count, where(later, other.best, self.best))
 
-    @dataclass
     class Ties(Extreme):
         ties: Expr  # How many entries hold it.
 
@@ -253,7 +247,6 @@ def _define_extreme(name: str, largest: bool) -> None:
             own, others = (where(_beats(b.best, a.best, largest), 0, a.ties) for a, b in pairs)
             return Ties(**vars(super().merge(other)), ties=own + others)
 
-    @dataclass
     class First(Extreme):
         position: Expr  # Of the first entry that holds it.
 
@@ -284,7 +277,6 @@ _define_extreme("max", largest=True)
 _define_extreme("min", largest=False)
 
 
-@dataclass
 class Nonzeros(State):
     nonzeros: Expr
 
@@ -304,7 +296,6 @@ def _decay(x: Expr, peak: Expr) -> Expr:
     return call("decay", x - where(peak == -math.inf, 0, peak))
 
 
-@dataclass
 class Exponentials(State):
     peak: Expr  # The largest entry.
     total: Expr  # The sum of `exp(x - peak)`.
@@ -362,7 +353,6 @@ log_softmax_vjp = Reduction(
 copy = Reduction("copy", None, entries=lambda s, _, g, x: x, cost=2)
 
 
-@dataclass
 class Product(State):
     """A product in parts, so that no order of the factors overflows, and one can be taken out.
 
