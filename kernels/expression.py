@@ -72,8 +72,9 @@ class Expr(NDArrayOperatorsMixin):
         )
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        formula = _FUNCTIONS.get(function)
-        return NotImplemented if formula is None else formula(*args, **options)
+        if function not in _FUNCTIONS:
+            raise TypeError(f"A formula can call ufuncs, where and clip, not {function.__name__}.")
+        return _FUNCTIONS[function](*args, **options)
 
 
 def _are_weak(operands: Iterable[Operand]) -> bool:

@@ -33,7 +33,8 @@ def _logistic(x: Array) -> tuple[Array, Array]:
 def _gelu(distribution: Callable[[Array], tuple[Array, Array]]) -> Elementwise:
     def forward(x: Array) -> Array:
         x = np.clip(x, -_FLAT, math.inf)
-        return x * distribution(np.clip(x, -math.inf, _FLAT))[0]
+        with np.errstate(under="ignore"):
+            return x * distribution(np.clip(x, -math.inf, _FLAT))[0]
 
     def vjp(g: Array, x: Array) -> Array:
         below, density = distribution(near := np.clip(x, -_FLAT, _FLAT))

@@ -38,8 +38,10 @@ class Elementwise(Op):
         self.name, self.fresh = name or forward.__name__, fresh
         self.forward, self.rules = forward, rules
         codes = [getattr(rule, "__wrapped__", rule).__code__ for rule in rules]
-        names = [code.co_varnames[1 : code.co_argcount] for code in codes]
-        self._saves = [tuple(_POSITIONS[name] for name in needed) for needed in names]
+        names = [code.co_varnames[: code.co_argcount] for code in codes]
+        if any(own[0] != "g" or own[1:] - _POSITIONS.keys() for own in names):
+            raise TypeError(f"Each rule of {self.name} must take g, then any of x, y, z and out.")
+        self._saves = [tuple(_POSITIONS[name] for name in own[1:]) for own in names]
 
     def __call__(self, x: Any) -> Any:
         """Apply an operation of one operand within a rule, which may have been given tensors."""
@@ -61,6 +63,8 @@ class Elementwise(Op):
 
 def fused_op(forward: Callable[..., Array], *rules: Rule, name: str) -> Elementwise:
     """Return an operation whose forward function and rules each run as one kernel."""
+    if len(rules) != forward.__code__.co_argcount:
+        raise TypeError(f"{name} needs a gradient rule for each of its inputs.")
     return Elementwise(fused(forward), *map(fused, rules), name=name, fresh=True)
 
 

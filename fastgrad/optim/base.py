@@ -51,7 +51,9 @@ class Optimizer:
         for group in self.param_groups:
             for param in group["params"]:
                 _check_param(param, group)
-        self._configs()
+        for config in self._configs():
+            if len(config.moments) != (rule := config.updates[-1].rule).moments:
+                raise TypeError(f"Give a name, or None, to each of {rule.name}'s moments.")
 
     @staticmethod
     def _config(*args: Any, **options: Any) -> Config:
@@ -73,7 +75,7 @@ class Optimizer:
         policy_of(groups, self.check_finite)
         for group in groups:
             number("lr", group["lr"])
-        return [self._config(**group) for group in groups]
+        return [type(self)._config(**group) for group in groups]
 
     def _configs(self) -> list[Config]:
         """Return each group's checked `Config`, and create any state that its options need."""

@@ -123,6 +123,8 @@ def update(
     rule: UpdateRule, lr: Any, weight_decay: float = 0.0, maximize: bool = False, **options: Any
 ) -> Update:
     """Return the kernel call for `rule`. Each of its options must be a number, not negative."""
+    if options.keys() != set(rule.options):
+        raise TypeError(f"{rule.name} takes the options {rule.options}, not {list(options)}.")
     lr = lr if on_device(lr) else number("lr", lr)
     values = tuple([number(name, options[name]) for name in rule.options])
     sign = -1.0 if flag("maximize", maximize) else 1.0

@@ -71,7 +71,7 @@ class WNGrad(Optimizer):
         most = SUM_OF_SQUARES.float64 * math.sqrt(min(b0, 1)) / gain
         return Config(
             paper if variant == "paper" else (step,),
-            ("momentum_buffer" if momentum else None,),
+            ("momentum_buffer" if momentum else None, None),
             Scalar("b", is_count=False),
             first_scalar=b0,
             per_row=per_row,

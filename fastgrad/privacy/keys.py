@@ -1,6 +1,5 @@
 """The secrets behind each batch and each parameter's noise."""
 
-import hashlib
 import json
 import math
 import os
@@ -8,6 +7,7 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
+from fastgrad.backend import imported
 from fastgrad.privacy.noise import KEY_BYTES, noised
 
 
@@ -20,7 +20,7 @@ def fresh_key(seed: int | None, *purpose: object) -> bytes:
     if seed is None:
         return os.urandom(KEY_BYTES)
     text = json.dumps([seed, *purpose], default=float)  # The same after a checkpoint.
-    return hashlib.blake2b(text.encode(), digest_size=KEY_BYTES).digest()
+    return imported("hashlib").blake2b(text.encode(), digest_size=KEY_BYTES).digest()
 
 
 def poisson_rows(key: bytes, size: int, rate: float) -> NDArray[np.int64]:

@@ -36,13 +36,13 @@ def unary(op: Op, meaning: str = "") -> Unary:
     return _publish(function, op, meaning)
 
 
-def binary(op: Op) -> Binary:
+def binary(op: Op, meaning: str) -> Binary:
     """Return the public function for an operation of two operands."""
 
     def function(x: Any, y: Any, /, out: Any = None) -> Tensor:
         return _finish(apply(op, x, y), out)
 
-    return _publish(function, op, "")
+    return _publish(function, op, meaning)
 
 
 def _finish(result: Tensor, out: Any) -> Tensor:

@@ -76,7 +76,7 @@ class State:
 
     def merge(self, other: Self) -> Self:
         """Return the state of both sets of entries. Either may be empty, and either come first."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define merge.")
 
     def fields(self) -> list[Expr]:
         """Return the numbers that make up the state."""
@@ -124,6 +124,8 @@ def traced(reduction: Reduction, dtype: np.dtype[Any]) -> TracedReduction:
     fields = summary.fields() if summary else []
     if len(fields) > MOST_FIELDS or any(field.dtype == bool for field in fields):
         raise TypeError(f"The state of {reduction.name} must be up to {MOST_FIELDS} numbers.")
+    if reduction.degree is not None and (reduction.degree > 2 or not hasattr(summary, "degrees")):
+        raise TypeError(f"{reduction.name} may have a degree only up to 2, and with `degrees`.")
     first, second = (tuple(variable(field.dtype) for field in fields) for _ in range(2))
     state = summary and summary.with_fields(iter(first))
     merged = state.merge(state.with_fields(iter(second))).fields() if state else []

@@ -53,7 +53,10 @@ class UpdateRule:
         scalar = variable(float)
         named = {name: variable(float) for name in ("lr", *self.options, "squares")}
         keywords = {name: named[name] for name in self._keywords}
-        new, advanced, *kept = self.formula(param, grad, scalar, *moments, **keywords)
+        results = self.formula(param, grad, scalar, *moments, **keywords)
+        if len(results) != 2 + self.moments:
+            raise TypeError(f"{self.name} must return param, its scalar, and then every moment.")
+        new, advanced, *kept = results
         *settings, squares = scalar, *named.values()
         written: Sequence[Expr] = () if new is param and not kept else (new, *kept)
         prepare, apply = hoisted(Function((*settings, *entries), tuple(written)), len(entries))

@@ -17,6 +17,8 @@ from tests.support import assert_close, assert_equal, put
 on_cuda = pytest.mark.skipif(get_backend() != "cuda", reason="runs with FASTGRAD_BACKEND=cuda")
 
 GRADIENTS = [name for name, statistic in STATISTICS.items() if statistic.vjp]
+NEVER_CANCEL = {"sum_squares", "norm", "var", "std", "prod", "max", "min", "argmax", "argmin"}
+NEVER_CANCEL |= {"all", "any"}
 TOLERANCES = {"f2": 2e-3, "f4": 2e-6, "f8": 1e-12}
 
 

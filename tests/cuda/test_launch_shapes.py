@@ -14,7 +14,7 @@ from fastgrad.backend.layout import slicing
 from fastgrad.kernels import cuda
 from tests.support import assert_equal, put
 
-from .launches import GRADIENTS, TOLERANCES, agrees, on_cuda, recorded_launches
+from .launches import GRADIENTS, NEVER_CANCEL, TOLERANCES, agrees, on_cuda, recorded_launches
 
 pytestmark = on_cuda
 
@@ -64,7 +64,7 @@ def awkward(rng, shape, axes, dtype="f4"):
 
 
 def check_reduce(statistic, values, mask, axes):
-    cancels = statistic in ("sum", "mean", "logsumexp")
+    cancels = statistic not in NEVER_CANCEL
     agrees(reduce, statistic, values, mask, axes, fill=1, count=True, atol=cancels)
 
 

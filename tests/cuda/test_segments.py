@@ -14,7 +14,7 @@ from fastgrad.backend.sparse.partition import Partition
 from fastgrad.kernels import cuda
 from tests.support import assert_equal, get, put
 
-from .launches import GRADIENTS, agrees, on_cuda
+from .launches import GRADIENTS, NEVER_CANCEL, agrees, on_cuda
 
 pytestmark = on_cuda
 
@@ -80,7 +80,7 @@ def check_kernels(rng, lengths, is_sorted, rest, dtype, statistics, gradients, m
         agrees(over_groups(method, len(lengths), is_sorted), labels, valid, *arguments, **options)
 
     for statistic in statistics:
-        cancels = statistic in ("sum", "mean", "logsumexp")
+        cancels = statistic not in NEVER_CANCEL
         check("reduce", statistic, values, fill=1, count=True, atol=cancels)
     for statistic in gradients:
         grad, ddof = rng.normal(size=(len(lengths), *rest)), int(statistic == "var")

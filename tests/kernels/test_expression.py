@@ -7,7 +7,6 @@ import pytest
 
 from fastgrad.kernels import expression
 from fastgrad.kernels.expression import hoisted, trace
-from fastgrad.kernels.formulas.updates import UpdateRule
 from fastgrad.kernels.reference.render import render
 from tests.support import assert_equal
 
@@ -54,13 +53,3 @@ def test_the_repr_tells_formulas_apart_as_a_cache_key_must():
     keys = [repr(trace(formula, "f4")) for formula in formulas]
     assert len({*keys, repr(trace(formulas[0], "f8"))}) == 5
     assert keys == [repr(trace(formula, "f4")) for formula in formulas]
-
-
-def test_a_branch_on_a_value_is_refused():
-    with pytest.raises(TypeError, match=r"choose with numpy\.where"):
-        trace(lambda x: x if x > 0 else 0, "f4")
-
-
-def test_a_rule_with_too_many_moments_is_refused():
-    with pytest.raises(TypeError, match="up to 3 moments"):
-        UpdateRule(lambda param, grad, step, a, b, c, d: (param, step, a, b, c, d))

@@ -108,3 +108,10 @@ def test_a_softmax_converts_its_input_to_dtype_first(rng, name):
     result = function(x, 1, dtype=np.float64)
     assert result.dtype == np.float64
     assert_close(result, get(function(x.astype(np.float64), 1)), 1e-14)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelus_tail_underflows_quietly(approximate):
+    with np.errstate(all="raise"):
+        result = fg.nn.functional.gelu(fg.tensor(np.float32([15, -30])), approximate=approximate)
+    assert get(result).tolist() == [15, 0]

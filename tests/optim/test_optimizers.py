@@ -10,7 +10,7 @@ import fastgrad as fg
 from benchmarks.allocation import allocated
 from tests.support import assert_close, assert_equal, get, put, raises_by_next_download
 
-NAMES = ["WNGrad", "SGD", "Adam", "AdamW", "Adagrad"]
+NAMES = [name for name in fg.optim.__all__ if name[0].isupper() and name != "Optimizer"]
 
 
 def make(name, params, **options):
@@ -343,3 +343,10 @@ def test_bad_input():
 def test_named_parameters_are_refused_by_name():
     with pytest.raises(TypeError, match="named_parameters"):
         fg.optim.Adam(fg.nn.Linear(1, 1).named_parameters())
+
+
+def test_a_subclass_may_keep_a_config_of_its_own():
+    optimizer = fg.optim.SGD([param := put(np.zeros(1))], lr=1)
+    optimizer._config = {"mine": True}
+    optimizer.step([[2]])
+    assert_equal(param, [-2])

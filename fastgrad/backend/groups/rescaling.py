@@ -47,6 +47,8 @@ def gradient_in_range(
     statistic: str, groups: Groups, values: Array, grad: Array, ddof: float, scales: Array | None
 ) -> Array:
     """Return `groups.reduce_gradient`, given the scales that the statistic needed."""
+    if STATISTICS[statistic].vjp is None:
+        raise NotImplementedError(f"{statistic} has no gradient; give its `statistic` a vjp.")
     if scales is None:
         return groups.reduce_gradient(statistic, values, grad, ddof)
     scales = groups.spread(scales)

@@ -42,9 +42,9 @@ class Ufunc(elementwise.Binary, Protocol):
     at: Callable[[Any, Any, Any], None]
 
 
-def ufunc(op: Op) -> Ufunc:
+def ufunc(op: Op, meaning: str = "") -> Ufunc:
     """Return the public function for an operation of two operands, with its methods."""
-    function = cast(Ufunc, elementwise.binary(op))
+    function = cast(Ufunc, elementwise.binary(op, meaning))
     function.outer = _method(_outer, function)
     if op.name in _REDUCTIONS:
         function.reduce = _method(_reduce, _REDUCTIONS[op.name])
