@@ -14,6 +14,7 @@ from fastgrad.autograd.mode import no_grad as no_grad
 from fastgrad.backend import get_num_threads as get_num_threads
 from fastgrad.backend import set_num_threads as set_num_threads
 from fastgrad.backend.device.choice import get_backend as get_backend
+from fastgrad.checkpoint import moved as _moved  # noqa: F401
 from fastgrad.checkpoint.files import load as load
 from fastgrad.checkpoint.files import save as save
 from fastgrad.nn.expanded import call_for_per_sample_grads as call_for_per_sample_grads

@@ -36,7 +36,7 @@ class OverGroups(Op):
         return self.group_vjp(self.groups.under(read) if saved else self.groups, grad, *saved), read
 
 
-class Reduction(OverGroups):
+class GroupReduction(OverGroups):
     """A group with no more than `ddof` valid entries gets `fill`, and no gradient."""
 
     def __init__(self, groups: Groups, counts: Array, fill: Any, ddof: float) -> None:
@@ -54,7 +54,7 @@ class Reduction(OverGroups):
         return mask_and(self.groups.valid, self.groups.spread(kept))
 
 
-class Summary(Reduction):
+class Summary(GroupReduction):
     """A statistic that the kernels compute, such as "sum", "var" or "max"."""
 
     def __init__(self, name: str, groups: Groups, found: Rescaled, fill: Any, ddof: float) -> None:
@@ -112,7 +112,7 @@ class Ranking:
         self.sorted = groups.rowwise(np.sort, groups.filled(values, math.inf), pad=math.inf)
 
 
-class Quantile(Reduction):
+class Quantile(GroupReduction):
     """The `q`-th quantile, by linear interpolation. Equal entries share their gradient."""
 
     name = "quantile"

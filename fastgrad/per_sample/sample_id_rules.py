@@ -26,7 +26,7 @@ from fastgrad.ops.multilinear import Product, Skipping
 from fastgrad.ops.norms import Standardize
 from fastgrad.ops.products import Einsum, Linear, Matmul, aligned
 from fastgrad.ops.rearranging import BinSums, Permutation
-from fastgrad.ops.reductions import Reduction
+from fastgrad.ops.reductions import GroupReduction
 from fastgrad.ops.scans import Scan
 from fastgrad.ops.sparse import Lookup, SampledProduct, Scatter, SparseProduct, ZerosLeftOut
 from fastgrad.ops.windows import Convolution, Pool
@@ -86,7 +86,7 @@ def _(op: Elementwise, index: int, ids: SampleIds, shape: Shape) -> SampleIds | 
 
 
 @input_sample_ids.register
-def _(op: Reduction, index: int, ids: SampleIds, shape: Shape) -> SampleIds | None:
+def _(op: GroupReduction, index: int, ids: SampleIds, shape: Shape) -> SampleIds | None:
     if isinstance(groups := op.groups, AxisGroups):
         return ids if groups.keepdims else np.expand_dims(ids, groups.axes)
     assert isinstance(groups, LabelGroups)

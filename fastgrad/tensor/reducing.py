@@ -21,7 +21,13 @@ from fastgrad.backend.launch.reduce import result_of_nothing
 from fastgrad.backend.layout.axes import Axis, reduced_axes
 from fastgrad.backend.layout.masks import mask_and
 from fastgrad.ops.base import takes_no_sparse
-from fastgrad.ops.reductions import Quantile, Ranking, Reduction, quantile_dtype, quantile_levels
+from fastgrad.ops.reductions import (
+    GroupReduction,
+    Quantile,
+    Ranking,
+    quantile_dtype,
+    quantile_levels,
+)
 from fastgrad.ops.scans import Cumulative, Scan, Softmax
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.dispatch import as_tensor, evaluate, summarized
@@ -82,7 +88,7 @@ def _finished(result: Tensor, dtype: DTypeLike | None, out: Any) -> Tensor:
     return result if out is None else write_out(result, out)
 
 
-def reduced(op: Reduction, result: Tensor, masked: bool) -> Tensor:
+def reduced(op: GroupReduction, result: Tensor, masked: bool) -> Tensor:
     """Give a reduction's result its pattern. If `masked`, hide the groups with too few entries."""
     if masked or op.groups.pattern is not None:
         with_layout(result, op.valid if masked else None, op.groups.pattern)

@@ -24,7 +24,7 @@ class Pieces(NamedTuple):
         return cupy.empty(self.total * size, np.uint8).data
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     walk: str  # The C++ struct that iterates over the input, with `{entry}` for the values' type.
     grid: tuple[int, ...]
     layout: Array

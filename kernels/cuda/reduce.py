@@ -74,7 +74,7 @@ def select(slices: Slices, out: Array, fill: np.generic) -> None:
     _transform(reducers.copy, slices, out, fill)
 
 
-def _plan(source: Slices | Segments, *entries: Array | None) -> plans.Plan:
+def _plan(source: Slices | Segments, *entries: Array | None) -> plans.LaunchPlan:
     return plan_slices(source, *entries) if isinstance(source, Slices) else plan_segments(source)
 
 

@@ -2,11 +2,11 @@
 
 from ..interface import Partition, Segments, address
 from . import grids
-from .plans import Pieces, Plan, indices, struct
+from .plans import LaunchPlan, Pieces, indices, struct
 
 
-def plan_segments(segments: Segments) -> Plan:
-    """Plan to walk each column of each group's rows."""
+def plan_segments(segments: Segments) -> LaunchPlan:
+    """LaunchPlan to walk each column of each group's rows."""
     values, _, partition = segments
     entries, columns = values.shape
     if columns == 1 and partition.is_sorted:
@@ -15,8 +15,8 @@ def plan_segments(segments: Segments) -> Plan:
     return plan("GatheringWalk<{entry}>", partition, entries, columns, grids.GATHERED)
 
 
-def plan(walk: str, partition: Partition, entries: int, columns: int, at_once: int) -> Plan:
-    """Plan for threads that each take `at_once` entries of one column at a time."""
+def plan(walk: str, partition: Partition, entries: int, columns: int, at_once: int) -> LaunchPlan:
+    """LaunchPlan for threads that each take `at_once` entries of one column at a time."""
     chunk, teams, mergers = grids.split_groups(partition.count, entries, columns, at_once)
     grouping = address(partition.offsets), *indices(partition.order), partition.count, entries
     words = *grouping, columns, chunk.bit_length() - 1
@@ -25,4 +25,4 @@ def plan(walk: str, partition: Partition, entries: int, columns: int, at_once: i
         layout, count = struct(*words, *mergers[:-1]), grids.ceil_divide(entries, chunk) * columns
         makers = (teams.long_blocks * teams.copies,)
         pieces = Pieces("SegmentPieces", mergers.grid, layout, count, makers)
-    return Plan(walk, teams.grid, struct(*words, *teams[:-1]), pieces)
+    return LaunchPlan(walk, teams.grid, struct(*words, *teams[:-1]), pieces)

@@ -5,7 +5,7 @@ import math
 
 from ..interface import Array, Hidden, Slices, address
 from . import grids, loader
-from .plans import Pieces, Plan, struct
+from .plans import LaunchPlan, Pieces, struct
 
 _Strides = tuple[tuple[int, ...] | None, ...]
 
@@ -17,8 +17,8 @@ _LAYOUT_WORDS = 9 + 5 * 64
 _PACKS_WORTH_ALIGNING = 8
 
 
-def plan_slices(slices: Slices, grads: Array | None = None, out: Array | None = None) -> Plan:
-    """Plan for the current device. Packs are aligned in `out` if given, else in the values."""
+def plan_slices(slices: Slices, grads: Array | None = None, out: Array | None = None) -> LaunchPlan:
+    """LaunchPlan for the current device. Packs are aligned in `out` if given, else in the values."""
     values, mask, kept = slices
     operands = values, None if isinstance(mask, Hidden) else mask, grads, out
     strides = tuple([None if array is None else array.strides for array in operands])
@@ -34,7 +34,7 @@ def plan(
     itemsize: int,
     aligned: bool,
     multiprocessors: int,
-) -> Plan:
+) -> LaunchPlan:
     """Return how to launch on values, a mask, gradients and an output that have these strides."""
     tile, split, aligns_runs = share_out(shape, strides, kept, itemsize, aligned, multiprocessors)
     axes = list(zip(shape, *_steps(shape, strides, itemsize), strict=True))
@@ -53,7 +53,7 @@ def plan(
         merging = struct(slices, split.pieces, lanes)
         pieces = Pieces("SlicePieces", grid, merging, slices * split.pieces, split.grid)
     walk = f"SliceWalk<{{entry}}, {str(tile.across).lower()}, {tile.width}, {tile.rows}>"
-    return Plan(walk, split.grid, layout, pieces)
+    return LaunchPlan(walk, split.grid, layout, pieces)
 
 
 def share_out(

@@ -353,7 +353,7 @@ log_softmax_vjp = Reduction(
 copy = Reduction("copy", None, entries=lambda s, _, g, x: x, cost=2)
 
 
-class Product(State):
+class Factors(State):
     """A product in parts, so that no order of the factors overflows, and one can be taken out.
 
     Zeros and infinities give the fraction only their sign. A NaN counts as one of each.
@@ -376,10 +376,10 @@ class Product(State):
         exponent = (block.fold("add", own.exponent, 0) + carry).astype(np.int64)
         return cls(block.size(), fraction, exponent, *map(block.tally, (own.zeros, own.infinities)))
 
-    def merge(self, other: Self) -> "Product":
+    def merge(self, other: Self) -> "Factors":
         fraction, carry = split(self.fraction * other.fraction)
         count, _, exponent, *specials = map(np.add, self.fields(), other.fields())
-        return Product(count, fraction, exponent + carry, *specials)
+        return Factors(count, fraction, exponent + carry, *specials)
 
     def value(self) -> Expr:
         size = where(self.zeros > 0, 0.0, 1.0) * where(self.infinities > 0, math.inf, 1.0)
@@ -389,14 +389,14 @@ class Product(State):
     def vjp(self, ddof: Expr, grad: Expr, x: Expr) -> Expr:
         own = self.of_entry(x)
         count, _, *parts = map(np.subtract, self.fields(), own.fields())
-        return grad * Product(count, self.fraction / own.fraction, *parts).value()
+        return grad * Factors(count, self.fraction / own.fraction, *parts).value()
 
 
 statistic(
     "prod",
-    Product.of,
+    Factors.of,
     lambda s, _: s.value(),
-    Product.vjp,
+    Factors.vjp,
     dtype=_wide_dtype,
     identity=1,
     of_integers=_exact("multiply", 1),

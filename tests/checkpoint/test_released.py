@@ -45,3 +45,17 @@ def test_optimizers_that_it_pickled_step():
     model, private = pickle.loads(Path(__file__).with_name("release-96e02b5.pickle").read_bytes())
     private.step(lambda rows: model(released.X[rows])[:, 0] ** 2, [0, 1])
     assert (private.steps, private.optimizer.check_finite) == (4, True)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "backend.choice.get_backend",
+        "tensor.calculus.check.check_grad",
+        "tensor.calculus.custom.custom_vjp",
+        "tensor.calculus.transforms.value_and_grad",
+    ],
+)
+def test_functions_that_it_pickled_are_found(path):
+    module, _, name = path.rpartition(".")
+    assert pickle.loads(f"cfastgrad.{module}\n{name}\n.".encode()) is getattr(fg, name)

@@ -22,7 +22,7 @@ def kernels_by_size(values: Array) -> interface.Kernels:
     return reference_kernels() if small else kernels_for(values)
 
 
-class Plan(NamedTuple):
+class SlicePlan(NamedTuple):
     """How to transpose and merge axes for a reducing kernel, and to reshape its flat result."""
 
     order: list[int]  # Kept axes, then reduced ones.
@@ -58,8 +58,8 @@ def plan_for(
     *arrays: Array | Hidden,
     keepdims: bool = False,
     c_order: bool = False,
-) -> Plan:
-    """Plan to reduce `axes` of same-shaped arrays, following the memory of the first.
+) -> SlicePlan:
+    """SlicePlan to reduce `axes` of same-shaped arrays, following the memory of the first.
 
     With `c_order`, a slice's entries keep the order of `axes` instead.
     """
@@ -80,7 +80,7 @@ def empty_entries(dtype: np.dtype[Any], *arrays: Array | Hidden) -> Array:
 @functools.lru_cache(maxsize=256)
 def _plan(
     shape: Shape, strides: tuple[Strides, ...], axes: tuple[int, ...], keepdims: bool, c_order: bool
-) -> Plan:
+) -> SlicePlan:
     kept = memory_order(strides[0], [axis for axis in range(len(shape)) if axis not in axes])
     reduced = list(axes) if c_order else memory_order(strides[0], axes)
     outer, inner = _merge(kept, shape, strides), _merge(reduced, shape, strides)
@@ -88,7 +88,9 @@ def _plan(
     result = tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
     order, merged, unsort = kept + reduced, outer + inner, inverse_order(kept)
     is_arranged = merged == shape and order == list(range(len(shape)))
-    return Plan(order, merged, len(outer), math.prod(stored), stored, unsort, result, is_arranged)
+    return SlicePlan(
+        order, merged, len(outer), math.prod(stored), stored, unsort, result, is_arranged
+    )
 
 
 def _merge(axes: list[int], shape: Shape, all_strides: tuple[Strides, ...]) -> Shape:
