@@ -6,7 +6,7 @@ from .plans import LaunchPlan, Pieces, indices, struct
 
 
 def plan_segments(segments: Segments) -> LaunchPlan:
-    """LaunchPlan to walk each column of each group's rows."""
+    """Plan to walk each column of each group's rows."""
     values, _, partition = segments
     entries, columns = values.shape
     if columns == 1 and partition.is_sorted:
@@ -16,7 +16,7 @@ def plan_segments(segments: Segments) -> LaunchPlan:
 
 
 def plan(walk: str, partition: Partition, entries: int, columns: int, at_once: int) -> LaunchPlan:
-    """LaunchPlan for threads that each take `at_once` entries of one column at a time."""
+    """Plan for threads that each take `at_once` entries of one column at a time."""
     chunk, teams, mergers = grids.split_groups(partition.count, entries, columns, at_once)
     grouping = address(partition.offsets), *indices(partition.order), partition.count, entries
     words = *grouping, columns, chunk.bit_length() - 1

@@ -18,7 +18,7 @@ _PACKS_WORTH_ALIGNING = 8
 
 
 def plan_slices(slices: Slices, grads: Array | None = None, out: Array | None = None) -> LaunchPlan:
-    """LaunchPlan for the current device. Packs are aligned in `out` if given, else in the values."""
+    """Plan for the current device. Packs are aligned in `out` if given, else in the values."""
     values, mask, kept = slices
     operands = values, None if isinstance(mask, Hidden) else mask, grads, out
     strides = tuple([None if array is None else array.strides for array in operands])

@@ -59,7 +59,7 @@ def plan_for(
     keepdims: bool = False,
     c_order: bool = False,
 ) -> SlicePlan:
-    """SlicePlan to reduce `axes` of same-shaped arrays, following the memory of the first.
+    """Plan to reduce `axes` of same-shaped arrays, following the memory of the first.
 
     With `c_order`, a slice's entries keep the order of `axes` instead.
     """
