@@ -67,9 +67,8 @@ def _array_parts(value: Any, path: Path) -> tuple[dict[str, Any], Arrays]:
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         kind = type(value).__name__
         raise TypeError(f"{_named(path)}, a {kind}, cannot be saved. {error}") from None
-    return {"kind": "scalar" if isinstance(value, np.generic) else "array"}, _values_and_mask(
-        values, mask
-    )
+    kind = "scalar" if isinstance(value, np.generic) else "array"
+    return {"kind": kind}, _values_and_mask(values, mask)
 
 
 def _tensor_parts(tensor: Any) -> tuple[dict[str, Any], Arrays]:
@@ -82,10 +81,7 @@ def _tensor_parts(tensor: Any) -> tuple[dict[str, Any], Arrays]:
         node["shape"] = list(tensor.shape)
         places = {name: getattr(data, name)().numpy() for name in _SPARSE[tensor.layout][1]}
         data, mask = data.values(), None if mask is None else mask.values()
-    return node, {
-        **_values_and_mask(data.numpy(), None if mask is None else mask.numpy()),
-        **places,
-    }
+    return node, _values_and_mask(data.numpy(), None if mask is None else mask.numpy()) | places
 
 
 def _values_and_mask(values: NDArray[Any], mask: NDArray[Any] | None) -> Arrays:

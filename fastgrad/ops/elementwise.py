@@ -9,6 +9,7 @@ calls NumPy and other operations, and chooses with `numpy.where`.
 
 import functools
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,14 @@ Rule = Callable[..., Array]
 _POSITIONS = {"x": 0, "y": 1, "z": 2, "out": OUT}
 
 
+@functools.cache  # Some operations, such as a cast, are made anew for each call.
+def _saved_by(rule: CodeType) -> tuple[int, ...]:
+    first, *needed = rule.co_varnames[: rule.co_argcount]
+    if first != "g" or needed - _POSITIONS.keys():
+        raise TypeError("A gradient rule must take g, then any of x, y, z and out.")
+    return tuple(_POSITIONS[name] for name in needed)
+
+
 class Elementwise(Op):
     """An operation whose inputs broadcast together, and whose entries do not interact."""
 
@@ -37,11 +46,7 @@ class Elementwise(Op):
     ) -> None:
         self.name, self.fresh = name or forward.__name__, fresh
         self.forward, self.rules = forward, rules
-        codes = [getattr(rule, "__wrapped__", rule).__code__ for rule in rules]
-        names = [code.co_varnames[: code.co_argcount] for code in codes]
-        if any(own[0] != "g" or own[1:] - _POSITIONS.keys() for own in names):
-            raise TypeError(f"Each rule of {self.name} must take g, then any of x, y, z and out.")
-        self._saves = [tuple(_POSITIONS[name] for name in own[1:]) for own in names]
+        self._saves = [_saved_by(getattr(rule, "__wrapped__", rule).__code__) for rule in rules]
 
     def __call__(self, x: Any) -> Any:
         """Apply an operation of one operand within a rule, which may have been given tensors."""

@@ -94,6 +94,5 @@ def _without_hidden_terms(
     nonfinite = tally(valid) - tally(finite)
     net_sign = tally(signs) - tally(map(np.multiply, signs, finite))
     unbounded = np.where(np.abs(net_sign) == nonfinite, net_sign * math.inf, math.nan)
-    return np.where(nonfinite == 0, product(*map(select, finite, factors)), unbounded).astype(
-        out.dtype
-    )
+    of_finite = product(*map(select, finite, factors))
+    return np.where(nonfinite == 0, of_finite, unbounded).astype(out.dtype)

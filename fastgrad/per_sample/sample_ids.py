@@ -64,11 +64,9 @@ def unbroadcast_ids(ids: SampleIds | None, shape: Shape) -> SampleIds | None:
         return None
     lead = ids.ndim - len(shape)
     collapsed = collapse(ids, (i for i in range(ids.ndim) if i < lead or shape[i - lead] == 1))
-    return (
-        None
-        if collapsed is None
-        else collapsed.reshape((1,) * -lead + collapsed.shape[max(lead, 0) :])
-    )
+    if collapsed is None:
+        return None
+    return collapsed.reshape((1,) * -lead + collapsed.shape[max(lead, 0) :])
 
 
 def merge(a: SampleIds | None, b: SampleIds | None) -> SampleIds | None:

@@ -190,7 +190,7 @@ def _spread(groups: Groups, step: Step, result: Tensor) -> Tensor:
 @differentiable_vjp.register
 def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
     if not saved:
-        return evaluate(Adjoint(op, step), grad)
+        return _as_adjoint(op, step, grad)
     if op.name in ("max", "min"):
         return _piecewise_linear(op, step, grad, *saved)
     groups, x = op.groups.under(step.read), only(step.read, saved[0])
@@ -247,7 +247,7 @@ def _(op: Softmax, step: Step, grad: Tensor, out: Tensor) -> Tensor:
 @differentiable_vjp.register
 def _(op: Cumulative, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
     if not saved:
-        return evaluate(Adjoint(op, step), grad)
+        return _as_adjoint(op, step, grad)
     if not isinstance(op.groups, AxisGroups):
         return _once(op, step, grad, *saved)
     return op.groups.rowwise(cumprod_gradient, grad, only(step.read, saved[0], 1))
