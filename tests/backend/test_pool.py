@@ -26,7 +26,9 @@ def test_a_long_aligned_array_starts_on_a_cache_line():
     assert all(array.flags.c_contiguous and array.flags.writeable for array in arrays)
 
 
-def test_medium_blocks_are_reused_up_to_a_limit():
+def test_medium_blocks_are_reused_up_to_a_limit(monkeypatch):
+    monkeypatch.delattr("mmap.MADV_FREE", raising=False)  # Some builds of Python lack it.
+
     def medium():
         return pool.empty(np, (2**19,), np.dtype(float))
 

@@ -270,3 +270,10 @@ def test_pandas_objects_in_different_orders_are_refused():
 def test_an_activation_takes_a_dataarray(name):
     function = getattr(fg.nn.functional, name)
     assert_equal(function(xr.DataArray([1.0, -1.0])), function([1.0, -1.0]))
+
+
+def test_another_librarys_float_is_refused_by_name():
+    import jax.numpy as jnp
+
+    with pytest.raises(TypeError, match="no dtype float8_e5m2"):
+        fg.asarray(np.ones(2, jnp.float8_e5m2))

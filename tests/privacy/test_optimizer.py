@@ -57,7 +57,7 @@ def test_a_step_clips_each_sample_and_divides_by_the_expected_batch_size():
 def test_an_empty_batch_is_noise_alone_and_is_counted(dtype):
     private, w = make([20_000], dtype, noise_multiplier=1, seed=0, assume_poisson=True)
     assert private.step(lambda _: pytest.fail("There is nothing to compute."), []).shape == (0,)
-    assert stats.kstest(values(w).astype(float), "norm", (0, 0.5)).pvalue > 1e-3
+    assert stats.kstest(values(w).astype(float), stats.norm(0, 0.5).cdf).pvalue > 1e-3
     assert private.state_dict()["history"] == [Phase(1, 0.1, 1)._asdict()]
 
 

@@ -17,7 +17,7 @@ _DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """Return `dtype` in native byte order, or raise TypeError if fastgrad lacks it."""
     found = np.dtype(dtype)
-    if found.kind not in "biuf" or found.itemsize > 8:
+    if found.kind not in "biuf" or found.itemsize > 8 or found.isbuiltin == 2:  # 2: not NumPy's.
         raise TypeError(
             f"fastgrad has no dtype {found}, only bool, the integers, float16, float32 and "
             f"float64. {advice_for(found.kind)}".strip()

@@ -27,7 +27,7 @@ _spare_medium: dict[int, Array] = {}  # By id, the oldest first.
 def empty(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
     """Return an uninitialised array. CuPy has a pool of its own."""
     size = math.prod(shape) * dtype.itemsize
-    if library is not np or size < _MEDIUM or not hasattr(mmap, "MADV_FREE"):
+    if library is not np or size < _MEDIUM or (size >= _LARGE and not hasattr(mmap, "MADV_FREE")):
         return library.empty(shape, dtype)
     if size < _LARGE:
         block: Any = _take_medium(size)
