@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import Array, Shape
-from fastgrad.backend.device.portable import matmul
+from fastgrad.backend.launch.products import matmul
 from fastgrad.backend.layout.masks import any_along, any_to
 from fastgrad.backend.layout.memory import compact, may_overlap
 from fastgrad.ops.multilinear import Product
@@ -15,12 +15,12 @@ from fastgrad.ops.multilinear import Product
 
 def _materialized(grad: Array) -> Array:
     """Expand a broadcast, such as a sum's gradient, which NumPy would not hand to BLAS."""
-    return grad.copy() if isinstance(grad, np.ndarray) and compact(grad).size < grad.size else grad
+    return grad.copy() if type(grad) is np.ndarray and 0 in grad.strides else grad
 
 
 def _rows(x: Array) -> Array:
-    """Merge all axes but the last, so that BLAS sees one product."""
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    """Merge all axes but the last, so that they make one product."""
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def transposed(x: Array) -> Array:
@@ -80,7 +80,7 @@ class Matmul(Product):
     def vjp(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
         grad, other = self._as_matrices(index, _materialized(grad), other)
         if len(shape) > 2:
-            return transposed(other) @ grad if index else grad @ transposed(other)
+            return matmul(transposed(other), grad) if index else matmul(grad, transposed(other))
         left, right = (other, grad) if index else (transposed(grad), transposed(other))
         left, right = _rows(left).T, _rows(right)
         # NumPy's matmul is ten times slower than this at an outer product.
@@ -100,10 +100,9 @@ class Linear(Product):
     name, bias = "linear", 2
 
     def forward(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        out = matmul(_rows(x), weight.T).reshape(*x.shape[:-1], len(weight))
-        if bias is None:
-            return out
-        return np.add(out, bias, out=out) if bias.dtype == out.dtype else out + bias
+        if x.ndim == 2:
+            return matmul(x, weight.T, bias)
+        return matmul(_rows(x), weight.T, bias).reshape(*x.shape[:-1], len(weight))
 
     def saves(self, index: int) -> tuple[int, ...]:
         return ((1,), (0,), ())[index]

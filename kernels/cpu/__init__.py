@@ -5,6 +5,7 @@ from .convert import compress, expand, put, sort_labels, take
 from .convolve import convolve
 from .dropout import dropout
 from .elementwise import elementwise
+from .matmul import matmul
 from .noise import add_noise
 from .outer import outer
 from .products import sampled_product, sparse_product

@@ -79,22 +79,37 @@ def span(start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
         counter.set(index + step)
 
 
+def function_of_words(name: str, count: int, body: Callable[..., None]) -> Value:
+    """Return the address of `body` as a real function of `count` integers, never inlined.
+
+    It is emitted once for each `name`.
+    """
+    caller = current.builder
+    function = caller.module.globals.get(name)
+    if function is None:
+        function = ir.Function(caller.module, ir.FunctionType(ir.VoidType(), [WORD] * count), name)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        current.builder = ir.IRBuilder(function.append_basic_block())
+        body(*(Value(argument, np.int64) for argument in function.args))
+        current.builder.ret_void()
+        current.builder = caller
+    return Value(caller.ptrtoint(function, WORD), np.int64)
+
+
+def call_address(function: Value, *numbers: Number) -> None:
+    """Call a `function_of_words`."""
+    kind = ir.FunctionType(ir.VoidType(), [WORD] * len(numbers)).as_pointer()
+    words = [as_value(number, np.int64).llvm for number in numbers]
+    current.builder.call(current.builder.inttoptr(function.llvm, kind), words)
+
+
 def subroutine(body: Callable[..., None]) -> Callable[..., None]:
-    """Make `body(dtype, *integers)` a real function, emitted once per dtype and never inlined."""
+    """Make `body(dtype, *integers)` a real function, emitted once per dtype."""
 
     @functools.wraps(body)
     def call(dtype: np.dtype[Any], *numbers: Number) -> None:
-        caller, name = current.builder, f"{body.__name__}_{dtype}"
-        function = caller.module.globals.get(name)
-        if function is None:
-            signature = ir.FunctionType(ir.VoidType(), [WORD] * len(numbers))
-            function = ir.Function(caller.module, signature, name)
-            function.linkage = "internal"
-            function.attributes.add("noinline")
-            current.builder = ir.IRBuilder(function.append_basic_block())
-            body(dtype, *(Value(argument, np.int64) for argument in function.args))
-            current.builder.ret_void()
-            current.builder = caller
-        caller.call(function, [as_value(number, np.int64).llvm for number in numbers])
+        name, typed = f"{body.__name__}_{dtype}", functools.partial(body, dtype)
+        call_address(function_of_words(name, len(numbers), typed), *numbers)
 
     return call

@@ -22,13 +22,14 @@ from numba.core import cgutils, serialize
 from numba.core.caching import FunctionCache
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
-from .. import locks, threads
-from . import cache
-from .control import Local, span
-from .memory import Pointer
+from .. import locks
+from . import cache, team
+from .control import Local, function_of_words, span, when
+from .memory import SHARE_WORDS, SHARES, Pointer
 from .values import WORD, Value, current, larger, smaller, where
 
 _SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "ENABLE_AVX"
+_ARGS, _SHARES, _STRAYED = range(3)  # The first words of a job's frame. Its counters follow.
 
 
 def launch(body: Callable[..., None], form: tuple[Hashable, ...], workers: int, *args: Any) -> None:
@@ -36,28 +37,41 @@ def launch(body: Callable[..., None], form: tuple[Hashable, ...], workers: int, 
 
     `form` holds compile-time constants, and its repr must identify them. `body` is compiled for
     each `form` and each set of types in `args`. It sees an array of any strides as a `Pointer`, a
-    number as a `Value`, and None as None. `ticket` is the counter from which threads claim chunks.
+    number as a `Value`, and None as None. `ticket` is what threads claim chunks with.
     """
-    kinds: list[Any] = [arg.dtype if isinstance(arg, np.ndarray) else type(arg) for arg in args]
-    threads.run(_compiled(body, form, *kinds), workers, args)
+    run(compiled(body, form, args), workers, args)
+
+
+def compiled(body: Callable[..., None], form: tuple[Hashable, ...], args: tuple[Any, ...]) -> Any:
+    """Return the kernel for arguments of these types, to `run` as often as wanted."""
+    return _compiled(body, form, *[a.dtype if isinstance(a, np.ndarray) else type(a) for a in args])
+
+
+def run(kernel: Any, workers: int, args: tuple[Any, ...]) -> None:
+    """Run a `compiled` kernel on up to `workers` threads, this one included."""
+    if workers > 1 and (workers := min(workers, team.MOST)) > team.size:
+        team.grow(workers, _serve)
+    kernel(team.ADDRESS, workers, args)
+
+
+def _serve() -> Callable[..., None]:
+    return functools.partial(_compiled(team.serve, (), np.dtype(np.int64), int), 0, 1)
 
 
 @functools.cache
 def _compiled(body: Callable[..., None], form: tuple[Hashable, ...], *kinds: Any) -> Any:
     @intrinsic  # type: ignore[untyped-decorator]
-    def traced(_: Any, ticket: Any, args: Any) -> Any:
+    def traced(_: Any, address: Any, workers: Any, args: Any) -> Any:
         def lower(context: Any, builder: Any, _: Any, values: Any) -> None:
-            builder.function.attributes.add("noinline")  # Or its Python wrapper gets a copy.
             # Skip the per-function passes, a quarter of the time: the module's passes repeat them.
             _replace(context.active_code_library, _optimize_functions=lambda module: None)
             _start_tracing(context, builder)
-            unpacked = [values[0], *cgutils.unpack_tuple(builder, values[1])]
-            body(*form, *map(_traced_argument, [np.dtype(np.int64), *kinds], unpacked))
+            _share(context, functools.partial(body, *form), kinds, *values)
 
-        return types.void(ticket, args), lower
+        return types.void(address, workers, args), lower
 
-    def entry(ticket: Any, args: Any) -> None:
-        traced(ticket, args)
+    def entry(address: int, workers: int, args: Any) -> None:
+        traced(address, workers, args)
 
     # The name is all that tells this closure from its siblings, on disk and in the linker.
     variant = hashlib.sha256(repr((body.__module__, form, kinds)).encode()).hexdigest()[:32]
@@ -68,7 +82,40 @@ def _compiled(body: Callable[..., None], form: tuple[Hashable, ...], *kinds: Any
         _replace(dispatcher, _cache=_cache_for(entry))
     # Calling what `compile` returns skips Numba's dispatch on the types of the arguments.
     with locks.lock:  # A fork must not find Numba's own lock held.
-        return dispatcher.compile((_EXTENT, types.Tuple(list(map(_numba_type, kinds)))))
+        return dispatcher.compile((types.intp, types.intp, types.Tuple([*map(_numba_type, kinds)])))
+
+
+def _share(
+    context: Any, body: Callable[..., None], kinds: Any, address: Any, workers: Any, args: Any
+) -> None:
+    """Emit `body` as a job, and have the team run it on a frame that all its threads can see."""
+    with current.builder.goto_entry_block():
+        stored = current.builder.alloca(args.type)
+    current.builder.store(args, stored)
+    threads = Value(workers, np.int64)
+    frame = Pointer.on_stack(np.int64, (1 + SHARES) * SHARE_WORDS)
+    frame[_ARGS] = Value(current.builder.ptrtoint(stored, WORD), np.int64)
+    frame[_SHARES], frame[_STRAYED] = larger(smaller(threads, SHARES), 1), 0
+    for share in range(SHARES):
+        frame[(1 + share) * SHARE_WORDS] = 0
+
+    def job(start: Value, member: Value) -> None:
+        shared, ticket = _words(start), Pointer.on_stack(np.int64, 3)
+
+        def out_of_bounds() -> None:
+            shared[_STRAYED] = 1
+            current.builder.ret_void()
+
+        ticket[0], ticket[1], ticket[2] = member, shared[_SHARES], (shared + SHARE_WORDS).address
+        packed = current.builder.load(current.builder.inttoptr(shared[_ARGS].llvm, stored.type))
+        current.out_of_bounds = out_of_bounds if context.enable_boundscheck else None
+        body(ticket, *map(_traced_argument, kinds, cgutils.unpack_tuple(current.builder, packed)))
+        current.out_of_bounds = None
+
+    team.run(Value(address, np.int64), threads, function_of_words("job", 2, job), frame.address)
+    with when(frame[_STRAYED] != 0):
+        message = ("A kernel went out of bounds.",)
+        context.call_conv.return_user_exc(current.builder, IndexError, message)
 
 
 def _replace(target: Any, **parts: Any) -> None:
@@ -82,14 +129,10 @@ def _replace(target: Any, **parts: Any) -> None:
 
 
 def _start_tracing(context: Any, builder: Any) -> None:
-    def out_of_bounds() -> None:
-        message = ("A kernel went out of bounds.",)
-        context.call_conv.return_user_exc(current.builder, IndexError, message)
-
     triple, _, features = context.codegen().magic_tuple()
     current.builder, current.has_avx512 = builder, "+avx512f" in features
     current.has_float16 = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
-    current.out_of_bounds = out_of_bounds if context.enable_boundscheck else None
+    current.out_of_bounds = None
 
 
 def _cache_for(entry: Callable[..., None]) -> Any:

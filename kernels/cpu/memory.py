@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from . import half
-from .control import Local, either, repeat, when
+from .control import Local, either, repeat, span, when
 from .values import (
     INT32,
     WIDTH,
@@ -128,6 +128,21 @@ class Pointer:
             flags = map(INT32, (0, 2, 1))  # To read, into the L2 cache, as data.
             call_llvm("prefetch.p0", ir.VoidType(), pointer, *flags)
 
+    # Atomic operations on an int64. All threads see them in one order.
+
+    def read(self) -> Value:
+        return Value(current.builder.load_atomic(self._pointer(None), "seq_cst", 8), np.int64)
+
+    def exchange(self, new: int, how: str = "xchg") -> Value:
+        """Store `new`, or with "add" add it. Return what was there."""
+        old = current.builder.atomic_rmw(how, self._pointer(None), WORD(new), "seq_cst")
+        return Value(old, np.int64)
+
+    def replace(self, old: int, new: int) -> Value:
+        """Store `new` if `old` is there, and return whether it was."""
+        outcome = current.builder.cmpxchg(self._pointer(None), WORD(old), WORD(new), "seq_cst")
+        return Value(current.builder.extract_value(outcome, 1), bool)
+
     @property
     def _raw_type(self) -> np.dtype[Any]:
         return np.dtype(np.uint16) if self.dtype == np.float16 else working_type(self.dtype)
@@ -142,15 +157,29 @@ def first_lanes(count: Value, lanes: int = WIDTH) -> Value:
     return lane_numbers(range(lanes)) < count.to(np.int32)
 
 
+SHARES, SHARE_WORDS = 8, 16
+"""The most shares that a launch's chunks are cut into, and the room for each one's counter."""
+
+
 def claims(ticket: Pointer, chunks: Value) -> Iterator[Value]:
-    """Loop over the chunk numbers that this thread takes from `ticket`, the shared counter."""
+    """Loop over the chunk numbers that this thread claims.
+
+    It starts on its own share, which its cache may hold from the last kernel, and then helps with
+    the others. `ticket` holds the thread's number, that of the shares, and their counters' address.
+    """
+    shares, counters = ticket[1], Pointer(ticket[2], np.dtype(np.int64))
     chunk = Local(0)
 
-    def claim() -> Value:
-        counter = current.builder.inttoptr(ticket.address.llvm, WORD.as_pointer())
-        taken = current.builder.atomic_rmw("add", counter, WORD(1), "monotonic")
-        chunk.set(Value(taken, np.int64))
-        return chunk.get() < chunks
+    def quotient(a: Value, b: Value) -> Value:  # A 64-bit division would show in small calls.
+        return (a.to(np.float64) / b.to(np.float64)).to(np.int64)
 
-    with repeat(claim):
-        yield chunk.get()
+    length = quotient(chunks + shares - 1, shares)
+    for turn in span(ticket[0], ticket[0] + shares):
+        share = turn - quotient(turn, shares) * shares
+
+        def claim(share: Value = share) -> Value:
+            chunk.set(share * length + (counters + share * SHARE_WORDS).exchange(1, "add"))
+            return chunk.get() < smaller((share + 1) * length, chunks)
+
+        with repeat(claim):
+            yield chunk.get()

@@ -137,6 +137,8 @@ def _update(
                 _finish(rule, _Target(table, bounds, j), squares)
         with update:
             for chunk in _chunks(ticket, squares.size()):
+                with when(chunk < _Target(table, None, number.get())["first_chunk"]):
+                    number.set(0)  # The thread has gone on to an earlier share.
                 with repeat(lambda: chunk >= _end(_Target(table, None, number.get()))):  # noqa: B023
                     number.set(number.get() + 1)
                 target = _Target(table, bounds, number.get())

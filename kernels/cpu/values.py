@@ -201,10 +201,10 @@ def call_libm(name: str, *numbers: Number) -> Value:
     dtype, result = values[0].dtype, values[0].llvm
     name += "f" * (dtype == np.float32)
     if not values[0].lanes:
-        return Value(_call(name, llvm_type(dtype), *values), dtype)
+        return Value(call_c(name, llvm_type(dtype), *values), dtype)
     for lane in map(INT32, range(values[0].lanes)):
         operands = (builder.extract_element(value.llvm, lane) for value in values)
-        result = builder.insert_element(result, _call(name, llvm_type(dtype), *operands), lane)
+        result = builder.insert_element(result, call_c(name, llvm_type(dtype), *operands), lane)
     return Value(result, dtype)
 
 
@@ -231,10 +231,11 @@ def suffix(value: Value) -> str:
 
 
 def call_llvm(name: str, returns: Any, *arguments: Any) -> Any:
-    return _call(f"llvm.{name}", returns, *arguments)
+    return call_c(f"llvm.{name}", returns, *arguments)
 
 
-def _call(name: str, returns: Any, *arguments: Any) -> Any:
+def call_c(name: str, returns: Any, *arguments: Any) -> Any:
+    """Call a function of this process by its name."""
     operands = [a.llvm if isinstance(a, Value) else a for a in arguments]
     signature = ir.FunctionType(returns, [operand.type for operand in operands])
     module = current.builder.module

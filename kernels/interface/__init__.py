@@ -26,6 +26,12 @@ from .update import UpdateKernels
 class Kernels(LayerKernels, NoiseKernels, ReduceKernels, SparseKernels, UpdateKernels, Protocol):
     """Implemented by the `reference`, `cpu` and `cuda` packages."""
 
+    def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        """`out[i] = a[i] @ b[i] + bias`; all float32 or float64 alike.
+
+        The factors have any strides. `out` is C-contiguous, and so is `bias`, which is one row.
+        """
+
     def outer(self, left: Array, right: Array, out: Array) -> None:
         """`out[b, i, j] = left[b, i] * right[b, j]`; all C-contiguous, float32 or float64 alike."""
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +11,7 @@ import pytest
 
 import fastgrad as fg
 from fastgrad.backend.groups.labelled import LabelGroups
+from fastgrad.backend.launch.products import matmul
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.products import sparse_product
 from fastgrad.kernels import threads
@@ -35,6 +36,7 @@ def fingerprint():
     results += [
         fg.masked.softmax(data.reshape(-1, 90), axis, where=mask.reshape(-1, 90)) for axis in (0, 1)
     ]
+    results.append(matmul(data[:, :700].T, data[:, 100:400]))
     results += _of_a_sparse_matrix(rng, data)
     results.append(fg.per_sample.outer(data[:3], data[3:6]))
     results += fg.optim.wngrad(data.copy(), np.ones(1), data, 0.1)
@@ -108,14 +110,64 @@ def test_a_bad_limit_raises():
         run_python("import fastgrad as fg; fg.get_num_threads()", FASTGRAD_NUM_THREADS="all")
 
 
-def test_a_worker_that_never_started_holds_no_arrays(monkeypatch):
-    release, array = threading.Event(), np.zeros(1)
+def test_no_worker_holds_a_kernels_arrays(serial):
+    fg.set_num_threads(3)
+    array = np.ones((1000, 1000))
     alive = weakref.ref(array)
-    with ThreadPoolExecutor(1) as pool:
-        monkeypatch.setattr(threads, "_pool", lambda limit: pool)
-        pool.submit(release.wait)
-        threads.run(lambda ticket, array: None, 2, array)
-        del array
-        is_freed = alive() is None
-        release.set()
-    assert is_freed
+    fg.masked.sum(array)
+    del array
+    assert alive() is None
+
+
+@pytest.mark.own_process
+def test_the_caller_does_not_wait_for_workers_that_never_start(serial):
+    code = """
+        import threading
+        from tests.kernels.test_threads import fingerprint
+
+        threading.Thread.start = lambda thread: None
+        print(fingerprint())
+    """
+    assert run_python(code, FASTGRAD_NUM_THREADS=7) == serial
+
+
+@pytest.mark.own_process
+def test_workers_sleep_when_idle_and_wake_for_work():
+    code = """
+        import pathlib, threading, time
+        import numpy as np, fastgrad as fg
+
+        def status(field):
+            workers = [t.native_id for t in threading.enumerate() if t.name == "fastgrad"]
+            texts = [pathlib.Path(f"/proc/self/task/{id}/status").read_text() for id in workers]
+            return [text.partition(f"\\n{field}:")[2].split()[0] for text in texts]
+
+        def fall_asleep():
+            for _ in range(3000):
+                time.sleep(0.01)
+                if status("State") == ["S"] * 4:
+                    return status("voluntary_ctxt_switches")
+            raise AssertionError("A worker is still running.")
+
+        data = np.ones((2000, 2000))
+        fg.masked.sum(data)
+        time.sleep(1)  # They take the GIL once, to start.
+        before = fall_asleep()
+        time.sleep(0.2)
+        idle = fall_asleep()
+        for _ in range(300):
+            fg.masked.sum(data)
+        print(idle == before, [a != b for a, b in zip(idle, fall_asleep())])
+    """
+    assert run_python(code, FASTGRAD_NUM_THREADS=5) == f"True {[True] * 4}"
+
+
+def test_short_kernels_between_naps_lose_no_chunk(serial, monkeypatch):
+    """Workers are caught spinning, falling asleep and asleep."""
+    monkeypatch.setattr(threads, "SERIAL_BYTES", 1024)
+    fg.set_num_threads(11)
+    data = np.arange(300 * 300.0).reshape(300, 300)
+    for turn in range(1500):
+        time.sleep(turn % 30 * 1e-5)
+        data[turn % 300] += 1
+        assert (fg.masked.sum(data, 1) == data.sum(1)).all()

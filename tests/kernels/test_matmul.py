@@ -1,0 +1,84 @@
+"""The dense product, against NumPy's."""
+
+import numpy as np
+import pytest
+
+import fastgrad as fg
+from fastgrad.backend.device.arrays import to_backend, to_host
+from fastgrad.backend.device.choice import kernels_for
+from fastgrad.backend.launch import products
+from tests.support import run_python
+
+LAYOUTS = {
+    "C": lambda x: x,
+    "transposed": lambda x: x.swapaxes(-1, -2).copy().swapaxes(-1, -2),
+    "gaps": lambda x: x.repeat(2, -1)[..., ::2],
+    "backwards": lambda x: x[..., ::-1, ::-1].copy()[..., ::-1, ::-1],
+}
+SIZES = [(1, 1, 1), (2, 3, 5), (12, 256, 32), (13, 257, 33), (37, 530, 300), (1100, 9, 17)]
+
+
+def whole(rng, *shape, dtype=np.float32):
+    """Small integers, whose products add up exactly in any order."""
+    return rng.integers(-8, 9, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("height", "terms", "width"), SIZES)
+def test_every_size_and_layout(rng, height, terms, width, dtype):
+    a, b = whole(rng, 2, height, terms, dtype=dtype), whole(rng, 2, terms, width, dtype=dtype)
+    bias = whole(rng, width, dtype=dtype)
+    for left in LAYOUTS.values():
+        for right, added in zip(LAYOUTS.values(), [None, bias] * 2, strict=True):
+            out = to_backend(np.full((2, height, width), np.nan, dtype))
+            given = to_backend(left(a)), to_backend(right(b))
+            kernels_for(out).matmul(*given, added if added is None else to_backend(added), out)
+            np.testing.assert_array_equal(to_host(out), a @ b + (0 if added is None else added))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((), ()), ((3,), ()), ((), (3,)), ((2, 1), (3,)), ((2, 3), (2, 3)), ((0,), (1,))],
+)
+def test_stacks_broadcast_and_dtypes_promote(rng, monkeypatch, left, right):
+    monkeypatch.setattr(products, "LARGE", 1)
+    a, b = whole(rng, *left, 5, 7), whole(rng, *right, 7, 4, dtype="f8")
+    bias = np.arange(4.0)
+    for x, y in (a, b), (a, b.astype("f4")):
+        found, expected = products.matmul(x, y, bias[::-1]), x @ y + bias[::-1]
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_what_is_not_finite_reaches_only_its_own_row_or_column(rng):
+    a, b = whole(rng, 101, 99), whole(rng, 99, 103)
+    a[100, 98], b[0, 102] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(products.matmul(a, b), a @ b)
+
+
+def test_long_sums_are_as_accurate_as_blas(rng):
+    a, b = rng.random((20, 50_000), np.float32), rng.random((50_000, 20), np.float32)
+    np.testing.assert_allclose(products.matmul(a, b), a.astype(float) @ b, rtol=2e-6)
+
+
+def test_gradients_of_large_products(rng):
+    arrays = whole(rng, 2, 90, 100), whole(rng, 80, 100), whole(rng, 80), whole(rng, 2, 80, 90)
+    x, weight, bias, other = (fg.tensor(array, requires_grad=True) for array in arrays)
+    (fg.nn.functional.linear(x, weight, bias) @ other).sum().backward()
+    hidden = np.broadcast_to(arrays[3].sum(2)[:, None], (2, 90, 80))
+    np.testing.assert_array_equal(x.grad.numpy(), hidden @ arrays[1])
+    np.testing.assert_array_equal(weight.grad.numpy(), np.einsum("bio,bik->ok", hidden, arrays[0]))
+    np.testing.assert_array_equal(bias.grad.numpy(), hidden.sum((0, 1)))
+
+
+@pytest.mark.own_process
+@pytest.mark.parametrize("cpu", ["haswell", "generic"])
+def test_the_tiles_for_narrower_registers(cpu):
+    code = """
+        import numpy as np
+        from tests.kernels import test_matmul
+        for dtype in "f4", "f8":
+            test_matmul.test_every_size_and_layout(np.random.default_rng(0), 37, 530, 300, dtype)
+        print("equal")
+    """
+    assert run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="") == "equal"
