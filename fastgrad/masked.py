@@ -8,6 +8,7 @@ NaN: if it needs a `fill` and has none, the call raises ValueError.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -18,8 +19,8 @@ from fastgrad.backend.device.arrays import plain_input, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import lined_up
 from fastgrad.backend.groups.dense import AxisGroups
-from fastgrad.backend.groups.rescaling import reduce_in_range
-from fastgrad.backend.launch.reduce import result_dtype
+from fastgrad.backend.groups.rescaling import is_in_range, may_leave_range, reduce_in_range
+from fastgrad.backend.launch.reduce import narrowed, reduce_call, result_dtype, written_as
 from fastgrad.backend.layout.axes import Axis, broadcasts, degrees_of_freedom, reduced_axes
 from fastgrad.ops.reductions import Quantile, Ranking, quantile_dtype, quantile_levels
 from fastgrad.ops.scans import Cumulative
@@ -50,6 +51,8 @@ __all__ = [
 ]
 
 _NUMBERS = int, float, np.integer, np.floating, np.bool_
+_ndarray, _PLAIN_AXES, _MOST_SEEN = np.ndarray, (int, type(None), tuple), 1024
+_seen: dict[Any, Callable[[Array, Any], Any]] = {}  # The way to the kernel, for each kind of call.
 
 
 class _Reduction(Protocol):
@@ -224,14 +227,51 @@ def _statistic(
     ddof: float,
     spellings: Any,
 ) -> Array:
+    key = None
+    if type(data) is _ndarray and type(axis) in _PLAIN_AXES and not spellings:
+        key = name, data.shape, data.strides, data.dtype, axis, not keepdims, id(fill), ddof
+        if where is not None:
+            is_plain = type(where) is _ndarray
+            key = (key, where.shape, where.strides, where.dtype) if is_plain else None
+        if (seen := _seen.get(key)) and (result := seen(data, where)) is not None:
+            return result
     values, mask = _values_and_mask(data, where)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
     fits = _check_fill(fill, result_dtype(name, values.dtype))
+    if key and fits and values is data and values.size and (where is None or mask is where):
+        if len(_seen) >= _MOST_SEEN:
+            _seen.clear()
+        _seen[key] = _shortcut(name, values, mask, axes, keepdims, fill, ddof)
     groups = AxisGroups(values.shape, axes, keepdims, mask)
     result, counts, _ = reduce_in_range(name, groups, values, fill if fits else 0, ddof, not fits)
     if not fits:
         checks.require(counts.all(), _needs_fill)
     return _unwrapped(result)
+
+
+def _shortcut(
+    name: str, values: Array, mask: Any, axes: Any, keepdims: bool, fill: Any, ddof: float
+) -> Callable[[Array, Any], Any]:
+    """Return a function of data and a mask like these. It gives None if they need rescaling."""
+    call, dtype = (
+        reduce_call(name, values, mask, axes, keepdims, ddof)[0],
+        result_dtype(name, values.dtype),
+    )
+    plan, written, at_risk = call.plan, written_as(dtype, fill), may_leave_range(name, values)
+    size, wide, is_final = (
+        plan.size,
+        written.dtype,
+        len(plan.result) == 1 and written.dtype == dtype,
+    )
+
+    def shortcut(data: Array, where: Any, held: Any = fill) -> Any:  # The key has the id of `fill`.
+        out = np.empty(size, wide)
+        call.run(data, where, None, None, out, None, written)
+        if at_risk and not is_in_range(name, out):
+            return None
+        return out if is_final else _unwrapped(plan.restore(narrowed(out, dtype)))
+
+    return shortcut
 
 
 def _softmax(log: bool, data: Any, axis: Axis, where: Any, fill: Any, spellings: Any) -> Array:

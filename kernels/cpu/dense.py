@@ -15,10 +15,10 @@ import numpy as np
 
 from .. import threads
 from ..formulas.folds import MOST_FIELDS, Reduction, TracedReduction, traced
-from ..interface import Array, Hidden, Slices
+from ..interface import Array, Hidden, Repeat, Slices
 from .blocks import Across, Along, Block, Operand, Sources, most_reads
 from .control import Local, repeat, span, when
-from .jit import launch
+from .jit import compiled, run
 from .memory import Pointer, working_type
 from .runs import claimed
 from .states import Results, States
@@ -33,7 +33,8 @@ _MIN_PIECE = 512  # Shorter pieces would make their states a large share of the 
 _ENOUGH_CHUNKS = 128  # Slices are cut no further, which bounds the memory for their states.
 
 _SUMMARIZE, _COMBINE, _FINISH = 1, 2, 4
-_NO_STATES = np.empty(0, np.int64)
+_AT_ONCE = _SUMMARIZE | _FINISH
+_NOTHING = np.empty(0, np.int64)
 
 
 class _Grid(NamedTuple):
@@ -57,23 +58,36 @@ def reduce_slices(
     results: Results,
     out: Array | None = None,
     grads: Array | None = None,
-) -> None:
+) -> Repeat:
     """Write a result for each entry to `out`, or if that is None, for each slice to `results`."""
     values, mask, kept = slices
     arrays = values, None if isinstance(mask, Hidden) else mask, grads, out
     strides = tuple([None if array is None else array.strides for array in arrays])
     across, grid, table = _plan(values.shape, values.dtype, strides, kept)
     form = traced(reduction, working_type(values.dtype)), across, mask is Hidden.NAN
-    chunks = grid.tiles * grid.pieces
-    workers = min(threads.threads_for(values.nbytes * reduction.cost), chunks)
-    if grid.pieces == 1 or reduction.summarize is None:
-        launch(_kernel, form, workers, table, _SUMMARIZE | _FINISH, _NO_STATES, *arrays, *results)
-        return
-    states = np.empty(chunks * MOST_FIELDS * (grid.tile + WIDTH), np.int64)
-    launch(_kernel, form, workers, table, _SUMMARIZE, states, *arrays, *results)
-    launch(_kernel, form, 1, table, _COMBINE | _FINISH * (out is None), states, *arrays, *results)
-    if out is not None:
-        launch(_kernel, form, workers, table, _FINISH, states, *arrays, *results)
+    kernel = compiled(_kernel, form, (table, 0, _NOTHING, *arrays, *results))
+    chunks, work, ddof = grid.tiles * grid.pieces, values.nbytes * reduction.cost, results.ddof
+    is_whole = grid.pieces == 1 or reduction.summarize is None
+    is_small = is_whole and work < threads.SERIAL_BYTES
+
+    def again(x: Any, mask: Any, grads: Any, out: Any, flat: Any, counts: Any, fill: Any) -> None:
+        counts = _NOTHING if counts is None else counts
+        args = table, _AT_ONCE, _NOTHING, x, mask, grads, out, flat, counts, fill, ddof
+        if is_small:
+            kernel(0, 1, args)  # This is `run` on one thread.
+            return
+        workers = min(threads.threads_for(work), chunks)
+        if is_whole:
+            run(kernel, workers, args)
+            return
+        rest = np.empty(chunks * MOST_FIELDS * (grid.tile + WIDTH), np.int64), *args[3:]
+        run(kernel, workers, (table, _SUMMARIZE, *rest))
+        run(kernel, 1, (table, _COMBINE | _FINISH * (out is None), *rest))
+        if out is not None:
+            run(kernel, workers, (table, _FINISH, *rest))
+
+    again(*arrays, *results[:3])
+    return again
 
 
 @functools.lru_cache(maxsize=256)
@@ -131,14 +145,14 @@ class _Chunk:
     def blocks(self) -> Iterator[tuple[Value, Any, Value, Block, Any]]:
         """Loop over blocks: their group, whether they are its first, and where they are written."""
         grid = self._grid
-        (_, *gaps), (run, *steps) = self._axis(grid.kept - 1), self._axis(grid.ndim - 1)
+        (_, *gaps), (row, *steps) = self._axis(grid.kept - 1), self._axis(grid.ndim - 1)
         origin = self._locate(0, grid.kept, self.first_slice, [0] * 4)
         begin = self.piece * grid.piece
         end, reached = smaller(begin + grid.piece, grid.length), Local(begin)
         with repeat(lambda: reached.get() < end):
             position = reached.get()
             offsets = self._locate(grid.kept, grid.ndim, position, origin)
-            size = smaller(end - position, run - position % run)
+            size = smaller(end - position, row - position % row)
             for i, j, count in self._in_memory_order(size):
                 values, mask, grads, out = (
                     array and self._operand(array + at + i * step + j * gap, step, gap)

@@ -7,6 +7,7 @@ Each sum runs through its terms in order, so the shape of the chunks changes no 
 """
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +18,14 @@ from .control import Local, either, span, subroutine, when
 from .jit import launch
 from .memory import Pointer, claims
 from .packing import pack
-from .values import WIDTH, Value, current, multiply_add, smaller, splat, where
+from .values import WIDTH, Number, Value, current, multiply_add, smaller, splat, where
 
 _DEPTH = 256  # The most terms in a stretch.
+_PANEL = (_DEPTH + 1) * WIDTH  # The spare row keeps panels out of each other's cache sets.
+_UNROLL = 4
 _ROW_BYTES = 1024  # The most that a chunk spans of a row.
 _ROWS = 12  # A multiple of the rows that are computed together.
+_NO_BIAS = {size: np.empty(0, f"f{size}") for size in (4, 8)}
 
 
 class _Grid(NamedTuple):
@@ -39,7 +43,8 @@ def matmul(a: Array, b: Array, bias: Array | None, out: Array) -> None:
     workers = threads.threads_for(out.nbytes * terms // 16)
     grid = _grid(stack, height, width, terms, size, workers)
     steps = [stride // size for stride in a.strides + b.strides]
-    launch(_matmul, (), workers, a, b, out[0, 0, :0] if bias is None else bias, out, *grid, *steps)
+    bias = _NO_BIAS[size] if bias is None else bias
+    launch(_matmul, (width <= WIDTH,), workers, a, b, bias, out, *grid, *steps)
 
 
 @functools.lru_cache(maxsize=256)
@@ -58,79 +63,100 @@ def _grid(stack: int, height: int, width: int, terms: int, itemsize: int, worker
     return _Grid(stack, height, width, terms, *chunk, part(terms, -(-terms // _DEPTH), 8))
 
 
+class _Factor(NamedTuple):
+    """Part of `a` or `b`. Its lanes are the rows of the first, and the columns of the second."""
+
+    start: Pointer
+    stride: Value  # From one lane to the next.
+    step: Value  # From one term to the next.
+
+    def at(self, lane: Number, term: Number) -> "_Factor":
+        return self._replace(start=self.start + self.stride * lane + self.step * term)
+
+    def pack(self, buffer: Pointer, depth: Value, lanes: Value, panels: int) -> None:
+        """Copy into a multiple of `panels` panels, each of 16 lanes for every term."""
+        for corner in self, self.at(lanes - 1, depth - 1):
+            corner.start.check(1)
+        padded = (lanes + (panels * WIDTH - 1)) & -(panels * WIDTH)
+        _copy(buffer.dtype, buffer.address, self.start.address, *self[1:], depth, lanes, padded)
+
+
+class _Tile:
+    """The part of the result whose sums are in registers, of which they fill three quarters."""
+
+    def __init__(self, dtype: np.dtype[Any], is_narrow: bool) -> None:
+        vectors = (1536 if current.has_avx512 else 384) // (WIDTH * dtype.itemsize)
+        self.panels = 2 if vectors > _ROWS and not is_narrow else 1
+        self.rows = min(vectors, _ROWS)
+        self._totals = Pointer.on_stack(dtype, vectors * WIDTH)
+
+    def multiply(self, left: Pointer, right: Pointer, depth: Value, upcoming: _Factor) -> None:
+        """Add up a stretch of packed terms, and meanwhile prefetch some of `upcoming`."""
+        places = list(itertools.product(range(self.rows), range(self.panels)))
+        sums = [Local(splat(left.dtype.type(0))) for _ in places]
+
+        def add(k: Value) -> None:
+            lanes = [(right + k * WIDTH + j * _PANEL).load() for j in range(self.panels)]
+            for (i, j), total in zip(places, sums, strict=True):
+                total.set(multiply_add((left + k * WIDTH)[i], lanes[j], total.get()))
+
+        for turn in span(0, depth // _UNROLL):
+            upcoming.at(turn & (WIDTH - 1), turn).start.prefetch(1)  # A new line in either order.
+            for k in range(_UNROLL):
+                add(turn * _UNROLL + k)
+        for rest in span(depth & -_UNROLL, depth):
+            add(rest)
+        for number, total in enumerate(sums):
+            (self._totals + number * WIDTH).store(total.get())
+
+    def write(
+        self, out: Pointer, step: Value, height: Value, width: Value, bias: Pointer, is_first: Value
+    ) -> None:
+        """Add the sums to what is in `out`; for the first stretch, to the bias if there is one."""
+        for i in span(0, smaller(height, self.rows)):
+            for j in range(0, self.panels * WIDTH, WIDTH):
+                target = out + i * step + j
+                known = where(is_first & ~bias.holds(1), 0, width - j)
+                old = target.unless(is_first, bias + j).load(WIDTH, known)
+                target.store(old + (self._totals + i * self.panels * WIDTH + j).load(), width - j)
+
+
 def _matmul(
-    ticket: Pointer, a: Pointer, b: Pointer, bias: Pointer, out: Pointer, *sizes: Value
+    is_narrow: bool,
+    ticket: Pointer,
+    a: Pointer,
+    b: Pointer,
+    bias: Pointer,
+    out: Pointer,
+    *sizes: Value,
 ) -> None:
     grid, (a_next, a_down, a_along, b_next, b_down, b_along) = _Grid(*sizes[:7]), sizes[7:]
-    dtype = out.dtype
-    # The sums fill three quarters of the vector registers.
-    vectors = (1536 if current.has_avx512 else 384) // (WIDTH * dtype.itemsize)
-    panels = 2 if vectors >= 2 * _ROWS else 1
-    rows = vectors // panels
-    left = Pointer.on_stack(dtype, _DEPTH * WIDTH)
-    right = Pointer.on_stack(dtype, _DEPTH * _ROW_BYTES // dtype.itemsize)
-
-    def tile(row: Value, column: Value, first: Value, depth: Value, *places: Pointer) -> None:
-        factors, others, target = places
-        sums = [[Local(splat(dtype.type(0))) for _ in range(panels)] for _ in range(rows)]
-        for i in range(rows):
-            (target + i * grid.width).prefetch(panels * WIDTH)
-        for k in span(0, depth * WIDTH, WIDTH):
-            lanes = [(others + k + j * _DEPTH * WIDTH).load() for j in range(panels)]
-            for i, own in enumerate(sums):
-                factor = (factors + k)[i]
-                for running, other in zip(own, lanes, strict=True):
-                    running.set(multiply_add(factor, other, running.get()))
-        for i, own in enumerate(sums):
-            for j, running in enumerate(own):
-                (totals + (i * panels + j) * WIDTH).store(running.get())
-        # What the sums are added to: the earlier stretches, else the bias, else nothing.
-        base = target.unless(first == 0, bias + column)
-        step, has_base = where(first == 0, 0, grid.width), (first > 0) | bias.holds(1)
-        for i in span(0, smaller(grid.height - row, rows)):
-            for j in range(panels):
-                count = grid.width - column - j * WIDTH
-                old = (base + i * step + j * WIDTH).load(WIDTH, where(has_base, count, 0))
-                new = old + (totals + (i * panels + j) * WIDTH).load()
-                (target + i * grid.width + j * WIDTH).store(new, count)
-
-    totals = Pointer.on_stack(dtype, vectors * WIDTH)
+    tile, left = _Tile(out.dtype, is_narrow), Pointer.on_stack(out.dtype, _PANEL)
+    right = Pointer.on_stack(out.dtype, _PANEL * _ROW_BYTES // (WIDTH * out.dtype.itemsize))
     across = (grid.width + grid.chunk_width - 1) // grid.chunk_width
     down = (grid.height + grid.chunk_height - 1) // grid.chunk_height
     for chunk in claims(ticket, grid.stack * down * across):
         matrix, top = chunk // (down * across), chunk // across % down * grid.chunk_height
         start = chunk % across * grid.chunk_width
         width = smaller(grid.chunk_width, grid.width - start)
-        bottom = smaller(top + grid.chunk_height, grid.height)
+        rows = _Factor(a + matrix * a_next, a_down, a_along)
+        columns = _Factor(b + matrix * b_next, b_along, b_down)
         for first in span(0, grid.terms, grid.depth):
             depth = smaller(grid.depth, grid.terms - first)
-            corner = b + matrix * b_next + first * b_down + start * b_along
-            _pack_panels(right, corner, b_along, b_down, depth, width, panels)
-            for row in span(top, bottom, _ROWS):
-                corner = a + matrix * a_next + row * a_down + first * a_along
-                _pack_panels(
-                    left, corner, a_down, a_along, depth, smaller(grid.height - row, WIDTH), 1
-                )
-                for j in span(0, width, panels * WIDTH):
-                    for i in span(0, smaller(bottom - row, _ROWS), rows):
+            columns.at(start, first).pack(right, depth, width, tile.panels)
+            for row in span(top, smaller(top + grid.chunk_height, grid.height), _ROWS):
+                height, fetched = smaller(grid.height - row, WIDTH), Local(first)
+                rows.at(row, first).pack(left, depth, height, 1)
+                for j in span(0, width, tile.panels * WIDTH):
+                    for i in span(0, smaller(height, _ROWS), tile.rows):
                         target = out + (matrix * grid.height + row + i) * grid.width + start + j
-                        tile(row + i, start + j, first, depth, left + i, right + j * _DEPTH, target)
-
-
-def _pack_panels(
-    buffer: Pointer,
-    source: Pointer,
-    stride: Value,
-    step: Value,
-    depth: Value,
-    width: Value,
-    multiple: int,
-) -> None:
-    """Copy `depth` terms, `step` apart, of `width` lanes, `stride` apart, into panels."""
-    for corner in source, source + (depth - 1) * step + (width - 1) * stride:
-        corner.check(1)
-    padded = (width + (multiple * WIDTH - 1)) & -(multiple * WIDTH)
-    _copy(source.dtype, buffer.address, source.address, stride, step, depth, width, padded)
+                        for ahead in range(tile.rows):
+                            (target + ahead * grid.width).prefetch(tile.panels * WIDTH)
+                        upcoming = rows.at(row + WIDTH, fetched.get())
+                        tile.multiply(left + i, right + j // WIDTH * _PANEL, depth, upcoming)
+                        fetched.set(smaller(fetched.get() + depth // _UNROLL, first + depth))
+                        extent = grid.width, height - i, width - j
+                        tile.write(target, *extent, bias + start + j, first == 0)
 
 
 @subroutine
@@ -143,10 +169,10 @@ def _copy(dtype: np.dtype[Any], to: Value, start: Value, *shape: Value) -> None:
                 for j in span(0, padded, WIDTH):
                     (source + (k + 8) * step + j).prefetch()
                     lanes = (source + k * step + j).load(WIDTH, width - j)
-                    (buffer + j * _DEPTH + k * WIDTH).store(lanes)
+                    (buffer + j * (_PANEL // WIDTH) + k * WIDTH).store(lanes)
         with apart:
             for j in span(0, padded, WIDTH):
-                panel, lanes = buffer + j * _DEPTH, smaller(width - j, WIDTH)
+                panel, lanes = buffer + j * (_PANEL // WIDTH), smaller(width - j, WIDTH)
                 with when(lanes < WIDTH):  # Stray bits could be subnormal, which is slow.
                     for k in span(0, depth):
                         (panel + k * WIDTH).store(splat(dtype.type(0)))

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..formulas import reducers
 from ..formulas.folds import Reduction
-from ..interface import Array, Segments, Slices
+from ..interface import Array, Repeat, Segments, Slices
 from . import scatter
 from .dense import reduce_slices
 from .segments import reduce_segments
@@ -20,12 +20,12 @@ def reduce(
     counts: Array | None,
     fill: np.generic,
     ddof: float,
-) -> None:
+) -> Repeat | None:
     reduction = reducers.STATISTICS[statistic].reduction(out.dtype)
     results = Results(out, _NO_COUNTS if counts is None else counts, fill, float(ddof))
     if isinstance(source, Slices):
-        reduce_slices(reduction, source, results)
-    elif scatter.suits(statistic, source):
+        return reduce_slices(reduction, source, results)
+    if scatter.suits(statistic, source):
         scatter.reduce(statistic, source, out, counts, fill)
     elif statistic in ("argmax", "argmin"):
         reduce_segments(reduction, source, results._replace(fill=np.int64(-1)))
@@ -35,34 +35,37 @@ def reduce(
         out[:] = np.where(out < 0, fill, rows)
     else:
         reduce_segments(reduction, source, results)
+    return None
 
 
 def reduce_gradient(
     statistic: str, source: Slices | Segments, grad: Array, out: Array, ddof: float
-) -> None:
+) -> Repeat | None:
     vjp = reducers.STATISTICS[statistic].vjp
     assert vjp
-    _map(vjp, source, Results(grad, _NO_COUNTS, 0.0, float(ddof)), out)
+    return _map(vjp, source, Results(grad, _NO_COUNTS, 0.0, float(ddof)), out)
 
 
-def softmax(source: Slices | Segments, out: Array, log: bool, fill: float) -> None:
+def softmax(source: Slices | Segments, out: Array, log: bool, fill: float) -> Repeat | None:
     reduction = reducers.log_softmax if log else reducers.softmax
-    _map(reduction, source, Results(None, _NO_COUNTS, float(fill), 0.0), out)
+    return _map(reduction, source, Results(None, _NO_COUNTS, float(fill), 0.0), out)
 
 
-def softmax_gradient(source: Slices | Segments, grad: Array, out: Array, log: bool) -> None:
+def softmax_gradient(
+    source: Slices | Segments, grad: Array, out: Array, log: bool
+) -> Repeat | None:
     reduction = reducers.log_softmax_vjp if log else reducers.softmax_vjp
-    _map(reduction, source, Results(None, _NO_COUNTS, 0.0, 0.0), out, grad)
+    return _map(reduction, source, Results(None, _NO_COUNTS, 0.0, 0.0), out, grad)
 
 
-def select(slices: Slices, out: Array, fill: np.generic) -> None:
-    reduce_slices(reducers.copy, slices, Results(None, _NO_COUNTS, fill, 0.0), out)
+def select(slices: Slices, out: Array, fill: np.generic) -> Repeat | None:
+    return reduce_slices(reducers.copy, slices, Results(None, _NO_COUNTS, fill, 0.0), out)
 
 
 def _map(
     reduction: Reduction, source: Slices | Segments, results: Results, *entries: Array
-) -> None:
+) -> Repeat | None:
     if isinstance(source, Slices):
-        reduce_slices(reduction, source, results, *entries)
-    else:
-        reduce_segments(reduction, source, results, *entries)
+        return reduce_slices(reduction, source, results, *entries)
+    reduce_segments(reduction, source, results, *entries)
+    return None

@@ -4,7 +4,8 @@ The groups are the slices of a dense array, or the segments of a list such as a 
 """
 
 import enum
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,8 @@ class Hidden(enum.Enum):
 
     NOTHING = enum.auto()
     NAN = enum.auto()
+
+    __hash__ = object.__hash__  # An enum's own is written in Python.
 
 
 class Slices(NamedTuple):
@@ -44,6 +47,15 @@ class Segments(NamedTuple):
     partition: Partition
 
 
+Repeat: TypeAlias = Callable[..., None]
+"""Makes a kernel's call again, with nothing left to plan, on slices that lie as the first ones did.
+
+It takes `(values, mask, grad, out, flat, counts, fill)`: `grad` and `out` are per-entry, and an
+array that the kernel has no use for is None. Only each array's address counts, so its axes need not
+be arranged. A backend that has no such shortcut returns None instead.
+"""
+
+
 class ReduceKernels(Protocol):
     """Values may have any dtype unless a kernel says otherwise. A valid NaN propagates.
 
@@ -61,7 +73,7 @@ class ReduceKernels(Protocol):
         counts: Array | None,
         fill: np.generic,
         ddof: float,
-    ) -> None:
+    ) -> Repeat | None:
         """Write each slice's statistic to flat `out`, and its number of valid entries to `counts`.
 
         A slice with `ddof` valid entries or fewer gets `fill`, which has the dtype of `out`. That
@@ -73,7 +85,7 @@ class ReduceKernels(Protocol):
 
     def reduce_gradient(
         self, statistic: str, source: Slices | Segments, grad: Array, out: Array, ddof: float
-    ) -> None:
+    ) -> Repeat | None:
         """Write each slice's `grad` times the derivative of its statistic to per-entry `out`.
 
         The statistic has a `vjp`. The values are floats, `out` has their dtype, and flat `grad` is
@@ -82,7 +94,9 @@ class ReduceKernels(Protocol):
         are NaN, split its gradient equally. A product's gradient is right even if factors are 0.
         """
 
-    def softmax(self, source: Slices | Segments, out: Array, log: bool, fill: float) -> None:
+    def softmax(
+        self, source: Slices | Segments, out: Array, log: bool, fill: float
+    ) -> Repeat | None:
         """Write each slice's softmax, or its logarithm, to per-entry `out`; `fill` where hidden.
 
         Values are floats of the dtype of `out`. A slice whose largest one is not finite gets NaN.
@@ -90,14 +104,14 @@ class ReduceKernels(Protocol):
 
     def softmax_gradient(
         self, source: Slices | Segments, grad: Array, out: Array, log: bool
-    ) -> None:
+    ) -> Repeat | None:
         """Write the gradient of `softmax`, whose result `y` is the values here; 0 where hidden.
 
         It is `y * (g - sum(g * y))`, or for the logarithm `g - exp(y) * sum(g)`, over the valid
         entries. `grad` and `out` are per-entry, in the values' dtype. The mask is not NAN.
         """
 
-    def select(self, slices: Slices, out: Array, fill: np.generic) -> None:
+    def select(self, slices: Slices, out: Array, fill: np.generic) -> Repeat | None:
         """Copy the valid values to per-entry `out`, and put `fill` in the other places.
 
         All three are unsigned integers of one size, whatever their bits mean. There is a mask, and

@@ -37,5 +37,5 @@ def test_medium_blocks_are_reused_up_to_a_limit(monkeypatch):
     starts = list(map(address, arrays))
     assert len(set(starts)) == 40
     del arrays
-    assert 2**25 < sum(map(len, pool._spare_medium.values())) <= 2**26
+    assert 2**26 < sum(len(block) for own in pool._spare_medium.values() for block in own) <= 2**27
     assert address(medium()[1:]) in starts

@@ -81,13 +81,13 @@ def library() -> Any:
 
 def on_device(array: object) -> bool:
     """Return whether `array` is a CuPy array, without importing CuPy."""
-    cupy = sys.modules.get("cupy")
+    cupy = None if type(array) is np.ndarray else sys.modules.get("cupy")
     return cupy is not None and isinstance(array, cupy.ndarray)
 
 
 def library_of(array: Array) -> Any:
     """Return the module that `array` belongs to."""
-    return sys.modules["cupy"] if on_device(array) else np
+    return np if type(array) is np.ndarray or not on_device(array) else sys.modules["cupy"]
 
 
 def kernels_for(array: Array) -> interface.Kernels:

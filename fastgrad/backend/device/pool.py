@@ -1,7 +1,8 @@
-"""A memory pool for large results, where the system's zeroing of new pages rivals the kernel.
+"""A memory pool for results, where the system's zeroing of new pages rivals the kernel.
 
-A few such blocks are kept when their arrays die, and the next result of that size reuses them. The
-largest are marked `MADV_FREE`, so the system takes them back whenever it needs to.
+After each training step malloc would hand its activations back to the system. So blocks are kept
+when their arrays die, and the next result of about that size reuses them. The largest are marked
+`MADV_FREE`, so the system takes them back whenever it needs to.
 """
 
 import collections
@@ -15,59 +16,69 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape, address
 
-_LARGE = 1 << 25
-# After each training step, malloc would hand blocks of this size back to the system.
-_MEDIUM, _MOST_SPARE = 1 << 20, 1 << 26
-_LONG, _LINE = 1 << 16, 64
+LEAST = 1 << 16
+"""Malloc keeps smaller blocks by itself."""
+
+_LARGE, _MOST_SPARE, _LINE = 1 << 25, 1 << 27, 64
 
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=8)
-_spare_medium: dict[int, Array] = {}  # By id, the oldest first.
+_spare_medium: dict[int, list[memoryview]] = {}  # By size, of which the last was used last.
+_spare_bytes = 0
+_lent: dict[int, tuple[Any, Any]] = {}  # By its id, a weak reference to an array, and the block.
 
 
 def empty(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """Return an uninitialised array. CuPy has a pool of its own."""
-    size = math.prod(shape) * dtype.itemsize
-    if library is not np or size < _MEDIUM or (size >= _LARGE and not hasattr(mmap, "MADV_FREE")):
+    """Return an uninitialised array, on a cache line if it is long. CuPy has a pool of its own."""
+    size = (count := math.prod(shape)) * dtype.itemsize
+    if size < LEAST or library is not np or (size >= _LARGE and not hasattr(mmap, "MADV_FREE")):
         return library.empty(shape, dtype)
-    if size < _LARGE:
-        block: Any = _take_medium(size)
-        start, give_back = -address(block) % _LINE, _keep_medium
-    else:
-        block, start, give_back = _take(size), 0, _give_back
-    # Every view keeps this array alive.
-    flat = np.frombuffer(memoryview(block), dtype, math.prod(shape), start)
-    weakref.finalize(flat, give_back, block).atexit = False  # It may still be in use then.
+    block: Any = _take_medium(size) if size < _LARGE else _take(size)
+    flat = np.frombuffer(block, dtype, count)  # Every view keeps this array alive.
+    reference = weakref.ref(flat, _returned)
+    _lent[id(reference)] = reference, block
     return flat.reshape(shape)
 
 
-def aligned(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """Return `empty`, starting on a cache line if it is long, so that no lanes straddle two."""
-    size = math.prod(shape) * dtype.itemsize
-    if library is not np or not _LONG <= size < _MEDIUM:
-        return empty(library, shape, dtype)
-    room = np.empty(size + _LINE, np.uint8)
-    return np.ndarray(shape, dtype, room, -address(room) % _LINE)
+aligned = empty
 
 
 def release() -> None:
     """Let go of the blocks that are kept."""
+    global _spare_bytes
     _spare.clear()
     _spare_medium.clear()
+    _spare_bytes = 0
 
 
-def _take_medium(size: int) -> Array:
-    for key, block in reversed(_spare_medium.copy().items()):
-        # Batches vary in size. Another thread may be quicker.
-        if size + _LINE <= len(block) <= size * 1.25 and _spare_medium.pop(key, None) is not None:
-            return block
-    return np.empty(size + _LINE, np.uint8)
+# Any thread may run these at any time, so each change to the lists is a single call.
 
 
-def _keep_medium(block: Any) -> None:
-    _spare_medium[id(block)], kept = block, 0
-    for key, other in reversed(_spare_medium.copy().items()):
-        if (kept := kept + len(other)) > _MOST_SPARE:
-            _spare_medium.pop(key, None)
+def _take_medium(size: int) -> memoryview:
+    global _spare_bytes
+    size += -size % (1 << size.bit_length() - 4)  # Batches vary in size.
+    try:
+        block = _spare_medium[size].pop()
+    except LookupError:
+        room = np.empty(size + _LINE, np.uint8)
+        return room[-address(room) % _LINE :][:size].data
+    _spare_bytes -= size
+    return block
+
+
+def _returned(reference: Any) -> None:
+    global _spare_bytes
+    block = _lent.pop(id(reference))[1]
+    if type(block) is not memoryview:
+        _give_back(block)
+        return
+    size = len(block)
+    _spare_medium.setdefault(size, _spare_medium.pop(size, [])).append(block)
+    _spare_bytes += size
+    if _spare_bytes > _MOST_SPARE:
+        _spare_bytes = 0
+        for size, blocks in reversed(_spare_medium.copy().items()):
+            del blocks[: max(len(blocks) - (_MOST_SPARE - _spare_bytes) // size, 0)]
+            _spare_bytes += size * len(blocks)
 
 
 def _take(size: int) -> mmap.mmap:

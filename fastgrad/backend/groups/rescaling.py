@@ -28,14 +28,38 @@ class Rescaled(NamedTuple):
     scales: Array | None
 
 
+def may_leave_range(statistic: str, values: Array) -> bool:
+    """Return whether a result has to be looked at, for squares that have left the range."""
+    has_squares = bool(STATISTICS[statistic].value.degree)
+    return has_squares and values.dtype == np.float64 and not on_device(values)
+
+
+def is_in_range(statistic: str, result: Array) -> bool:
+    """Return whether a result shows that no square has left the range."""
+    if not result.size:
+        return True
+    # These find NaN too, and in half the time of `min` and `max`.
+    return (
+        result.item(result.argmin()) >= _least(statistic)
+        and result.item(result.argmax()) < math.inf
+    )
+
+
+def _least(statistic: str) -> float:
+    """A variance that underflows is rightly 0."""
+    return 0 if STATISTICS[statistic].value.degree == 2 else LEAST_ROOT
+
+
 def reduce_in_range(
     statistic: str, groups: Groups, values: Array, fill: Any, ddof: float, count: bool
 ) -> Rescaled:
     """Return `groups.reduce`, right also where squares leave the range."""
-    degree = STATISTICS[statistic].value.degree
-    at_risk = degree and values.dtype == np.float64 and not on_device(values)
-    result, counts = groups.reduce(statistic, values, fill, ddof, count or bool(at_risk))
-    scales = _scales(degree, groups, values, result, counts > ddof) if at_risk else None
+    if not may_leave_range(statistic, values):
+        return Rescaled(*groups.reduce(statistic, values, fill, ddof, count), None)
+    result, counts = groups.reduce(statistic, values, fill, ddof, True)
+    degree, scales = STATISTICS[statistic].value.degree, None
+    if not is_in_range(statistic, result):
+        scales = _scales(_least(statistic), groups, values, result, counts > ddof)
     if scales is not None:
         with np.errstate(all="ignore"):
             again = groups.reduce(statistic, values * groups.spread(scales), fill, ddof).values
@@ -57,11 +81,8 @@ def gradient_in_range(
 
 
 def _scales(
-    degree: int | None, groups: Groups, values: Array, result: Array, counted: Array
+    least: float, groups: Groups, values: Array, result: Array, counted: Array
 ) -> Array | None:
-    least = 0 if degree == 2 else LEAST_ROOT  # A variance that underflows is rightly 0.
-    if not result.size or (result.min() >= least and result.max() < math.inf):
-        return None
     large, small = counted & ~(result < math.inf), counted & (result < least)
     if not (large | small).any():
         return None

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastgrad.backend import STATISTICS, Array, Hidden, Shape
+from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.layout import slicing
 from fastgrad.backend.layout.axes import broadcast_axes
-from fastgrad.backend.layout.slicing import empty_entries, kernels_by_size, plan_for
+from fastgrad.backend.layout.slicing import Operands, SliceCall, empty_entries, slice_call
+from fastgrad.kernels.interface import Kernels, Slices
 
 
 class Reduced(NamedTuple):
@@ -64,20 +66,40 @@ def reduce(
 
     A mask has the shape of `values`. Slices with no more than `ddof` valid entries get `fill`.
     """
-    xp = library_of(values)
-    dtype = result_dtype(statistic, values.dtype)
-    positions = statistic in ("argmax", "argmin")
-    plan = plan_for(axes, values, mask, keepdims=keepdims, c_order=positions)
-    fill = written_as(dtype, fill)
+    xp, dtype = library_of(values), result_dtype(statistic, values.dtype)
+    call, valid = reduce_call(statistic, values, mask, axes, keepdims, ddof)
+    plan, fill = call.plan, written_as(dtype, fill)
     if values.size:
-        out = xp.empty(plan.size, fill.dtype)
+        out = pool.empty(xp, (plan.size,), fill.dtype)
         counts: Any = xp.empty(plan.size, np.int64) if count else None
-        slices = plan.slices(values, mask)
-        kernels_by_size(values).reduce(statistic, slices, out, counts, fill, ddof)
+        call.run(values, valid, None, None, out, counts, fill)
     else:
         out = xp.full(plan.size, fill, fill.dtype)
         counts = xp.zeros(plan.size, np.int64)
     return Reduced(plan.restore(narrowed(out, dtype)), plan.restore(counts) if count else None)
+
+
+def reduce_call(
+    statistic: str,
+    values: Array,
+    mask: Array | Hidden,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    ddof: float,
+) -> tuple[SliceCall, Array | None]:
+    """Return the `slice_call` behind `reduce`."""
+    call, positions = (_reduce, statistic, ddof), statistic in ("argmax", "argmin")
+    return slice_call(call, axes, values, mask, keepdims=keepdims, c_order=positions)
+
+
+def _reduce(kernels: Kernels, slices: Slices, arrays: Operands, statistic: str, ddof: float) -> Any:
+    return kernels.reduce(statistic, slices, arrays.flat, arrays.counts, arrays.fill, ddof)
+
+
+def _gradient(
+    kernels: Kernels, slices: Slices, arrays: Operands, statistic: str, ddof: float
+) -> Any:
+    return kernels.reduce_gradient(statistic, slices, arrays.flat, arrays.out, ddof)
 
 
 def reduce_gradient(
@@ -91,10 +113,9 @@ def reduce_gradient(
     """Return the gradient of `values`, given that of their statistic, in new memory."""
     out = empty_entries(values.dtype, values, mask)
     if values.size:
-        plan = plan_for(axes, values, mask, out)
-        flat = library_of(values).ascontiguousarray(plan.flatten(grad), np.float64)
-        slices = plan.slices(values, mask)
-        kernels_by_size(values).reduce_gradient(statistic, slices, flat, plan.arrange(out), ddof)
+        call, valid = slice_call((_gradient, statistic, ddof), axes, values, mask, out)
+        flat = library_of(values).ascontiguousarray(call.plan.flatten(grad), np.float64)
+        call.run(values, valid, None, out, flat, None, 0.0)
     return out
 
 
@@ -115,4 +136,5 @@ def reduce_all(
 def sum_to(grad: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape` by summing."""
     axes = broadcast_axes(shape, grad.shape)
-    return (reduce_all("sum", grad, axes) if axes else grad).reshape(shape)
+    total = reduce_all("sum", grad, axes) if axes else grad
+    return total if total.shape == shape else total.reshape(shape)

@@ -43,7 +43,8 @@ def _innermost(array: Array) -> tuple[int, ...]:
 
 
 def _select(mask: Array, values: Array, fill: np.generic, out: Array) -> Array:
-    plan, bits = slicing.plan_for(_innermost(out), out, values, mask), np.dtype(f"u{out.itemsize}")
+    strides, bits = (out.strides, values.strides, mask.strides), np.dtype(f"u{out.itemsize}")
+    plan = slicing.plan_slices(out.shape, strides, _innermost(out), False, False)
     slices = plan.slices(values.view(bits), mask)
     kernels_for(out).select(slices, plan.arrange(out.view(bits)), fill.view(bits))
     return out

@@ -1,8 +1,11 @@
 """Softmax over any axes, with any strides, and its gradient."""
 
+from typing import Any
+
 from fastgrad.backend import Array, Hidden
 from fastgrad.backend.launch.reduce import result_dtype
-from fastgrad.backend.layout.slicing import empty_entries, kernels_by_size, plan_for
+from fastgrad.backend.layout.slicing import Operands, empty_entries, slice_call
+from fastgrad.kernels.interface import Kernels, Slices
 
 
 def softmax(
@@ -17,9 +20,8 @@ def softmax(
     values = values.astype(result_dtype("mean", values.dtype), copy=False)
     out = empty_entries(values.dtype, values, mask)
     if values.size:
-        plan = plan_for(axes, values, mask, out)
-        kernels = kernels_by_size(values)
-        kernels.softmax(plan.slices(values, mask), plan.arrange(out), log, float(fill))
+        call, valid = slice_call((_softmax, log), axes, values, mask, out)
+        call.run(values, valid, None, out, None, None, float(fill))
     return out
 
 
@@ -29,7 +31,14 @@ def softmax_gradient(
     """Return the gradient of the input, given that of `softmax`'s result, in new memory."""
     out = empty_entries(result.dtype, result)
     if result.size:
-        plan = plan_for(axes, result, mask, grad, out)
-        slices = plan.slices(result, mask)
-        kernels_by_size(result).softmax_gradient(slices, plan.arrange(grad), plan.arrange(out), log)
+        call, valid = slice_call((_gradient, log), axes, result, mask, grad, out)
+        call.run(result, valid, grad, out, None, None, 0.0)
     return out
+
+
+def _softmax(kernels: Kernels, slices: Slices, arrays: Operands, log: bool) -> Any:
+    return kernels.softmax(slices, arrays.out, log, arrays.fill)
+
+
+def _gradient(kernels: Kernels, slices: Slices, arrays: Operands, log: bool) -> Any:
+    return kernels.softmax_gradient(slices, arrays.grad, arrays.out, log)

@@ -1,5 +1,6 @@
 """The axes of a reduction, and the other arguments that reductions share, in each spelling."""
 
+import functools
 import math
 from typing import Any, TypeAlias
 
@@ -41,6 +42,7 @@ def named_axis(axis: Any, dim: Any, default: Any = None) -> Any:
     return axis if dim is None else dim
 
 
+@functools.lru_cache(maxsize=1024)
 def broadcast_axes(shape: tuple[int, ...], result: tuple[int, ...]) -> tuple[int, ...]:
     """Return the axes of `result` to reduce, in order to undo a broadcast from `shape`."""
     lead = len(result) - len(shape)

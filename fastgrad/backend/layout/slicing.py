@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from fastgrad.kernels import interface
 
 SMALL = 1024
 """Up to this many entries, NumPy is done long before a kernel could be compiled."""
+
+TINY = 32
+"""The same for slices of floats. Calls in a loop soon repay it, and arrays typed by hand never."""
 
 
 def kernels_by_size(values: Array) -> interface.Kernels:
@@ -44,31 +48,82 @@ class SlicePlan(NamedTuple):
     def restore(self, flat: Array) -> Array:
         if len(self.result) == 1:
             return flat
+        if len(self.stored) < 2:
+            return flat.reshape(self.result)
         return flat.reshape(self.stored).transpose(self.unsort).reshape(self.result)
 
     def flatten(self, result: Array) -> Array:
         """Undo `restore`."""
+        if len(self.stored) < 2:
+            return result.reshape(-1)
         unstored = [self.stored[axis] for axis in self.unsort]
         return result.reshape(unstored).transpose(inverse_order(self.unsort)).reshape(-1)
 
 
-def plan_for(
+class Operands(NamedTuple):
+    """What a kernel takes besides its slices, as `interface.Repeat` describes them."""
+
+    grad: Any
+    out: Any
+    flat: Any
+    counts: Any
+    fill: Any
+
+
+class SliceCall:
+    """A kernel's call on arrays of one layout. `run` takes what an `interface.Repeat` does.
+
+    `call(kernels, slices, operands, *settings)` makes it the long way.
+    """
+
+    def __init__(
+        self, plan: SlicePlan, hidden: Hidden | None, call: Callable[..., Any], *settings: Any
+    ) -> None:
+        self.plan, self._hidden, self._call, self._settings = plan, hidden, call, settings
+
+    def run(self, values: Array, mask: Any, grad: Any, out: Any, *rest: Any) -> None:
+        plan, is_float = self.plan, values.dtype.char in "fd"
+        kernels = (
+            kernels_for(values) if is_float and values.size > TINY else kernels_by_size(values)
+        )
+        slices = plan.slices(values, self._hidden or mask)
+        grad, out = (None if array is None else plan.arrange(array) for array in (grad, out))
+        if repeat := self._call(kernels, slices, Operands(grad, out, *rest), *self._settings):
+            vars(self)["run"] = repeat
+
+
+def slice_call(
+    call: tuple[Any, ...],
     axes: tuple[int, ...],
-    first: Array,
-    *arrays: Array | Hidden,
+    values: Array,
+    mask: Array | Hidden,
+    *entries: Array,
     keepdims: bool = False,
     c_order: bool = False,
-) -> SlicePlan:
-    """Plan to reduce `axes` of same-shaped arrays, following the memory of the first.
+) -> tuple[SliceCall, Array | None]:
+    """Return the `SliceCall` of a function and its settings, and the mask as its `run` takes it.
 
-    With `c_order`, a slice's entries keep the order of `axes` instead.
+    It reduces `axes` of same-shaped arrays, following the memory of the values. With `c_order`, a
+    slice's entries keep the order of `axes` instead.
     """
-    strides = tuple([array.strides for array in arrays if not isinstance(array, Hidden)])
-    return _plan(first.shape, (first.strides, *strides), axes, keepdims, c_order)
+    hidden, valid = (mask, None) if isinstance(mask, Hidden) else (None, mask)
+    strides = (values.strides,) if valid is None else (values.strides, valid.strides)
+    for array in entries:
+        strides += (array.strides,)
+    layout = values.shape, strides, axes, keepdims, c_order
+    return _slice_call(type(values), values.dtype, layout, hidden, call), valid
+
+
+@functools.lru_cache(maxsize=1024)
+def _slice_call(kind: type, dtype: Any, layout: Any, hidden: Any, call: Any) -> SliceCall:
+    return SliceCall(plan_slices(*layout), hidden, *call)
 
 
 def empty_entries(dtype: np.dtype[Any], *arrays: Array | Hidden) -> Array:
     """Return an array with no gaps, in the memory order of the first that is not a broadcast."""
+    first: Any = arrays[0]
+    if first.flags.c_contiguous and 0 not in first.strides:
+        return pool.empty(library_of(first), first.shape, dtype)
     present = [array for array in arrays if not isinstance(array, Hidden)]
     shape = present[0].shape
     strides = next((a.strides for a in present if 0 not in a.strides), (0,) * len(shape))
@@ -78,9 +133,10 @@ def empty_entries(dtype: np.dtype[Any], *arrays: Array | Hidden) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(
+def plan_slices(
     shape: Shape, strides: tuple[Strides, ...], axes: tuple[int, ...], keepdims: bool, c_order: bool
 ) -> SlicePlan:
+    """Return the plan for arrays with each of these strides. The first decide its order."""
     kept = memory_order(strides[0], [axis for axis in range(len(shape)) if axis not in axes])
     reduced = list(axes) if c_order else memory_order(strides[0], axes)
     outer, inner = _merge(kept, shape, strides), _merge(reduced, shape, strides)
