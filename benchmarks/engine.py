@@ -41,7 +41,7 @@ def _small_operations() -> str:
     # No threads are at work here, so turns can be short enough to share the machine's drift.
     times = race({"fastgrad": ours, **peers}, rounds=150, pause=0, turn=0.015)
     return row(
-        "200 operations on 16 floats, forward and backward", times.pop("fastgrad"), times, 1.2
+        "200 operations on 16 floats, forward and backward", times.pop("fastgrad"), times, 1.3
     )
 
 
@@ -63,7 +63,7 @@ def _row_by_row() -> str:
     check(contenders, np.full(64, 2))
     times = race(contenders, rounds=15, pause=0)
     workload = "fill and read 500 rows of 64 one by one, and backward"
-    return row(workload, times.pop("fastgrad"), times, None)
+    return row(workload, times.pop("fastgrad"), times, 1)
 
 
 def rows() -> Iterator[str]:

@@ -64,7 +64,7 @@ def _race(
     check(contenders, np.append(loss(np, start, *data), np.array(slopes) * 1e5 / 2), 1e-5)
     times = race(contenders, rounds=60, pause=0, turn=0.015) if small else race(contenders)
     bare, once = times.pop("bare"), times.pop("wrapped")
-    yield row(f"value_and_grad, {workload}", bare, times, None)
+    yield row(f"value_and_grad, {workload}", bare, times, 1 if small else None)
     yield row("the same, with the data wrapped once by `fg.asarray`", once, times, None)
 
 
