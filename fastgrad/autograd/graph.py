@@ -53,7 +53,7 @@ def walk(
             continue
         if op.consumes_grad:
             grad, owned = node.buffer(grad, owned), True
-        kept = masks.take(node, op) if masks or op.drops or not grad.size else None
+        kept = masks.take(node, op) if op.consumes_grad or node in masks or not grad.size else None
         selective = kept is not None or op.drops
         edges, rules = node.edges or node.live_edges(), op.rules
         for index, parent, saved in edges:
@@ -61,7 +61,8 @@ def walk(
                 continue
             shape, read = parent.shape, None
             if selective:
-                part, read = op.masked_vjp(index, grad, kept, shape, *unpack(saved, op.name))
+                values = unpack(saved, op.name) if saved else ()
+                part, read = op.masked_vjp(index, grad, kept, shape, *values)
                 if (
                     rows is not None
                     and parent.op is None
@@ -73,9 +74,9 @@ def walk(
             elif rules and len(saved) < 2:  # The usual case. A call with * is slow enough to show.
                 part = rules[index](grad, saved[0].get(op.name)) if saved else rules[index](grad)
             else:
-                part = op.vjp(index, grad, shape, *unpack(saved, op.name))
+                part = op.vjp(index, grad, shape, *unpack(saved, op.name) if saved else ())
             total = pending.get(parent)
-            if masks or selective:
+            if selective or (masks and parent in masks):
                 masks.note(parent, op, read, total is None)
             if total is None:
                 heappush(queue, (-parent.time, parent))

@@ -21,6 +21,7 @@ class GradMasks(dict[Node, tuple[Array, bool]]):
     """
 
     def __init__(self, root: Node, valid: Array | None) -> None:
+        self._partial: Array | None = None  # The last mask that was seen not to be full.
         if valid is not None:
             self[root] = valid, False
 
@@ -37,7 +38,10 @@ class GradMasks(dict[Node, tuple[Array, bool]]):
             read.places.mark(buffer, read.values)
             self[node] = buffer, True
         elif first:
-            self[node] = any_to(read, node.shape), reader.consumes_grad and read.shape == node.shape
+            is_whole = read.shape == node.shape
+            self[node] = (
+                (read, reader.consumes_grad) if is_whole else (any_to(read, node.shape), False)
+            )
         else:
             self[node] = mask_or(self[node][0], any_to(read, node.shape)), False
 
@@ -45,10 +49,14 @@ class GradMasks(dict[Node, tuple[Array, bool]]):
         """Remove and return the mask of a node that `op` made, once all its readers are noted."""
         mask, owned = self.pop(node, (None, False))
         if op.consumes_grad:
-            return node.buffer(broadcast_mask(mask, node.shape), owned)
+            is_whole = mask is not None and mask.shape == node.shape
+            return node.buffer(mask if is_whole else broadcast_mask(mask, node.shape), owned)
         if 0 in node.shape:  # Nothing reads what was broadcast against it.
             return node.zeros(np.bool_)
-        return None if mask is None or is_surely_full(mask) else mask
+        if mask is not None and (mask is self._partial or not is_surely_full(mask)):
+            self._partial = None if owned else mask
+            return mask
+        return None
 
     def cover(self, leaf: Node) -> Array | None:
         """Return the mask that a leaf's gradient came through, if any."""

@@ -1,10 +1,9 @@
 """Whether operations are being recorded, thread by thread."""
 
-import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -24,15 +23,19 @@ class _Mode(threading.local):
 mode = _Mode()
 
 
-@contextlib.contextmanager
-def switched(**settings: Any) -> Iterator[None]:
+class switched:
     """Change some of this thread's modes for a while."""
-    before = {name: getattr(mode, name) for name in settings}
-    vars(mode).update(settings)
-    try:
-        yield
-    finally:
-        vars(mode).update(before)
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+
+    def __enter__(self) -> None:
+        modes = vars(mode)
+        self._before = {name: modes[name] for name in self._settings}
+        modes.update(self._settings)
+
+    def __exit__(self, *_: object) -> None:
+        vars(mode).update(self._before)
 
 
 def require_outside_private_step() -> None:

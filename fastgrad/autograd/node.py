@@ -12,8 +12,8 @@ from fastgrad.autograd.storage import Saved
 from fastgrad.backend import Array
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.launch.reduce import sum_to
-from fastgrad.backend.launch.select import ordered_like
-from fastgrad.backend.layout.memory import Strides, dense_strides, zeros_strided
+from fastgrad.backend.launch.select import copied, ordered_like
+from fastgrad.backend.layout.memory import dense_strides, resized, zeros_strided
 from fastgrad.ops.base import Op, Patch
 
 Edge: TypeAlias = tuple[int, "Node", Sequence[Saved]]
@@ -46,21 +46,27 @@ class Node:
             )
         return self.edges
 
-    def _strides_of(self, itemsize: int) -> Strides:
-        own = self.dtype.itemsize
-        if itemsize == own:
-            return self.strides
-        return tuple([s // own * itemsize for s in self.strides])
-
     def zeros(self, dtype: DTypeLike | None = None) -> Array:
         """Return a gradient or a mask laid out like the tensor, so that its views apply to it."""
         dtype = np.dtype(self.dtype if dtype is None else dtype)
-        return zeros_strided(library(), self.shape, self._strides_of(dtype.itemsize), dtype)
+        return zeros_strided(
+            library(), self.shape, resized(self.strides, self.dtype.itemsize, dtype.itemsize), dtype
+        )
 
     def buffer(self, array: Array, owned: bool) -> Array:
         """Return `array` with the tensor's strides: itself if it has them and is `owned`."""
-        if owned and array.strides == self._strides_of(array.itemsize):
-            return array
+        strides, own = self.strides, self.dtype.itemsize
+        if array.strides == (
+            strides if array.itemsize == own else resized(strides, own, array.itemsize)
+        ):
+            if owned:
+                return array
+            if (
+                type(array) is np.ndarray
+                and array.shape == self.shape
+                and (copy := copied(array)).strides == array.strides
+            ):
+                return copy
         buffer = self.zeros(array.dtype)
         buffer[...] = ordered_like(buffer, array)
         return buffer
@@ -78,11 +84,13 @@ class Node:
 
         A sum of float16 parts is float32, for the caller to round.
         """
-        if total is not None and total[0].dtype == np.float16:
+        if total is not None and total[0].itemsize == 2 and total[0].dtype == np.float16:
             total = library().asarray(total[0], np.float32), True
         if isinstance(part, Patch):
-            wide = np.float32 if self.dtype == np.float16 else None
-            buffer = self.zeros(wide) if total is None else self.buffer(*total)
+            if total is None:
+                buffer = self.zeros(np.float32 if self.dtype == np.float16 else None)
+            else:
+                buffer = self.buffer(*total)
             part.places.add(buffer, part.values)
             return buffer, True
         part = library().asarray(self.unbroadcast(part))
@@ -97,6 +105,6 @@ class ViewNode(Node):
     __slots__ = ()
 
     def __init__(self, owner: Any, data: Array, op: Op, base: Node, has_views: bool) -> None:
-        super().__init__(owner, data, op, [(0, base, ())])
+        Node.__init__(self, owner, data, op, ((0, base, ()),))
         if not has_views and not data.flags.c_contiguous:  # Then gaps need not be copied.
             self.strides = dense_strides(self.shape, data.itemsize)

@@ -16,7 +16,7 @@ from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.launch.reduce import sum_to
 from fastgrad.backend.launch.select import ordered_like, select
 from fastgrad.backend.layout.masks import any_to, broadcast_mask, mask_and
-from fastgrad.backend.layout.memory import window
+from fastgrad.backend.layout.memory import resized, window
 from fastgrad.ops.base import Op, Patch
 
 
@@ -36,9 +36,12 @@ class Region(Op):
         self.strides: Shape = view.strides
         self.base_strides: Shape = base.strides
         self.itemsize, self.mask, self.cover = base.itemsize, mask, mask if covers else None
-        self.whole = not self.offset and (view.shape, view.strides) == (base.shape, base.strides)
+        is_part = view.size != base.size
+        self.whole = not (is_part or self.offset) and (
+            (self.shape, self.strides) == (base.shape, self.base_strides)
+        )
         self.overlapping = () if view.flags.c_contiguous else _overlapping(self.shape, self.strides)
-        self.drops = mask is not None or view.size != base.size or not self.is_one_to_one
+        self.drops = is_part or mask is not None or not self.is_one_to_one
 
     @property
     def distinct_shape(self) -> Shape:
@@ -61,7 +64,7 @@ class Region(Op):
     def _window(self, array: Array, shape: Shape) -> Array:
         if array.itemsize == self.itemsize:
             return window(array, self.offset, shape, self.strides)
-        strides = tuple(n // self.itemsize * array.itemsize for n in self.strides)
+        strides = resized(self.strides, self.itemsize, array.itemsize)
         return window(array, self.offset // self.itemsize * array.itemsize, shape, strides)
 
     def forward(self, base: Array) -> Array:
@@ -77,8 +80,8 @@ class Region(Op):
         self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
     ) -> tuple[Array | Patch, Array | Patch | None]:
         if self.mask is not None and kept is not self.mask:
-            grad = select(self.mask, grad)
-        return self.vjp(index, grad, shape), self.reads(index, kept, shape)
+            grad, kept = select(self.mask, grad), mask_and(kept, self.mask)
+        return (grad, kept) if self.whole else (Patch(self, grad), Patch(self, cast(Array, kept)))
 
     def add(self, array: Array, values: Array) -> None:
         shape = self.shape
@@ -99,7 +102,7 @@ class Region(Op):
         if kept is not None or self.overlapping:
             self.add(mask, broadcast_mask(kept, self.shape))
         elif 0 not in self.shape:
-            self._window(mask, self.distinct_shape).fill(True)
+            self._window(mask, self.distinct_shape if 0 in self.strides else self.shape).fill(True)
 
 
 @functools.lru_cache(1024)
@@ -164,11 +167,19 @@ class Overwrite(Op):
 
     def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
         """Must be asked for the source's gradient first, since the base's erases it."""
-        place = self.region.forward(grad)
+        place = self.region._window(grad, self.region.shape)
         if index == 1:
             return place.copy() if self.entries is None else self.entries.forward(place)
-        assign(place, self.entries, library_of(grad).zeros((), grad.dtype))
+        if self.entries is None:
+            place[...] = 0
+        else:
+            assign(place, self.entries, library_of(grad).zeros((), grad.dtype))
         return grad
+
+    def masked_vjp(
+        self, index: int, grad: Array, kept: Any, shape: Shape, *saved: Array
+    ) -> tuple[Array, Array]:
+        return self.vjp(index, grad, shape), self.vjp(index, kept, shape)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array:
         return self.vjp(index, cast(Array, kept), shape)

@@ -117,4 +117,6 @@ class Saved:
 
 def unpack(saved: Sequence[Saved], operation: str) -> list[Array]:
     """Return all of the saved values."""
+    if len(saved) == 1:
+        return [saved[0].get(operation)]
     return [value.get(operation) for value in saved]

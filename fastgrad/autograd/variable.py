@@ -30,6 +30,7 @@ from fastgrad.ops.base import Op
 V = TypeVar("V", bound="Variable")
 
 _new = object.__new__
+_NUMBERS = frozenset({bool, int, float, *np.sctypeDict.values()})
 
 
 class Variable:
@@ -42,6 +43,7 @@ class Variable:
         "_grad",
         "_node",
         "_pattern",
+        "_source",
         "_storage",
         "_unwatched",
         "_valid",
@@ -55,8 +57,8 @@ class Variable:
     _storage: Storage | None
     _unwatched: Saved | None  # Its saved value, while there is no storage.
     _grad: Self | None
-    _leaf: Node | None = None
     _source: Self  # What a view derives its history from.
+    _leaf: Node | None = None
     _through: Array | None = None  # The mask that a view's gradient passes through.
     _covers = False  # That mask was put directly on a base, whose gradient may be masked by it.
     _own_grad = False  # A view whose gradient is not a view of its source's.
@@ -100,7 +102,8 @@ class Variable:
         return saved
 
     def _is_tracked(self) -> bool:
-        return not self._frozen and self._family_base()._node is not None
+        base = self._base
+        return not self._frozen and (self if base is None else base)._node is not None
 
     def _history(self) -> Node | None:
         """Return the node that stands for the current values, or None if untracked."""
@@ -112,7 +115,8 @@ class Variable:
         views = [self]
         while (source := views[-1]._source) is not base:
             views.append(source)
-        for view in reversed(views):
+        while views:
+            view = views.pop()
             if view._node is None or view._node.live_edges()[0][1] is not node:
                 region = Region(view._array, view._source._array, view._through, view._covers)
                 view._node = ViewNode(view, view._array, region, node, view._own_grad)
@@ -134,7 +138,7 @@ class Variable:
         if self._base is None:
             holder, node = self, self._node
         else:
-            holder, node = self._grad_holder(), self._history()
+            holder, node = self if self._own_grad else self._source, self._history()
             if holder is not self._base and node is not None and not self._base._accumulates:
                 self._base._grad = None
         if holder._grad is not None and node is not None and not holder._accumulates:
@@ -147,25 +151,35 @@ class Variable:
         index = -1
         for operand in operands:
             index += 1
-            if isinstance(operand, Variable) and (parent := operand._enter()) is not None:
+            if not isinstance(operand, Variable):
+                continue
+            is_simple = operand._base is None and operand._grad is None
+            if (parent := operand._node if is_simple else operand._enter()) is not None:
                 saved: tuple[Saved, ...] = ()
                 for position in op.saves(index):
                     source = self if position < 0 else operands[position]
                     if isinstance(source, Variable):
                         saved += (source._unwatched or source._save(),)
                     else:  # Writes to a bare array cannot be counted.
-                        saved += (Saved(source if np.isscalar(source) else compact_copy(source)),)
+                        saved += (
+                            Saved(source if type(source) in _NUMBERS else compact_copy(source)),
+                        )
                 edges.append((index, parent, saved))
         if edges:
             self._node = Node(self, self._array, op, edges)
 
     def _become_view_of(self, parent: Self, through: Array | None = None) -> None:
-        self._base, self._source = parent._family_base(), parent._grad_holder()
+        if parent._base is None:
+            self._base = self._source = parent
+        else:
+            self._base, self._source = parent._base, parent._grad_holder()
         if through is not None:  # Geometry cannot find a part of what overlaps itself.
             self._through, self._own_grad = through, not overlaps_itself(self._array)
         self._storage = parent._shared_storage()
-        self._frozen = parent._frozen or not mode.recording
-        self._read_only = parent._read_only
+        if parent._frozen or not mode.recording:
+            self._frozen = True
+        if parent._read_only:
+            self._read_only = True
 
     def _become_base_beside(self, other: Self) -> None:
         """Become a base of its own on `other`'s memory."""
@@ -173,8 +187,9 @@ class Variable:
         if storage.bases is None:
             storage.bases = weakref.WeakValueDictionary()
         storage.bases.update({id(base): base for base in (other._family_base(), self)})
+        if self._base is not None:
+            del self._source
         self._base, self._node, self._frozen = None, None, False
-        vars(self).pop("_source", None)
         self._read_only = other._read_only
 
     def _share_with(self, source: Any) -> None:
@@ -234,26 +249,27 @@ class Variable:
         tracked = self._is_tracked() or (source is not None and source._is_tracked())
         recorded = tracked and mode.recording
         if recorded:
-            self._check_recordable()
-            parents = (1, None if source is None else source._enter()), (0, base._enter())
+            self._check_recordable(base, storage)
+            new, old = None if source is None else source._enter(), base._enter()
             storage.preserve()
         assign(self._array, entries, values.copy() if may_overlap(values, self._array) else values)
         storage.count_write()
         if recorded:
-            edges = [(index, parent, ()) for index, parent in parents if parent is not None]
+            edges: list[Edge] = [] if new is None else [(1, new, ())]
+            edges += [] if old is None else [(0, old, ())]
             op = Overwrite(self._array, base._array, entries)
             base._node = Node(base, base._array, op, edges)
 
-    def _check_recordable(self) -> None:
+    def _check_recordable(self, base: Self, storage: Storage) -> None:
         _require_float(self._array, "write to a float tensor, or detach() the source")
-        base, bases = self._family_base(), self._shared_storage().bases
+        bases = storage.bases
         others = [other for other in bases.values() if other is not base] if bases else []
         if self._frozen and not base._is_tracked():
             raise RuntimeError(
                 "This write cannot be recorded: the target is a view taken under no_grad, which "
                 "stays untracked. Write through its base, or to a copy()."
             )
-        if self._frozen or any(other._is_tracked() for other in others):
+        if self._frozen or (others and any(other._is_tracked() for other in others)):
             raise RuntimeError(
                 "This write cannot be recorded: the target comes from detach() or from a view "
                 "taken under no_grad, or shares memory with one, and another tensor on that memory "

@@ -1,5 +1,6 @@
 """Solving and factorising stacks of matrices, in float32 or float64."""
 
+import functools
 import math
 from typing import Any
 
@@ -20,12 +21,25 @@ def eye_like(like: Array) -> Array:
 
 
 def _lower(n: int) -> Array:
-    return library().tri(n, dtype=bool)
+    return _triangle(n, np.dtype(bool))
+
+
+def _triangle(n: int, dtype: np.dtype[Any]) -> Array:
+    """Return ones in the lower triangle. Floats have a half on the diagonal. Never write to it."""
+    return (_kept_triangle if n <= BLOCK and library() is np else _new_triangle)(n, dtype)
+
+
+def _new_triangle(n: int, dtype: np.dtype[Any]) -> Array:
+    ones = library().tri(n, dtype=dtype)
+    return ones - library().eye(n, dtype=dtype) / 2 if dtype.kind == "f" else ones
+
+
+_kept_triangle = functools.lru_cache(maxsize=16)(_new_triangle)
 
 
 def _onto_lower_triangle(x: Array) -> Array:
     """Turn a symmetric matrix's gradient into that of the lower triangle it was read from."""
-    return np.where(_lower(x.shape[-1]), x + _t(x), 0) * (1 - eye_like(x) / 2)
+    return np.where(_lower(x.shape[-1]), x + _t(x), 0) * _triangle(x.shape[-1], x.dtype)
 
 
 class OfMatrices(Op):
@@ -140,7 +154,8 @@ class Cholesky(OfMatrices):
     @staticmethod
     def _of_block(grad: Array, factor: Array, inverse_transposed: Array) -> Array:
         lower = _lower(factor.shape[-1])
-        inner = np.where(lower, _t(factor) @ np.where(lower, grad, 0), 0) * (1 - eye_like(grad) / 2)
+        inner = np.where(lower, _t(factor) @ np.where(lower, grad, 0), 0)
+        inner = inner * _triangle(len(lower), grad.dtype)
         return _onto_lower_triangle(inverse_transposed @ inner @ _t(inverse_transposed))
 
     def vjp(self, index: int, grad: Array, shape: Shape, factor: Array) -> Array:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastgrad.backend import Array, Hidden, Shape
+from fastgrad.backend.device.choice import library
 from fastgrad.backend.launch.reduce import reduce_gradient
 from fastgrad.backend.launch.softmax import softmax
 from fastgrad.backend.layout.masks import broadcast_mask, mask_and
@@ -23,13 +24,15 @@ class CrossEntropy(Op):
 
     def __init__(self, labels: Array, counted: Array | None) -> None:
         self.labels, self.counted = labels[..., None], counted
+        rows = [library().arange(n).reshape(n, *[1] * i) for i, n in enumerate(labels.shape[::-1])]
+        self._chosen = *rows[::-1], labels
 
     def _only_counted(self, values: Array) -> Array:
         return values if self.counted is None else np.where(self.counted, values, 0)
 
     def forward(self, logits: Array) -> Array:
         logs = softmax(logits, Hidden.NOTHING, (logits.ndim - 1,), log=True)
-        return self._only_counted(0 - np.take_along_axis(logs, self.labels, -1)[..., 0])
+        return self._only_counted(0 - logs[self._chosen])
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)
@@ -37,8 +40,7 @@ class CrossEntropy(Op):
     def vjp(self, index: int, grad: Array, shape: Shape, logits: Array) -> Array:
         mask = Hidden.NOTHING if self.counted is None else _for_each_class(self.counted, shape)
         out = reduce_gradient("logsumexp", logits, mask, (logits.ndim - 1,), grad)
-        chosen = np.take_along_axis(out, self.labels, -1) - self._only_counted(grad)[..., None]
-        np.put_along_axis(out, self.labels, chosen, -1)
+        out[self._chosen] -= self._only_counted(grad)
         return out
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:

@@ -31,7 +31,7 @@ def transposed(x: Array) -> Array:
 class Matmul(Product):
     """`a @ b` for operands of these shapes."""
 
-    name = "matmul"
+    name, fresh = "matmul", True
 
     def __init__(self, a: Shape, b: Shape) -> None:
         if not a or not b or a[-1] != b[-2 if len(b) > 1 else 0]:
@@ -78,6 +78,9 @@ class Matmul(Product):
         return any_to(transposed(used) if index and len(shape) > 1 else used, shape)
 
     def vjp(self, index: int, grad: Array, shape: Shape, other: Array) -> Array:
+        if other.ndim == 2 and len(shape) == 1:
+            grad = _materialized(grad)
+            return matmul(grad, other) if index else matmul(other, grad)
         grad, other = self._as_matrices(index, _materialized(grad), other)
         if len(shape) > 2:
             return matmul(transposed(other), grad) if index else matmul(grad, transposed(other))
@@ -97,7 +100,7 @@ class Matmul(Product):
 class Linear(Product):
     """`x @ weight.T + bias`, with `weight` of shape (out, in)."""
 
-    name, bias = "linear", 2
+    name, bias, fresh = "linear", 2, True
 
     def forward(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         if x.ndim == 2:
@@ -108,9 +111,10 @@ class Linear(Product):
         return ((1,), (0,), ())[index]
 
     def vjp(self, index: int, grad: Array, shape: Shape, other: Any = None) -> Array:
-        if index == 0:
-            return matmul(_rows(_materialized(grad)), other).reshape(shape)
-        return matmul(_rows(_materialized(grad)).T, _rows(other)) if index == 1 else grad
+        if index == 2:
+            return grad
+        grad = _rows(_materialized(grad))
+        return matmul(grad.T, _rows(other)) if index else matmul(grad, other).reshape(shape)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None or index == 2:

@@ -1,17 +1,18 @@
 """Operations that give one result for each group of entries."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fastgrad.backend import Array, Shape, cached_property
 from fastgrad.backend.device.arrays import as_array, to_host
-from fastgrad.backend.device.choice import library_of
-from fastgrad.backend.groups.dense import Groups
+from fastgrad.backend.device.choice import library, library_of
+from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.groups.rescaling import Rescaled, gradient_in_range, reduce_in_range
-from fastgrad.backend.launch.reduce import result_dtype
+from fastgrad.backend.launch.reduce import reduce_all, result_dtype
 from fastgrad.backend.layout.masks import mask_and
+from fastgrad.backend.layout.memory import broadcast
 from fastgrad.ops.base import Op
 
 
@@ -85,6 +86,26 @@ class Summary(GroupReduction):
         if self.name == "mean":  # A count may be too large for float16.
             grad = (grad.astype(np.float64) / self.counts).astype(grad.dtype)
         return groups.filled(groups.spread(grad), 0)
+
+
+class Total(Summary):
+    """The sum or the mean of slices in which nothing is hidden. Most graphs have some."""
+
+    groups: AxisGroups
+
+    def __init__(self, name: str, groups: AxisGroups) -> None:
+        super().__init__(name, groups, cast(Any, Rescaled)(None, groups.length, None), 0, 0)
+        self._aligned = tuple(1 if i in groups.axes else n for i, n in enumerate(groups.shape))
+
+    def forward(self, x: Array) -> Array:
+        return reduce_all(self.name, x, self.groups.axes, self.groups.keepdims)
+
+    def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
+        if self.name == "mean":
+            if grad.itemsize == 2:
+                return super().vjp(index, grad, shape)
+            grad = grad / self.counts
+        return broadcast(library().asarray(grad).reshape(self._aligned), shape)
 
 
 def quantile_levels(q: Any, whole: float = 1) -> Array:

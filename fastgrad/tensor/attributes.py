@@ -103,7 +103,7 @@ class Attributes:
     @grad.setter
     def grad(self: Any, values: Any) -> None:
         if values is None:
-            self._grad_holder()._grad = None
+            (self if self._base is None else self._grad_holder())._grad = None
         elif values is not self._grad:  # `t.grad *= 2` hands the same tensor back.
             gradients.assign(self, _of_shape(values, self.shape, "grad"))
 

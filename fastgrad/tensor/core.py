@@ -9,10 +9,12 @@ Its other methods call functions that import this module, so `methods.py` attach
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import sys
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
@@ -62,6 +64,8 @@ class Tensor(Variable, Methods):
     def _sibling(self, data: Array, cover: Array | None = None) -> Tensor:
         """Wrap `data`, untracked, with this tensor's pattern and mask (`cover` if it has none)."""
         valid = cover if self._valid is None else self._valid
+        if valid is None and self._pattern is None:
+            return wrap(data)
         return with_layout(wrap(data), valid, self._pattern, self._layout)
 
     def _is_plain(self) -> bool:
@@ -92,25 +96,19 @@ class Tensor(Variable, Methods):
 
     # What it holds.
 
-    @property
-    def shape(self) -> Shape:
-        """The length of each axis."""
-        return self._array.shape
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self._array.shape)
+    if TYPE_CHECKING:
+        shape: Shape
+        ndim: int
+        dtype: np.dtype[Any]
+    else:  # These are read so often that a call of Python's would show.
+        shape = property(operator.attrgetter("_array.shape"), doc="The length of each axis.")
+        ndim = property(operator.attrgetter("_array.ndim"), doc="The number of axes.")
+        dtype = property(operator.attrgetter("_array.dtype"), doc="The entries' NumPy dtype.")
 
     @property
     def size(self) -> int:
         """The number of entries."""
         return int(self._array.size)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The NumPy dtype of the entries."""
-        return self._array.dtype
 
     @property
     def nbytes(self) -> int:
@@ -256,9 +254,8 @@ class Tensor(Variable, Methods):
     __array_priority__ = __pandas_priority__ = 10_000  # So `other + tensor` calls `__radd__`.
 
 
-def wrap(data: Array) -> Tensor:
-    """Return an untracked tensor on a backend array."""
-    return new_untracked(Tensor, data)
+wrap: Callable[[Array], Tensor] = functools.partial(new_untracked, Tensor)
+"""Return an untracked tensor on a backend array."""
 
 
 def with_layout(

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from fastgrad.autograd.mode import mode
-from fastgrad.autograd.variable import Variable, new_untracked
+from fastgrad.autograd.variable import Variable
 from fastgrad.backend import Array
 from fastgrad.backend.device import checks
-from fastgrad.backend.device.arrays import as_array, plain_input, to_backend
+from fastgrad.backend.device.arrays import as_array, is_ready, plain_input, to_backend
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import (
+    UNLABELLED,
     is_scipy_sparse,
     require_one_order,
     scalar_data,
@@ -35,6 +36,9 @@ from fastgrad.tensor.core import CLASSES, Tensor, with_layout, wrap
 
 # Scalars stay as they are, so that Python's keep their weak type in promotion.
 SCALAR_TYPES = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
+UNLABELLED.add(Tensor)
+
+_new, _ndarray = object.__new__, np.ndarray
 
 
 def operand(value: Any, *, nan: bool = True) -> Any:
@@ -42,7 +46,7 @@ def operand(value: Any, *, nan: bool = True) -> Any:
 
     That is so for tensors, lists that hold them, and other libraries' masked or sparse arrays.
     """
-    if isinstance(value, Variable):
+    if isinstance(value, Variable) or is_ready(value):
         return value
     if isinstance(value := scalar_data(value), Variable):
         return value
@@ -77,10 +81,19 @@ def is_sparse(value: Any) -> bool:
     return isinstance(value, Variable) and value._pattern is not None
 
 
+def are_plain(*values: Any) -> bool:
+    """Return whether no operand has a mask or a pattern."""
+    for value in values:
+        if isinstance(value, Variable) and (value._valid is not None or value._pattern is not None):
+            return False
+    return True
+
+
 def as_tensor(value: Any) -> Tensor:
     """Return `value` as a tensor without copying. To save it or take a view, use `own_tensor`."""
-    value = operand(value)
-    return value if isinstance(value, Tensor) else wrap(value)
+    if isinstance(value, Tensor) or isinstance(value := operand(value), Tensor):
+        return value
+    return wrap(value)
 
 
 def own_tensor(value: Any) -> Tensor:
@@ -125,16 +138,21 @@ def apply(op: Op, *operands: Any) -> Tensor:
     for value in operands:
         if isinstance(value, Variable) and value._valid is None and value._pattern is None:
             arrays.append(value._array)
-        elif type(value) in SCALAR_TYPES and not _is_huge(value):
+        elif type(value) is float or (
+            not _is_huge(value) if type(value) in SCALAR_TYPES else is_ready(value)
+        ):
             arrays.append(value)
         else:
             return _apply_to_any(op, _converted(op, operands))
     # This is `evaluate`, spelled out for the commonest case.
     data = op.forward(*arrays)
-    result = new_untracked(Tensor, data if type(data) is np.ndarray else library().asarray(data))
+    new = _new(Tensor)
+    new._array = data = data if type(data) is _ndarray else library().asarray(data)
+    new._valid = new._pattern = new._node = new._base = None
+    new._storage = new._unwatched = new._grad = None
     if mode.recording and data.dtype.kind == "f":
-        result._record(op, operands)
-    return result
+        new._record(op, operands)
+    return new
 
 
 bind.register(Tensor, lambda x, op: apply(op, x))

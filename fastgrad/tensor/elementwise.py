@@ -40,7 +40,7 @@ def binary(op: Op, meaning: str) -> Binary:
     """Return the public function for an operation of two operands."""
 
     def function(x: Any, y: Any, /, out: Any = None) -> Tensor:
-        return _finish(apply(op, x, y), out)
+        return apply(op, x, y) if out is None else _finish(apply(op, x, y), out)
 
     return _publish(function, op, meaning)
 

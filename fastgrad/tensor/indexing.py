@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from fastgrad.autograd.regions import Region
 from fastgrad.backend.device.arrays import as_array
 from fastgrad.backend.device.gate import is_numpy_ma, split_mask
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.indexing import Selection
-from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, view
+from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import apply, recorded, view
 from fastgrad.tensor.layouts.movement import rows
 from fastgrad.tensor.shapes import copy
 from fastgrad.tensor.writes import write
@@ -19,18 +20,26 @@ _BASIC = frozenset({int, slice, type(None), type(...)})
 
 
 def getitem(tensor: Any, key: Any) -> Tensor:
-    key, basic = _parse(key)
+    key, basic = ((key,), True) if type(key) in _BASIC else _parse(key)
     if tensor._pattern is not None:
         return rows(tensor, key)
     if not basic:
         return apply(Selection(key, tensor.shape), tensor)
-    result = _basic_view(tensor, key)
+    if Ellipsis in key:
+        return view(tensor, operator.itemgetter(key))
+    picked = (pick := operator.itemgetter((*key, ...)))(tensor._array)
+    if tensor._valid is not None or (tensor._base is not None and not picked.ndim):
+        result = view(tensor, pick)
+        return result if picked.ndim else copy(result)
+    if picked.ndim:
+        (result := wrap(picked))._become_view_of(tensor)
+        return result
     # Where NumPy gives a scalar, which shares no memory, give a copy.
-    return result if result._array.ndim or Ellipsis in key else copy(result)
+    return recorded(Region(picked, tensor._array), (tensor,), picked.copy())
 
 
 def setitem(tensor: Any, key: Any, value: Any) -> None:
-    key, basic = _parse(key)
+    key, basic = ((key,), True) if type(key) in _BASIC else _parse(key)
     if tensor._pattern is not None:
         raise takes_no_sparse("Assignment by index")
     target = _basic_view(tensor, key) if basic else tensor

@@ -13,6 +13,7 @@ from fastgrad.ops.ufuncs import multiply
 from fastgrad.tensor.core import Tensor, with_layout
 from fastgrad.tensor.dispatch import (
     apply,
+    are_plain,
     as_tensor,
     is_masked,
     is_sparse,
@@ -36,13 +37,15 @@ def matmul(a: Any, b: Any, /, out: Any = None) -> Tensor:
     """
     a, b = operand(a), operand(b)
     product = Matmul(a.shape, b.shape)
-    if is_sparse(a) or is_sparse(b):
-        return write_out(sparse.matmul(*_tensors(a, b)), out)
-    if is_masked(a) or is_masked(b):
+    if are_plain(a, b):
+        result = apply(product, a, b)
+    elif is_sparse(a) or is_sparse(b):
+        result = sparse.matmul(*_tensors(a, b))
+    else:
         a, b = _tensors(a, b)
         result = sparse.skipping(product, a, b)
-        return write_out(with_layout(result, broadcast_mask(_has_terms(a, b), result.shape)), out)
-    return write_out(apply(product, a, b), out)
+        with_layout(result, broadcast_mask(_has_terms(a, b), result.shape))
+    return result if out is None else write_out(result, out)
 
 
 def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:

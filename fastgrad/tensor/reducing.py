@@ -4,6 +4,7 @@
 `Compute` on them: `summary("sum")`, `quantiles(0.5)` or `counts`, for example.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypedDict
@@ -11,7 +12,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastgrad.backend import Hidden
+from fastgrad.backend import Hidden, Shape
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
@@ -25,12 +26,13 @@ from fastgrad.ops.reductions import (
     GroupReduction,
     Quantile,
     Ranking,
+    Total,
     quantile_dtype,
     quantile_levels,
 )
 from fastgrad.ops.scans import Cumulative, Scan, Softmax
 from fastgrad.tensor.core import Tensor, with_layout, wrap
-from fastgrad.tensor.dispatch import as_tensor, evaluate, summarized
+from fastgrad.tensor.dispatch import apply, as_tensor, evaluate, summarized
 from fastgrad.tensor.shapes import astype, ravel, stack
 from fastgrad.tensor.writes import write_out
 
@@ -66,6 +68,19 @@ def over(
     x = as_tensor(unlabelled(x))
     groups = x._groups(*reduced_axes(x.ndim, axis, **spellings))
     return _finished(compute(*_converted(x, groups, dtype, skip_nan)), dtype, out)
+
+
+def total(name: str, x: Any, axis: Axis, dtype: DTypeLike | None, options: Keywords) -> Tensor:
+    """Return the "sum" or the "mean". For a plain tensor, the operation is made only once."""
+    is_usual = dtype is None and not options and (axis is None or type(axis) is int)
+    if is_usual and isinstance(x, Tensor) and x._is_plain() and x._array.size:
+        return apply(_total(name, x._array.shape, axis), x)
+    return over(summary(name), x, axis, dtype=dtype, **options)
+
+
+@functools.lru_cache(maxsize=1024)
+def _total(name: str, shape: Shape, axis: int | None) -> Total:
+    return Total(name, AxisGroups(shape, *reduced_axes(len(shape), axis)))
 
 
 def _converted(

@@ -15,6 +15,7 @@ from fastgrad.tensor.reducing import (
     quantiles,
     softmaxes,
     summary,
+    total,
 )
 
 __all__ = [
@@ -49,14 +50,14 @@ def sum(
     x: Any, axis: Axis = None, dtype: DTypeLike | None = None, **options: Unpack[Keywords]
 ) -> Tensor:
     """Return the sum over `axis`, by default over all axes."""
-    return over(summary("sum"), x, axis, dtype=dtype, **options)
+    return total("sum", x, axis, dtype, options)
 
 
 def mean(
     x: Any, axis: Axis = None, dtype: DTypeLike | None = None, **options: Unpack[Keywords]
 ) -> Tensor:
     """Return the mean over `axis`."""
-    return over(summary("mean"), x, axis, dtype=dtype, **options)
+    return total("mean", x, axis, dtype, options)
 
 
 def var(

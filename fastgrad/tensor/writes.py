@@ -24,11 +24,7 @@ def write(target: Tensor, value: Any, entries: Indexer | None = None) -> None:
 
     Hidden places keep what they hold, since a plain tensor on the same memory may show them.
     """
-    if isinstance(value, np.generic) and type(value) in SCALAR_TYPES:
-        value = value.item()  # Unlike an array, a number that does not fit is refused.
-    if isinstance(value, bool | int | float | list | tuple) and not holds_tensor(value):
-        value = value if split_mask(value)[1] is not None else to_backend(value, target.dtype)
-    source = as_tensor(value)
+    source = value if isinstance(value, Tensor) else _source(value, target.dtype)
     if target._pattern is not None:
         source = _on_pattern_of(target, source)
     elif source._pattern is not None:
@@ -46,6 +42,14 @@ def write(target: Tensor, value: Any, entries: Indexer | None = None) -> None:
     if valid is not None and not is_all_true(valid):
         entries = MaskedIndexer(valid, entries)
     target._write(values.astype(target.dtype, copy=False), source, entries)
+
+
+def _source(value: Any, dtype: np.dtype[Any]) -> Tensor:
+    if isinstance(value, np.generic) and type(value) in SCALAR_TYPES:
+        value = value.item()  # Unlike an array, a number that does not fit is refused.
+    if isinstance(value, bool | int | float | list | tuple) and not holds_tensor(value):
+        value = value if split_mask(value)[1] is not None else to_backend(value, dtype)
+    return as_tensor(value)
 
 
 def _without_extra_axes(values: Array, shape: Shape) -> Array:

@@ -48,10 +48,10 @@ def value_and_grad(
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         call = _Call(f, argnums, args, kwargs)
         value, aux = _split(call.result, has_aux)
-        found = call.gradients(value, np.ones_like(value._array))
+        found = call.gradients(value, library().ones(value.shape, value.dtype))
         gradients = call.for_inputs(found.__getitem__)
         if not call.gives_tensors:
-            value, aux = tree_map(_to_plain, (value, aux))
+            value, aux = _to_plain(value), tree_map(_to_plain, aux) if has_aux else None
         return (value, aux) if has_aux else value, gradients
 
     return evaluate
@@ -118,45 +118,52 @@ class _Call:
     def __init__(
         self, f: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
-        chosen, self._several = _positions(argnums, len(args)), np.ndim(argnums)
+        self._several = not isinstance(argnums, int | np.integer)
+        chosen = _positions(tuple(argnums) if self._several else (argnums,), len(args))
         # Inside an outer `grad`, `f` may depend on the outer variable through a closure alone.
-        self.gives_tensors = (mode.recording and mode.differentiating) or any(
-            isinstance(x, Tensor) and x.requires_grad for x in tree_leaves((args, kwargs))
-        )
-        self._start = tick()
+        self.gives_tensors = mode.recording and mode.differentiating
+        for x in tree_leaves((*args, *kwargs.values())):
+            self.gives_tensors |= isinstance(x, Tensor) and x.requires_grad
+        self._start, self._inputs, args = tick(), [], list(args)
         with switched(recording=True, differentiating=True):
-            self._inputs = tuple(tree_map(_variable, args[i]) for i in chosen)
+            for i in chosen:
+                args[i] = tree_map(_variable, args[i])
+                self._inputs.append(args[i])
             # `f` may write to its arguments, which changes their history.
-            self._nodes = {x: x._required_history() for x in tree_leaves(self._inputs)}
-            replaced = dict(zip(chosen, self._inputs, strict=True))
-            self.result = f(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+            self._nodes = {x: x._node for x in tree_leaves(self._inputs)}
+            self.result = f(*args, **kwargs)
 
     def gradients(
         self, value: Tensor, seed: Array, kept: Array | None = None
     ) -> dict[Tensor, Tensor]:
         """Backpropagate `seed` from `value` (only its `kept` entries) to each of the inputs."""
-        found, wanted = {}, set(self._nodes.values())
-        if value.requires_grad and self.gives_tensors and mode.recording:
+        found: dict[Node, Any] = {}
+        wanted, is_tracked = set(self._nodes.values()), value._is_tracked()
+        if is_tracked and self.gives_tensors and mode.recording:
             with switched(recording=True, differentiating=True):
                 traced = traced_walk(*value._seeded(seed, kept), wanted, self._start)
                 found = {node: grad.copy() for node, grad in traced.items()}
-        elif value.requires_grad:
+        elif is_tracked:
             start = value._seeded(seed, kept)
-            arrays = walk(*start, wanted.__contains__, free=False, since=self._start)
-            found = {node: wrap(array) for node, array in arrays.items()}
-        found |= {node: wrap(node.zeros()) for node in wanted - found.keys()}
-        grads = ((x, found[node]) for x, node in self._nodes.items())
-        return {x: with_layout(grad, None, x._pattern, x.layout) for x, grad in grads}
+            found = walk(*start, wanted.__contains__, free=False, since=self._start, owned=True)
+        grads = {}
+        for x, node in self._nodes.items():
+            grad = found[node] if node in found else node.zeros()
+            grads[x] = grad = grad if isinstance(grad, Tensor) else wrap(grad)
+            if x._pattern is not None:
+                with_layout(grad, None, x._pattern, x.layout)
+        return grads
 
     def for_inputs(self, function: Callable[[Tensor], Tensor]) -> Any:
         """Return `function` of each input, nested as they are, as tensors or as host arrays."""
-        results = tree_map(function, self._inputs)
-        results = results if self.gives_tensors else tree_map(_to_host, results)
-        return results if self._several else results[0]
+        inputs = tuple(self._inputs) if self._several else self._inputs[0]
+        results = tree_map(function, inputs)
+        return results if self.gives_tensors else tree_map(_to_host, results)
 
 
-def _positions(argnums: Argnums, count: int) -> list[int]:
-    numbers = [argnums] if isinstance(argnums, int | np.integer) else list(argnums)
+@functools.lru_cache(maxsize=256)
+def _positions(numbers: tuple[int, ...], count: int) -> list[int]:
+    argnums = numbers[0] if len(numbers) == 1 else numbers
     if not all(-count <= i < count for i in numbers):
         raise TypeError(f"argnums is {argnums}, but {count} positional arguments were given.")
     if len({i % count for i in numbers}) < len(numbers):
@@ -177,6 +184,8 @@ def _split(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError("With has_aux, f must return a pair (value, aux).")
     value, aux = result if has_aux else (result, None)
+    if type(value) is Tensor and value._array.size == 1:
+        return value, aux
     is_array = value is not None and not isinstance(value, tuple | list | dict)
     if not is_array or (value := asarray(value)).size != 1:
         got = f"shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
@@ -191,6 +200,8 @@ def _to_host(gradient: Any) -> Any:
 def _to_plain(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
+    if type(value) is Tensor:
+        return np.array(to_host(value._array))[()]
     with no_grad():
         if value._pattern is not None:
             return _to_host(value)

@@ -25,6 +25,12 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return found if found.isnative else found.newbyteorder("=")
 
 
+def is_ready(data: Any) -> bool:
+    """Return whether `data` is a NumPy array that a tensor could hold as it is."""
+    is_plain = type(data) is np.ndarray and data.dtype in _DTYPES and data.flags.aligned
+    return is_plain and library() is np
+
+
 def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
     """Return `data` as an aligned, native array where it lives, sharing its memory if possible."""
     if type(data) is np.ndarray and dtype is None and data.dtype in _DTYPES and data.flags.aligned:
@@ -51,6 +57,8 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
 
 def to_host(array: Any) -> NDArray[Any]:
     """Return `array` as a NumPy array: itself, or a download."""
+    if type(array) is np.ndarray:
+        return array
     if on_device(array):
         checks.settle()
         array = array.get(order="A")
@@ -72,6 +80,8 @@ def to_library(array: Array, target: Any) -> Array:
 
 def to_backend(data: Any, dtype: DTypeLike | None = None) -> Array:
     """Return `data` as an array of the kind that tensors hold."""
+    if dtype is None and is_ready(data):
+        return data
     return to_library(as_array(data, dtype), library())
 
 

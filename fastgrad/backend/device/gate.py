@@ -18,12 +18,16 @@ Mask: TypeAlias = NDArray[np.bool_] | None
 
 _DLPACK_CUDA = 2
 _PLAIN = frozenset({bool, int, float, np.ndarray, *np.sctypeDict.values()})
+UNLABELLED: set[type] = set(_PLAIN)
+"""Types that need no closer look for labels. The tensors add theirs."""
 _PROTOCOLS = "__array_ufunc__", "__array_function__", "__array_namespace__"
 
 
 def _is(data: object, module: str, *classes: str) -> bool:
     loaded = sys.modules.get(module)
-    return loaded is not None and any(isinstance(data, getattr(loaded, c, ())) for c in classes)
+    if loaded is None or type(data) in _PLAIN:
+        return False
+    return any(isinstance(data, getattr(loaded, name, ())) for name in classes)
 
 
 def is_torch(data: object) -> bool:
@@ -57,7 +61,7 @@ def _has_named_axes(data: object) -> bool:
 
 def unlabelled(data: Any) -> Any:
     """Strip xarray's axis names from a function's only array, which has nothing to align with."""
-    return data.data if _has_named_axes(data) else data
+    return data.data if type(data) not in UNLABELLED and _has_named_axes(data) else data
 
 
 def scalar_data(data: Any) -> Any:

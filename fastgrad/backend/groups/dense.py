@@ -13,7 +13,7 @@ from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.launch.reduce import Reduced, reduce, reduce_all, reduce_gradient
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.launch.softmax import softmax, softmax_gradient
-from fastgrad.backend.layout.memory import inverse_order
+from fastgrad.backend.layout.memory import broadcast, inverse_order
 from fastgrad.backend.sparse.pattern import Pattern
 
 
@@ -135,7 +135,7 @@ class AxisGroups(Groups):
 
     def spread(self, result: Array) -> Array:
         aligned = [1 if axis in self.axes else n for axis, n in enumerate(self.shape)]
-        return np.broadcast_to(result.reshape(aligned), self.shape)
+        return broadcast(result.reshape(aligned), self.shape)
 
     def rowwise(self, function: Callable[..., Array], *entries: Any, pad: Any = 0) -> Any:
         order = [*self._kept(), *self.axes]

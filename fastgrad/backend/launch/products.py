@@ -17,8 +17,9 @@ _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 def matmul(a: Array, b: Array, bias: Array | None = None, out: Array | None = None) -> Array:
     """Return `a @ b`, plus a `bias` for each column. `out` is C-contiguous, and apart from them."""
-    if not _suits_kernel(a, b):
-        product = portable.matmul(a, b) if out is None else np.matmul(a, b, out=out)
+    if type(a) is not np.ndarray or a.size * b.shape[-1] < LARGE or not _suits_kernel(a, b):
+        is_numpys = out is not None or type(a) is np.ndarray
+        product = np.matmul(a, b, out=out) if is_numpys else portable.matmul(a, b)
         if bias is None:
             return product
         return np.add(product, bias, out=product) if bias.dtype == product.dtype else product + bias
@@ -35,7 +36,7 @@ def matmul(a: Array, b: Array, bias: Array | None = None, out: Array | None = No
 
 
 def _suits_kernel(a: Array, b: Array) -> bool:
-    if type(a) is not np.ndarray or type(b) is not np.ndarray or a.ndim < 2 or b.ndim < 2:
+    if type(b) is not np.ndarray or a.ndim < 2 or b.ndim < 2:
         return False
     (height, terms), width = a.shape[-2:], b.shape[-1]
     if height * terms * width < LARGE or min(height, width) == 1 or terms != b.shape[-2]:

@@ -14,6 +14,8 @@ from fastgrad.backend.layout.axes import broadcast_axes
 from fastgrad.backend.layout.slicing import Operands, SliceCall, empty_entries, slice_call
 from fastgrad.kernels.interface import Kernels, Slices
 
+_WIDE = np.dtype(np.float64)
+
 
 class Reduced(NamedTuple):
     """A statistic of each slice, and the number of valid entries behind it if that was wanted."""
@@ -125,9 +127,10 @@ def reduce_all(
     """Reduce with nothing hidden. Unlike NumPy's, this sum is accurate along every axis."""
     dtype = result_dtype(statistic, values.dtype)
     if statistic in ("sum", "mean") and 0 < values.size <= slicing.SMALL:  # Common in any graph.
-        total = values.sum(axes, np.float64 if dtype.kind == "f" else None, keepdims=keepdims)
+        add: Any = np.add.reduce if type(values) is np.ndarray else np.sum
+        total = add(values, axes, _WIDE if dtype.kind == "f" else None, keepdims=keepdims)
         total = total if statistic == "sum" else total / (values.size // total.size)
-        return total.astype(dtype, copy=False)
+        return total if dtype is _WIDE else total.astype(dtype, copy=False)
     fill = result_of_nothing(statistic, values.dtype)
     found = reduce(statistic, values, Hidden.NOTHING, axes, keepdims=keepdims, fill=fill, ddof=ddof)
     return found.values

@@ -10,6 +10,7 @@ from fastgrad.backend.layout import slicing
 from fastgrad.backend.layout.memory import memory_order
 
 _UNCACHED = 1 << 16  # From this many entries, memory order matters: they outgrow the cache.
+_SHARED_COPY = 1 << 20  # Bytes.
 
 
 def select(mask: Array, values: Array, fill: Any = 0) -> Array:
@@ -21,6 +22,13 @@ def select(mask: Array, values: Array, fill: Any = 0) -> Array:
     if values.size <= slicing.SMALL:
         return xp.where(mask, values, fill)
     return _select(mask, values, fill, slicing.empty_entries(values.dtype, values, mask))
+
+
+def copied(values: Array) -> Array:
+    """Return a host array's copy in the same memory order. A large one is made by all threads."""
+    if values.nbytes < _SHARED_COPY:
+        return values.copy("K")
+    return select(np.broadcast_to(True, values.shape), values)
 
 
 def ordered_like(model: Array, values: Array) -> Array:

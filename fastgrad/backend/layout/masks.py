@@ -8,7 +8,9 @@ import numpy as np
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library, library_of, on_device
 from fastgrad.backend.layout.axes import broadcast_axes
-from fastgrad.backend.layout.memory import compact
+from fastgrad.backend.layout.memory import broadcast, compact
+
+_SHORT = 1 << 12
 
 
 @functools.cache
@@ -24,7 +26,7 @@ def is_all_true(mask: Array | None) -> bool:
 def broadcast_mask(mask: Array | None, shape: Shape) -> Array:
     """Return `mask` as an array of `shape`; itself, if it is one."""
     mask = _true().reshape(()) if mask is None else library_of(mask).asarray(mask)
-    return mask if mask.shape == shape else np.broadcast_to(mask, shape)
+    return mask if mask.shape == shape else broadcast(mask, shape)
 
 
 @overload
@@ -62,10 +64,14 @@ def any_to(mask: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape` with `any`, as `sum_to` does with `sum`."""
     if mask.shape == shape:
         return mask
+    if not shape and type(mask) is np.ndarray:
+        return np.array(np.count_nonzero(compact(mask)) > 0)
     mask = broadcast_mask(mask, np.broadcast_shapes(mask.shape, shape))
     return any_along(mask, broadcast_axes(shape, mask.shape)).reshape(shape)
 
 
 def is_surely_full(mask: Array | None) -> bool:
     """Return whether `mask` is all True, as far as can be told without waiting for a device."""
+    if type(mask) is np.ndarray and mask.size <= _SHORT:  # `all` takes longer to start.
+        return bool(np.count_nonzero(mask) == mask.size)
     return mask is None or is_all_true(mask) or (not on_device(mask) and bool(compact(mask).all()))

@@ -1,5 +1,6 @@
 """Where an array's elements lie, and arrays made to lie in a given way."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -27,9 +28,32 @@ def window(array: Array, offset: int, shape: Shape, strides: Strides) -> Array:
     """Return the view that starts `offset` bytes from `array`'s first element."""
     if not isinstance(array, np.ndarray):
         return library_of(array).ndarray(shape, array.dtype, array.data + offset, strides)
-    if array.flags.owndata and array.flags.c_contiguous:  # Several times quicker.
+    try:  # Several times quicker, but only for a view within a contiguous array.
         return np.ndarray(shape, array.dtype, array, offset, strides)
-    return np.asarray(_Window(array, offset, shape, strides))
+    except (TypeError, ValueError):
+        return np.asarray(_Window(array, offset, shape, strides))
+
+
+@functools.lru_cache(maxsize=1024)
+def resized(strides: Strides, old: int, new: int) -> Strides:
+    """Return the strides that take as many entries of `new` bytes as these take of `old` ones."""
+    return tuple(stride // old * new for stride in strides)
+
+
+def broadcast(array: Array, shape: Shape) -> Array:
+    """Return `numpy.broadcast_to`, in a fifth of its time."""
+    if type(array) is not np.ndarray or not (array.size and array.flags.c_contiguous):
+        return np.broadcast_to(array, shape)
+    view = np.ndarray(shape, array.dtype, array, 0, _stretched(array.shape, array.itemsize, shape))
+    view.setflags(False)
+    return view
+
+
+@functools.lru_cache(maxsize=1024)
+def _stretched(shape: Shape, itemsize: int, target: Shape) -> Strides:
+    model = np.empty((), f"V{itemsize}")  # Nothing reads through these views of it.
+    dense = np.lib.stride_tricks.as_strided(model, shape, dense_strides(shape, itemsize))
+    return np.broadcast_to(dense, target).strides
 
 
 def reach(shape: Shape, strides: Strides) -> tuple[int, int]:
@@ -96,6 +120,8 @@ def _for_overlap_test(array: Array) -> Array:
 
 def may_overlap(a: Array, b: Array) -> bool:
     """Return whether the stretches of memory of two arrays meet."""
+    if type(a) is type(b) is np.ndarray:
+        return bool(np.may_share_memory(a, b))
     if library_of(a) is not library_of(b) or not (a.size and b.size):
         return False
     return bool(np.may_share_memory(_for_overlap_test(a), _for_overlap_test(b)))
@@ -120,7 +146,7 @@ def compact(array: Array) -> Array:
 
 def compact_copy(array: Array) -> Array:
     """Copy `array` in its memory order, leaving broadcast axes broadcast."""
-    once = compact(array).copy("K")
+    once = (compact(array) if 0 in array.strides else array).copy("K")
     return once if once.shape == array.shape else np.broadcast_to(once, array.shape)
 
 

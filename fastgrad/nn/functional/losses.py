@@ -14,7 +14,15 @@ from fastgrad.ops import ufuncs
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.losses import CrossEntropy, binary_cross_entropy
 from fastgrad.tensor.core import Tensor, wrap
-from fastgrad.tensor.dispatch import apply, as_tensor, is_masked, is_sparse, own_tensor, with_gaps
+from fastgrad.tensor.dispatch import (
+    apply,
+    are_plain,
+    as_tensor,
+    is_masked,
+    is_sparse,
+    own_tensor,
+    with_gaps,
+)
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.masked import as_masked_tensor, intersect_masks
 from fastgrad.tensor.reductions import log_softmax
@@ -155,6 +163,10 @@ def _against_labels(
             f"but has shape {target.shape}."
         )
     xp, labels = library(), target._array.astype(np.int64)
+    if xp is np and weight is None and not smoothing and are_plain(logits, target):
+        ranks = labels.view(np.uint64)  # A negative label is then a huge one.
+        if labels.size and ranks.item(ranks.argmax()) < classes and not 0 <= ignore_index < classes:
+            return apply(CrossEntropy(labels, None), logits), None
     counted = mask_and(xp.asarray(labels != ignore_index), target._valid)
     labels = np.where(counted, labels, 0)
     # On a GPU the error for a bad label is raised later, so zero it to keep the lookup in bounds.

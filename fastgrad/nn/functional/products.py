@@ -10,7 +10,7 @@ from fastgrad.ops.embedding import Embedding
 from fastgrad.ops.products import Linear
 from fastgrad.per_sample.expanded import expandable
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, bare_array, is_masked, is_sparse, operand
+from fastgrad.tensor.dispatch import apply, are_plain, bare_array, is_masked, operand
 from fastgrad.tensor.masked import intersect_masks
 from fastgrad.tensor.products import matmul
 from fastgrad.tensor.shapes import transpose
@@ -35,7 +35,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
         operands.append(bias := operand(bias))
         if bias.shape != weight.shape[:-1]:
             raise ValueError(f"bias must have shape {weight.shape[:-1]}, but has {bias.shape}.")
-    if weight.ndim == 2 and not any(is_masked(x) or is_sparse(x) for x in operands):
+    if weight.ndim == 2 and are_plain(*operands):
         return apply(Linear(), *operands)
     product = matmul(input, transpose(weight))
     if is_masked(product) and is_masked(bias):
