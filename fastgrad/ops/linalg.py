@@ -8,7 +8,7 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.lapack import BLOCK, lapack, solve
+from fastgrad.backend.device.lapack import BLOCK, invert_upper, lapack, solve
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import any_along, broadcast_mask, mask_and
 from fastgrad.ops.base import OUT, Op, is_array
@@ -149,7 +149,7 @@ class Cholesky(OfMatrices):
 
     def unblocked_vjp(self, grad: Any, factor: Any) -> Any:
         """Return the gradient, in NumPy calls that take tensors too."""
-        return self._of_block(grad, factor, lapack("inv", _t(factor)))
+        return self._of_block(grad, factor, invert_upper(_t(factor)))
 
     @staticmethod
     def _of_block(grad: Array, factor: Array, inverse_transposed: Array) -> Array:
@@ -166,7 +166,7 @@ class Cholesky(OfMatrices):
         for start in reversed(range(0, shape[-1], BLOCK)):
             done, own, later = slice(start), slice(start, start + BLOCK), slice(start + BLOCK, None)
             corner, row = factor[..., own, own], factor[..., own, done]
-            inverse_transposed = lapack("inv", _t(corner))
+            inverse_transposed = invert_upper(_t(corner))
             below = grad[..., later, own] = grad[..., later, own] @ _t(inverse_transposed)
             rest = grad[..., own, own] - _t(below) @ factor[..., later, own]
             rest = grad[..., own, own] = self._of_block(rest, corner, inverse_transposed)

@@ -18,7 +18,7 @@ from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import as_array, is_ready, plain_input, to_backend
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import (
-    UNLABELLED,
+    PLAIN_TYPES,
     is_scipy_sparse,
     require_one_order,
     scalar_data,
@@ -36,7 +36,7 @@ from fastgrad.tensor.core import CLASSES, Tensor, with_layout, wrap
 
 # Scalars stay as they are, so that Python's keep their weak type in promotion.
 SCALAR_TYPES = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
-UNLABELLED.add(Tensor)
+PLAIN_TYPES.add(Tensor)
 
 _new, _ndarray = object.__new__, np.ndarray
 

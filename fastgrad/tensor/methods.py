@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastgrad.autograd.variable import Variable
 from fastgrad.backend.device.arrays import to_backend
-from fastgrad.backend.device.gate import is_matrix
+from fastgrad.backend.device.gate import PLAIN_TYPES, is_matrix
 from fastgrad.backend.layout.axes import broadcasts, named_axis
 from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
@@ -34,7 +33,6 @@ from fastgrad.tensor.writes import write, write_out
 Operator = Callable[[Any, Any], Tensor]
 
 
-_SURELY_ARRAYS = Variable, float, int
 
 
 def _unary(op: Op) -> Callable[[Any], Tensor]:
@@ -61,7 +59,7 @@ def _equality(op: Op) -> Callable[[Any, Any], Any]:
 
 
 def _times(a: Any, b: Any) -> Tensor:
-    if not (isinstance(a, _SURELY_ARRAYS) and isinstance(b, _SURELY_ARRAYS)):
+    if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
         for matrix in filter(is_matrix, (a, b)):
             raise TypeError(
                 f"For a {type(matrix).__name__}, * is the matrix product, but for a tensor it is "

@@ -18,8 +18,8 @@ Mask: TypeAlias = NDArray[np.bool_] | None
 
 _DLPACK_CUDA = 2
 _PLAIN = frozenset({bool, int, float, np.ndarray, *np.sctypeDict.values()})
-UNLABELLED: set[type] = set(_PLAIN)
-"""Types that need no closer look for labels. The tensors add theirs."""
+PLAIN_TYPES: set[type] = set(_PLAIN)
+"""Types that have no labels and no arithmetic of their own. Tensor adds itself."""
 _PROTOCOLS = "__array_ufunc__", "__array_function__", "__array_namespace__"
 
 
@@ -61,7 +61,7 @@ def _has_named_axes(data: object) -> bool:
 
 def unlabelled(data: Any) -> Any:
     """Strip xarray's axis names from a function's only array, which has nothing to align with."""
-    return data.data if type(data) not in UNLABELLED and _has_named_axes(data) else data
+    return data.data if type(data) not in PLAIN_TYPES and _has_named_axes(data) else data
 
 
 def scalar_data(data: Any) -> Any:

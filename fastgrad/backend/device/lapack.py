@@ -1,17 +1,20 @@
 """LAPACK and cuSOLVER, through the array library.
 
-SciPy's triangular solver is left alone: its BLAS has threads of its own, which fight NumPy's.
+SciPy's BLAS has threads of its own, which fight NumPy's, so it gets only calls that start none.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, imported
 from fastgrad.backend.device.choice import on_device
 
 BLOCK = 128
 """The order up to which a matrix is not worth cutting into blocks."""
+
+_LEAST_TRIANGLE = 12  # A smaller one saves too little to be worth importing SciPy's solvers.
 
 
 def lapack(name: str, a: Array, *args: Any, **options: Any) -> Any:
@@ -37,6 +40,9 @@ def solve(a: Array, b: Array) -> Array:
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return lapack("solve", *(np.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b)))
     if a.shape[-1] <= BLOCK:
+        if a.ndim == b.ndim == 2 and b.shape[1] == 1 and (is_lower := _side(a)) is not None:
+            solution = imported("scipy.linalg.blas").dtrsv(a, b[:, 0], lower=is_lower)
+            return solution.astype(np.promote_types(a.dtype, b.dtype), copy=False)[:, None]
         return np.linalg.solve(a, b)
     half = a.shape[-1] // 2
     top, bottom = slice(half), slice(half, None)
@@ -48,3 +54,25 @@ def solve(a: Array, b: Array) -> Array:
             parts = known, solve(a[..., second, second], rest)
             return np.concatenate(parts if first is top else parts[::-1], -2)
     return np.linalg.solve(a, b)
+
+
+def _side(a: Array) -> bool | None:
+    """Return whether an invertible triangular matrix is lower, or None for any other matrix."""
+    if len(a) < _LEAST_TRIANGLE or np.count_nonzero(a.diagonal()) < len(a):
+        return None
+    for is_lower, side in (True, a), (False, a.T):
+        if not (side.item(0, -1) or np.count_nonzero(side[_above(len(a))])):
+            return is_lower
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _above(n: int) -> Array:
+    return ~np.tri(n, dtype=bool)
+
+
+def invert_upper(a: Any) -> Any:
+    """Return the inverse of each upper triangular matrix, whose diagonal has no zero."""
+    if type(a) is not np.ndarray or a.ndim > 2 or not _LEAST_TRIANGLE <= len(a) <= BLOCK:
+        return lapack("inv", a)
+    return imported("scipy.linalg.lapack").dtrtri(a)[0].astype(a.dtype, copy=False)

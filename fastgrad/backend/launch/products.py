@@ -38,8 +38,9 @@ def matmul(a: Array, b: Array, bias: Array | None = None, out: Array | None = No
 def _suits_kernel(a: Array, b: Array) -> bool:
     if type(b) is not np.ndarray or a.ndim < 2 or b.ndim < 2:
         return False
+    # A stack of smaller products is worth sharing among threads too.
     (height, terms), width = a.shape[-2:], b.shape[-1]
-    if height * terms * width < LARGE or min(height, width) == 1 or terms != b.shape[-2]:
+    if height * terms * width < LARGE / 16 or min(height, width) == 1 or terms != b.shape[-2]:
         return False
     return a.dtype in _FLOATS and b.dtype in _FLOATS
 

@@ -7,7 +7,7 @@ import numpy as np
 from fastgrad.backend import Array
 from fastgrad.backend.device.choice import kernels_for, library_of, on_device
 from fastgrad.backend.layout import slicing
-from fastgrad.backend.layout.memory import memory_order
+from fastgrad.backend.layout.memory import broadcast, memory_order
 
 _UNCACHED = 1 << 16  # From this many entries, memory order matters: they outgrow the cache.
 _SHARED_COPY = 1 << 20  # Bytes.
@@ -15,12 +15,12 @@ _SHARED_COPY = 1 << 20  # Bytes.
 
 def select(mask: Array, values: Array, fill: Any = 0) -> Array:
     """Return `values` where `mask` holds and else `fill`, in new memory. The two broadcast."""
-    xp, fill = library_of(mask), values.dtype.type(fill)
+    fill = values.dtype.type(fill)
     if mask.shape != values.shape:
         shape = np.broadcast_shapes(mask.shape, values.shape)
-        mask, values = np.broadcast_to(mask, shape), np.broadcast_to(values, shape)
+        mask, values = broadcast(mask, shape), broadcast(values, shape)
     if values.size <= slicing.SMALL:
-        return xp.where(mask, values, fill)
+        return library_of(mask).where(mask, values, fill)
     return _select(mask, values, fill, slicing.empty_entries(values.dtype, values, mask))
 
 

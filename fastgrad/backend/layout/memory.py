@@ -71,6 +71,7 @@ def span_of(array: Array) -> tuple[int, int]:
     return start + low, start + high + array.itemsize
 
 
+@functools.lru_cache(maxsize=1024)
 def dense_strides(shape: Shape, itemsize: int) -> Strides:
     """Return the strides of a C-contiguous array."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
