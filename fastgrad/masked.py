@@ -51,7 +51,8 @@ __all__ = [
 ]
 
 _NUMBERS = int, float, np.integer, np.floating, np.bool_
-_ndarray, _PLAIN_AXES, _MOST_SEEN = np.ndarray, (int, type(None), tuple), 1024
+_ndarray, _PLAIN_AXES, _MOST_SEEN = np.ndarray, (int, type(None)), 1024
+_MOST_ENTRIES = 1 << 20  # For more, the checks do not show, and results come from the pool.
 _seen: dict[Any, Callable[[Array, Any], Any]] = {}  # The way to the kernel, for each kind of call.
 
 
@@ -227,7 +228,7 @@ def _statistic(
     ddof: float,
     spellings: Any,
 ) -> Array:
-    key = None
+    key: Any = None
     if type(data) is _ndarray and type(axis) in _PLAIN_AXES and not spellings:
         key = name, data.shape, data.strides, data.dtype, axis, not keepdims, id(fill), ddof
         if where is not None:
@@ -238,7 +239,13 @@ def _statistic(
     values, mask = _values_and_mask(data, where)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
     fits = _check_fill(fill, result_dtype(name, values.dtype))
-    if key and fits and values is data and values.size and (where is None or mask is where):
+    if (
+        key
+        and fits
+        and values is data
+        and 0 < values.size <= _MOST_ENTRIES
+        and (where is None or mask is where)
+    ):
         if len(_seen) >= _MOST_SEEN:
             _seen.clear()
         _seen[key] = _shortcut(name, values, mask, axes, keepdims, fill, ddof)
@@ -264,8 +271,10 @@ def _shortcut(
         len(plan.result) == 1 and written.dtype == dtype,
     )
 
+    empty = np.empty
+
     def shortcut(data: Array, where: Any, held: Any = fill) -> Any:  # The key has the id of `fill`.
-        out = np.empty(size, wide)
+        out = empty(size, wide)
         call.run(data, where, None, None, out, None, written)
         if at_risk and not is_in_range(name, out):
             return None

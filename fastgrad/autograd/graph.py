@@ -37,6 +37,7 @@ def walk(
     `masks`, and may be overwritten if `owned`. Leaves' row-sparse gradients go to `rows`, if given.
     """
     found = {}
+    part: Array | Patch
     # With each gradient goes whether the walk owns it, and so may add to it in place.
     pending: dict[Node, tuple[Array, bool]] = {root: (seed, owned)}
     queue = [(-root.time, root)]
@@ -60,7 +61,9 @@ def walk(
             if parent.time < since:
                 continue
             shape, read = parent.shape, None
-            if selective:
+            if rules and not selective and len(saved) < 2:  # The usual case, in the fewest calls.
+                part = rules[index](grad, saved[0].get(op.name)) if saved else rules[index](grad)
+            elif selective:
                 values = unpack(saved, op.name) if saved else ()
                 part, read = op.masked_vjp(index, grad, kept, shape, *values)
                 if (
@@ -71,8 +74,6 @@ def walk(
                 ):
                     rows.setdefault(parent, []).append((part.places.numbers, part.values))
                     continue
-            elif rules and len(saved) < 2:  # The usual case. A call with * is slow enough to show.
-                part = rules[index](grad, saved[0].get(op.name)) if saved else rules[index](grad)
             else:
                 part = op.vjp(index, grad, shape, *unpack(saved, op.name) if saved else ())
             total = pending.get(parent)

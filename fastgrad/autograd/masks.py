@@ -9,7 +9,7 @@ import numpy as np
 
 from fastgrad.autograd.node import Node
 from fastgrad.backend import Array
-from fastgrad.backend.layout.masks import any_to, broadcast_mask, is_surely_full, mask_or
+from fastgrad.backend.layout.masks import SHORT, any_to, broadcast_mask, is_surely_full, mask_or
 from fastgrad.ops.base import Op, Patch
 
 
@@ -31,7 +31,7 @@ class GradMasks(dict[Node, tuple[Array, bool]]):
             return
         if node.op is None:
             read = reader.cover
-        if read is None:
+        if read is None or (not node.shape and node.op and _is_any_on_host(read)):
             self.pop(node, None)
         elif isinstance(read, Patch):
             buffer = node.zeros(np.bool_) if first else node.buffer(*self[node])
@@ -49,8 +49,9 @@ class GradMasks(dict[Node, tuple[Array, bool]]):
         """Remove and return the mask of a node that `op` made, once all its readers are noted."""
         mask, owned = self.pop(node, (None, False))
         if op.consumes_grad:
-            is_whole = mask is not None and mask.shape == node.shape
-            return node.buffer(mask if is_whole else broadcast_mask(mask, node.shape), owned)
+            if mask is None or mask.shape != node.shape:
+                mask = broadcast_mask(mask, node.shape)
+            return node.buffer(mask, owned)
         if 0 in node.shape:  # Nothing reads what was broadcast against it.
             return node.zeros(np.bool_)
         if mask is not None and (mask is self._partial or not is_surely_full(mask)):
@@ -61,3 +62,7 @@ class GradMasks(dict[Node, tuple[Array, bool]]):
     def cover(self, leaf: Node) -> Array | None:
         """Return the mask that a leaf's gradient came through, if any."""
         return self[leaf][0] if leaf in self else None
+
+
+def _is_any_on_host(read: Array | Patch) -> bool:
+    return type(read) is np.ndarray and read.size <= SHORT and bool(np.count_nonzero(read))

@@ -154,8 +154,7 @@ class Cholesky(OfMatrices):
     @staticmethod
     def _of_block(grad: Array, factor: Array, inverse_transposed: Array) -> Array:
         lower = _lower(factor.shape[-1])
-        inner = np.where(lower, _t(factor) @ np.where(lower, grad, 0), 0)
-        inner = inner * _triangle(len(lower), grad.dtype)
+        inner = _t(factor) @ np.where(lower, grad, 0) * _triangle(len(lower), grad.dtype)
         return _onto_lower_triangle(inverse_transposed @ inner @ _t(inverse_transposed))
 
     def vjp(self, index: int, grad: Array, shape: Shape, factor: Array) -> Array:

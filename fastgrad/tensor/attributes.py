@@ -115,7 +115,7 @@ class Attributes:
         return np.array(to_host(dispatch.zero_filled(grad.to_dense())._array))
 
     def __iter__(self: Any) -> Iterator[Tensor]:
-        return (self[i] for i in range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def __contains__(self: Any, value: Any) -> bool:
         return bool((self == value).any())

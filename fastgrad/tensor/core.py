@@ -97,9 +97,14 @@ class Tensor(Variable, Methods):
     # What it holds.
 
     if TYPE_CHECKING:
-        shape: Shape
-        ndim: int
-        dtype: np.dtype[Any]
+
+        @property
+        def shape(self) -> Shape: ...
+        @property
+        def ndim(self) -> int: ...
+        @property
+        def dtype(self) -> np.dtype[Any]: ...
+
     else:  # These are read so often that a call of Python's would show.
         shape = property(operator.attrgetter("_array.shape"), doc="The length of each axis.")
         ndim = property(operator.attrgetter("_array.ndim"), doc="The number of axes.")

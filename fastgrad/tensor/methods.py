@@ -33,8 +33,6 @@ from fastgrad.tensor.writes import write, write_out
 Operator = Callable[[Any, Any], Tensor]
 
 
-
-
 def _unary(op: Op) -> Callable[[Any], Tensor]:
     return lambda self: apply(op, self)
 

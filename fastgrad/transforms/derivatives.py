@@ -119,7 +119,8 @@ class _Call:
         self, f: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         self._several = not isinstance(argnums, int | np.integer)
-        chosen = _positions(tuple(argnums) if self._several else (argnums,), len(args))
+        numbers = (argnums,) if isinstance(argnums, int | np.integer) else tuple(argnums)
+        chosen = _positions(numbers, len(args))
         # Inside an outer `grad`, `f` may depend on the outer variable through a closure alone.
         self.gives_tensors = mode.recording and mode.differentiating
         for x in tree_leaves((*args, *kwargs.values())):

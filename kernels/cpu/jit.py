@@ -44,7 +44,8 @@ def launch(body: Callable[..., None], form: tuple[Hashable, ...], workers: int, 
 
 def compiled(body: Callable[..., None], form: tuple[Hashable, ...], args: tuple[Any, ...]) -> Any:
     """Return the kernel for arguments of these types, to `run` as often as wanted."""
-    return _compiled(body, form, *[a.dtype if isinstance(a, np.ndarray) else type(a) for a in args])
+    kinds: list[Any] = [arg.dtype if isinstance(arg, np.ndarray) else type(arg) for arg in args]
+    return _compiled(body, form, *kinds)
 
 
 def run(kernel: Any, workers: int, args: tuple[Any, ...]) -> None:

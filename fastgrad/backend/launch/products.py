@@ -29,9 +29,9 @@ def matmul(a: Array, b: Array, bias: Array | None = None, out: Array | None = No
     stack = () if a.ndim == b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     out = pool.aligned(np, (*stack, a.shape[-2], b.shape[-1]), dtype) if out is None else out
     if out.size:
-        factors = (_stacked(x.astype(dtype, copy=False), stack) for x in (a, b))
+        a, b = (_stacked(x.astype(dtype, copy=False), stack) for x in (a, b))
         bias = None if bias is None else np.ascontiguousarray(bias)
-        kernels_for(out).matmul(*factors, bias, out.reshape(-1, *out.shape[-2:]))
+        kernels_for(out).matmul(a, b, bias, out.reshape(-1, *out.shape[-2:]))
     return out
 
 

@@ -10,7 +10,8 @@ from fastgrad.backend.device.choice import library, library_of, on_device
 from fastgrad.backend.layout.axes import broadcast_axes
 from fastgrad.backend.layout.memory import broadcast, compact
 
-_SHORT = 1 << 12
+SHORT = 1 << 12
+"""Up to this many entries, `count_nonzero` is done before `all` or `any` has started."""
 
 
 @functools.cache
@@ -64,14 +65,12 @@ def any_to(mask: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape` with `any`, as `sum_to` does with `sum`."""
     if mask.shape == shape:
         return mask
-    if not shape and type(mask) is np.ndarray:
-        return np.array(np.count_nonzero(compact(mask)) > 0)
     mask = broadcast_mask(mask, np.broadcast_shapes(mask.shape, shape))
     return any_along(mask, broadcast_axes(shape, mask.shape)).reshape(shape)
 
 
 def is_surely_full(mask: Array | None) -> bool:
     """Return whether `mask` is all True, as far as can be told without waiting for a device."""
-    if type(mask) is np.ndarray and mask.size <= _SHORT:  # `all` takes longer to start.
+    if type(mask) is np.ndarray and mask.size <= SHORT:
         return bool(np.count_nonzero(mask) == mask.size)
     return mask is None or is_all_true(mask) or (not on_device(mask) and bool(compact(mask).all()))

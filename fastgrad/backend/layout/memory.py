@@ -45,7 +45,7 @@ def broadcast(array: Array, shape: Shape) -> Array:
     if type(array) is not np.ndarray or not (array.size and array.flags.c_contiguous):
         return np.broadcast_to(array, shape)
     view = np.ndarray(shape, array.dtype, array, 0, _stretched(array.shape, array.itemsize, shape))
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

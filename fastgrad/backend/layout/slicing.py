@@ -107,15 +107,15 @@ def slice_call(
     slice's entries keep the order of `axes` instead.
     """
     hidden, valid = (mask, None) if isinstance(mask, Hidden) else (None, mask)
-    strides = (values.strides,) if valid is None else (values.strides, valid.strides)
+    strides: Any = (values.strides,) if valid is None else (values.strides, valid.strides)
     for array in entries:
         strides += (array.strides,)
     layout = values.shape, strides, axes, keepdims, c_order
-    return _slice_call(type(values), values.dtype, layout, hidden, call), valid
+    return _slice_call(on_device(values), values.dtype, layout, hidden, call), valid
 
 
 @functools.lru_cache(maxsize=1024)
-def _slice_call(kind: type, dtype: Any, layout: Any, hidden: Any, call: Any) -> SliceCall:
+def _slice_call(on_gpu: bool, dtype: Any, layout: Any, hidden: Any, call: Any) -> SliceCall:
     return SliceCall(plan_slices(*layout), hidden, *call)
 
 
