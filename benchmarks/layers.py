@@ -7,8 +7,6 @@ import numpy as np
 
 import fastgrad as fg
 from benchmarks.harness import peer, race, row
-from fastgrad.ops.base import Op
-from fastgrad.tensor.dispatch import apply
 
 WIDTH, HEADS = 128, 4
 
@@ -52,6 +50,10 @@ MODELS = [
     ("CNN on 28x28, batch 256", cnn, (256, 1, 28, 28), True),
     ("transformer block, 32 x 64 x 128", block, (32, 64, WIDTH), False),
 ]
+NORMS = [
+    ("group norm of 32⁴", lambda nn: nn.GroupNorm(8, 32), IMAGES, False),
+    ("layer norm, 2,048 x 512", lambda nn: nn.LayerNorm(512), TOKENS, False),
+]
 LAYERS = [
     ("3x3 convolution of 32⁴", lambda nn: nn.Conv2d(32, 32, 3, padding=1), IMAGES, False),
     (
@@ -63,29 +65,12 @@ LAYERS = [
     ("depthwise 3x3 of 32⁴", lambda nn: nn.Conv2d(32, 32, 3, padding=1, groups=32), IMAGES, False),
     ("2x2 max pool of 32⁴", lambda nn: nn.MaxPool2d(2), IMAGES, False),
     ("2x2 average pool of 32⁴", lambda nn: nn.AvgPool2d(2), IMAGES, False),
-    ("group norm of 32⁴", lambda nn: nn.GroupNorm(8, 32), IMAGES, False),
-    ("layer norm, 2,048 x 512", lambda nn: nn.LayerNorm(512), TOKENS, False),
     ("relu, 2,048 x 512", lambda nn: nn.ReLU(), TOKENS, False),
     ("tanh, 2,048 x 512", lambda nn: nn.Tanh(), TOKENS, False),
     ("gelu, 2,048 x 512", lambda nn: nn.GELU(), TOKENS, False),
     ("dropout, 2,048 x 512", lambda nn: nn.Dropout(0.1), TOKENS, False),
     ("cross-entropy, 2,048 x 1,000", lambda nn: nn.Sequential(), (2048, 1000), True),
 ]
-
-
-class _NextLayer(Op):
-    """Hands `seed` back as a later layer would. Our `backward(seed)` would time a copy of it."""
-
-    name = "the next layer"
-
-    def __init__(self, seed: fg.Tensor) -> None:
-        self.seed = seed.numpy()
-
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        return np.zeros((), x.dtype)
-
-    def vjp(self, index: int, grad: np.ndarray, shape: tuple) -> np.ndarray:
-        return self.seed.view()  # The walk never writes to a view.
 
 
 def _pass(library: Any, model: Any, x: Any, labels: Any, seed: Any) -> Callable[[], list[Any]]:
@@ -97,8 +82,6 @@ def _pass(library: Any, model: Any, x: Any, labels: Any, seed: Any) -> Callable[
             leaf.grad = None
         if labels is not None:
             library.nn.functional.cross_entropy(model(x), labels, reduction="sum").backward()
-        elif library is fg:
-            apply(_NextLayer(seed), model(x)).backward()
         else:
             model(x).backward(seed)
         return [leaf.grad for leaf in leaves]
@@ -144,7 +127,8 @@ def _contenders(build: Callable, shape: tuple, classifies: bool, tracked: bool) 
 
 def rows() -> Iterator[str]:
     fg.manual_seed(0)
-    for cases, target in ((MODELS, 1), (LAYERS, None)):
+    for cases, target in ((MODELS, 1), (NORMS, 1), (LAYERS, None)):
         for label, *case in cases:
-            times = race(_contenders(*case, tracked=cases is LAYERS), rounds=7 if target else 3)
+            calls = _contenders(*case, tracked=cases is not MODELS)
+            times = race(calls, rounds=7 if target else 3)
             yield row(f"forward and backward: {label}", times.pop("fastgrad"), times, target)

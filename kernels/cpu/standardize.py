@@ -1,17 +1,29 @@
-"""Group normalization and its gradient. A group's passes run back to back, while it is cached."""
+"""Group normalization and its gradient. A group's passes run back to back, while it is cached.
 
+Float32 is computed in float32, from the deviations from a first estimate of the mean. A group whose
+moments show that this lacks the range or the digits is done again in float64.
+"""
+
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .. import threads
 from ..interface import Array, Norm
-from .control import Local, span
+from .control import Local, span, when
 from .jit import launch
 from .memory import Pointer, first_lanes
 from .runs import claimed_rows, run
-from .values import WIDTH, Number, Value, as_value, call, shuffle, smaller, splat, where
+from .values import WIDTH, Value, as_value, call, fold_lanes, shuffle, smaller, splat, where
+
+T = TypeVar("T")
+
+_BLOCK = 16  # Terms that a lane adds up before it hands them to a float64 total.
+# Between these, float32 holds the products of a deviation, a gradient and a scale.
+_VARIANCES, _GRADIENTS = (2.0**-40, 2.0**40), (2.0**-70, 2.0**40)
 
 
 def standardize(norm: Norm, x: Array, weight: Array, bias: Array, out: Array) -> None:
@@ -36,9 +48,10 @@ class _Column(NamedTuple):
 
     channel: Value
     present: Value | None  # How many there are, or None if 16.
+    dtype: np.dtype[Any]
 
     def load(self, array: Pointer) -> Value:
-        return (array + self.channel).load(WIDTH, self.present).to(np.float64)
+        return (array + self.channel).load(WIDTH, self.present).to(self.dtype)
 
     def store(self, array: Pointer, value: Value) -> None:
         (array + self.channel).store(value, self.present)
@@ -47,9 +60,10 @@ class _Column(NamedTuple):
 class _Bundle(NamedTuple):
     """One group of one sample, or as many narrow groups as fill the lanes.
 
-    A mean is a float64 vector, in which each lane holds the mean of that lane's group.
+    A mean is a vector, in which each lane holds the mean of that lane's group.
     """
 
+    dtype: np.dtype[Any]  # Of the arithmetic.
     piece: Value  # Which run of `length` samples it is in.
     start: Value  # Of the sample.
     ends: tuple[Value, Value]  # Of its channels.
@@ -58,25 +72,53 @@ class _Bundle(NamedTuple):
     width: Value  # Channels in a group.
     team: Value  # How many neighbouring lanes belong to the same group.
 
-    def columns(self) -> Iterator[_Column]:
-        return (_Column(*lanes) for lanes in run(*self.ends))
+    def columns(self, first: Value, last: Value) -> Iterator[_Column]:
+        return (_Column(*lanes, self.dtype) for lanes in run(first, last))
 
-    def rows(self) -> Iterator[Value]:
+    def prefetch_next(self, array: Pointer, column: _Column, row: Value) -> None:
+        """Fetch the same place in a later bundle, so that memory is busy during every pass."""
+        ahead = self.width if self.pixels is None else self.pixels * self.channels
+        (array + (row + column.channel + ahead)).prefetch()
+
+    def down(self, count: int, terms: Callable[[Value], Sequence[Value]]) -> Sequence[Value]:
+        """Return the sums over the pixels of the `count` values that `terms(row)` gives."""
         if self.pixels is None:
-            return iter([self.start])
-        return span(self.start, self.start + self.pixels * self.channels, self.channels)
+            return terms(self.start)
+        ends = self.start, self.start + self.pixels * self.channels
+        rows = functools.partial(span, step=self.channels)
+        return self._sums(count, terms, rows, ends, self.channels)
 
     def means(self, count: int, terms: Callable[[_Column, Value], Sequence[Value]]) -> list[Value]:
         """Return each group's means of the `count` values that `terms(column, row)` gives."""
-        totals = [Local(splat(0.0)) for _ in range(count)]
-        for column in self.columns():
-            for row in self.rows():
-                for total, term in zip(totals, terms(column, row), strict=True):
-                    if column.present is not None:
-                        term = where(first_lanes(column.present), term, 0)
-                    total.set(total.get() + term)
+
+        def of_column(column: _Column) -> Sequence[Value]:
+            sums = self.down(count, functools.partial(terms, column))
+            if column.present is None:
+                return sums
+            return [where(first_lanes(column.present), total, 0) for total in sums]
+
+        totals = self._sums(count, of_column, self.columns, self.ends, as_value(WIDTH))
         size = self.width if self.pixels is None else self.width * self.pixels
-        return [self._within_teams(total.get()) / size for total in totals]
+        return [self._within_teams(total) / size.to(self.dtype) for total in totals]
+
+    def _sums(
+        self,
+        count: int,
+        terms: Callable[[T], Sequence[Value]],
+        loop: Callable[[Value, Value], Iterator[T]],
+        ends: tuple[Value, Value],
+        step: Value,
+    ) -> list[Value]:
+        """Sum over `loop(*ends)` by blocks, so that the error does not grow with the length."""
+        totals = [Local(splat(0.0)) for _ in range(count)]
+        for first in span(*ends, _BLOCK * step):
+            parts = [Local(splat(self.dtype.type(0))) for _ in totals]
+            for place in loop(first, smaller(first + _BLOCK * step, ends[1])):
+                for part, term in zip(parts, terms(place), strict=True):
+                    part.set(part.get() + term)
+            for total, part in zip(totals, parts, strict=True):
+                total.set(total.get() + part.get())
+        return [total.get().to(self.dtype) for total in totals]
 
     def _within_teams(self, total: Value) -> Value:
         for distance in (1, 2, 4, 8):
@@ -84,11 +126,56 @@ class _Bundle(NamedTuple):
             total = where(self.team > distance, total + others, total)
         return total
 
-    def centre(self, x: Pointer, centred: bool) -> Number:
-        return self.means(1, lambda column, row: [column.load(x + row)])[0] if centred else 0.0
+    def estimate(self, x: Pointer, centred: bool) -> Value:
+        """Return the mean, to rounding, or 0 unless `centred`."""
+        if not centred:
+            return splat(self.dtype.type(0))
+        return self.means(1, lambda column, row: [column.load(x + row)])[0]
+
+    def write(self, attempt: "_Attempt") -> None:
+        """Run what `attempt` prepares: in this dtype if every group is sound, or else in float64."""
+        sound, finish = attempt(self)
+        if self.dtype == np.float64:
+            finish()
+            return
+        absent = ~first_lanes(smaller(self.ends[1] - self.ends[0], WIDTH))
+        all_sound = fold_lanes(operator.and_, sound | absent)
+        with when(all_sound, likely=True):
+            finish()
+        with when(~all_sound, likely=False):
+            self._replace(dtype=np.dtype(np.float64)).write(attempt)
 
 
-def _bundles(ticket: Pointer, *sizes: Any) -> Iterator[_Bundle]:
+_Attempt = Callable[[_Bundle], tuple[Value, Callable[[], None]]]
+"""Takes the moments. Returns in which lanes float32 would do, and a call that writes the result."""
+
+
+class _Scaling(NamedTuple):
+    """How a group is standardised. Its mean is `estimate + rest`, which one float may not hold."""
+
+    estimate: Value
+    rest: Value
+    scale: Value
+    sound: Value
+
+    @staticmethod
+    def of(estimate: Value, rest: Value, square: Value, epsilon: Value) -> "_Scaling":
+        """`rest` and `square` are the means of the deviations from `estimate` and their squares."""
+        variance = square - rest * rest
+        variance = where(variance < 0, 0, variance)
+        padded = variance + epsilon.to(variance.dtype)
+        sound = _within(variance, _VARIANCES) & _within(padded, _VARIANCES)
+        return _Scaling(estimate, rest, 1 / call("sqrt", padded), sound & (rest * rest <= variance))
+
+    def __call__(self, x: Value) -> Value:
+        return (x - self.estimate - self.rest) * self.scale
+
+
+def _within(value: Value, limits: tuple[float, float]) -> Value:
+    return (value >= limits[0]) & (value <= limits[1])
+
+
+def _bundles(ticket: Pointer, dtype: np.dtype[Any], *sizes: Any) -> Iterator[_Bundle]:
     """Loop over this thread's share. It takes all the samples of a piece, in their order."""
     length, samples, pixels, channels, width = sizes
     team = where(as_value(WIDTH) % width == 0, width, WIDTH)
@@ -102,7 +189,7 @@ def _bundles(ticket: Pointer, *sizes: Any) -> Iterator[_Bundle]:
             start = sample * (channels if pixels is None else pixels * channels)
             for first in span(left, left + reach, step):
                 ends = first, smaller(first + step, channels)
-                yield _Bundle(piece, start, ends, pixels, channels, width, team)
+                yield _Bundle(dtype, piece, start, ends, pixels, channels, width, team)
 
 
 def _standardize(
@@ -115,21 +202,30 @@ def _standardize(
     epsilon: Value,
     *sizes: Value | None,
 ) -> None:
-    def write(bundle: _Bundle) -> None:
-        mean = bundle.centre(x, centred)
+    def attempt(bundle: _Bundle) -> tuple[Value, Callable[[], None]]:
+        estimate = bundle.estimate(x, centred)
 
-        def squares(column: _Column, row: Value) -> list[Value]:
-            deviation = column.load(x + row) - mean
-            return [deviation * deviation]
+        def moments(column: _Column, row: Value) -> list[Value]:
+            deviation = column.load(x + row) - estimate
+            return [deviation, deviation * deviation]
 
-        scale = 1 / call("sqrt", bundle.means(1, squares)[0] + epsilon)
-        for column in bundle.columns():
-            w, b = column.load(weight), column.load(bias)
-            for row in bundle.rows():
-                column.store(out + row, (column.load(x + row) - mean) * scale * w + b)
+        rest, square = bundle.means(2, moments)
+        scaling = _Scaling.of(estimate, rest if centred else estimate, square, epsilon)
 
-    for bundle in _bundles(ticket, *sizes):
-        write(bundle)
+        def entries(column: _Column, row: Value) -> list[Value]:
+            bundle.prefetch_next(x, column, row)
+            y = scaling(column.load(x + row))
+            column.store(out + row, y * column.load(weight) + column.load(bias))
+            return []
+
+        def finish() -> None:
+            for column in bundle.columns(*bundle.ends):
+                bundle.down(0, functools.partial(entries, column))
+
+        return scaling.sound, finish
+
+    for bundle in _bundles(ticket, x.dtype, *sizes):
+        bundle.write(attempt)
 
 
 def _gradient(
@@ -144,27 +240,34 @@ def _gradient(
     epsilon: Value,
     *sizes: Value | None,
 ) -> None:
-    def write(bundle: _Bundle) -> None:
-        mean = bundle.centre(x, centred)
+    def attempt(bundle: _Bundle) -> tuple[Value, Callable[[], None]]:
+        estimate = bundle.estimate(x, centred)
 
         def moments(column: _Column, row: Value) -> list[Value]:
-            deviation = column.load(x + row) - mean
+            deviation = column.load(x + row) - estimate
             g = column.load(grad + row) * column.load(weight)
-            return [deviation * deviation, g * deviation, g]
+            return [deviation, g, deviation * deviation, g * deviation, abs(g)]
 
-        variance, covariance, shift = bundle.means(3, moments)
-        scale = 1 / call("sqrt", variance + epsilon)
-        mean_gy = covariance * scale
-        sums = [array + bundle.piece * bundle.channels for array in (weight_sums, bias_sums)]
-        for column in bundle.columns():
-            w, totals = column.load(weight), [Local(column.load(array)) for array in sums]
-            for row in bundle.rows():
-                y, g = (column.load(x + row) - mean) * scale, column.load(grad + row)
-                column.store(out + row, scale * (g * w - (shift if centred else 0) - y * mean_gy))
-                for total, term in zip(totals, (g * y, g), strict=True):
-                    total.set(total.get() + term)
-            for array, total in zip(sums, totals, strict=True):
-                column.store(array, total.get())
+        rest, shift, square, product, size = bundle.means(5, moments)
+        rest, shift = (rest, shift) if centred else (estimate, estimate)
+        scaling = _Scaling.of(estimate, rest, square, epsilon)
+        slope = (product - rest * shift) * scaling.scale
 
-    for bundle in _bundles(ticket, *sizes):
-        write(bundle)
+        def entries(column: _Column, row: Value) -> list[Value]:
+            bundle.prefetch_next(x, column, row)
+            bundle.prefetch_next(grad, column, row)
+            y, g = scaling(column.load(x + row)), column.load(grad + row)
+            column.store(out + row, scaling.scale * (g * column.load(weight) - shift - y * slope))
+            return [g * y, g]
+
+        def finish() -> None:
+            sums = [array + bundle.piece * bundle.channels for array in (weight_sums, bias_sums)]
+            for column in bundle.columns(*bundle.ends):
+                totals = bundle.down(2, functools.partial(entries, column))
+                for array, total in zip(sums, totals, strict=True):
+                    column.store(array, column.load(array) + total)
+
+        return scaling.sound & (_within(size, _GRADIENTS) | (size == 0)), finish
+
+    for bundle in _bundles(ticket, x.dtype, *sizes):
+        bundle.write(attempt)

@@ -60,9 +60,10 @@ class LayerKernels(Protocol):
         """`out[:] = numpy.convolve(a, v)[first : first + len(out)]`, by direct summation."""
 
     def standardize(self, norm: Norm, x: Array, weight: Array, bias: Array, out: Array) -> None:
-        """Write `y * weight + bias`, where `y = (x - mean) * scale`. It computes in float64.
+        """Write `y * weight + bias`, where `y = (x - mean) * scale`.
 
-        `x` has shape (B, pixels, channels), and `weight` and `bias` have shape (channels,).
+        `x` has shape (B, pixels, channels), and `weight` and `bias` have shape (channels,). `y` is
+        right to a few roundings for any finite float32, however far a group lies from zero.
         """
 
     def standardize_gradient(

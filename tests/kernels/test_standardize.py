@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -44,6 +46,39 @@ def test_groups_and_their_gradients_are_right_to_rounding(
     for found, terms in zip(sums, (merged(grad * y), merged(grad)), strict=True):
         bound = tolerance * abs(terms).sum((0, 2)).max()
         assert_close(get(found).sum((0, 2), float), terms.sum((0, 2)), 0, bound)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.parametrize(("pixels", "groups", "width"), [(1, 1, 70), (1, 8, 4), (600, 5, 4)])
+def test_float32_is_right_far_from_zero_and_at_any_scale(rng, centred, pixels, groups, width):
+    offsets, scales = [0, 1e3, -1e6, 2e7], [1e-36, 1e-22, 1e-6, 1, 1e6, 1e18, 1e30]
+    cases = np.array(list(itertools.product(offsets, scales, scales)))
+    cases = cases[abs(np.log10(cases[:, 2] / cases[:, 1])) < 32]  # The gradient must fit.
+    offset, scale, steepness = cases.T[..., None, None, None]
+    x, grad = rng.normal(size=(2, len(cases), groups, width, pixels))
+    x[:, :, 0, 0], x[:, :, 1, 0] = 4, -4  # Rounding then leaves no group constant.
+    x, grad = np.float32((x + offset) * scale), np.float32(grad * steepness)
+
+    def mean(values):
+        return values.mean((2, 3), float, keepdims=True)
+
+    def given(values):
+        return put(values.reshape(len(x), -1, pixels).mT.copy()).swapaxes(1, 2)
+
+    deviations = x - centred * mean(x)
+    gain = mean(deviations**2) ** -0.5
+    y, tolerance = deviations * gain, 16 * np.finfo("f4").eps
+    arguments = Norm(groups, 0.0, centred), (groups * width, 1), given(x), 1
+    assert_close(get(standardize(*arguments, 0)).reshape(x.shape), y, tolerance, tolerance)
+    part = get(standardize_gradient(*arguments, given(grad))[0]).reshape(x.shape)
+    expected = (grad - centred * mean(grad) - y * mean(grad * y)) / steepness
+    assert_close(part / (gain * steepness), expected, tolerance, tolerance)
+
+
+def test_the_error_does_not_grow_with_a_group():
+    x = np.tile(np.float32([0.1, 0.7, 0.3]), (1, 1 << 16))  # Roundings that all lean one way.
+    expected = (x - x.mean(dtype=float)) / x.std(dtype=float)
+    assert_close(standardize(Norm(1, 0.0, True), x.shape[1:], put(x), 1, 0), expected, 0, 1e-6)
 
 
 def test_huge_values_do_not_overflow_and_nan_stays_in_its_group():
