@@ -108,6 +108,9 @@ class Op(MaskRule):
 class Opaque(Op):
     """A user's operation, for which it is unknown which outputs depend on which input entries."""
 
+    batched: tuple[int, ...] = ()
+    """The inputs that the user says have a row for each row of the result, which alone reads it."""
+
 
 @functools.singledispatch
 def bind(x: Any, op: Op) -> Any:

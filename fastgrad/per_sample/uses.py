@@ -11,7 +11,6 @@ from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.node import Node
 from fastgrad.autograd.storage import Saved, unpack
 from fastgrad.backend import Array, cached_property
-from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.launch.reduce import reduce_all
 from fastgrad.backend.launch.select import select
@@ -28,9 +27,7 @@ from fastgrad.per_sample.sample_ids import (
     Cotangent,
     SampleIds,
     collapse,
-    compact,
     unbroadcast_ids,
-    unread,
 )
 
 
@@ -125,30 +122,6 @@ class Use:
         by_sample = SampleGather(ids.reshape(grid), grid, batch).gather(part, slice(None))
         sums = by_sample if by_sample.shape[1] == 1 else reduce_all("sum", by_sample, (1,))
         return sums.reshape(batch, *self.node.shape)
-
-
-class OpaqueUse(Use):
-    """A use by an operation that a user wrote, which has no rule for sample ids.
-
-    Its gradient is run once for each sample, and an entry gets the id of the sample for which it is
-    not 0. The sum of those runs is kept as the gradient of all samples together.
-    """
-
-    @cached_property
-    def sample_ids(self) -> SampleIds | None:
-        # The samples' gradients are added up here, as a user's rule need not be linear.
-        found, self._total = unread(self.node.shape), self.node.zeros()
-        for sample in np.unique(self.cotangent.sample_ids[self.cotangent.sample_ids != NO_SAMPLE]):
-            part: Any = self.gradient(sample)[0]
-            reached = to_host(part) != 0
-            if (found[reached] != NO_SAMPLE).any():
-                return None
-            found[reached] = sample
-            self._total += part.astype(self.node.dtype, copy=False)
-        return compact(found)
-
-    def gradient(self, sample: int | None = None) -> tuple[Array | Patch, Array | Patch | None]:
-        return (self._total, None) if sample is None else super().gradient(sample)
 
 
 class Replayed(PerSampleGrad):

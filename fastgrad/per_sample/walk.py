@@ -20,9 +20,10 @@ from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.ufuncs import positive
 from fastgrad.per_sample.factored import Factored
 from fastgrad.per_sample.forms import PerSampleGrad, Total, Zeros
+from fastgrad.per_sample.opaque import OpaqueUse
 from fastgrad.per_sample.sample_id_rules import input_sample_ids, mixes_along_axis
 from fastgrad.per_sample.sample_ids import NO_SAMPLE, Cotangent, SampleIds, merge
-from fastgrad.per_sample.uses import OpaqueUse, Upstream, Use
+from fastgrad.per_sample.uses import Upstream, Use
 
 # Stands in for an in-place write whose gradient is computed already, and may be overwritten.
 _pass_through = Elementwise(np.positive, lambda g: g, name="an in-place write")

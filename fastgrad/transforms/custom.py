@@ -1,8 +1,11 @@
 """Operations that users define."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from fastgrad.autograd.mode import no_grad
 from fastgrad.backend import Array, Shape
@@ -16,7 +19,11 @@ __all__ = ["custom_vjp"]
 
 
 def custom_vjp(
-    forward: Callable[..., Any], backward: Callable[..., Any], *, on_device: bool = False
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    *,
+    on_device: bool = False,
+    batched: int | Iterable[int] = (),
 ) -> Callable[..., Tensor]:
     """Return a differentiable function made of two functions on plain arrays.
 
@@ -26,15 +33,22 @@ def custom_vjp(
 
     They get read-only NumPy arrays on every backend; with `on_device`, the backend's own arrays.
     The result can be differentiated only once, and takes no masked or sparse tensors.
+
+    `batched` gives the positions of the inputs that have a row for each row of the result, if no
+    row reads another. For per-sample gradients of the other inputs, such as weights, `backward` is
+    then called on each sample's rows, and not on the whole batch for each sample.
     """
     if not (callable(forward) and callable(backward)):
         raise TypeError("custom_vjp needs two functions: forward and backward.")
+    positions = tuple(map(operator.index, batched if isinstance(batched, Iterable) else [batched]))
 
     @functools.wraps(forward, updated=())
     def function(*inputs: Any, **options: Any) -> Tensor:
         if any(isinstance(value, Tensor) for value in options.values()):
             raise TypeError("A keyword argument gets no gradient; pass tensors by position.")
-        op = _Custom(forward, backward, options, on_device, len(inputs))
+        if not all(0 <= i < len(inputs) for i in positions):
+            raise ValueError(f"batched is {positions}, but there are {len(inputs)} inputs.")
+        op = _Custom(forward, backward, options, on_device, len(inputs), positions)
         return apply(op, *map(operand, inputs))
 
     return function
@@ -48,9 +62,10 @@ class _Custom(Opaque):
         options: dict[str, Any],
         on_gpu: bool,
         count: int,
+        batched: tuple[int, ...],
     ) -> None:
         self.name = getattr(forward, "__name__", "custom_vjp")
-        self._forward, self._backward = forward, backward
+        self._forward, self._backward, self.batched = forward, backward, batched
         self._options, self._on_gpu, self._count = options, on_gpu, count
         self._latest: tuple[Any, ...] = None, {}
 
@@ -64,7 +79,14 @@ class _Custom(Opaque):
             raise TypeError(f"{self.name} must return one array, not {type(out).__name__}.")
         if isinstance(out, Tensor) and out.requires_grad:
             raise TypeError(f"{self.name} uses a tracked tensor of its own; pass that as an input.")
-        return _copied(out, self.name)
+        result = _copied(out, self.name)
+        for i in self.batched:
+            if not result.ndim or np.shape(inputs[i])[:1] != result.shape[:1]:
+                raise ValueError(
+                    f"Input {i} of {self.name} is batched, so it needs a row for each row of the "
+                    f"result, but their shapes are {np.shape(inputs[i])} and {result.shape}."
+                )
+        return result
 
     def saves(self, index: int) -> tuple[int, ...]:
         return OUT, *range(self._count)

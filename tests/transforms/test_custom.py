@@ -47,6 +47,82 @@ def test_one_that_mixes_samples_is_named():
         fg.per_sample_grads(losses, w)
 
 
+def layer(x, w):
+    return np.tanh(x @ w)
+
+
+def layer_gradients(grad, out, x, w):
+    inner = grad * (1 - out**2)
+    return inner @ w.T, x.T @ inner
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_per_sample_gradients_read_rows_in_proportion_to_the_batch(rng, dtype, steps):
+    def rows_read(batch):
+        seen = []
+        f = fg.custom_vjp(
+            layer, lambda *a: seen.append(len(a[0])) or layer_gradients(*a), batched=0
+        )
+        params = [fg.tensor(w, dtype, requires_grad=True) for w in rng.normal(size=(2, 4, 4)) / 2]
+        h = rng.normal(size=(batch * steps, 4)).astype(dtype) @ params[0]
+        losses = (f(f(h, params[1]), params[1] * 2) ** 2).reshape(batch, -1).sum(1)
+        grads = fg.per_sample_grads(losses, params)
+        found = [grads[param] for param in params]
+        count = sum(seen)
+        for i, param in enumerate(params):
+            param.grad = None
+            losses[1].backward(retain_graph=True)
+            assert_close(found[i][1], param.grad, 1e-4, 1e-5)
+        return count
+
+    assert rows_read(60) <= 10.5 * rows_read(6)
+
+
+def test_a_function_of_each_row_needs_no_declaration(rng):
+    calls = []
+    f = fg.custom_vjp(
+        lambda x: (x**3).sum(1), lambda g, _, x: calls.append(1) or 3 * (x.T**2 * g).T
+    )
+    w = fg.ones(3, requires_grad=True)
+    losses = f(w * rng.normal(size=(50, 3)))
+    grads = fg.per_sample_grads(losses, w)
+    assert len(calls) == 3
+    assert_per_sample(grads, losses, [w])
+
+
+def _leak(size):
+    matrix = np.eye(40)
+    matrix[7, 31] = size
+    return matrix
+
+
+MIXINGS = [np.eye(40)[::-1], np.eye(40) - 1 / 40, np.tri(40), _leak(1), _leak(1e-7)]
+
+
+@pytest.mark.parametrize("batched", [(), 0])
+@pytest.mark.parametrize("matrix", MIXINGS, ids=["flip", "centre", "scan", "one pair", "faint"])
+def test_mixing_is_seen_even_if_denied(rng, matrix, batched):
+    def mixed(x, matrix=matrix):
+        return matrix[: len(x), : len(x)] @ x
+
+    def backward(grad, out, x, w):
+        return mixed(grad, matrix.T) * w, (grad * mixed(x)).sum(0)
+
+    f = fg.custom_vjp(lambda x, w: mixed(x) * w, backward, batched=batched)
+    params = [fg.tensor(rng.normal(size=shape), requires_grad=True) for shape in ((40, 2), 2)]
+    losses = f(*params).sum(1)  # Equal cotangents would hide a flip.
+    grads = fg.per_sample_grads(losses, params)
+    assert_close(grads[params[0]], matrix[:, :, None] * params[1].detach(), 1e-12, 0)
+    assert_close(grads[params[1]], mixed(params[0].detach()), 1e-12, 0)
+
+
+@pytest.mark.parametrize(("batched", "phrase"), [(2, "2 inputs"), (-1, "2 inputs"), (1, "a row")])
+def test_batched_must_name_inputs_with_the_rows_of_the_result(batched, phrase):
+    with pytest.raises(ValueError, match=phrase):
+        fg.custom_vjp(layer, layer_gradients, batched=batched)(np.ones((3, 2)), np.ones((2, 2)))
+
+
 def test_backward_runs_once_for_each_pass_on_read_only_arrays():
     seen = []
     function = fg.custom_vjp(np.add, lambda *arrays: seen.append(arrays) or (arrays[0],) * 2)
