@@ -133,7 +133,7 @@ class _Bundle(NamedTuple):
         return self.means(1, lambda column, row: [column.load(x + row)])[0]
 
     def write(self, attempt: "_Attempt") -> None:
-        """Run what `attempt` prepares: in this dtype if every group is sound, or else in float64."""
+        """Finish `attempt` in this dtype if every group is sound, or else redo it in float64."""
         sound, finish = attempt(self)
         if self.dtype == np.float64:
             finish()

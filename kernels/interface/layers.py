@@ -12,12 +12,17 @@ class Patches(NamedTuple):
     """An im2col matrix, never formed: entry (m, k) is `values[rows[m] + terms[k]]`.
 
     Both lists are int64. If `depthwise`, column n of a product uses `rows[m] + terms[k] + n`.
+    `rows` is made of runs of `runs[0]` consecutive numbers, and `terms` of `runs[1]`.
     """
 
     values: Array
     rows: Array
     terms: Array
     depthwise: bool
+    runs: tuple[int, int] = 1, 1
+
+    def transposed(self) -> "Patches":
+        return Patches(self.values, self.terms, self.rows, self.depthwise, self.runs[::-1])
 
 
 class Norm(NamedTuple):

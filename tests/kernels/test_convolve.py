@@ -9,13 +9,14 @@ from tests.support import assert_equal, put
 WINDOWS = {
     "dense": (Slide(9, 3, 1, 1, 1, 1), Slide(11, 2, 1, 2, 0, 3)),
     "strided": (Slide(9, 4, 2, 1, 3, 0), Slide(11, 2, 4, 2, 0, 0)),
+    "in runs": (Slide(9, 3, 2, 1, 1, 1), Slide(11, 4, 1, 1, 2, 0)),
 }
 
 
 @pytest.mark.parametrize("slides", WINDOWS)
 @pytest.mark.parametrize(
     ("dtype", "channels", "filters", "groups"),
-    [("f4", 1, 16, 1), ("f4", 19, 64, 1), ("f8", 3, 21, 1), ("f4", 21, 21, 21), ("f4", 32, 32, 32)],
+    [("f4", 1, 16, 1), ("f4", 19, 64, 1), ("f4", 6, 32, 1), ("f8", 3, 21, 1), ("f4", 21, 21, 21), ("f4", 32, 32, 32)],
 )
 def test_products_are_those_of_formed_patches(rng, slides, dtype, channels, filters, groups):
     def draw(*shape):  # Small integers, so that sums are exact.

@@ -23,7 +23,7 @@ from fastgrad.kernels import interface
 _PATCH_BYTES_ON_HOST, _PATCH_BYTES_ON_DEVICE = 1 << 22, 1 << 28
 # With more filters than this, BLAS's speed repays forming the patches.
 _FEW_FILTERS = 64
-_LEAST_TERMS = 256  # In one partial sum of a weight's gradient.
+_LEAST_TERMS = 512  # In one partial sum of a weight's gradient.
 
 Grid: TypeAlias = tuple[range, ...]
 """Some positions along each axis of an image."""
@@ -131,9 +131,8 @@ class Direct(Unfolding):
         return out.reshape(len(grad), *self.windows.image, channels)
 
     def _partial_sums(self, x: Array, grad: Array, length: int) -> Array:
-        patches = self._in_place(x)
-        transposed = patches._replace(rows=patches.terms, terms=patches.rows)
-        return _product(transposed, grad.reshape(-1, grad.shape[-1]), None, length)
+        patches = self._in_place(x).transposed()
+        return _product(patches, grad.reshape(-1, grad.shape[-1]), None, length)
 
     def _in_place(self, x: Array) -> interface.Patches:
         slides = self.windows.slides
@@ -146,7 +145,8 @@ class Direct(Unfolding):
         rows = xp.arange(0, images.size, math.prod(image))[:, None] + _offsets(image, corners)
         terms = _offsets(image, taps if depthwise else (*taps, range(image[-1])))
         values = xp.ascontiguousarray(images).reshape(-1)
-        return interface.Patches(values, rows.reshape(-1), terms, depthwise)
+        run = 1 if depthwise else image[-1] * (len(taps[-1]) if taps[-1].step == 1 else 1)
+        return interface.Patches(values, rows.reshape(-1), terms, depthwise, (1, run))
 
 
 @functools.lru_cache(maxsize=512)
