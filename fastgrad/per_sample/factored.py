@@ -16,10 +16,12 @@ import numpy as np
 from fastgrad.autograd.node import Node
 from fastgrad.autograd.regions import Region
 from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import pool
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.groups.rescaling import LEAST_ROOT, norms
+from fastgrad.backend.launch.products import matmul
 from fastgrad.backend.layout.memory import dense_strides
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.per_sample.factor_rules import Factors
@@ -282,15 +284,15 @@ def _inner(a: Pair, b: Pair) -> Array:
 def _dots(a: Array, b: Array) -> Array:
     """Return the inner products between the terms of two factors."""
     if a is not b or a.shape[2] > _FEW_TERMS or on_device(a):
-        return a @ b.swapaxes(2, 3)
+        return matmul(a, b.swapaxes(2, 3))
     # NumPy would call BLAS's symmetric product, which takes twice as long on so few rows.
-    return np.concatenate([half @ b.swapaxes(2, 3) for half in np.array_split(a, 2, 2)], 2)
+    return np.concatenate([matmul(half, b.swapaxes(2, 3)) for half in np.array_split(a, 2, 2)], 2)
 
 
 def _weighted(pair: Pair, weights: Array, kept: Array | None, samples: slice) -> Pair:
     """Scale the narrower factor. A weight keeps its dtype, as it may be below float32's range."""
     factors = [zero_dropped(kept, samples, x) for x in pair]
     i = int(pair.one_hot or pair.right.shape[3] < pair.left.shape[3])
-    scaled = library_of(weights).empty(factors[i].shape, factors[i].dtype)
+    scaled = pool.aligned(library_of(weights), factors[i].shape, factors[i].dtype)
     factors[i] = np.multiply(factors[i], weights[:, None, None, None], out=scaled)
     return Pair(*factors)

@@ -13,6 +13,7 @@ from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library, library_of
 from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.groups.rescaling import norms, reduce_in_range
+from fastgrad.backend.launch.products import matmul
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds
@@ -50,7 +51,7 @@ class PerSampleGrad:
         """Return the sum over the samples, or over the `kept` ones, with these `weights`."""
         total = self.xp.zeros(self.size)
         for samples in self.chunks():
-            total += weights[samples] @ zero_dropped(kept, samples, self.rows(samples))
+            total += matmul(weights[samples], zero_dropped(kept, samples, self.rows(samples)))
         return total.reshape(self.shape)
 
     def gram(self) -> Array:
@@ -59,7 +60,8 @@ class PerSampleGrad:
         for i, first in enumerate(chunks):
             rows = self.rows(first).astype(np.float64)
             for second in chunks[i:]:
-                out[first, second] = rows @ (rows if second is first else self.rows(second)).T
+                others = rows if second is first else self.rows(second)
+                out[first, second] = matmul(rows, others.T)
                 out[second, first] = out[first, second].T.copy()
         return out
 

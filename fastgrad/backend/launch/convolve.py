@@ -5,14 +5,16 @@ A weight has shape (out, ..., in / groups), so that its channels lie as those of
 
 import functools
 import math
+import operator
 from collections.abc import Iterator
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library, library_of, on_device
+from fastgrad.backend.launch.products import matmul
 from fastgrad.backend.launch.reduce import reduce_all
 from fastgrad.backend.launch.windows import Windows, among_zeros
 from fastgrad.backend.layout.memory import dense_strides
@@ -45,16 +47,19 @@ class Unfolding:
         filters, count = self._filters(weight).swapaxes(1, 2), self.windows.count
         out = pool.aligned(library_of(x), (self.groups, len(x) * count, filters.shape[2]), x.dtype)
         for samples, rows in self._chunks(x):
-            part = np.matmul(self._patches(x[samples]), filters, out=out[:, rows])
-            if bias is not None:
-                part += bias.reshape(self.groups, 1, -1)
+            if self.groups == 1:  # Then these rows are contiguous, and one bias serves them.
+                shift = None if bias is None else bias.reshape(-1)
+                matmul(self._patches(x[samples]), filters, shift, out[:, rows])
+            else:
+                part = matmul(self._patches(x[samples]), filters)
+                out[:, rows] = part if bias is None else part + bias.reshape(self.groups, 1, -1)
         return _joined(out.reshape(self.groups, len(x), *self.windows.shape, -1))
 
     def input_gradient(self, grad: Array, weight: Array) -> Array:
         filters, image = self._filters(weight), (*self.windows.image, weight.shape[-1])
         out = pool.aligned(library_of(grad), (self.groups, len(grad), *image), grad.dtype)
         for samples, _ in self._chunks(out.swapaxes(0, 1)):
-            taps = self._rows(grad[samples]) @ filters
+            taps = matmul(self._rows(grad[samples]), filters)
             folded = self.windows.fold(taps.reshape(-1, self.windows.count, *weight.shape[1:]))
             out[:, samples] = folded.reshape(self.groups, -1, *image)
         return _joined(out)
@@ -62,7 +67,8 @@ class Unfolding:
     def weight_gradient(self, x: Array, grad: Array) -> Array:
         """Return the weight's gradient, for the caller to reshape to the weight's shape."""
         chunks = ((grad[samples], x[samples]) for samples, _ in self._chunks(x))
-        return cast(Array, sum(self._rows(g).swapaxes(1, 2) @ self._patches(y) for g, y in chunks))
+        parts = (matmul(self._rows(g).swapaxes(1, 2), self._patches(y)) for g, y in chunks)
+        return functools.reduce(operator.iadd, parts)
 
     def image_gradients(self, x: Array, grad: Array) -> Array:
         """Return the weight's gradient for each image on its own."""
@@ -72,7 +78,7 @@ class Unfolding:
                 factor.reshape(self.groups, -1, self.windows.count, factor.shape[2])
                 for factor in (self._rows(grad[samples]), self._patches(x[samples]))
             )
-            parts.append((left.swapaxes(2, 3) @ right).swapaxes(0, 1))
+            parts.append(matmul(left.swapaxes(2, 3), right).swapaxes(0, 1))
         return np.concatenate(parts)
 
     def _filters(self, weight: Array) -> Array:
