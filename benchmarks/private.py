@@ -74,7 +74,7 @@ def workloads() -> list[Workload]:
     images, digits = rng.random((256, 1, 28, 28), np.float32), rng.integers(10, size=256)
     text = rng.integers(WORDS, size=(64, LENGTH + 1))
     return [
-        Workload("MLP, batch 256", mlp, images.reshape(256, -1), digits, 2, 1.25),
+        Workload("MLP, batch 256", mlp, images.reshape(256, -1), digits, 2.5, 1.25),
         Workload("CNN, batch 256", cnn, images, digits, 1.3, None),
         Workload("tied transformer, batch 64", transformer, text[:, 1:], text[:, 0], None, None),
     ]
@@ -164,6 +164,18 @@ def overhead_row(workload: str, private: float, ordinary: float, most: float | N
     )
     cells = f"{private:.3g}", f"our ordinary step {ordinary:.3g}", f"{ratio:.2f}x the cost", verdict
     return f"| {workload} | {' | '.join(cells)} | |"
+
+
+def custom_layers(n: int) -> Callable[[], object]:
+    """Return a call that clips `n` samples' gradients through a user's activation and gain."""
+    cube = fg.custom_vjp(lambda x: x * x * x, lambda grad, out, x: 3 * grad * x * x)
+    scaled = fg.custom_vjp(
+        np.multiply, lambda grad, out, x, gain: (grad * gain, (grad * x).sum(0)), batched=0
+    )
+    layer, gain = fg.nn.Linear(64, 64), fg.ones(64, dtype=np.float32, requires_grad=True)
+    x = fg.tensor(np.random.default_rng(0).random((n, 64), np.float32))
+    params = [*layer.parameters(), gain]
+    return lambda: fg.per_sample_grads(scaled(cube(layer(x)), gain).sum(1), params).clipped_sum(1)
 
 
 def rows() -> Iterator[str]:

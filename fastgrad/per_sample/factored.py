@@ -4,7 +4,6 @@ Sample b's gradient is `left[b].T @ right[b]`, summed over T terms. Its squared 
 inner product of two Gram matrices of T by T, and a weighted sum over the samples is one product.
 """
 
-import copy
 import functools
 import itertools
 import math
@@ -85,8 +84,9 @@ def _fetching_terms_once(method: Callable[..., Array]) -> Callable[..., Array]:
 
     @functools.wraps(method)
     def held(grad: "Factored", *args: Any) -> Array:
-        twin = copy.copy(grad)
-        twin.sources = [source._replace(terms=constant(source.terms())) for source in grad.sources]
+        twin = object.__new__(Factored)
+        sources = [Source(constant(source.terms()), *source[1:]) for source in grad.sources]
+        vars(twin).update(vars(grad), sources=sources)
         return method(twin, *args)
 
     return held
@@ -147,8 +147,7 @@ class Factored(PerSampleGrad):
     def norms(self) -> Array:
         if not self._by_gram:
             return super().norms()
-        parts = [self._norms(self._pairs(samples)) for samples in self.chunks(self._cost)]
-        sizes = np.concatenate(parts)
+        sizes = self.joined(lambda samples: self._norms(self._pairs(samples)), self._cost)
         if self._length > 1:
             self._cancelling[:] = np.flatnonzero(to_host(np.isnan(sizes))).tolist()
         for i in self._cancelling:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class PerSampleGrad:
 
     def norms(self) -> Array:
         """Return each sample's norm, in float64."""
-        return np.concatenate([norms(self.rows(samples), (1,)) for samples in self.chunks()])
+        return self.joined(lambda samples: norms(self.rows(samples), (1,)))
 
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
         """Return the sum over the samples, or over the `kept` ones, with these `weights`."""
@@ -80,6 +80,11 @@ class PerSampleGrad:
         """Yield slices of the batch that fit in `CHUNK`, at `cost` (or `size`) entries a sample."""
         step = max(CHUNK // max(self.size if cost is None else cost, 1), 1)
         return (slice(start, start + step) for start in range(0, max(self.batch, 1), step))
+
+    def joined(self, compute: Callable[[slice], Array], cost: int | None = None) -> Array:
+        """Return the results for all of `chunks`, one after another."""
+        parts = list(map(compute, self.chunks(cost)))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def joint_norm(parts: Sequence[Array]) -> Array:

@@ -1,6 +1,8 @@
 """Regrouping the entries of an array by sample."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +10,12 @@ from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.launch.select import select
 from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, varying_axes
+
+
+@functools.lru_cache(maxsize=8)
+def _in_blocks(batch: int, length: int, dtype: np.dtype[Any]) -> bytes:
+    """Return the ids of samples that come in order, each in a block of this length."""
+    return np.arange(batch, dtype=dtype).repeat(length).tobytes()
 
 
 class SampleGather:
@@ -19,11 +27,8 @@ class SampleGather:
     def __init__(self, ids: SampleIds, grid: Shape, batch: int) -> None:
         self.grid, self.batch = grid, batch
         axes, self._axis = varying_axes(ids), None
-        if len(axes) == 1 and ids.size % batch == 0:
-            blocks = ids.reshape(batch, -1)
-            self._axis = axes[0] if (blocks == np.arange(batch)[:, None]).all() else None
-        if self._axis is not None:  # Equal blocks in order along one axis, so slicing will do.
-            self.max_count = math.prod(grid) // batch
+        if len(axes) == 1 and ids.tobytes() == _in_blocks(batch, ids.size // batch, ids.dtype):
+            self._axis, self.max_count = axes[0], math.prod(grid) // batch  # Slicing will do.
             return
         flat = np.broadcast_to(ids, grid).reshape(-1)
         self._counts = np.bincount(flat - NO_SAMPLE, minlength=batch + 1)[1:]

@@ -157,7 +157,7 @@ class SpotChecks:
         """Test `loss_fn` on up to `max_rows` rows if a test is due, and raise if that fails."""
         if (count := min(len(rows), max_rows)) < 2:
             return
-        code = hash(frozenset(_code_of(loss_fn, set())))
+        code = hash(_code_of(loss_fn))
         uses = self._uses.get(code, 0)
         if uses in _EARLY_TESTS or not uses % _INTERVAL:
             spread = [i * len(rows) // count for i in range(count)]
@@ -182,28 +182,29 @@ def _spot_check(trial: _Trial) -> tuple[str, int] | None:
     return None
 
 
-def _code_of(function: Any, seen: set[int]) -> list[Any]:
+def _code_of(root: Any) -> frozenset[Any]:
     """Return the code of a callable, and of those that it holds or names in its own module."""
-    if not callable(function) or id(function) in seen:
-        return []
-    seen.add(id(function))
-    own: list[Any]
-    if isinstance(function, functools.partial):
-        own, inner = [], [function.func, *function.args, *function.keywords.values()]
-    elif isinstance(function, types.MethodType):
-        own = [type(function.__self__)]
-        inner = [function.__func__, *getattr(function.__self__, "__dict__", {}).values()]
-    elif isinstance(function, types.FunctionType):
-        scope, own = function.__globals__, [function.__code__]
-        named = (scope.get(name) for name in function.__code__.co_names)
-        inner = [
-            x for x in named if not isinstance(x, types.FunctionType) or x.__globals__ is scope
-        ]
-        inner += function.__defaults__ or ()
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # Not assigned yet.
-                inner.append(cell.cell_contents)
-    else:
-        members = function._members() if isinstance(function, Module) else ()
-        own, inner = [type(function), *(type(member) for _, member in members)], []
-    return own + [code for other in inner for code in _code_of(other, seen)]
+    found, seen, pending = set[Any](), set[int](), [root]
+    for function in pending:
+        if not callable(function) or id(function) in seen:
+            continue
+        seen.add(id(function))
+        if isinstance(function, functools.partial):
+            pending += function.func, *function.args, *function.keywords.values()
+        elif isinstance(function, types.MethodType):
+            found.add(type(function.__self__))
+            pending += function.__func__, *getattr(function.__self__, "__dict__", {}).values()
+        elif isinstance(function, types.FunctionType):
+            scope = function.__globals__
+            found.add(function.__code__)
+            for named in map(scope.get, function.__code__.co_names):
+                if not isinstance(named, types.FunctionType) or named.__globals__ is scope:
+                    pending.append(named)
+            pending += function.__defaults__ or ()
+            for cell in function.__closure__ or ():
+                with contextlib.suppress(ValueError):  # Not assigned yet.
+                    pending.append(cell.cell_contents)
+        else:
+            members = function._members() if isinstance(function, Module) else ()
+            found.update([type(function), *(type(member) for _, member in members)])
+    return frozenset(found)

@@ -16,7 +16,14 @@ WINDOWS = {
 @pytest.mark.parametrize("slides", WINDOWS)
 @pytest.mark.parametrize(
     ("dtype", "channels", "filters", "groups"),
-    [("f4", 1, 16, 1), ("f4", 19, 64, 1), ("f4", 6, 32, 1), ("f8", 3, 21, 1), ("f4", 21, 21, 21), ("f4", 32, 32, 32)],
+    [
+        ("f4", 1, 16, 1),
+        ("f4", 19, 64, 1),
+        ("f4", 6, 32, 1),
+        ("f8", 3, 21, 1),
+        ("f4", 21, 21, 21),
+        ("f4", 32, 32, 32),
+    ],
 )
 def test_products_are_those_of_formed_patches(rng, slides, dtype, channels, filters, groups):
     def draw(*shape):  # Small integers, so that sums are exact.

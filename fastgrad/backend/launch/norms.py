@@ -8,7 +8,7 @@ import numpy as np
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library_of
-from fastgrad.backend.launch.reduce import narrowed
+from fastgrad.backend.launch.reduce import narrowed, reduce_all
 from fastgrad.backend.layout.memory import inverse_order
 from fastgrad.backend.layout.slicing import kernels_by_size
 from fastgrad.kernels import interface
@@ -62,14 +62,15 @@ def standardize(norm: Norm, parameters: Shape, x: Array, weight: Any, bias: Any)
 def standardize_gradient(
     norm: Norm, parameters: Shape, x: Array, weight: Any, grad: Array
 ) -> tuple[Array, Array, Array]:
-    """Return the gradients of x, the weight and the bias. The last two are still to be summed."""
+    """Return the gradients of x, the weight and the bias. The last two may be broadcast."""
     layout = _Layout(x, parameters, grad.dtype)
     (samples, pixels, channels), xp = layout.flat, layout.xp
     length = -(-_LEAST_TERMS // max(pixels, 1))
     out = pool.aligned(xp, layout.flat, layout.dtype)
-    sums = xp.zeros((2, -(-samples // length), channels), layout.dtype)
+    sums = pool.aligned(xp, (2, -(-samples // length), channels), layout.dtype)
+    sums[...] = 0
     if x.size:
         inputs = layout.entries(x), layout.parameter(weight), layout.entries(grad)
         kernels_by_size(out).standardize_gradient(norm, *inputs, length, sums, out)
-    sums = sums.reshape(*sums.shape[:2], *layout.channels)
+    sums = reduce_all("sum", sums, (1,)).reshape(2, 1, *layout.channels)
     return layout.restored(out), sums[0], sums[1]
