@@ -28,11 +28,11 @@ class OpaqueUse(Use):
     @cached_property
     def sample_ids(self) -> SampleIds | None:
         if (ids := self._lined_up()) is not None:
-            self._total: Any = super().gradient()[0]
+            total: Any = super().gradient()[0]
             axes = tuple(axis for axis, n in enumerate(ids.shape) if n == 1)
-            if self._predicts(lambda weights: self._total * library().asarray(weights[ids]), axes):
-                self._total = self._total.astype(self.node.dtype, copy=False)
-                return compact(np.where(to_host(self._total) != 0, ids, NO_SAMPLE))
+            if self._predicts(lambda weights: total * library().asarray(weights[ids]), axes):
+                self._total: Array = total.astype(self.node.dtype, copy=False)
+                return compact(np.where(to_host(total) != 0, ids, NO_SAMPLE))
         # The samples' gradients are added up here, as a user's rule need not be linear.
         found, self._total = unread(self.node.shape), self.node.zeros()
         for sample in self._samples:
@@ -101,7 +101,7 @@ class OpaqueUse(Use):
         saved = unpack(self.saved, self.op.name)
         spread = np.random.default_rng(0).permutation(np.linspace(-2, 2, ids.max() + 1))
         limits = np.finfo(min(grad.dtype, self.node.dtype))
-        for weights in (spread, spread > 0):
+        for weights in (spread, spread >= 0):
             weights = np.append(weights, 0).astype(grad.dtype)  # The last is NO_SAMPLE's.
             weighted = grad * library().asarray(weights[ids])
             found: Any = self.op.vjp(self.index, weighted, self.node.shape, *saved)
