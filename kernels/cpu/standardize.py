@@ -56,6 +56,10 @@ class _Column(NamedTuple):
     def store(self, array: Pointer, value: Value) -> None:
         (array + self.channel).store(value, self.present)
 
+    def prefetch(self, array: Pointer) -> None:
+        """Start a fetch for a later pass, so that memory stays busy while this one computes."""
+        (array + self.channel).prefetch()
+
 
 class _Bundle(NamedTuple):
     """One group of one sample, or as many narrow groups as fill the lanes.
@@ -75,10 +79,9 @@ class _Bundle(NamedTuple):
     def columns(self, first: Value, last: Value) -> Iterator[_Column]:
         return (_Column(*lanes, self.dtype) for lanes in run(first, last))
 
-    def prefetch_next(self, array: Pointer, column: _Column, row: Value) -> None:
-        """Fetch the same place in a later bundle, so that memory is busy during every pass."""
-        ahead = self.width if self.pixels is None else self.pixels * self.channels
-        (array + (row + column.channel + ahead)).prefetch()
+    def later(self, row: Value) -> Value:
+        """Return the same row of a bundle that is still to come."""
+        return row + (self.width if self.pixels is None else self.pixels * self.channels)
 
     def down(self, count: int, terms: Callable[[Value], Sequence[Value]]) -> Sequence[Value]:
         """Return the sums over the pixels of the `count` values that `terms(row)` gives."""
@@ -206,6 +209,7 @@ def _standardize(
         estimate = bundle.estimate(x, centred)
 
         def moments(column: _Column, row: Value) -> list[Value]:
+            column.prefetch(out + row)
             deviation = column.load(x + row) - estimate
             return [deviation, deviation * deviation]
 
@@ -213,7 +217,7 @@ def _standardize(
         scaling = _Scaling.of(estimate, rest if centred else estimate, square, epsilon)
 
         def entries(column: _Column, row: Value) -> list[Value]:
-            bundle.prefetch_next(x, column, row)
+            column.prefetch(x + bundle.later(row))
             y = scaling(column.load(x + row))
             column.store(out + row, y * column.load(weight) + column.load(bias))
             return []
@@ -244,6 +248,7 @@ def _gradient(
         estimate = bundle.estimate(x, centred)
 
         def moments(column: _Column, row: Value) -> list[Value]:
+            column.prefetch(out + row)
             deviation = column.load(x + row) - estimate
             g = column.load(grad + row) * column.load(weight)
             return [deviation, g, deviation * deviation, g * deviation, abs(g)]
@@ -254,8 +259,8 @@ def _gradient(
         slope = (product - rest * shift) * scaling.scale
 
         def entries(column: _Column, row: Value) -> list[Value]:
-            bundle.prefetch_next(x, column, row)
-            bundle.prefetch_next(grad, column, row)
+            column.prefetch(x + bundle.later(row))
+            column.prefetch(grad + bundle.later(row))
             y, g = scaling(column.load(x + row)), column.load(grad + row)
             column.store(out + row, scaling.scale * (g * column.load(weight) - shift - y * slope))
             return [g * y, g]
