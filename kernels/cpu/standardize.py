@@ -80,8 +80,8 @@ class _Bundle(NamedTuple):
         return (_Column(*lanes, self.dtype) for lanes in run(first, last))
 
     def later(self, row: Value) -> Value:
-        """Return the same row of a bundle that is still to come."""
-        return row + (self.width if self.pixels is None else self.pixels * self.channels)
+        """Return the same row of the next bundle."""
+        return row + (self.ends[1] - self.ends[0])
 
     def down(self, count: int, terms: Callable[[Value], Sequence[Value]]) -> Sequence[Value]:
         """Return the sums over the pixels of the `count` values that `terms(row)` gives."""
