@@ -51,9 +51,11 @@ def test_groups_and_their_gradients_are_right_to_rounding(
 @pytest.mark.parametrize("centred", [True, False])
 @pytest.mark.parametrize(("pixels", "groups", "width"), [(1, 1, 70), (1, 8, 4), (600, 5, 4)])
 def test_float32_is_right_far_from_zero_and_at_any_scale(rng, centred, pixels, groups, width):
-    offsets, scales = [0, 1e3, -1e6, 2e7], [1e-36, 1e-22, 1e-6, 1, 1e6, 1e18, 1e30]
+    # The entries stay above the subnormals, which CuPy flushes to zero.
+    offsets, scales = [0, 1e3, -1e6, 2e7], [1e-30, 1e-22, 1e-6, 1, 1e6, 1e18, 1e30]
     cases = np.array(list(itertools.product(offsets, scales, scales)))
-    cases = cases[abs(np.log10(cases[:, 2] / cases[:, 1])) < 32]  # The gradient must fit.
+    spreads = cases[:, 1] * (1 if centred else 1 + abs(cases[:, 0]))
+    cases = cases[abs(np.log10(cases[:, 2] / spreads)) < 31]  # So must the gradient.
     offset, scale, steepness = cases.T[..., None, None, None]
     x, grad = rng.normal(size=(2, len(cases), groups, width, pixels))
     x[:, :, 0, 0], x[:, :, 1, 0] = 4, -4  # Rounding then leaves no group constant.
