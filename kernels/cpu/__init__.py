@@ -6,6 +6,7 @@ from .convolve import convolve
 from .dropout import dropout
 from .elementwise import elementwise
 from .matmul import matmul
+from .matvec import matvec
 from .noise import add_noise
 from .outer import outer
 from .products import sampled_product, sparse_product

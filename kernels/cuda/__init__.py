@@ -1,6 +1,6 @@
 """The kernels in CUDA C++, compiled by CuPy on first use. No launcher waits for the device."""
 
-from ..reference.matmul import matmul  # On CuPy's arrays, that is cuBLAS.
+from ..reference.matmul import matmul, matvec  # On CuPy's arrays, these are cuBLAS.
 from .convert import compress, expand, put, sort_labels, take
 from .convolve import convolve, convolve_vectors
 from .dropout import dropout

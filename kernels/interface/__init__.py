@@ -32,6 +32,9 @@ class Kernels(LayerKernels, NoiseKernels, ReduceKernels, SparseKernels, UpdateKe
         The factors have any strides. `out` is C-contiguous, and so is `bias`, which is one row.
         """
 
+    def matvec(self, a: Array, v: Array, out: Array) -> None:
+        """`out = a @ v`; all float32 or float64 alike. Each has an axis that is contiguous."""
+
     def outer(self, left: Array, right: Array, out: Array) -> None:
         """`out[b, i, j] = left[b, i] * right[b, j]`; all C-contiguous, float32 or float64 alike."""
 

@@ -4,7 +4,7 @@ from .convert import compress, expand, put, sort_labels, take
 from .convolve import convolve, convolve_vectors
 from .dropout import dropout
 from .elementwise import elementwise
-from .matmul import matmul
+from .matmul import matmul, matvec
 from .noise import add_noise
 from .outer import outer
 from .products import sampled_product, sparse_product

@@ -49,6 +49,20 @@ def test_stacks_broadcast_and_dtypes_promote(rng, monkeypatch, left, right):
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("shape", [(1, 1), (9, 8), (5, 4103), (4103, 21), (70_001, 9)])
+def test_a_matrix_and_a_vector_in_either_order(rng, monkeypatch, shape, dtype):
+    monkeypatch.setattr(products, "LARGE", 1)
+    matrix = whole(rng, *shape, dtype=dtype)
+    left, right = (whole(rng, n, dtype="f4") for n in shape)
+    for a in (*(layout(matrix) for layout in LAYOUTS.values()), matrix[::-1], matrix.astype("f4")):
+        for x, y in (a, right[::-1]), (a, right[:, None].astype(dtype)), (left, a), (left[None], a):
+            np.testing.assert_array_equal(products.matmul(x, y), x @ y, strict=True)
+    out = to_backend(np.empty(shape[0], dtype))
+    kernels_for(out).matvec(to_backend(matrix), to_backend(right.astype(dtype)), out)
+    np.testing.assert_array_equal(to_host(out), matrix @ right)
+
+
 def test_what_is_not_finite_reaches_only_its_own_row_or_column(rng):
     a, b = whole(rng, 101, 99), whole(rng, 99, 103)
     a[100, 98], b[0, 102] = np.nan, np.inf

@@ -37,6 +37,7 @@ def fingerprint():
         fg.masked.softmax(data.reshape(-1, 90), axis, where=mask.reshape(-1, 90)) for axis in (0, 1)
     ]
     results.append(matmul(data[:, :700].T, data[:, 100:400]))
+    results += matmul(data, data[0]), matmul(data[:, 0], data)
     results += _of_a_sparse_matrix(rng, data)
     results.append(fg.per_sample.outer(data[:3], data[3:6]))
     results += fg.optim.wngrad(data.copy(), np.ones(1), data, 0.1)

@@ -12,37 +12,66 @@ from fastgrad.backend.device.choice import kernels_for
 # OpenBLAS keeps a product of fewer multiplications on one thread. The kernel's tiles are cut for
 # the registers of x86, and elsewhere BLAS may have a matrix unit that they cannot match.
 LARGE = 1 << 19 if platform.machine().lower() in ("x86_64", "amd64") else math.inf
+_LEAST_LINE = 8
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def matmul(a: Array, b: Array, bias: Array | None = None, out: Array | None = None) -> Array:
     """Return `a @ b`, plus a `bias` for each column. `out` is C-contiguous, and apart from them."""
-    if type(a) is not np.ndarray or a.size * b.shape[-1] < LARGE or not _suits_kernel(a, b):
-        is_numpys = out is not None or type(a) is np.ndarray
-        product = np.matmul(a, b, out=out) if is_numpys else portable.matmul(a, b)
-        if bias is None:
-            return product
-        return np.add(product, bias, out=product) if bias.dtype == product.dtype else product + bias
+    if type(a) is not np.ndarray or type(b) is not np.ndarray:
+        product = portable.matmul(a, b) if out is None else np.matmul(a, b, out=out)
+    elif a.size * b.size < LARGE or a.dtype not in _FLOATS or b.dtype not in _FLOATS:
+        product = np.matmul(a, b, out=out)
+    elif _suits_tiles(a, b):
+        if bias is not None and bias.dtype == np.promote_types(a.dtype, b.dtype):
+            return _by_tiles(a, b, np.ascontiguousarray(bias), out)
+        product = _by_tiles(a, b, None, out)
+    elif out is None and _suits_lines(a, b):
+        product = _by_lines(a, b)
+    elif out is None and _suits_lines(b.T, a.T):
+        product = _by_lines(b.T, a.T).T
+    else:
+        product = np.matmul(a, b, out=out)
+    if bias is None:
+        return product
+    return np.add(product, bias, out=product) if bias.dtype == product.dtype else product + bias
+
+
+def _suits_tiles(a: Array, b: Array) -> bool:
+    """A stack of smaller products is worth sharing among threads too."""
+    if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2] or 1 in (a.shape[-2], b.shape[-1]):
+        return False
+    each = a.shape[-2] * a.shape[-1] * b.shape[-1]
+    return each >= LARGE / 16 and max(a.size * b.shape[-1], b.size * a.shape[-2]) >= LARGE
+
+
+def _by_tiles(a: Array, b: Array, bias: Array | None, out: Array | None) -> Array:
     dtype = np.promote_types(a.dtype, b.dtype)
-    if bias is not None and bias.dtype != dtype:
-        return matmul(a, b) + bias
     stack = () if a.ndim == b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    out = pool.aligned(np, (*stack, a.shape[-2], b.shape[-1]), dtype) if out is None else out
-    if out.size:
-        a, b = (_stacked(x.astype(dtype, copy=False), stack) for x in (a, b))
-        bias = None if bias is None else np.ascontiguousarray(bias)
-        kernels_for(out).matmul(a, b, bias, out.reshape(-1, *out.shape[-2:]))
+    out = pool.empty(np, (*stack, a.shape[-2], b.shape[-1]), dtype) if out is None else out
+    a, b = (
+        _stacked(a.astype(dtype, copy=False), stack),
+        _stacked(b.astype(dtype, copy=False), stack),
+    )
+    kernels_for(out).matmul(a, b, bias, out.reshape(-1, *out.shape[-2:]))
     return out
 
 
-def _suits_kernel(a: Array, b: Array) -> bool:
-    if type(b) is not np.ndarray or a.ndim < 2 or b.ndim < 2:
+def _suits_lines(a: Array, b: Array) -> bool:
+    """Whether `a` is a large matrix whose lines fill some lanes, and `b` is one column."""
+    if a.ndim != 2 or a.size < LARGE * 0.8 or b.shape not in (a.shape[1:], (a.shape[1], 1)):
         return False
-    # A stack of smaller products is worth sharing among threads too.
-    (height, terms), width = a.shape[-2:], b.shape[-1]
-    if height * terms * width < LARGE / 16 or min(height, width) == 1 or terms != b.shape[-2]:
-        return False
-    return a.dtype in _FLOATS and b.dtype in _FLOATS
+    lines = [n for n, stride in zip(a.shape, a.strides, strict=True) if stride == a.itemsize]
+    return bool(lines) and lines[-1] >= _LEAST_LINE
+
+
+def _by_lines(a: Array, b: Array) -> Array:
+    dtype = np.promote_types(a.dtype, b.dtype)
+    if a.dtype != dtype:
+        return matmul(a.astype(dtype), b)
+    out = pool.empty(np, (len(a), *b.shape[1:]), dtype)
+    kernels_for(out).matvec(a, np.ascontiguousarray(b.reshape(-1), dtype), out.reshape(-1))
+    return out
 
 
 def _stacked(x: Array, stack: tuple[int, ...]) -> Array:
