@@ -1,14 +1,16 @@
-"""Activations and dropout. Those not fused avoid `numpy.where`, which branches on every entry."""
+"""Activations and dropout. Small arrays run as NumPy calls, where `numpy.where` is slow."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from fastgrad.backend import Array, Shape
-from fastgrad.backend.device.special import decay
+from fastgrad.backend.device.special import decay, soft_ramp
 from fastgrad.backend.launch import layers
-from fastgrad.ops.elementwise import Elementwise, fused_op
+from fastgrad.backend.launch.elementwise import SLOW, fused
+from fastgrad.ops.elementwise import Elementwise, Rule, fused_op
 from fastgrad.ops.ufuncs import erfc, sigmoid
 
 _FLAT = 40.0  # GELU is x times a distribution function, which is flat to the last bit from here.
@@ -46,39 +48,48 @@ def _gelu(distribution: Callable[[Array], tuple[Array, Array]]) -> Elementwise:
 GELUS = {"none": _gelu(_normal), "tanh": _gelu(_logistic)}
 
 
-def leaky_relu(slope: float) -> Elementwise:
-    def derivative(x: Array) -> Array:
-        rising = (x > 0).astype(x.dtype)
-        return rising + (1 - rising) * slope
-
-    return Elementwise(
-        lambda x: x * derivative(x), lambda g, x: g * derivative(x), name="leaky_relu"
-    )
+def _leaky(factor: Array, x: Array, slope: float) -> Array:
+    rising = (x > 0).astype(x.dtype)
+    return factor * (rising + (1 - rising) * slope)
 
 
-def elu(alpha: float) -> Elementwise:
-    return Elementwise(
-        lambda x: np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)),
-        lambda g, x: g * ((x > 0) + alpha * np.exp(np.minimum(x, 0)) * (x <= 0)),
-        name="elu",
-    )
+def _elu(x: Array, alpha: float) -> Array:
+    return np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0))
 
 
-# Like `logaddexp(0, x)`, which NumPy takes one entry at a time.
-log_one_plus_exp = Elementwise(
-    lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
-    lambda g, x: g * sigmoid(x),
-    name="softplus",
-)
+def _elu_vjp(g: Array, x: Array, alpha: float) -> Array:
+    return g * ((x > 0) + alpha * _decay(np.minimum(x, 0)) * (x <= 0))
 
 
-def softplus(beta: float, threshold: float) -> Elementwise:
-    """Return softplus. Few entries pass the threshold, so `where` predicts its branch well."""
-    return Elementwise(
-        lambda x: np.where(x * beta > threshold, x, log_one_plus_exp(x * beta) / beta),
-        lambda g, x: np.where(x * beta > threshold, g, g * sigmoid(x * beta)),
-        name="softplus",
-    )
+def _softplus(x: Array, beta: float, threshold: float) -> Array:
+    """Few entries pass the threshold, so `where` predicts its branch well."""
+    return np.where((scaled := x * beta) > threshold, x, soft_ramp(scaled) / beta)
+
+
+def _softplus_vjp(g: Array, x: Array, beta: float, threshold: float) -> Array:
+    return np.where((scaled := x * beta) > threshold, g, g * sigmoid(scaled))
+
+
+def _with_settings(name: str, forward: Rule, rule: Rule) -> Callable[..., Elementwise]:
+    """Return a maker of operations, whose settings follow `x` as arguments of the same kernels."""
+    forward, rule = fused(forward, SLOW), fused(rule, SLOW)
+
+    @functools.lru_cache(maxsize=64)
+    def make(*settings: float) -> Elementwise:
+        return Elementwise(
+            lambda x: forward(x, *settings),
+            lambda g, x: rule(g, x, *settings),
+            name=name,
+            fresh=True,
+        )
+
+    return make
+
+
+leaky_relu = _with_settings("leaky_relu", lambda x, slope: _leaky(x, x, slope), _leaky)
+elu = _with_settings("elu", _elu, _elu_vjp)
+softplus = _with_settings("softplus", _softplus, _softplus_vjp)
+log_one_plus_exp = Elementwise(soft_ramp, lambda g, x: g * sigmoid(x), name="softplus")
 
 
 class Dropout(Elementwise):

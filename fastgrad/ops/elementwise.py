@@ -66,11 +66,14 @@ class Elementwise(Op):
         return on_valid(self.forward, inputs, valid), valid
 
 
-def fused_op(forward: Callable[..., Array], *rules: Rule, name: str) -> Elementwise:
-    """Return an operation whose forward function and rules each run as one kernel."""
-    if len(rules) != forward.__code__.co_argcount:
+def fused_op(
+    forward: Callable[..., Array], *rules: Rule, name: str = "", least: int | None = None
+) -> Elementwise:
+    """Return an operation whose forward function and rules each run as one kernel, by `fused`."""
+    name = name or forward.__name__
+    if len(rules) != (getattr(forward, "nin", 0) or forward.__code__.co_argcount):
         raise TypeError(f"{name} needs a gradient rule for each of its inputs.")
-    return Elementwise(fused(forward), *map(fused, rules), name=name, fresh=True)
+    return Elementwise(*(fused(f, least) for f in (forward, *rules)), name=name, fresh=True)
 
 
 def common_mask(inputs: Sequence[Array], masks: Sequence[Array | None]) -> Array:

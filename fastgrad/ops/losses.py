@@ -4,12 +4,14 @@ import numpy as np
 
 from fastgrad.backend import Array, Hidden, Shape
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.special import log1p_decay
+from fastgrad.backend.launch.elementwise import SLOW
 from fastgrad.backend.launch.reduce import reduce_gradient
 from fastgrad.backend.launch.softmax import softmax
 from fastgrad.backend.layout.masks import broadcast_mask, mask_and
 from fastgrad.ops.activations import log_one_plus_exp
 from fastgrad.ops.base import Op
-from fastgrad.ops.elementwise import Elementwise
+from fastgrad.ops.elementwise import fused_op
 from fastgrad.ops.ufuncs import sigmoid
 
 
@@ -52,15 +54,16 @@ def _for_each_class(mask: Array, shape: Shape) -> Array:
 
 
 def _binary_cross_entropy(x: Array, y: Array, z: Array) -> Array:
-    rest = np.log1p(np.exp(-np.abs(x)))
+    rest = log1p_decay(-np.abs(x))
     return z * y * (rest - np.minimum(x, 0)) + (1 - y) * (rest + np.maximum(x, 0))
 
 
 # Of logits x and targets y, with the positive class weighted by z.
-binary_cross_entropy = Elementwise(
+binary_cross_entropy = fused_op(
     _binary_cross_entropy,
     lambda g, x, y, z: g * ((1 - y + z * y) * sigmoid(x) - z * y),
     lambda g, x, z: g * ((z - 1) * log_one_plus_exp(-x) - x),
     lambda g, x, y: g * y * log_one_plus_exp(-x),
     name="binary_cross_entropy_with_logits",
+    least=SLOW,
 )

@@ -7,6 +7,7 @@ import numpy as np
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import portable
 from fastgrad.backend.groups.dense import Groups
+from fastgrad.backend.launch.scan import cumsum
 from fastgrad.backend.layout.masks import mask_and
 from fastgrad.ops.base import OUT
 from fastgrad.ops.reductions import OverGroups
@@ -55,7 +56,7 @@ class Cumulative(Scan):
         def accumulate(rows: Array) -> Array:
             if rows.dtype == np.float16:
                 return accumulate(rows.astype(np.float64)).astype(rows.dtype)
-            return rows.cumsum(-1) if self.name == "cumsum" else portable.cumprod(rows)
+            return cumsum(rows) if self.name == "cumsum" else portable.cumprod(rows)
 
         values = self.groups.filled(x, self.identity)
         return self.groups.rowwise(accumulate, values, pad=self.identity)
@@ -75,7 +76,7 @@ class Cumulative(Scan):
 
 
 def _sum_from_end(rows: Array) -> Array:
-    return rows[..., ::-1].cumsum(-1)[..., ::-1]
+    return cumsum(rows, reverse=True)
 
 
 def _product_before(rows: Array) -> Array:

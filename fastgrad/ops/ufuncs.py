@@ -12,10 +12,12 @@ from fastgrad.backend.device import checks, portable
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library, library_of, on_device
 from fastgrad.backend.device.special import hyperbolic_secant, log_odds, logistic, special
-from fastgrad.backend.launch.elementwise import fused
+from fastgrad.backend.launch.elementwise import QUICK, SLOW, fused
 from fastgrad.backend.launch.select import select
 from fastgrad.ops.base import is_array
 from fastgrad.ops.elementwise import Elementwise, Rule, common_mask, fused_op
+
+_slow, _quick = (functools.partial(fused_op, least=least) for least in (SLOW, QUICK))
 
 
 def _special(name: str, scipy_name: str, rule: Rule) -> Elementwise:
@@ -74,8 +76,16 @@ def _hypot_vjp(g: Array, part: Array, length: Array) -> Array:
     return np.where(length == 0, cusp(part), g * (part / length))
 
 
+_slow_power, _quick_power = fused(np.power, SLOW), fused(np.power, QUICK)
+
+
+def _is_simple(exponent: Any) -> bool:
+    """Return whether NumPy has a loop of its own for this exponent."""
+    return type(exponent) in (int, float) and exponent in (2, 0.5, -1, 1, 0)
+
+
 def _power(x: Array, y: Array) -> Array:
-    out = np.power(x, y)
+    out = (_quick_power if _is_simple(y) else _slow_power)(x, y)
     if out.dtype.kind == "i" and on_device(out) and out.size:  # CuPy would truncate.
         checks.require(np.all(y >= 0), _refuse_negative_powers)
     return out
@@ -96,18 +106,25 @@ class _Power(Elementwise):
 
 def _saturating(forward: Rule, rule: Rule, name: str) -> Elementwise:
     """Return an op whose rule reads `x`: the result rounds to 1 long before the derivative is 0."""
-    return Elementwise(forward, fused(rule), name=name, fresh=True)
+    return Elementwise(fused(forward, QUICK), fused(rule), name=name, fresh=True)
 
 
 sech = Elementwise(hyperbolic_secant, lambda g, x, out: -g * out * np.tanh(x), name="sech")
 
 
-def _power_base(g: Array, x: Array, y: Any) -> Array:
+def _base_slope(g: Array, x: Array, y: Any) -> Array:
     if type(y) in (int, float) and y:  # NumPy has quick loops for a few Python numbers.
         return g * y * _like(g, x) ** (y - 1)
     y = _like(g, y)
     lower = x ** (y - 1)
     return np.where((y == 0) & ~np.isfinite(lower), 0, g * y * lower)
+
+
+_slow_slope, _quick_slope = fused(_base_slope, SLOW), fused(_base_slope, QUICK)
+
+
+def _power_base(g: Array, x: Array, y: Any) -> Array:
+    return (_quick_slope if _is_simple(y) else _slow_slope)(g, x, y)
 
 
 def _power_exponent(g: Array, x: Array, out: Array) -> Array:
@@ -154,50 +171,52 @@ _LN2, _LN10, _ERF_PEAK = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 
 absolute = Elementwise(np.absolute, lambda g, x: g * np.sign(x))
 angle = Elementwise(portable.angle, _zero)
-arccos = Elementwise(np.arccos, lambda g, x: -g / np.sqrt((1 - x) * (1 + x)))
-arccosh = Elementwise(np.arccosh, lambda g, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)))
-arcsin = Elementwise(np.arcsin, lambda g, x: g / np.sqrt((1 - x) * (1 + x)))
-arcsinh = Elementwise(np.arcsinh, lambda g, x: g / np.hypot(x, 1))
-arctan = Elementwise(np.arctan, lambda g, x: g / (1 + x * x))
-arctanh = Elementwise(np.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))
-cbrt = Elementwise(np.cbrt, lambda g, out: g / (3 * out * out))
+arccos = _quick(np.arccos, lambda g, x: -g / np.sqrt((1 - x) * (1 + x)))
+arccosh = _quick(np.arccosh, lambda g, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)))
+arcsin = _quick(np.arcsin, lambda g, x: g / np.sqrt((1 - x) * (1 + x)))
+arcsinh = _quick(np.arcsinh, lambda g, x: g / np.hypot(x, 1))
+arctan = _quick(np.arctan, lambda g, x: g / (1 + x * x))
+arctanh = _quick(np.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))
+cbrt = _quick(np.cbrt, lambda g, out: g / (3 * out * out))
 ceil = Elementwise(np.ceil, _zero)
 conjugate = Elementwise(np.conjugate, _same)
-cos = Elementwise(np.cos, lambda g, x: -g * np.sin(x))
-cosh = Elementwise(np.cosh, lambda g, x: g * np.sinh(x))
+cos = _slow(np.cos, lambda g, x: -g * np.sin(x))
+cosh = _quick(np.cosh, lambda g, x: g * np.sinh(x))
 deg2rad = Elementwise(np.deg2rad, lambda g: np.deg2rad(g))
 digamma = _special("digamma", "psi", lambda g, x: g * polygamma(1)(x))
-erf = _special("erf", "erf", lambda g, x: g * _ERF_PEAK * np.exp(-x * x))
-erfc = _special("erfc", "erfc", lambda g, x: g * -_ERF_PEAK * np.exp(-x * x))
+erf = _slow(lambda x: special("erf", x), lambda g, x: g * _ERF_PEAK * np.exp(-x * x), name="erf")
+erfc = _slow(
+    lambda x: special("erfc", x), lambda g, x: g * -_ERF_PEAK * np.exp(-x * x), name="erfc"
+)
 erfinv = _special("erfinv", "erfinv", lambda g, out: g / _ERF_PEAK * np.exp(out * out))
-exp = Elementwise(np.exp, lambda g, out: g * out)
-exp2 = Elementwise(np.exp2, lambda g, out: g * out * _LN2)
-expm1 = Elementwise(np.expm1, lambda g, x: g * np.exp(x))
+exp = Elementwise(fused(np.exp, QUICK), lambda g, out: g * out)
+exp2 = _quick(np.exp2, lambda g, out: g * out * _LN2)
+expm1 = _quick(np.expm1, lambda g, x: g * np.exp(x))
 fabs = Elementwise(np.fabs, lambda g, x: g * np.sign(x))
 floor = Elementwise(np.floor, _zero)
 frac = Elementwise(lambda x: x - np.trunc(x), _same, name="frac")
 i0 = Elementwise(portable.i0, lambda g, x: g * _i0_derivative(1)(x))
 lgamma = _special("lgamma", "gammaln", lambda g, x: g * digamma(x))
-log = Elementwise(np.log, lambda g, x: g / x)
-log10 = Elementwise(np.log10, lambda g, x: g / x / _LN10)
-log1p = Elementwise(np.log1p, lambda g, x: g / (1 + x))
-log2 = Elementwise(np.log2, lambda g, x: g / x / _LN2)
-logit = Elementwise(log_odds, lambda g, x: g / (x * (1 - x)), name="logit")
+log = Elementwise(fused(np.log, QUICK), lambda g, x: g / x)
+log10 = _quick(np.log10, lambda g, x: g / x / _LN10)
+log1p = _quick(np.log1p, lambda g, x: g / (1 + x))
+log2 = _quick(np.log2, lambda g, x: g / x / _LN2)
+logit = _slow(log_odds, lambda g, x: g / (x * (1 - x)), name="logit")
 negative = Elementwise(np.negative, lambda g: -g)
 positive = Elementwise(np.positive, _same)
 rad2deg = Elementwise(np.rad2deg, lambda g: np.rad2deg(g))
 reciprocal = Elementwise(np.reciprocal, lambda g, out: -g * out * out)
 relu = fused_op(lambda x: np.maximum(x, 0), lambda g, out: np.where(out <= 0, 0, g), name="relu")
 rint = Elementwise(np.rint, _zero)
-rsqrt = Elementwise(lambda x: 1 / np.sqrt(x), lambda g, out: g * -0.5 * out**3, name="rsqrt")
+rsqrt = _quick(lambda x: 1 / np.sqrt(x), lambda g, out: g * -0.5 * out**3, name="rsqrt")
 sigmoid = _saturating(logistic, lambda g, x: g * (s := sech(x / 2) / 2) * s, "sigmoid")
 sign = Elementwise(portable.sign, _zero)
-sin = Elementwise(np.sin, lambda g, x: g * np.cos(x))
+sin = _slow(np.sin, lambda g, x: g * np.cos(x))
 sinc = Elementwise(portable.sinc, lambda g, x, out: g * _sinc_derivative(x, out))
-sinh = Elementwise(np.sinh, lambda g, x: g * np.cosh(x))
+sinh = _quick(np.sinh, lambda g, x: g * np.cosh(x))
 sqrt = Elementwise(np.sqrt, lambda g, out: g / (2 * out))
 square = Elementwise(np.square, lambda g, x: g * (x + x))
-tan = Elementwise(np.tan, lambda g, out: g * (1 + out * out))
+tan = _quick(np.tan, lambda g, out: g * (1 + out * out))
 tanh = _saturating(np.tanh, lambda g, x: g * (s := sech(x)) * s, "tanh")
 trunc = Elementwise(np.trunc, _zero)
 
@@ -208,24 +227,25 @@ divide = Elementwise(np.divide, lambda g, y: g / y, lambda g, x, y: -g * (x / y)
 floor_divide = Elementwise(portable.floor_divide, _zero, _zero)
 fmod = Elementwise(portable.fmod, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
 remainder = Elementwise(portable.remainder, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
-power = _Power(_power, _power_base, _power_exponent, name="power")
-arctan2 = Elementwise(
+power = _Power(_power, _power_base, fused(_power_exponent, SLOW), name="power", fresh=True)
+arctan2 = _quick(
     np.arctan2,
     lambda g, x, y: g * y / np.hypot(x, y) / np.hypot(x, y),
     lambda g, x, y: -g * x / np.hypot(x, y) / np.hypot(x, y),
 )
-hypot = Elementwise(
+hypot = _slow(
     np.hypot,
     lambda g, x, out: _hypot_vjp(g, x, out),
     lambda g, y, out: _hypot_vjp(g, y, out),
 )
-logaddexp = Elementwise(
+logaddexp = _slow(
     np.logaddexp, lambda g, x, y: _logaddexp_vjp(g, x, y), lambda g, x, y: _logaddexp_vjp(g, y, x)
 )
-logaddexp2 = Elementwise(
-    portable.logaddexp2,
+logaddexp2 = _slow(
+    lambda x, y: portable.logaddexp2(x, y),
     lambda g, x, y: _logaddexp_vjp(g, x, y, _LN2),
     lambda g, x, y: _logaddexp_vjp(g, y, x, _LN2),
+    name="logaddexp2",
 )
 maximum, minimum = _extreme(np.maximum), _extreme(np.minimum)
 fmax, fmin = _extreme(np.fmax), _extreme(np.fmin)

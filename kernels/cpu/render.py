@@ -1,13 +1,14 @@
 """Expressions as instructions on lanes."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..expression import Expr, Function
-from ..formulas.elementary import TRIGONOMETRIC_LIMIT, expansion
+from ..expression import Expr, Function, trace
+from ..formulas.elementary import SIMPLE_POWERS, TRIGONOMETRIC_LIMIT, expansion
 from .control import Local, when
-from .values import Value, as_value, call, call_libm, fence, fold_lanes, splat, where
+from .values import Value, as_value, call, call_libm, call_llvm, fence, splat, suffix, where
 
 _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -32,7 +33,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "fence": fence,
 }
 _INTRINSICS = "sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint", "fma"
-_LIBM = {"power": "pow", "whole_power": "pow", "fmod": "fmod", "gammaln": "lgamma"}
+_LIBM = {"whole_power": "pow", "fmod": "fmod", "gammaln": "lgamma"}
 
 
 def render(function: Function, args: Iterable[Any]) -> list[Value]:
@@ -55,12 +56,32 @@ def emit(node: Expr, *args: Value) -> Value:
             return call(op, *args)
         case op if op in _LIBM and node.dtype.kind == "f":
             return call_libm(_LIBM[op], *args)
+        case "power" if args[0].lanes and not args[1].lanes:
+            return _power_by_cases(expansion(node), *args)
     (result,) = render(expansion(node), args)
     return _with_huge_angles(node.op, args[0], result) if node.op in ("sin", "cos") else result
 
 
+def any_lane(condition: Value) -> Value:
+    """Return whether `condition` holds in any of its lanes."""
+    lanes = splat(condition)
+    name = f"vector.reduce.or.{suffix(lanes)}"
+    return Value(call_llvm(name, lanes.llvm.type.element, lanes), bool)
+
+
 def _with_huge_angles(name: str, angle: Value, ordinary: Value) -> Value:
     result, is_huge = Local(ordinary), abs(angle) > TRIGONOMETRIC_LIMIT
-    with when(fold_lanes(operator.or_, splat(is_huge)), likely=False):
+    with when(any_lane(is_huge), likely=False):
         result.set(where(is_huge, call_libm(name, angle), ordinary))
+    return result.get()
+
+
+def _power_by_cases(general: Function, x: Value, y: Value) -> Value:
+    """All lanes share the exponent, so a branch on it is predicted and costs next to nothing."""
+    result = Local(x)
+    for exponent, formula in SIMPLE_POWERS.items():
+        with when(y == exponent):
+            result.set(*render(trace(formula, x.dtype), [x]))
+    with when(functools.reduce(operator.and_, (y != exponent for exponent in SIMPLE_POWERS))):
+        result.set(*render(general, [x, y]))
     return result.get()

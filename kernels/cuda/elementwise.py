@@ -10,10 +10,13 @@ from . import grids, loader, plans
 from .structs import function_struct
 
 
-def elementwise(function: Function, inputs: Sequence[Array], out: Array) -> None:
+def elementwise(function: Function, inputs: Sequence[Array | np.generic], out: Array) -> bool:
     name = f"elementwise<{loader.c_type(out)}, {function_struct(function)}>"
-    arguments = plans.struct(*map(address, inputs)), out, np.int64(out.size)
+    places = [0 if isinstance(x, np.generic) else address(x) for x in inputs]
+    numbers = np.array([x if isinstance(x, np.generic) else 0 for x in inputs], np.float64)
+    arguments = plans.struct(*places, *numbers.view(np.int64)), out, np.int64(out.size)
     packs = grids.ceil_divide(out.nbytes, grids.PACK_BYTES)
     with device_of(out):
         grid = (grids.flat_blocks(packs, loader.multiprocessors()),)
         loader.launch("elementwise.cu", name, grid, *arguments)
+    return False

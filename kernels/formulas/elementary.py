@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..expression import Expr, Function, as_expr, call, larger, smaller, trace, where
+from ..expression import Expr, Function, as_expr, call, fence, larger, smaller, trace, where
 
 # ln 2 in two parts. The first is short enough for its product with an exponent to be exact.
 _LN2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
@@ -213,10 +213,112 @@ def _tail_series(degree: int) -> list[float]:
     return [float(c) for c in chebyshev.cheb2poly(fit)]
 
 
+# By least squares, weighted for the relative error of `erf`: `-log(erfc(x)) / x - 1`, up to 4 or 6.
+_ERF_SERIES = {
+    4: (
+        *(0.128379171, 0.636619442, 0.102777153, -0.0191502313, -0.000166063527),
+        *(0.00167302832, -0.000636269951, 0.00011863972, -9.37154726e-06),
+    ),
+    8: (
+        *(0.12837916709551256, 0.6366197723675837, 0.10277260330178228, -0.019128447004886848),
+        *(-0.00020919469750476453, 0.0016962064088085942, -0.0005901256837619686),
+        *(2.5879121305443782e-05, 6.449037661986568e-05, -2.972085302645756e-05),
+        *(3.401998617777377e-06, 2.8419140386595386e-06, -1.7484242470664146e-06),
+        *(3.419223356512873e-07, 1.3358786648599665e-07, -1.3989808038327425e-07),
+        *(6.495933645272067e-08, -2.0706309709237107e-08, 4.930634803938772e-09),
+        *(-8.945576210181249e-10, 1.2272169338051268e-10, -1.2369657500571988e-11),
+        *(8.655552710557009e-13, -3.7582121496776067e-14, 7.625904048420253e-16),
+    ),
+}
+
+
 def erf(x: Expr) -> Expr:
-    peak = 2 / math.sqrt(math.pi)
-    near = _series(x * x, lambda n: peak * (-1) ** n / (math.factorial(n) * (2 * n + 1)), 11, 19)
-    return where(abs(x) < 1, x * near, np.copysign(1 - erfc(abs(x)), x))
+    """Return `-expm1(log(erfc(x)))`, since one series gives that logarithm wherever it matters."""
+    info, size = np.finfo(x.dtype), smaller(abs(x), 4 if x.dtype == np.float32 else 6)
+    depth = size * polynomial(size, _ERF_SERIES[x.dtype.itemsize]) + size
+    rest, bits = _less_powers_of_two(-depth, info.maxexp - 1)
+    scale = (bits << info.nmant).view(x.dtype)
+    return np.copysign(scale * _small_expm1(rest) + (scale - 1), x)
+
+
+def _product(a: Expr, b: Expr | float) -> tuple[Expr, Expr]:
+    """Return `a * b` as it rounds, and what that loses."""
+    rounded = fence(a * b)
+    return rounded, call("fma", a, b, -rounded)
+
+
+def _sum(large: Expr, small: Expr) -> tuple[Expr, Expr]:
+    """Return `large + small` as it rounds, and what that loses."""
+    rounded = large + small
+    return rounded, large - rounded + small
+
+
+def _long_log(x: Expr) -> tuple[Expr, Expr]:
+    """Return two float64s whose sum is the logarithm of a positive, finite one, to 64 bits."""
+    fraction, exponent = split(x)
+    divisor, divisor_lost = _sum(as_expr(1, x.dtype), fraction)
+    inverse, k = 1 / divisor, exponent.astype(x.dtype)
+    ratio = fence((fraction - 1) * inverse)
+    ratio_lost = (call("fma", -ratio, divisor, fraction - 1) - ratio * divisor_lost) * inverse
+    # This is the series of `log`, with all that its first two terms lose.
+    square, square_lost = _product(ratio, ratio)
+    cube, cube_lost = _product(square, ratio)
+    second, second_lost = _product(cube, 2 / 3)
+    lost = (cube_lost + square_lost * ratio) * (2 / 3) + ratio_lost * polynomial(square, [2] * 3)
+    series = [2.0**-53 / 3, *(2 / (2 * n + 1) for n in range(2, 12))]  # First, what 2 / 3 loses.
+    rest = cube * polynomial(square, series) + (second_lost + lost)
+    near, near_lost = _sum(2 * ratio, second)
+    whole, whole_lost = _sum(k * _LN2[8][0], near)
+    return _sum(whole, whole_lost + near_lost + rest + k * _LN2[8][1])
+
+
+def _positive_power(x: Expr, y: Expr) -> Expr:
+    """Return `exp(y * log(x))`. That magnifies the logarithm's error, so it takes extra digits."""
+    is_ordinary, extreme = (x > 0) & (x < math.inf), where(x == 0, -math.inf, x)
+    if x.dtype == np.float32:
+        fraction, exponent = (part.astype(np.float64) for part in split(x))
+        # Newton's step on a float32 quotient is quicker than dividing float64s.
+        inverse = (1 / (fraction.astype(x.dtype) + 1)).astype(np.float64)
+        ratio = (fraction - 1) * inverse * (2 - (fraction + 1) * inverse)
+        series = polynomial(ratio * ratio, [2 / (2 * n + 1) / math.log(2) for n in range(6)])
+        bits = y * (ratio * series + exponent)
+        k, whole = _nearest(
+            np.clip(where(is_ordinary, bits.astype(x.dtype), y * extreme), -192, 192)
+        )
+        rest = where(abs(k) >= 192, 0, (bits - k).astype(x.dtype))
+        return scaled(1 + _small_expm1(rest * math.log(2)), whole)
+    high, low = _long_log(x)
+    depth, lost = _product(y, where(is_ordinary, high, extreme))
+    rest, whole = _less_powers_of_two(np.clip(depth, -750, 750))
+    return scaled(1 + _small_expm1(rest + where(abs(depth) < 750, y * low + lost, 0)), whole)
+
+
+def power(x: Expr, y: Expr) -> Expr:
+    is_one = (y == 0) | (x == 1) | ((x == -1) & np.isinf(y))
+    size = where(is_one, 1, _positive_power(abs(x), y))
+    is_whole, is_even = np.rint(y) == y, 2 * np.rint(y / 2) == y
+    signed = where(is_whole & ~is_even, np.copysign(size, x), size)
+    return where(~is_whole & (x < 0) & (x > -math.inf), math.nan, signed)
+
+
+SIMPLE_POWERS: dict[float, Callable[[Expr], Expr]] = {
+    -2: lambda x: (1 / x) ** 2,
+    -1: lambda x: 1 / x,
+    -0.5: lambda x: where(x == -math.inf, 0, 1 / np.sqrt(x + 0.0)),
+    0.5: np.sqrt,  # As in NumPy, though `pow` differs at -0 and -inf.
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) ** 2,
+}
+"""Quicker forms of `power`, for an exponent that all entries share."""
+
+
+def logaddexp(x: Expr, y: Expr) -> Expr:
+    small = call("decay", where(x == y, 0, -abs(x - y)))
+    ratio = small / (1 + small / 2)  # As in `log`, whose reduction a sum below 2 can do without.
+    series = _series(ratio * ratio, lambda n: 0.25**n / (2 * n + 1), 7, 16)
+    return ratio * series + larger(x, y)
 
 
 # These three are in calls that CuPy's arrays take too, since CuPy's namesakes lose digits.
@@ -239,18 +341,17 @@ def floor_divide(x: Any, y: Any) -> Any:
     return np.where(y == 0, quotient, np.copysign(whole + (nearly_whole - whole > 0.5), quotient))
 
 
-def logaddexp(x: Any, y: Any, power: Any = np.exp, log_base: float = 1.0) -> Any:
-    excess = np.log1p(power(-np.abs(x - y))) / log_base
-    return np.where(x == y, x + math.log(2) / log_base, np.maximum(x, y) + excess)
+def logaddexp2(x: Any, y: Any) -> Any:
+    excess = np.log1p(np.exp2(-np.abs(x - y))) / math.log(2)
+    return np.where(x == y, x + 1, np.maximum(x, y) + excess)
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (exp, exp2, expm1, decay, log, log1p, logaddexp, cbrt, hypot)},
     **{f.__name__: f for f in (cosh, sinh, tanh, arcsinh, arccosh, arctan2, erf, erfc)},
-    **{f.__name__: f for f in (remainder, floor_divide)},
+    **{f.__name__: f for f in (power, remainder, floor_divide, logaddexp2)},
     "log2": lambda x: log(x, 2),
     "log10": lambda x: log(x, 10),
-    "logaddexp2": lambda x, y: logaddexp(x, y, np.exp2, math.log(2)),
     "expit": lambda x: where(x < 0, small := call("decay", -abs(x)), 1) / (1 + small),
     "logit": lambda x: where(abs(x - 0.5) < 0.25, 2 * np.arctanh(2 * x - 1), np.log(x / (1 - x))),
     "arctanh": lambda x: np.copysign(np.log1p(2 * abs(x) / (1 - abs(x))) / 2, x),

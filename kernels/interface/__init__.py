@@ -7,6 +7,8 @@ and lives where the kernel runs; inputs do not overlap outputs.
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+
 from ..expression import Function
 from .arrays import Array as Array
 from .arrays import address as address
@@ -38,5 +40,18 @@ class Kernels(LayerKernels, NoiseKernels, ReduceKernels, SparseKernels, UpdateKe
     def outer(self, left: Array, right: Array, out: Array) -> None:
         """`out[b, i, j] = left[b, i] * right[b, j]`; all C-contiguous, float32 or float64 alike."""
 
-    def elementwise(self, function: Function, inputs: Sequence[Array], out: Array) -> None:
-        """`out[i] = function(*inputs[i])`; all flat and contiguous, float32 or float64 alike."""
+    def elementwise(
+        self, function: Function, inputs: Sequence[Array | np.generic], out: Array
+    ) -> bool:
+        """`out[i] = function(*inputs[i])`; all flat and contiguous, float32 or float64 alike.
+
+        A scalar serves every entry. Return whether a NaN came from numbers, or an infinity from
+        finite ones. A GPU does not look, and returns False.
+        """
+
+    def cumsum(self, x: Array, reverse: bool, out: Array) -> bool:
+        """Write the running sums along the middle one of three axes, from its end if `reverse`.
+
+        Both are C-contiguous, float32 or float64 alike, and the sums are taken in float64. Return
+        whether any result is infinite. A GPU does not look, and returns False.
+        """

@@ -81,6 +81,8 @@ def call_layers(x):
     norms.standardize_gradient(
         *norm, norms.standardize(*norm, x, 1, 0), 1, layers.dropout(x, 0, 0.5)
     )
+    for reverse in (False, True):
+        cuda.cumsum(x, reverse, x.copy())
     cuda.convolve_vectors(x[0, 0], x[0, 0], 0, x[0, 0].copy())
     windows = Windows((Slide(1, 1, 1, 1, 0, 0),))
     for groups in (1, 2):

@@ -9,7 +9,7 @@ import scipy.special
 
 from fastgrad.kernels import cpu
 from fastgrad.kernels.expression import call, trace
-from fastgrad.kernels.formulas.elementary import FORMULAS
+from fastgrad.kernels.formulas.elementary import FORMULAS, SIMPLE_POWERS
 from tests.support import assert_equal
 
 pytestmark = pytest.mark.own_process
@@ -54,8 +54,33 @@ def test_within_a_few_ulp(rng, name, dtype):
     def formula(*xs):
         return (call(name, *xs) if name in SPECIAL else ufunc(*xs)).astype(dtype)
 
-    result, wanted = np.empty_like(inputs[0]), exact(name, inputs).astype(dtype)
-    cpu.elementwise(trace(formula, *[dtype] * ufunc.nin), inputs, result)
+    assert_within_a_few_ulp(name, formula, inputs, exact(name, inputs))
+
+
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_keep_their_digits_out_to_the_ends_of_the_range(rng, dtype):
+    info, size = np.finfo(dtype), 50_000
+    logs = rng.uniform(-1, 1, (4, size)) * np.array([[1e-4], [0.35], [3], [np.log(info.max)]])
+    x = np.exp(logs).astype(dtype).ravel()
+    y = rng.uniform(np.log(info.smallest_subnormal) - 1, np.log(info.max) + 1, x.size) / np.log(x)
+    inputs = np.concatenate([[x, y], [-x, np.rint(y)]], 1, dtype=dtype)
+    assert_within_a_few_ulp("power", np.power, inputs, exact("power", inputs))
+
+
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("exponent", [*SIMPLE_POWERS, 0, 7, -3, 1.7, np.inf, np.nan])
+def test_a_shared_exponent(rng, exponent, dtype):
+    (x,), y = arguments(rng, dtype, 1), dtype(exponent)
+    wanted = np.sqrt(x) if y == 0.5 else exact("power", np.stack(np.broadcast_arrays(x, y)))
+    assert_within_a_few_ulp("power", np.power, [x, y], wanted)
+
+
+def assert_within_a_few_ulp(name, formula, inputs, wanted):
+    dtype = inputs[0].dtype
+    result, wanted = np.empty_like(inputs[0]), wanted.astype(dtype)
+    cpu.elementwise(trace(formula, *[dtype] * len(inputs)), inputs, result)
     is_finite = np.isfinite(wanted)
     assert_equal(result[~is_finite], wanted[~is_finite])
     # A sum of exponentials near 1 has a logarithm whose error no formula can scale down.
@@ -63,7 +88,8 @@ def test_within_a_few_ulp(rng, name, dtype):
     spacing = np.spacing(np.minimum(size, np.nextafter(np.finfo(dtype).max, 0, dtype=dtype)))
     errors = np.where(result == wanted, 0, abs(result - wanted) / spacing)
     errors[~is_finite] = 0
-    assert errors.max() <= MOST_ULP.get(name, 4), inputs[:, errors.argmax()]
+    worst = [x[errors.argmax()] for x in np.broadcast_arrays(*inputs)]
+    assert errors.max() <= MOST_ULP.get(name, 4), worst
     if name not in ("maximum", "minimum", "fmax", "fmin"):  # NumPy may give either zero.
         zeros = (wanted == 0) & (result == 0)
         assert_equal(np.signbit(result[zeros]), np.signbit(wanted[zeros]))

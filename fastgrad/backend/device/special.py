@@ -48,6 +48,16 @@ def decay(x: Any) -> Any:
     return call("decay", x) if isinstance(x, Expr) else np.exp(x)
 
 
+def log1p_decay(x: Any) -> Any:
+    """Return `logaddexp(x, 0)` for `x <= 0`. NumPy's own would take one entry at a time."""
+    return np.logaddexp(x, 0) if isinstance(x, Expr) else np.log1p(np.exp(x))
+
+
+def soft_ramp(x: Any) -> Any:
+    """Return `logaddexp(x, 0)`."""
+    return np.maximum(x, 0) + log1p_decay(-np.abs(x))
+
+
 def hyperbolic_secant(x: Any) -> Any:
     """Return `1 / cosh(x)`: in the fewest NumPy calls, or for a kernel, with one division."""
     if isinstance(x, Expr):

@@ -1,0 +1,133 @@
+"""Running sums.
+
+Each is taken in order, so threads and lanes work on different ones. Where there are too few, they
+are cut into pieces: one pass totals those, and a second adds what came before to each piece's sums.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import threads
+from ..interface import Array
+from .control import Local, span, when
+from .jit import launch
+from .memory import Pointer
+from .render import any_lane
+from .runs import claimed, run
+from .values import WIDTH, Value, as_value, smaller, splat, where
+
+_ABREAST = 4  # Rows that a thread sums together, to fill the wait for each addition.
+_COLUMNS = 1024  # The most that a thread sums together.
+_PIECE = 4000  # Entries. At a power of two, pieces would compete for the same lines of the cache.
+_NOTHING = np.float64(-0.0)  # Adding it changes nothing, not even the sign of a zero.
+
+
+class _Cut(NamedTuple):
+    """How the sums are cut up: into `count` pieces, of which each line has `pieces`."""
+
+    count: Value
+    pieces: Value
+    piece: Value  # How many steps a whole one has.
+    length: Value
+    inner: Value
+    step: Value  # From one term to the next, in memory.
+    width: Value  # The columns in one task.
+    batch: Value  # The tasks that a thread claims at once.
+
+    def locate(self, number: Value) -> tuple[Value, Value, Value]:
+        """Return where a piece starts, its steps, and where the sums of those before it are."""
+        line = number // self.pieces
+        done = (number - line * self.pieces) * self.piece
+        first = line * self.length * self.inner + done * self.step
+        return first, smaller(self.piece, self.length - done), (number + line) * self.inner
+
+
+def cumsum(x: Array, reverse: bool, out: Array) -> bool:
+    outer, length, inner = x.shape
+    piece = length if outer >= 8 or outer * inner >= _COLUMNS else max(_PIECE // inner, 64)
+    pieces, workers = -(-length // piece), threads.threads_for(4 * x.nbytes)
+    width = min(_COLUMNS, WIDTH * -(-outer * pieces * inner // (WIDTH * workers)))
+    step, batch = -inner if reverse else inner, 1 + _PIECE // (piece * min(width, inner))
+    cut = outer * pieces, pieces, piece, length, inner, step, width, batch
+    if reverse:
+        x, out = x[:, ::-1], out[:, ::-1]
+    before, infinite = None, np.zeros(1, bool)
+    body = _along if inner == 1 else _across
+    if pieces > 1:
+        before = np.full((outer, pieces + 1, inner), _NOTHING)
+        launch(body, (), workers, x, None, before, infinite, *cut)
+        with np.errstate(all="ignore"):
+            before = before.cumsum(1)
+    launch(body, (), workers, x, out, before, infinite, *cut)
+    return bool(infinite[0])
+
+
+def _along(
+    ticket: Pointer,
+    x: Pointer,
+    out: Pointer | None,
+    before: Pointer | None,
+    infinite: Pointer,
+    *sizes: Value,
+) -> None:
+    """Write the sums of rows. With no `out`, write a piece's total to the next one's `before`."""
+    cut = _Cut(*sizes)
+    for group in claimed(ticket, (cut.count + _ABREAST - 1) // _ABREAST, cut.batch):
+        # The last group fills up with repeats of its last piece.
+        numbers = [smaller(group * _ABREAST + k, cut.count - 1) for k in range(_ABREAST)]
+        firsts, lengths, slots = zip(*map(cut.locate, numbers), strict=True)
+        starts = [before[slot] if before and out else _NOTHING for slot in slots]
+        totals, shared = [Local(_NOTHING) for _ in numbers], functools.reduce(smaller, lengths)
+        together = 0, shared, range(_ABREAST)
+        for low, high, rows in [together, *((shared, n, [k]) for k, n in enumerate(lengths))]:
+            for i in span(low, high):
+                for k in rows:
+                    totals[k].set(totals[k].get() + x[firsts[k] + i * cut.step])
+                    if out:
+                        out[firsts[k] + i * cut.step] = totals[k].get() + starts[k]
+        for first, length, slot, total in zip(firsts, lengths, slots, totals, strict=True):
+            if out:
+                lowest = where(cut.step < 0, first + 1 - length, first)
+                for at, lanes in run(lowest, lowest + length):
+                    _note_infinity((out + at).load(WIDTH, lanes), infinite)
+            elif before:
+                before[slot + 1] = total.get()
+
+
+def _across(
+    ticket: Pointer,
+    x: Pointer,
+    out: Pointer | None,
+    before: Pointer | None,
+    infinite: Pointer,
+    *sizes: Value,
+) -> None:
+    """The same down columns, a strip of them at a time."""
+    cut, totals = _Cut(*sizes), Pointer.on_stack(np.float64, _COLUMNS)
+    strips, zero = (cut.inner + cut.width - 1) // cut.width, as_value(0)
+    for task in claimed(ticket, cut.count * strips, cut.batch):
+        left = task % strips * cut.width
+        first, length, slot = cut.locate(task // strips)
+        columns, slot = smaller(cut.width, cut.inner - left), slot + left
+        for at in span(0, columns, WIDTH):
+            (totals + at).store(splat(_NOTHING))
+        for i in span(0, length):
+            row = first + left + i * cut.step
+            for at, lanes in run(zero, columns):
+                total = (totals + at).load() + (x + row + at).load(WIDTH, lanes)
+                (totals + at).store(total)
+                if out:
+                    start = (before + slot + at).load(WIDTH, lanes) if before else _NOTHING
+                    (out + row + at).store(sums := (total + start).to(out.dtype), lanes)
+                    _note_infinity(sums, infinite)
+        if before and not out:
+            for at, lanes in run(zero, columns):
+                (before + slot + cut.inner + at).store((totals + at).load(), lanes)
+
+
+def _note_infinity(sums: Value, infinite: Pointer) -> None:
+    with when(any_lane(abs(sums) == math.inf), likely=False):
+        infinite[0] = 1
