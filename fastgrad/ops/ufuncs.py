@@ -17,6 +17,7 @@ from fastgrad.backend.launch.select import select
 from fastgrad.ops.base import is_array
 from fastgrad.ops.elementwise import Elementwise, Rule, common_mask, fused_op
 
+_SCALARS = int, float, np.generic
 _slow, _quick = (functools.partial(fused_op, least=least) for least in (SLOW, QUICK))
 
 
@@ -58,7 +59,7 @@ def _zero(g: Array) -> Array:
 
 def _like(g: Array, value: Array) -> Array:
     """Return an operand, which may be an integer or a scalar, as an array of `g`'s dtype."""
-    if np.isscalar(value):
+    if isinstance(value, _SCALARS):
         return library_of(g).asarray(value, g.dtype)
     return value.astype(g.dtype, copy=False)
 
@@ -76,16 +77,13 @@ def _hypot_vjp(g: Array, part: Array, length: Array) -> Array:
     return np.where(length == 0, cusp(part), g * (part / length))
 
 
-_slow_power, _quick_power = fused(np.power, SLOW), fused(np.power, QUICK)
-
-
-def _is_simple(exponent: Any) -> bool:
-    """Return whether NumPy has a loop of its own for this exponent."""
-    return type(exponent) in (int, float) and exponent in (2, 0.5, -1, 1, 0)
+def _by_exponent(y: Any) -> int:
+    """Return from what size a power pays as a kernel. NumPy has quick loops for a few exponents."""
+    return QUICK if type(y) in (int, float) and y in (2, 0.5, -1, 1, 0) else SLOW
 
 
 def _power(x: Array, y: Array) -> Array:
-    out = (_quick_power if _is_simple(y) else _slow_power)(x, y)
+    out = np.power(x, y)
     if out.dtype.kind == "i" and on_device(out) and out.size:  # CuPy would truncate.
         checks.require(np.all(y >= 0), _refuse_negative_powers)
     return out
@@ -112,19 +110,12 @@ def _saturating(forward: Rule, rule: Rule, name: str) -> Elementwise:
 sech = Elementwise(hyperbolic_secant, lambda g, x, out: -g * out * np.tanh(x), name="sech")
 
 
-def _base_slope(g: Array, x: Array, y: Any) -> Array:
+def _power_base(g: Array, x: Array, y: Any) -> Array:
     if type(y) in (int, float) and y:  # NumPy has quick loops for a few Python numbers.
         return g * y * _like(g, x) ** (y - 1)
     y = _like(g, y)
     lower = x ** (y - 1)
     return np.where((y == 0) & ~np.isfinite(lower), 0, g * y * lower)
-
-
-_slow_slope, _quick_slope = fused(_base_slope, SLOW), fused(_base_slope, QUICK)
-
-
-def _power_base(g: Array, x: Array, y: Any) -> Array:
-    return (_quick_slope if _is_simple(y) else _slow_slope)(g, x, y)
 
 
 def _power_exponent(g: Array, x: Array, out: Array) -> Array:
@@ -177,7 +168,7 @@ arcsin = _quick(np.arcsin, lambda g, x: g / np.sqrt((1 - x) * (1 + x)))
 arcsinh = _quick(np.arcsinh, lambda g, x: g / np.hypot(x, 1))
 arctan = _quick(np.arctan, lambda g, x: g / (1 + x * x))
 arctanh = _quick(np.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))
-cbrt = _quick(np.cbrt, lambda g, out: g / (3 * out * out))
+cbrt = Elementwise(np.cbrt, lambda g, out: g / (3 * out * out))
 ceil = Elementwise(np.ceil, _zero)
 conjugate = Elementwise(np.conjugate, _same)
 cos = _slow(np.cos, lambda g, x: -g * np.sin(x))
@@ -227,7 +218,13 @@ divide = Elementwise(np.divide, lambda g, y: g / y, lambda g, x, y: -g * (x / y)
 floor_divide = Elementwise(portable.floor_divide, _zero, _zero)
 fmod = Elementwise(portable.fmod, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
 remainder = Elementwise(portable.remainder, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
-power = _Power(_power, _power_base, fused(_power_exponent, SLOW), name="power", fresh=True)
+power = _Power(
+    fused(_power, _by_exponent),
+    fused(_power_base, _by_exponent),
+    fused(_power_exponent, SLOW),
+    name="power",
+    fresh=True,
+)
 arctan2 = _quick(
     np.arctan2,
     lambda g, x, y: g * y / np.hypot(x, y) / np.hypot(x, y),

@@ -83,7 +83,7 @@ def test_any_strides_are_taken_and_the_memory_order_kept(rng, dtype):
 
 
 on_host = pytest.mark.skipif(get_backend() == "cuda", reason="a device flags nothing")
-UNARY = """arccos arccosh arcsin arcsinh arctan arctanh cbrt cos cosh erf erfc exp exp2 expm1 log
+UNARY = """arccos arccosh arcsin arcsinh arctan arctanh cos cosh erf erfc exp exp2 expm1 log
     log10 log1p log2 logit rsqrt sigmoid sin sinh tan tanh"""
 CALLS = {
     **{name: (getattr(fg, name), 1) for name in UNARY.split()},
@@ -95,10 +95,6 @@ CALLS = {
     "leaky_relu": (lambda x: functional.leaky_relu(x, 0.2), 1),
     "elu": (lambda x: functional.elu(x, 1.5), 1),
     "softplus": (lambda x: functional.softplus(x, 2, 9), 1),
-    "binary cross-entropy": (
-        lambda x, y: functional.binary_cross_entropy_with_logits(x, y, reduction="none"),
-        2,
-    ),
 }
 
 
@@ -132,6 +128,17 @@ def test_kernels_agree_with_numpys_calls_at_the_edges(kernel, name, dtype):
             assert_agree(actual, expected)
 
 
+@floats
+def test_binary_cross_entropy_is_one_kernel_each_way(rng, kernel, dtype):
+    x, y = np.linspace(-800, 800, 4001, dtype=dtype), rng.random(4001, dtype)
+    logits, tolerance = fg.tensor(x, requires_grad=True), 8 * np.finfo(dtype).eps
+    losses = functional.binary_cross_entropy_with_logits(logits, y, reduction="none")
+    losses.backward()
+    assert kernel.call_count == 2
+    assert_close(losses, y * np.logaddexp(0, -x) + (1 - y) * np.logaddexp(0, x), tolerance)
+    assert_close(logits.grad, expit(x) - y, 0, tolerance)
+
+
 def test_numbers_are_arguments_of_one_kernel(rng, kernel):
     x = rng.random(100, np.float32)
     for number in (2, 3, -1.5, np.float32(0.3), np.int8(7)):
@@ -145,6 +152,7 @@ def test_numbers_are_arguments_of_one_kernel(rng, kernel):
     "operands",
     [
         lambda x: (x.T, x.T),
+        lambda x: (x.T[None], 2),
         lambda x: (x, x.copy("F")),
         lambda x: (x.transpose(1, 2, 0), 2),
         lambda x: (x[:, ::-2], x[0, 0]),
@@ -161,7 +169,7 @@ def test_operands_broadcast_and_promote_and_set_the_memory_order(rng, kernel, op
     result, wanted = fused(np.hypot, SLOW)(*operands(put(x))), np.hypot(*operands(x))
     assert kernel.called
     assert_agree(get(result), wanted)
-    assert result.strides == wanted.strides
+    assert result.squeeze().strides == wanted.squeeze().strides
 
 
 def test_what_cannot_pay_compiles_nothing(kernel, monkeypatch):

@@ -13,6 +13,8 @@ def special(name: str, x: Any, order: int | None = None) -> Any:
     """Apply the function of that name in `scipy.special`, with its `order` if it has one."""
     if isinstance(x, Expr):
         return call(name, x)
+    if order is None and type(x) is np.ndarray and x.dtype.char in "fd":
+        return getattr(imported("scipy.special"), name)(x)
     module = imported("cupyx.scipy.special" if on_device(x) else "scipy.special")
     xp = library_of(x)
     x = xp.asarray(x)
@@ -26,7 +28,7 @@ def special(name: str, x: Any, order: int | None = None) -> Any:
 @np.errstate(over="ignore", under="ignore")
 def logistic(x: Array) -> Array:
     """Return SciPy's `expit`. Its formula in NumPy's vector loops is several times quicker."""
-    if not isinstance(x, np.ndarray) or x.dtype not in (np.float32, np.float64) or not x.ndim:
+    if not isinstance(x, np.ndarray) or x.dtype.char not in "fd" or not x.ndim:
         return special("expit", x)
     out = np.negative(x)
     np.exp(out, out)

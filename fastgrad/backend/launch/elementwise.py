@@ -2,95 +2,125 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.launch.reduce import narrowed
 from fastgrad.backend.layout import slicing
-from fastgrad.backend.layout.memory import inverse_order, memory_order
+from fastgrad.backend.layout.memory import compact, inverse_order, memory_order
 from fastgrad.kernels.expression import Function, trace
 
 # How many times `slicing.SMALL` entries it takes for a kernel to repay its compiling.
-SLOW = 16
+SLOW = 32
 """For a function that NumPy or SciPy takes one entry at a time, or in many calls."""
-QUICK = 256
+QUICK = 512
 """For one that NumPy has vector loops for, so that the gain is mostly from threads."""
 
 _NUMBERS = frozenset({int, float, *(np.dtype(code).type for code in "bBhHiIlLqQefd")})
 
+Least: TypeAlias = int | Callable[[Any], int] | None
 
-def fused(function: Callable[..., Any], least: int | None = None) -> Callable[..., Any]:
+
+def fused(function: Callable[..., Any], least: Least = None) -> Callable[..., Any]:
     """Return a function of NumPy calls in a form that takes one pass over memory where it pays.
 
     That is for float32 and float64 arrays, with any numbers beside them, if one has more than
-    `least` times `SMALL` entries. With no `least` it is for all but small host arrays, and for
-    float16 too, which gets wider arithmetic. Anything else goes to `function` as it is.
+    `least` times `SMALL` entries; `least` may be a function of the last input. Anything else, a
+    tensor included, goes to `function` as it is. Warnings are NumPy's either way.
+
+    With no `least` it is eager: it takes all but small host arrays, and float16 too, which gets
+    wider arithmetic. Its kernel then gives no warnings, and follows the last input's memory order.
     """
-    times, is_eager = least or 1, least is None
+    is_eager = least is None
 
     @functools.wraps(function)
     def fused_function(*inputs: Any) -> Any:
-        for x in inputs:
-            if type(x) is np.ndarray:
-                if x.size > times * slicing.SMALL or (is_eager and x.itemsize == 2):
-                    break
+        for x in inputs:  # Small calls pay for every step here.
+            if type(x) is ndarray:
+                if x.size <= slicing.SMALL and (least or x.itemsize > 2):
+                    continue
             elif type(x) in _NUMBERS:
                 continue
             elif not on_device(x):
-                return function(*inputs)
-            elif is_eager or x.size > times * slicing.SMALL:
                 break
-        else:
-            return function(*inputs)
-        for y in inputs:
-            if not (y.size and y.dtype.kind == "f" if type(y) is type(x) else type(y) in _NUMBERS):
-                return function(*inputs)
-        dtype = np.result_type(*[getattr(y, "dtype", y) for y in inputs])
-        if dtype.itemsize == 2 and not is_eager:
-            return function(*inputs)
-        operands = [dtype.type(y) if type(y) in _NUMBERS else y for y in inputs]
-        return _launch(function, dtype, operands, is_eager)
+            times = least(inputs[-1]) if callable(least) else least or 0
+            if x.size > times * slicing.SMALL or is_eager:
+                dtype = _float_dtype(type(x), inputs)
+                if dtype is None or (dtype.itemsize == 2 and not is_eager):
+                    break
+                return _launch(function, dtype, inputs, is_eager)
+        return function(*inputs)
 
     return fused_function
 
 
+def _float_dtype(kind: type, inputs: Sequence[Any]) -> Any:
+    """Return what numbers and float arrays of this `kind` promote to, or None for anything else."""
+    dtypes = set()
+    for x in inputs:
+        if type(x) is kind and x.size and x.dtype.kind == "f":
+            dtypes.add(x.dtype)
+        elif type(x) not in _NUMBERS:
+            return None
+        elif isinstance(x, np.generic):
+            dtypes.add(x.dtype)
+    return dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
+
+
 def _launch(
-    function: Callable[..., Any], dtype: np.dtype[Any], inputs: list[Any], follows_last: bool
+    function: Callable[..., Any], dtype: np.dtype[Any], inputs: Sequence[Any], is_eager: bool
 ) -> Array:
-    arrays = [x for x in inputs if not isinstance(x, np.generic)]
-    xp, shape = library_of(arrays[0]), arrays[0].shape
-    if any(x.shape != shape for x in arrays):
-        shape = np.broadcast_shapes(*(x.shape for x in arrays))
-    # The result lies as the inputs do. Where they disagree, NumPy prefers C order.
-    whole = [x for x in arrays if x.shape == shape and 0 not in x.strides]
-    order = None
-    if whole and not any(x.flags.c_contiguous for x in (whole[-1:] if follows_last else whole)):
-        order = memory_order(whole[-1].strides, range(len(shape)))
-    out = pool.aligned(xp, (math.prod(shape),), np.promote_types(dtype, np.float32))
-
-    def flat(x: Any) -> Any:
-        if isinstance(x, np.generic) or (xp is np and not any(x.strides)):
-            return out.dtype.type(x.item(0))
-        x = x if x.shape == shape else np.broadcast_to(x, shape)
-        return xp.ascontiguousarray(x if order is None else x.transpose(order), out.dtype).ravel()
-
-    args, kernels = list(map(flat, inputs)), slicing.kernels_by_size(out)
-    has_faulted = kernels.elementwise(_traced(function, out.dtype, len(args)), args, out)
-    # Kernels give no warnings, so NumPy goes over the entries that may deserve one.
-    if xp is np and np.geterr()["under"] != "ignore":
-        function(*args)
-    elif has_faulted and set(np.geterr().values()) != {"ignore"}:
-        suspects = np.flatnonzero(~np.isfinite(out))
-        function(*(x[suspects] if x.ndim else x for x in args))
-    if order is None:
+    arrays = [x for x in inputs if type(x) not in _NUMBERS]
+    xp, shape, order = library_of(arrays[0]), arrays[0].shape, None
+    for x in arrays:
+        if x.shape != shape or not x.flags.c_contiguous:
+            shape, order = _layout(arrays, is_eager)
+            break
+    wide = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
+    out, args = pool.aligned(xp, (math.prod(shape),), wide), []
+    for x in inputs:
+        if type(x) in _NUMBERS:
+            args.append(wide.type(dtype.type(x)))
+        elif xp is np and not any(x.strides):  # Such as the gradient of a sum.
+            args.append(wide.type(x.item(0)))
+        else:
+            x = x if x.shape == shape else np.broadcast_to(x, shape)
+            args.append(xp.ascontiguousarray(x.transpose(order) if order else x, wide).ravel())
+    kernels = slicing.kernels_by_size(out)
+    has_faulted = kernels.elementwise(_traced(function, wide, len(args)), args, out)
+    if xp is np and not is_eager:
+        _give_warnings(function, args, out, has_faulted)
+    if not order:
         return narrowed(out, dtype).reshape(shape)
     stored = narrowed(out, dtype).reshape([shape[axis] for axis in order])
     return stored.transpose(inverse_order(order))
+
+
+def _layout(arrays: list[Array], follows_last: bool) -> tuple[Shape, list[int] | None]:
+    """Return the result's shape, and its memory order unless that is C's, which NumPy prefers."""
+    shape = np.broadcast_shapes(*(x.shape for x in arrays))
+    whole = [x for x in arrays if compact(x).shape == shape]
+    if not whole or any(x.flags.c_contiguous for x in (whole[-1:] if follows_last else whole)):
+        return shape, None
+    return shape, memory_order(whole[-1].strides, range(len(shape)))
+
+
+def _give_warnings(
+    function: Callable[..., Any], args: list[Array], out: Array, has_faulted: bool
+) -> None:
+    """Have NumPy go over the entries that may deserve a warning, since kernels give none."""
+    errors = np.geterr()
+    if errors["under"] != "ignore":
+        function(*args)
+    elif has_faulted and set(errors.values()) != {"ignore"}:
+        suspects = np.flatnonzero(~np.isfinite(out))
+        function(*(x[suspects] if x.ndim else x for x in args))
 
 
 @functools.cache

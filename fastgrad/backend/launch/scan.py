@@ -8,7 +8,7 @@ from fastgrad.backend.launch.layers import flattened
 from fastgrad.backend.layout import slicing
 from fastgrad.backend.layout.memory import inverse_order, memory_order
 
-_LEAST = 64  # Times `SMALL` entries. NumPy sums fewer in too little time to repay a compile.
+_LEAST = 128  # Times `SMALL` entries. NumPy sums fewer in too little time to repay a compile.
 
 
 def cumsum(rows: Array, reverse: bool = False) -> Array:
