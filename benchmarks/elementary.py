@@ -1,4 +1,4 @@
-"""Elementary functions, powers and running sums of large arrays, against PyTorch."""
+"""Elementary functions, powers, running sums and activations of large arrays, against PyTorch."""
 
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -10,7 +10,7 @@ import scipy.special
 import fastgrad as fg
 from benchmarks.harness import check, peer, race, row
 
-SHAPE = 2000, 2000
+SIDE = 1000  # Much larger, and PyTorch's time would go on getting new pages for its result.
 _EXACT = SimpleNamespace(erf=scipy.special.erf, logaddexp=np.logaddexp)
 
 # Each takes the library, normal entries `x` and `y`, and positive ones `p`.
@@ -26,22 +26,42 @@ WORKLOADS: dict[str, Callable[..., Any]] = {
     "cumsum down columns": lambda lib, x, y, p: p.cumsum(0),
     "cumsum, flat": lambda lib, x, y, p: p.reshape(-1).cumsum(0),
 }
+SLOPES: dict[str, Callable[..., Any]] = {
+    "elu": lambda x: np.exp(np.minimum(x, 0)),
+    "softplus": scipy.special.expit,
+    "sigmoid": lambda x: scipy.special.expit(x) * scipy.special.expit(-x),
+}
 
 
-def _race(name: str, dtype: str, arrays: list[np.ndarray]) -> str:
-    workload, ours = WORKLOADS[name], [fg.tensor(array) for array in arrays]
+def _race(
+    name: str, workload: Callable[..., Any], arrays: list[Any], expected: Any, target: float | None
+) -> str:
+    ours = [fg.tensor(array) for array in arrays]
     contenders = {"fastgrad": lambda: workload(fg, *ours)}
     if torch := peer("torch"):
         theirs = [torch.tensor(array) for array in arrays]
         contenders["PyTorch"] = lambda: workload(torch, *theirs)
-    check(contenders, workload(_EXACT, *(array.astype(float) for array in arrays)), 1e-5)
+    check(contenders, expected)
     times = race(contenders)
-    return row(f"{name}, {dtype}, 2,000 x 2,000", times.pop("fastgrad"), times, 1)
+    return row(f"{name}, {arrays[0].dtype}, {SIDE:,}²", times.pop("fastgrad"), times, target)
+
+
+def _gradient_of(name: str) -> Callable[..., Any]:
+    def gradient(lib: Any, x: Any, seed: Any) -> Any:
+        x = x.detach().requires_grad_()
+        getattr(lib.nn.functional, name)(x).backward(seed)
+        return x.grad
+
+    return gradient
 
 
 def rows() -> Iterator[str]:
-    x, y = np.random.default_rng(0).normal(size=(2, *SHAPE))
-    for dtype in ("float32", "float64"):
-        arrays = [array.astype(dtype) for array in (x, y, abs(x) + 0.01)]
-        for name in WORKLOADS:
-            yield _race(name, dtype, arrays)
+    x, y = np.random.default_rng(0).normal(size=(2, SIDE, SIDE))
+    exact = x, y, abs(x) + 0.01
+    for dtype in (np.float32, np.float64):
+        arrays = [array.astype(dtype) for array in exact]
+        for name, workload in WORKLOADS.items():
+            yield _race(name, workload, arrays, workload(_EXACT, *exact), 1)
+    for name, slope in SLOPES.items():
+        arrays = [x.astype(np.float32), y.astype(np.float32)]
+        yield _race(f"{name} and its gradient", _gradient_of(name), arrays, y * slope(x), None)

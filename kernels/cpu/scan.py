@@ -26,9 +26,9 @@ _NOTHING = np.float64(-0.0)  # Adding it changes nothing, not even the sign of a
 
 
 class _Cut(NamedTuple):
-    """How the sums are cut up: into `count` pieces, of which each line has `pieces`."""
+    """How the sums are cut up: into `total` pieces, of which each line has `pieces`."""
 
-    count: Value
+    total: Value
     pieces: Value
     piece: Value  # How many steps a whole one has.
     length: Value
@@ -75,9 +75,9 @@ def _along(
 ) -> None:
     """Write the sums of rows. With no `out`, write a piece's total to the next one's `before`."""
     cut = _Cut(*sizes)
-    for group in claimed(ticket, (cut.count + _ABREAST - 1) // _ABREAST, cut.batch):
+    for group in claimed(ticket, (cut.total + _ABREAST - 1) // _ABREAST, cut.batch):
         # The last group fills up with repeats of its last piece.
-        numbers = [smaller(group * _ABREAST + k, cut.count - 1) for k in range(_ABREAST)]
+        numbers = [smaller(group * _ABREAST + k, cut.total - 1) for k in range(_ABREAST)]
         firsts, lengths, slots = zip(*map(cut.locate, numbers), strict=True)
         starts = [before[slot] if before and out else _NOTHING for slot in slots]
         totals, shared = [Local(_NOTHING) for _ in numbers], functools.reduce(smaller, lengths)
@@ -108,7 +108,7 @@ def _across(
     """The same down columns, a strip of them at a time."""
     cut, totals = _Cut(*sizes), Pointer.on_stack(np.float64, _COLUMNS)
     strips, zero = (cut.inner + cut.width - 1) // cut.width, as_value(0)
-    for task in claimed(ticket, cut.count * strips, cut.batch):
+    for task in claimed(ticket, cut.total * strips, cut.batch):
         left = task % strips * cut.width
         first, length, slot = cut.locate(task // strips)
         columns, slot = smaller(cut.width, cut.inner - left), slot + left

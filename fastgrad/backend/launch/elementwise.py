@@ -60,7 +60,7 @@ def fused(function: Callable[..., Any], least: Least = None) -> Callable[..., An
     return fused_function
 
 
-def _float_dtype(kind: type, inputs: Sequence[Any]) -> Any:
+def _float_dtype(kind: Any, inputs: Sequence[Any]) -> Any:
     """Return what numbers and float arrays of this `kind` promote to, or None for anything else."""
     dtypes = set()
     for x in inputs:
@@ -112,7 +112,7 @@ def _layout(arrays: list[Array], follows_last: bool) -> tuple[Shape, list[int] |
 
 
 def _give_warnings(
-    function: Callable[..., Any], args: list[Array], out: Array, has_faulted: bool
+    function: Callable[..., Any], args: list[Any], out: Array, has_faulted: bool
 ) -> None:
     """Have NumPy go over the entries that may deserve a warning, since kernels give none."""
     errors = np.geterr()
