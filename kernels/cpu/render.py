@@ -1,6 +1,5 @@
 """Expressions as instructions on lanes."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -78,10 +77,12 @@ def _with_huge_angles(name: str, angle: Value, ordinary: Value) -> Value:
 
 def _power_by_cases(general: Function, x: Value, y: Value) -> Value:
     """All lanes share the exponent, so a branch on it is predicted and costs next to nothing."""
-    result = Local(x)
-    for exponent, formula in SIMPLE_POWERS.items():
-        with when(y == exponent):
-            result.set(*render(trace(formula, x.dtype), [x]))
-    with when(functools.reduce(operator.and_, (y != exponent for exponent in SIMPLE_POWERS))):
+    result, case = Local(x), as_value(0)
+    for number, exponent in enumerate(SIMPLE_POWERS, 1):
+        case = where(y == exponent, number, case)
+    with when(case == 0):
         result.set(*render(general, [x, y]))
+    for number, formula in enumerate(SIMPLE_POWERS.values(), 1):
+        with when(case == number):
+            result.set(*render(trace(formula, x.dtype), [x]))
     return result.get()

@@ -17,9 +17,9 @@ from .jit import launch
 from .memory import Pointer
 from .render import any_lane
 from .runs import claimed, run
-from .values import WIDTH, Value, as_value, smaller, splat, where
+from .values import WIDTH, Value, as_value, shuffle, smaller, splat
 
-_ABREAST = 4  # Rows that a thread sums together, to fill the wait for each addition.
+_ABREAST = 8  # Rows that a thread sums together, one in each lane.
 _COLUMNS = 1024  # The most that a thread sums together.
 _PIECE = 4000  # Entries. At a power of two, pieces would compete for the same lines of the cache.
 _NOTHING = np.float64(-0.0)  # Adding it changes nothing, not even the sign of a zero.
@@ -47,25 +47,27 @@ class _Cut(NamedTuple):
 
 def cumsum(x: Array, reverse: bool, out: Array) -> bool:
     outer, length, inner = x.shape
-    piece = length if outer >= 8 or outer * inner >= _COLUMNS else max(_PIECE // inner, 64)
-    pieces, workers = -(-length // piece), threads.threads_for(4 * x.nbytes)
+    is_plenty = outer >= 2 * _ABREAST or outer * inner >= _COLUMNS
+    pieces = 1 if is_plenty else -(-length // max(_PIECE // inner, 64))
+    piece, workers = -(-length // pieces), threads.threads_for(4 * x.nbytes)
     width = min(_COLUMNS, WIDTH * -(-outer * pieces * inner // (WIDTH * workers)))
     step, batch = -inner if reverse else inner, 1 + _PIECE // (piece * min(width, inner))
     cut = outer * pieces, pieces, piece, length, inner, step, width, batch
     if reverse:
         x, out = x[:, ::-1], out[:, ::-1]
     before, infinite = None, np.zeros(1, bool)
-    body = _along if inner == 1 else _across
+    body, form = (_along, (reverse,)) if inner == 1 else (_across, ())
     if pieces > 1:
         before = np.full((outer, pieces + 1, inner), _NOTHING)
-        launch(body, (), workers, x, None, before, infinite, *cut)
+        launch(body, form, workers, x, None, before, infinite, *cut)
         with np.errstate(all="ignore"):
             before = before.cumsum(1)
-    launch(body, (), workers, x, out, before, infinite, *cut)
+    launch(body, form, workers, x, out, before, infinite, *cut)
     return bool(infinite[0])
 
 
 def _along(
+    reverse: bool,
     ticket: Pointer,
     x: Pointer,
     out: Pointer | None,
@@ -74,27 +76,45 @@ def _along(
     *sizes: Value,
 ) -> None:
     """Write the sums of rows. With no `out`, write a piece's total to the next one's `before`."""
-    cut = _Cut(*sizes)
+    cut, totals = _Cut(*sizes), Pointer.on_stack(np.float64, _ABREAST)
     for group in claimed(ticket, (cut.total + _ABREAST - 1) // _ABREAST, cut.batch):
         # The last group fills up with repeats of its last piece.
         numbers = [smaller(group * _ABREAST + k, cut.total - 1) for k in range(_ABREAST)]
         firsts, lengths, slots = zip(*map(cut.locate, numbers), strict=True)
         starts = [before[slot] if before and out else _NOTHING for slot in slots]
-        totals, shared = [Local(_NOTHING) for _ in numbers], functools.reduce(smaller, lengths)
-        together = 0, shared, range(_ABREAST)
-        for low, high, rows in [together, *((shared, n, [k]) for k, n in enumerate(lengths))]:
-            for i in span(low, high):
-                for k in rows:
-                    totals[k].set(totals[k].get() + x[firsts[k] + i * cut.step])
-                    if out:
-                        out[firsts[k] + i * cut.step] = totals[k].get() + starts[k]
-        for first, length, slot, total in zip(firsts, lengths, slots, totals, strict=True):
+        shared = functools.reduce(smaller, lengths) // _ABREAST * _ABREAST
+        running = Local(splat(_NOTHING, _ABREAST))
+        for i in span(0, shared, _ABREAST):
+            places = [first + (1 - _ABREAST - i if reverse else i) for first in firsts]
+            square = _transposed([(x + place).load(_ABREAST) for place in places])
+            for k in range(_ABREAST)[:: -1 if reverse else 1]:
+                square[k] = running.get() + square[k]
+                running.set(square[k])
             if out:
-                lowest = where(cut.step < 0, first + 1 - length, first)
-                for at, lanes in run(lowest, lowest + length):
-                    _note_infinity((out + at).load(WIDTH, lanes), infinite)
-            elif before:
+                for place, sums, start in zip(places, _transposed(square), starts, strict=True):
+                    _write(out + place, sums + start, None, infinite)
+        totals.store(running.get())
+        for k in span(0, smaller(cut.total - group * _ABREAST, _ABREAST)):
+            first, length, slot = cut.locate(group * _ABREAST + k)
+            total, start = Local(totals[k]), before[slot] if before and out else _NOTHING
+            for i in span(shared, length):
+                total.set(total.get() + x[first + i * cut.step])
+                if out:
+                    _write(out + first + i * cut.step, total.get() + start, None, infinite)
+            if before and not out:
                 before[slot + 1] = total.get()
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Transpose a square, by swapping the two off-diagonal quarters of ever larger blocks."""
+    size = len(rows)
+    for bit in (1 << n for n in range(size.bit_length() - 1)):
+        upper = [size + j - bit if j & bit else j for j in range(size)]
+        lower = [size + j if j & bit else j + bit for j in range(size)]
+        rows = [
+            shuffle(rows[i & ~bit], rows[i | bit], lower if i & bit else upper) for i in range(size)
+        ]
+    return rows
 
 
 def _across(
@@ -121,13 +141,13 @@ def _across(
                 (totals + at).store(total)
                 if out:
                     start = (before + slot + at).load(WIDTH, lanes) if before else _NOTHING
-                    (out + row + at).store(sums := (total + start).to(out.dtype), lanes)
-                    _note_infinity(sums, infinite)
+                    _write(out + row + at, total + start, lanes, infinite)
         if before and not out:
             for at, lanes in run(zero, columns):
                 (before + slot + cut.inner + at).store((totals + at).load(), lanes)
 
 
-def _note_infinity(sums: Value, infinite: Pointer) -> None:
+def _write(place: Pointer, sums: Value, count: Value | None, infinite: Pointer) -> None:
+    place.store(sums := sums.to(place.dtype), count)
     with when(any_lane(abs(sums) == math.inf), likely=False):
         infinite[0] = 1

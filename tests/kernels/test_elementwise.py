@@ -90,7 +90,7 @@ CALLS = {
     **{name: (getattr(fg, name), 2) for name in ("arctan2", "hypot", "logaddexp", "logaddexp2")},
     "power": (fg.power, 2),
     "cube": (lambda x: x**3, 1),
-    "root": (lambda x: x**0.5, 1),
+    "inverse root": (lambda x: x**-0.5, 1),
     "power of a number": (lambda y: 2.5**y, 1),
     "leaky_relu": (lambda x: functional.leaky_relu(x, 0.2), 1),
     "elu": (lambda x: functional.elu(x, 1.5), 1),

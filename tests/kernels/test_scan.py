@@ -26,7 +26,7 @@ def down_the_middle(x, reverse):
 def test_whole_numbers_sum_exactly(rng, shape, reverse, dtype):
     x, step = rng.integers(-99, 100, shape).astype(dtype), -1 if reverse else 1
     result = down_the_middle(x, reverse)
-    assert (result.dtype, result.flags.c_contiguous) == (dtype, True)
+    assert result.dtype == dtype
     assert_equal(result, x[:, ::step].cumsum(1)[:, ::step])
 
 
@@ -83,6 +83,7 @@ def test_any_strides_are_taken_forward_and_backward(rng, axis):
     leaf, wanted = fg.tensor(x, requires_grad=True), x.cumsum(axis)
     result, seed = leaf.cumsum(axis), rng.normal(size=wanted.shape)
     assert_close(result, wanted)
+    assert cumsum(put(x)).strides == put(x).strides
     assert_close(cumsum(put(x)[::-2]), x[::-2].cumsum(-1))
     result.backward(seed)
     assert_close(leaf.grad, np.flip(np.flip(seed, axis).cumsum(axis), axis).reshape(x.shape))
