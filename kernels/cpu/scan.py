@@ -94,9 +94,9 @@ def _along(
                 for place, sums, start in zip(places, _transposed(square), starts, strict=True):
                     _write(out + place, sums + start, None, infinite)
         totals.store(running.get())
-        for k in span(0, smaller(cut.total - group * _ABREAST, _ABREAST)):
-            first, length, slot = cut.locate(group * _ABREAST + k)
-            total, start = Local(totals[k]), before[slot] if before and out else _NOTHING
+        for lane in span(0, smaller(cut.total - group * _ABREAST, _ABREAST)):
+            first, length, slot = cut.locate(group * _ABREAST + lane)
+            total, start = Local(totals[lane]), before[slot] if before and out else _NOTHING
             for i in span(shared, length):
                 total.set(total.get() + x[first + i * cut.step])
                 if out:
