@@ -10,8 +10,10 @@ from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.node import Node, ViewNode
 from fastgrad.autograd.storage import unpack
 from fastgrad.backend import Array
+from fastgrad.backend.layout import slicing
 from fastgrad.ops.base import Patch
 from fastgrad.ops.embedding import Rows
+from fastgrad.ops.ufuncs import add
 
 RowPatch: TypeAlias = tuple[Array, Array]
 """A row-sparse gradient: row indices, which may repeat, and the gradient of each of those rows."""
@@ -36,7 +38,7 @@ def walk(
     and with `free` the others release their saved values. `seed` is zero outside the root's mask in
     `masks`, and may be overwritten if `owned`. Leaves' row-sparse gradients go to `rows`, if given.
     """
-    found = {}
+    found, small = {}, slicing.SMALL if type(seed) is np.ndarray else -1
     part: Array | Patch
     # With each gradient goes whether the walk owns it, and so may add to it in place.
     pending: dict[Node, tuple[Array, bool]] = {root: (seed, owned)}
@@ -52,11 +54,12 @@ def walk(
         op = node.op
         if op is None:
             continue
-        if op.consumes_grad:
+        if op.consumes_grad and not (owned and grad.strides == node.strides):
             grad, owned = node.buffer(grad, owned), True
         kept = masks.take(node, op) if op.consumes_grad or node in masks or not grad.size else None
         selective = kept is not None or op.drops
-        edges, rules = node.edges or node.live_edges(), op.rules
+        edges = node.edges or node.live_edges()
+        rules = op.small_rules if grad.size <= small and grad.itemsize > 2 else ()
         for index, parent, saved in edges:
             if parent.time < since:
                 continue
@@ -95,7 +98,10 @@ def walk(
                 buffer = total[0]
                 buffer += part
             else:
-                pending[parent] = total[0] + part, shape != ()
+                pending[parent] = (
+                    (add.forward if part.size > small > 0 else np.add)(total[0], part),
+                    shape != (),
+                )
         if free and type(node) is not ViewNode:
             node.edges = None
     return found

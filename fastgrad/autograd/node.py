@@ -84,15 +84,17 @@ class Node:
 
         A sum of float16 parts is float32, for the caller to round.
         """
-        if total is not None and total[0].itemsize == 2 and total[0].dtype == np.float16:
+        if total is not None and total[0].itemsize == 2:
             total = library().asarray(total[0], np.float32), True
         if isinstance(part, Patch):
             if total is None:
-                buffer = self.zeros(np.float32 if self.dtype == np.float16 else None)
-            else:
-                buffer = self.buffer(*total)
-            part.places.add(buffer, part.values)
-            return buffer, True
+                total = self.zeros(np.float32 if self.dtype == np.float16 else None), True
+            elif not (
+                total[1] and total[0].strides == self.strides and total[0].dtype is self.dtype
+            ):
+                total = self.buffer(*total), True
+            part.places.add(total[0], part.values)
+            return total
         part = library().asarray(self.unbroadcast(part))
         if total is None:
             return part, owned

@@ -11,7 +11,7 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from fastgrad.backend import Array, Shape, address
+from fastgrad.backend import Array, Shape, distance
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.launch.reduce import sum_to
 from fastgrad.backend.launch.select import ordered_like, select
@@ -31,7 +31,7 @@ class Region(Op):
     def __init__(
         self, view: Array, base: Array, mask: Array | None = None, covers: bool = False
     ) -> None:
-        self.offset = address(view) - address(base) if view.size and view is not base else 0
+        self.offset = distance(view, base) if view.size and view is not base else 0
         self.shape: Shape = view.shape
         self.strides: Shape = view.strides
         self.base_strides: Shape = base.strides
@@ -62,10 +62,12 @@ class Region(Op):
             yield (*key, ...)
 
     def _window(self, array: Array, shape: Shape) -> Array:
-        if array.itemsize == self.itemsize:
-            return window(array, self.offset, shape, self.strides)
-        strides = resized(self.strides, self.itemsize, array.itemsize)
-        return window(array, self.offset // self.itemsize * array.itemsize, shape, strides)
+        offset, strides, old, new = self.offset, self.strides, self.itemsize, array.itemsize
+        if new != old:
+            offset, strides = offset // old * new, resized(strides, old, new)
+        if type(array) is np.ndarray and array.flags.forc:  # This is `window`, without the call.
+            return np.ndarray(shape, array.dtype, array, offset, strides)
+        return window(array, offset, shape, strides)
 
     def forward(self, base: Array) -> Array:
         return self._window(base, self.shape)
@@ -92,7 +94,7 @@ class Region(Op):
             return
         target = self._window(array, shape)
         if not self.overlapping:
-            np.add(target, ordered_like(target, values), out=target)
+            np.add(target, ordered_like(target, values) if len(shape) > 1 else values, out=target)
             return
         for key in self._layers():
             layer = target[key]

@@ -71,7 +71,7 @@ class Storage:
 
     def preserve(self) -> None:
         """Copy the saved values ahead of a recorded write, so that backward can still use them."""
-        for saved in self.copy_saved() if self.saved or self.joined else ():
+        for saved in self.copy_saved():
             saved.storage = None
 
     def count_write(self) -> None:

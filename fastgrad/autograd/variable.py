@@ -175,7 +175,8 @@ class Variable:
             self._base, self._source = parent._base, parent._grad_holder()
         if through is not None:  # Geometry cannot find a part of what overlaps itself.
             self._through, self._own_grad = through, not overlaps_itself(self._array)
-        self._storage = parent._shared_storage()
+        is_watched = parent._storage is not None and parent._unwatched is None
+        self._storage = parent._storage if is_watched else parent._shared_storage()
         if parent._frozen or not mode.recording:
             self._frozen = True
         if parent._read_only:
@@ -245,13 +246,14 @@ class Variable:
             raise ValueError("This tensor is read-only; write to a copy().")
         if mode.private and self._holds_state():
             require_outside_private_step()
-        base, storage = self._family_base(), self._shared_storage()
-        tracked = self._is_tracked() or (source is not None and source._is_tracked())
+        base, storage = self if self._base is None else self._base, self._shared_storage()
+        tracked = (source is not None and source._is_tracked()) or self._is_tracked()
         recorded = tracked and mode.recording
         if recorded:
             self._check_recordable(base, storage)
             new, old = None if source is None else source._enter(), base._enter()
-            storage.preserve()
+            if storage.saved or storage.joined:
+                storage.preserve()
         assign(self._array, entries, values.copy() if may_overlap(values, self._array) else values)
         storage.count_write()
         if recorded:

@@ -98,9 +98,6 @@ class Dropout(Elementwise):
     def __init__(self, key: int, p: float) -> None:
         super().__init__(lambda x: layers.dropout(x, key, p), name="dropout", fresh=True)
 
-    def saves(self, index: int) -> tuple[int, ...]:
-        return ()
-
     def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
         return self(grad)
 

@@ -93,10 +93,14 @@ class Op(MaskRule):
         """Return which inputs, or `OUT`, the gradient of input `index` needs as `saved`."""
         return ()
 
-    # Three hints that make the backward walk quicker.
+    # Hints that make the engine quicker. "Small" is up to `SMALL` entries.
 
-    rules: Sequence[Callable[..., Array]] = ()
-    """If `vjp` only calls `rules[index](grad, *saved)`, those functions, to be called directly."""
+    small_forward: Callable[..., Array] | None = None
+    """What `forward` comes to for small inputs."""
+
+    small_rules: Sequence[Callable[..., Array]] = ()
+    """What `vjp` comes to, as `small_rules[index](grad, *saved)`, for a small `grad` on the host
+    that is wider than float16."""
 
     fresh = False
     """Whether `vjp` always returns new memory, even where that looks like a view."""

@@ -16,7 +16,7 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.launch.elementwise import fused
+from fastgrad.backend.launch.elementwise import fused, on_small
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, mask_and, negated
 from fastgrad.backend.layout.memory import compact
@@ -46,14 +46,16 @@ class Elementwise(Op):
     ) -> None:
         self.name, self.fresh = name or forward.__name__, fresh
         self.forward, self.rules = forward, rules
-        self._saves = [_saved_by(getattr(rule, "__wrapped__", rule).__code__) for rule in rules]
+        bare = [getattr(rule, "__wrapped__", rule) for rule in rules]
+        self.small_forward = on_small(forward)
+        # With two inputs, one may be a float16 that needs wider arithmetic.
+        self.small_rules = bare if len(rules) == 1 else list(map(on_small, rules))
+        if saves := [_saved_by(rule.__code__) for rule in bare]:
+            vars(self)["saves"] = saves.__getitem__  # Quicker than a method.
 
     def __call__(self, x: Any) -> Any:
         """Apply an operation of one operand within a rule, which may have been given tensors."""
         return self.forward(x) if type(x) is np.ndarray else bind(x, self)
-
-    def saves(self, index: int) -> tuple[int, ...]:
-        return self._saves[index]
 
     def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
         return self.rules[index](grad, *saved)

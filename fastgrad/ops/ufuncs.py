@@ -12,13 +12,21 @@ from fastgrad.backend.device import checks, portable
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library, library_of, on_device
 from fastgrad.backend.device.special import hyperbolic_secant, log_odds, logistic, special
-from fastgrad.backend.launch.elementwise import QUICK, SLOW, fused
+from fastgrad.backend.launch.elementwise import ARITHMETIC, QUICK, SLOW, fused
 from fastgrad.backend.launch.select import select
 from fastgrad.ops.base import is_array
 from fastgrad.ops.elementwise import Elementwise, Rule, common_mask, fused_op
 
 _SCALARS = int, float, np.generic
 _slow, _quick = (functools.partial(fused_op, least=least) for least in (SLOW, QUICK))
+
+
+def _plain(function: Rule) -> Rule:
+    return function if function is _same else fused(function, ARITHMETIC)
+
+
+def _arithmetic(*functions: Rule) -> Elementwise:
+    return Elementwise(*map(_plain, functions), fresh=True)
 
 
 def _special(name: str, scipy_name: str, rule: Rule) -> Elementwise:
@@ -180,7 +188,7 @@ erfc = _slow(
     lambda x: special("erfc", x), lambda g, x: g * -_ERF_PEAK * np.exp(-x * x), name="erfc"
 )
 erfinv = _special("erfinv", "erfinv", lambda g, out: g / _ERF_PEAK * np.exp(out * out))
-exp = Elementwise(fused(np.exp, QUICK), lambda g, out: g * out)
+exp = Elementwise(fused(np.exp, QUICK), _plain(lambda g, out: g * out), fresh=True)
 exp2 = _quick(np.exp2, lambda g, out: g * out * _LN2)
 expm1 = _quick(np.expm1, lambda g, x: g * np.exp(x))
 fabs = Elementwise(np.fabs, lambda g, x: g * np.sign(x))
@@ -188,12 +196,12 @@ floor = Elementwise(np.floor, _zero)
 frac = Elementwise(lambda x: x - np.trunc(x), _same, name="frac")
 i0 = Elementwise(portable.i0, lambda g, x: g * _i0_derivative(1)(x))
 lgamma = _special("lgamma", "gammaln", lambda g, x: g * digamma(x))
-log = Elementwise(fused(np.log, QUICK), lambda g, x: g / x)
+log = Elementwise(fused(np.log, QUICK), _plain(lambda g, x: g / x), fresh=True)
 log10 = _quick(np.log10, lambda g, x: g / x / _LN10)
 log1p = _quick(np.log1p, lambda g, x: g / (1 + x))
 log2 = _quick(np.log2, lambda g, x: g / x / _LN2)
 logit = _slow(log_odds, lambda g, x: g / (x * (1 - x)), name="logit")
-negative = Elementwise(np.negative, lambda g: -g)
+negative = _arithmetic(np.negative, lambda g: -g)
 positive = Elementwise(np.positive, _same)
 rad2deg = Elementwise(np.rad2deg, lambda g: np.rad2deg(g))
 reciprocal = Elementwise(np.reciprocal, lambda g, out: -g * out * out)
@@ -205,16 +213,16 @@ sign = Elementwise(portable.sign, _zero)
 sin = _slow(np.sin, lambda g, x: g * np.cos(x))
 sinc = Elementwise(portable.sinc, lambda g, x, out: g * _sinc_derivative(x, out))
 sinh = _quick(np.sinh, lambda g, x: g * np.cosh(x))
-sqrt = Elementwise(np.sqrt, lambda g, out: g / (2 * out))
-square = Elementwise(np.square, lambda g, x: g * (x + x))
+sqrt = _arithmetic(np.sqrt, lambda g, out: g / (2 * out))
+square = _arithmetic(np.square, lambda g, x: g * (x + x))
 tan = _quick(np.tan, lambda g, out: g * (1 + out * out))
 tanh = _saturating(np.tanh, lambda g, x: g * (s := sech(x)) * s, "tanh")
 trunc = Elementwise(np.trunc, _zero)
 
-add = Elementwise(np.add, _same, _same)
-subtract = Elementwise(np.subtract, _same, lambda g: -g)
-multiply = Elementwise(np.multiply, lambda g, y: g * y, lambda g, x: g * x)
-divide = Elementwise(np.divide, lambda g, y: g / y, lambda g, x, y: -g * (x / y) / y)
+add = _arithmetic(np.add, _same, _same)
+subtract = _arithmetic(np.subtract, _same, lambda g: -g)
+multiply = _arithmetic(np.multiply, lambda g, y: g * y, lambda g, x: g * x)
+divide = _arithmetic(np.divide, lambda g, y: g / y, lambda g, x, y: -g * (x / y) / y)
 floor_divide = Elementwise(portable.floor_divide, _zero, _zero)
 fmod = Elementwise(portable.fmod, _same, lambda g, x, y, out: g * np.rint((out - x) / y))
 remainder = Elementwise(portable.remainder, _same, lambda g, x, y, out: g * np.rint((out - x) / y))

@@ -292,6 +292,6 @@ def _weighted(pair: Pair, weights: Array, kept: Array | None, samples: slice) ->
     """Scale the narrower factor. A weight keeps its dtype, as it may be below float32's range."""
     factors = [zero_dropped(kept, samples, x) for x in pair]
     i = int(pair.one_hot or pair.right.shape[3] < pair.left.shape[3])
-    scaled = pool.aligned(library_of(weights), factors[i].shape, factors[i].dtype)
+    scaled = pool.empty(library_of(weights), factors[i].shape, factors[i].dtype)
     factors[i] = np.multiply(factors[i], weights[:, None, None, None], out=scaled)
     return Pair(*factors)

@@ -26,6 +26,7 @@ from fastgrad.backend.device.gate import (
     unlabelled,
 )
 from fastgrad.backend.groups.dense import Groups
+from fastgrad.backend.layout import slicing
 from fastgrad.backend.layout.masks import is_all_true
 from fastgrad.backend.layout.memory import compact, compact_copy
 from fastgrad.ops.base import Op, bind, takes_no_mask, takes_no_sparse
@@ -134,18 +135,20 @@ def _(data: Any, function: str) -> tuple[Array, Array | None]:
 
 def apply(op: Op, *operands: Any) -> Tensor:
     """Run `op` on anything that a user may pass, and record it if it should be."""
-    arrays = []
+    arrays, forward = [], op.small_forward
     for value in operands:
         if isinstance(value, Variable) and value._valid is None and value._pattern is None:
-            arrays.append(value._array)
-        elif type(value) is float or (
-            not _is_huge(value) if type(value) in SCALAR_TYPES else is_ready(value)
-        ):
+            value = value._array
+        elif type(value) is float or (type(value) in SCALAR_TYPES and not _is_huge(value)):
             arrays.append(value)
-        else:
+            continue
+        elif not is_ready(value):
             return _apply_to_any(op, _converted(op, operands))
+        arrays.append(value)
+        if value.size > slicing.SMALL:
+            forward = None
     # This is `evaluate`, spelled out for the commonest case.
-    data = op.forward(*arrays)
+    data = (forward or op.forward)(*arrays)
     new = _new(Tensor)
     new._array = data = data if type(data) is _ndarray else library().asarray(data)
     new._valid = new._pattern = new._node = new._base = None

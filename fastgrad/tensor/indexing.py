@@ -42,7 +42,9 @@ def setitem(tensor: Any, key: Any, value: Any) -> None:
     key, basic = ((key,), True) if type(key) in _BASIC else _parse(key)
     if tensor._pattern is not None:
         raise takes_no_sparse("Assignment by index")
-    target = _basic_view(tensor, key) if basic else tensor
+    target = tensor
+    if basic:
+        target = view(tensor, operator.itemgetter(key if Ellipsis in key else (*key, ...)))
     entries = None if basic else Selection(key, tensor.shape, for_writing=True)
     if (valid := target._valid) is not None:
         shape = valid.shape if entries is None else entries.result_shape(valid)
@@ -52,11 +54,6 @@ def setitem(tensor: Any, key: Any, value: Any) -> None:
                 "it is valid with where(condition, value, tensor)."
             )
     write(target, value, entries)
-
-
-def _basic_view(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
-    whole = key if Ellipsis in key else (*key, ...)
-    return view(tensor, operator.itemgetter(whole))
 
 
 def _parse(key: Any) -> tuple[tuple[Any, ...], bool]:

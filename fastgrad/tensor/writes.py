@@ -30,7 +30,9 @@ def write(target: Tensor, value: Any, entries: Indexer | None = None) -> None:
     elif source._pattern is not None:
         source = to_dense(source)
     shape = target._array.shape if entries is None else entries.result_shape(target._array)
-    values, valid = _without_extra_axes(source._array, shape), target._valid
+    values, valid = source._array, target._valid
+    if values.shape != shape:
+        values = _without_extra_axes(values, shape)
     if valid is not None and entries is not None:
         valid = entries.forward(valid)
     if source._valid is not None:
@@ -54,8 +56,6 @@ def _source(value: Any, dtype: np.dtype[Any]) -> Tensor:
 
 def _without_extra_axes(values: Array, shape: Shape) -> Array:
     """Return `values` without extra leading axes, if they then broadcast to `shape`."""
-    if values.shape == shape:
-        return values
     extra = max(values.ndim - len(shape), 0)
     if set(values.shape[:extra]) - {1} or not broadcasts(values.shape[extra:], shape):
         raise _does_not_fit(values.shape, shape)

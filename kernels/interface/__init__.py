@@ -13,6 +13,7 @@ from ..expression import Function
 from .arrays import Array as Array
 from .arrays import address as address
 from .arrays import device_of as device_of
+from .arrays import distance as distance
 from .layers import *
 from .layers import LayerKernels
 from .noise import NoiseKernels

@@ -19,6 +19,13 @@ def address(array: Any) -> int:
     return int(array.data.ptr)
 
 
+def distance(a: Any, b: Any) -> int:
+    """Return `address(a) - address(b)`."""
+    if type(a) is type(b) is np.ndarray:
+        return _word_at(id(a) + _HEADER_BYTES).value - _word_at(id(b) + _HEADER_BYTES).value
+    return address(a) - address(b)
+
+
 def device_of(array: Any) -> Any:
     """Return the GPU that holds a CuPy array. As a context, it makes that GPU the current one."""
     return array.device

@@ -20,8 +20,8 @@ def test_a_block_is_reused_only_once_every_view_of_it_is_gone():
     assert address(large()) == start
 
 
-def test_a_long_aligned_array_starts_on_a_cache_line():
-    arrays = [pool.aligned(np, (3, 10_000 + n), np.dtype("f4")) for n in range(8)]
+def test_a_long_array_starts_on_a_cache_line():
+    arrays = [pool.empty(np, (3, 10_000 + n), np.dtype("f4")) for n in range(8)]
     assert [array.ctypes.data % 64 for array in arrays] == [0] * 8
     assert all(array.flags.c_contiguous and array.flags.writeable for array in arrays)
 

@@ -39,9 +39,6 @@ def empty(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
     return flat.reshape(shape)
 
 
-aligned = empty
-
-
 def release() -> None:
     """Let go of the blocks that are kept."""
     global _spare_bytes

@@ -45,7 +45,7 @@ class Unfolding:
 
     def forward(self, x: Array, weight: Array, bias: Array | None) -> Array:
         filters, count = self._filters(weight).swapaxes(1, 2), self.windows.count
-        out = pool.aligned(library_of(x), (self.groups, len(x) * count, filters.shape[2]), x.dtype)
+        out = pool.empty(library_of(x), (self.groups, len(x) * count, filters.shape[2]), x.dtype)
         for samples, rows in self._chunks(x):
             if self.groups == 1:  # Then these rows are contiguous, and one bias serves them.
                 shift = None if bias is None else bias.reshape(-1)
@@ -57,7 +57,7 @@ class Unfolding:
 
     def input_gradient(self, grad: Array, weight: Array) -> Array:
         filters, image = self._filters(weight), (*self.windows.image, weight.shape[-1])
-        out = pool.aligned(library_of(grad), (self.groups, len(grad), *image), grad.dtype)
+        out = pool.empty(library_of(grad), (self.groups, len(grad), *image), grad.dtype)
         for samples, _ in self._chunks(out.swapaxes(0, 1)):
             taps = matmul(self._rows(grad[samples]), filters)
             folded = self.windows.fold(taps.reshape(-1, self.windows.count, *weight.shape[1:]))
@@ -167,7 +167,7 @@ def _product(
 ) -> Array:
     xp, length = library_of(dense), length or len(dense)
     shape = (-(-len(dense) // length), len(patches.rows), dense.shape[1])
-    out = pool.aligned(xp, shape, dense.dtype)
+    out = pool.empty(xp, shape, dense.dtype)
     bias = None if bias is None else xp.ascontiguousarray(bias).reshape(-1)
     dense = xp.ascontiguousarray(dense)
     kernels_by_size(patches.values).convolve(patches, dense, bias, length, out)

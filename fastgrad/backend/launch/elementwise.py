@@ -19,6 +19,9 @@ from fastgrad.kernels.expression import Function, trace
 # How many times `slicing.SMALL` entries it takes for a kernel to repay its compiling.
 SLOW = 32
 """For a function that NumPy or SciPy takes one entry at a time, or in many calls."""
+ARITHMETIC = 64
+"""For a few instructions, whose gain is worth no copy of an input. From here on, all that is
+left to a ufunc gets its memory from the pool."""
 QUICK = 512
 """For one that NumPy has vector loops for, so that the gain is mostly from threads."""
 
@@ -50,14 +53,47 @@ def fused(function: Callable[..., Any], least: Least = None) -> Callable[..., An
             elif not on_device(x):
                 break
             times = least(inputs[-1]) if callable(least) else least or 0
-            if x.size > times * slicing.SMALL or is_eager:
+            if x.size > min(times, ARITHMETIC) * slicing.SMALL or is_eager:
                 dtype = _float_dtype(type(x), inputs)
                 if dtype is None or (dtype.itemsize == 2 and not is_eager):
                     break
-                return _launch(function, dtype, inputs, is_eager)
+                pays = (
+                    _are_alike(inputs, dtype)
+                    if least == ARITHMETIC
+                    else x.size > times * slicing.SMALL
+                )
+                if pays or is_eager:
+                    return _launch(function, dtype, inputs, is_eager)
+                return _into_pool(function, dtype, inputs)
         return function(*inputs)
 
+    vars(fused_function)["on_small"] = fused_function if is_eager else function
     return fused_function
+
+
+def on_small(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return what a function comes to for inputs of up to `SMALL` entries, without the tests."""
+    return getattr(function, "on_small", function)
+
+
+def _are_alike(inputs: Sequence[Any], dtype: np.dtype[Any]) -> bool:
+    """Return whether the kernel can read host arrays as they are. CuPy has a pool of its own."""
+    arrays = [x for x in inputs if type(x) not in _NUMBERS]
+    return all(
+        type(x) is ndarray
+        and (x.shape, x.dtype) == (arrays[0].shape, dtype)
+        and (x.flags.c_contiguous or not any(x.strides))
+        for x in arrays
+    )
+
+
+def _into_pool(function: Callable[..., Any], dtype: np.dtype[Any], inputs: Sequence[Any]) -> Array:
+    arrays = [x for x in inputs if type(x) is ndarray]
+    if not (
+        arrays and isinstance(function, np.ufunc) and all(x.flags.c_contiguous for x in arrays)
+    ):
+        return function(*inputs)
+    return function(*inputs, out=pool.empty(np, np.broadcast(*arrays).shape, dtype))
 
 
 def _float_dtype(kind: Any, inputs: Sequence[Any]) -> Any:
@@ -83,7 +119,7 @@ def _launch(
             shape, order = _layout(arrays, is_eager)
             break
     wide = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
-    out, args = pool.aligned(xp, (math.prod(shape),), wide), []
+    out, args = pool.empty(xp, (math.prod(shape),), wide), []
     for x in inputs:
         if type(x) in _NUMBERS:
             args.append(wide.type(dtype.type(x)))

@@ -21,7 +21,7 @@ def flattened(*arrays: Array) -> list[Array]:
     """Return the arrays as the kernels take them, and room for a result."""
     xp, dtype, shape = library_of(arrays[0]), working_dtype(*arrays), (arrays[0].size,)
     inputs = [xp.ascontiguousarray(array, dtype).reshape(shape) for array in arrays]
-    return [*inputs, pool.aligned(xp, shape, dtype)]
+    return [*inputs, pool.empty(xp, shape, dtype)]
 
 
 def dropout(x: Array, key: int, p: float) -> Array:

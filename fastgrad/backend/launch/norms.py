@@ -52,7 +52,7 @@ def standardize(norm: Norm, parameters: Shape, x: Array, weight: Any, bias: Any)
     """Normalise the last `len(parameters)` axes. Weight and bias have that shape or are numbers."""
     dtype = np.result_type(*(getattr(value, "dtype", value) for value in (x, weight, bias)))
     layout = _Layout(x, parameters, dtype)
-    out = pool.aligned(layout.xp, layout.flat, layout.dtype)
+    out = pool.empty(layout.xp, layout.flat, layout.dtype)
     if x.size:
         inputs = layout.entries(x), layout.parameter(weight), layout.parameter(bias)
         kernels_by_size(out).standardize(norm, *inputs, out)
@@ -66,8 +66,8 @@ def standardize_gradient(
     layout = _Layout(x, parameters, grad.dtype)
     (samples, pixels, channels), xp = layout.flat, layout.xp
     length = -(-_LEAST_TERMS // max(pixels, 1))
-    out = pool.aligned(xp, layout.flat, layout.dtype)
-    sums = pool.aligned(xp, (2, -(-samples // length), channels), layout.dtype)
+    out = pool.empty(xp, layout.flat, layout.dtype)
+    sums = pool.empty(xp, (2, -(-samples // length), channels), layout.dtype)
     sums[...] = 0
     if x.size:
         inputs = layout.entries(x), layout.parameter(weight), layout.entries(grad)

@@ -108,8 +108,8 @@ class Windows:
         """Return the largest value in each window, and the number of its pixel."""
         xp, images = library_of(images), _flat(images)
         shape = (len(images), self.count, images.shape[2])
-        out = pool.aligned(xp, shape, images.dtype)
-        winners = pool.aligned(xp, shape, np.dtype("i4"))
+        out = pool.empty(xp, shape, images.dtype)
+        winners = pool.empty(xp, shape, np.dtype("i4"))
         if out.size:
             kernels_by_size(images).window_max(images, self._pixels, winners, out)
         return _shaped(out, self.shape), _shaped(winners, self.shape)
@@ -124,7 +124,7 @@ windows = functools.lru_cache(maxsize=128)(Windows)
 
 def among_zeros(images: Array, image: Shape, places: Sequence[slice]) -> Array:
     """Return larger images, which hold these at `places` and zeros elsewhere."""
-    out = pool.aligned(library_of(images), (len(images), *image, images.shape[-1]), images.dtype)
+    out = pool.empty(library_of(images), (len(images), *image, images.shape[-1]), images.dtype)
     out[...] = 0
     out[:, *places] = images
     return out
@@ -162,7 +162,7 @@ def _shaped(flat: Array, shape: Shape) -> Array:
 def _sum(images: Array, table: Array, winners: Array | None = None, width: int = 0) -> Array:
     images = _flat(images)
     shape = (len(images), len(table), width or images.shape[2])
-    out = pool.aligned(library_of(images), shape, images.dtype)
+    out = pool.empty(library_of(images), shape, images.dtype)
     if out.size:
         winners = None if winners is None else winners.reshape(images.shape)
         kernels_by_size(out).window_sum(images, table, winners, out)
