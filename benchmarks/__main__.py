@@ -21,6 +21,7 @@ CPU = (
     "wngrad",
     "adam",
     "outer",
+    "elementary",
     "layers",
     "training",
     "noise",
