@@ -51,12 +51,46 @@ def _update(n: int) -> Call:
     return lambda: fg.optim.wngrad(param, b, grad, -1.0)
 
 
+def _accumulation(n: int) -> Call:
+    table = fg.nn.Embedding(1000 * n, 16, sparse=True)
+    batches = np.random.default_rng(0).integers(1000 * n, size=(n, 256))
+
+    def call() -> object:
+        table.weight.grad = None
+        for ids in batches:
+            table(ids).sum().backward()
+        return table.weight.grad
+
+    return call
+
+
+def _sparse_rows(n: int) -> Call:
+    offsets, columns = np.arange(n + 1) * 1000, np.tile(np.arange(1000) * 2, n)
+    x = fg.sparse_csr_tensor(offsets, columns, np.ones(1000 * n, np.float32), (n, 2000))
+    return _backward(x.requires_grad_(), lambda: sum(row.sum() for row in x))
+
+
+def _columns(n: int) -> Call:
+    matrix = fg.ones((16, n), np.float32, requires_grad=True)
+
+    def call() -> None:
+        optimizer = fg.optim.Adam([matrix[:, j] for j in range(n)])
+        optimizer.zero_grad()
+        (matrix * matrix).sum().backward()
+        optimizer.step()
+
+    return call
+
+
 WORKLOADS = [
     ("masked var and backward, {:,} rows of 1,000", _variance, 800),
     ("CSR softmax and backward, {:,} rows of 20 entries", _softmax, 40_000),
     ("clipped sum of per-sample gradients, batch {:,}", _clipping, 1000),
     ("wngrad, {:,} elements", _update, 10**7),
     ("fill and read {:,} rows one by one, and backward", partial(fill_and_read, fg), 500),
+    ("a sparse embedding's gradient, added up over {:,} passes", _accumulation, 50),
+    ("{:,} CSR rows of 1,000 entries one by one, and backward", _sparse_rows, 100),
+    ("a first step of Adam on {:,} columns of one matrix", _columns, 100),
 ]
 
 

@@ -90,8 +90,8 @@ def _checked(grad: Any, param: Any) -> _Gradient | None:
     (values, rows), (shape, dtype) = operands.gradient(grad, param), _shape_and_dtype(param)
     if rows is None and values.shape != shape:
         raise ValueError(f"grad must have shape {shape}, but has shape {values.shape}.")
-    rows = None if rows is None else to_host(rows)
-    return _Gradient(to_host(values).astype(dtype, copy=False), rows)
+    numbers = None if rows is None else to_host(rows.numbers)
+    return _Gradient(to_host(values).astype(dtype, copy=False), numbers)
 
 
 def _dense(grad: _Gradient | None, param: Any, fraction: float) -> Array:
@@ -113,5 +113,5 @@ def _row_sparse(grads: list[_Gradient | None], param: Any, fractions: list[float
     rows, places = np.unique(listed, return_inverse=True)
     total = np.zeros((len(rows), *values.shape[1:]), values.dtype)
     np.add.at(total, places, values)
-    pattern = RowPattern(_shape_and_dtype(param)[0], to_backend(rows))
+    pattern = RowPattern(_shape_and_dtype(param)[0], to_backend(rows, np.int64))
     return with_layout(wrap(to_backend(total.reshape(-1))), None, pattern)

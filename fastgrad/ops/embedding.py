@@ -1,10 +1,10 @@
 """Looking rows up in a table."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array, Shape
+from fastgrad.backend import Array, Shape, cached_property
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import library
@@ -14,19 +14,11 @@ from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import broadcast_mask
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.ops.base import Op, Patch
+from fastgrad.ops.sparse import Places
 
 
-class Rows(NamedTuple):
-    """Some rows of a matrix, which may repeat. A leaf's gradient that lies in them stays sparse."""
-
-    numbers: Array
-
-    def add(self, array: Array, values: Array) -> None:
-        groups = LabelGroups(Partition(len(array), self.numbers), rest=values.shape[1:])
-        array += groups.reduce("any" if values.dtype == bool else "sum", values).values
-
-    def mark(self, mask: Array, kept: Array | None) -> None:
-        self.add(mask, broadcast_mask(None, (len(self.numbers), 1)) if kept is None else kept)
+class Rows(Places):
+    """Some rows of a matrix. A leaf's gradient that lies in them stays sparse."""
 
 
 class Embedding(Op):
@@ -43,18 +35,24 @@ class Embedding(Op):
         self, ids: Array, rows: int, padding: int | None = None, sparse: bool = False
     ) -> None:
         checks.in_range(ids, 0, rows, f"a table of {rows} rows")
-        if ids.size and not rows:
-            checks.settle()
-        flat = to_library(ids.reshape(-1), library()).astype(np.int64)
-        self.ids = Partition(rows, np.clip(flat, 0, rows - 1))  # A GPU's range check raises late.
-        self.shape, self.sparse = ids.shape, sparse
+        flat = self.numbers = ids.ravel().astype(np.int64)
+        if (xp := library()) is not np or type(flat) is not np.ndarray:
+            if ids.size and not rows:
+                checks.settle()
+            flat = to_library(flat, xp)
+            self.numbers = np.clip(flat, 0, rows - 1)  # A GPU's range check raises late.
+        self.shape, self.rows, self.sparse = ids.shape, rows, sparse
         self.counted = None if padding is None else flat != padding
 
+    @cached_property
+    def ids(self) -> Partition:
+        return Partition(self.rows, self.numbers)
+
     def forward(self, table: Array) -> Array:
-        return take(table, self.ids.labels).reshape(*self.shape, table.shape[1])
+        return take(table, self.numbers).reshape(*self.shape, table.shape[1])
 
     def rows_of(self, grad: Array) -> Array:
-        rows = grad.reshape(self.ids.size, grad.shape[-1])
+        rows = grad.reshape(len(self.numbers), grad.shape[-1])
         return rows if self.counted is None else select(self.counted[:, None], rows)
 
     def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
@@ -65,10 +63,13 @@ class Embedding(Op):
     ) -> tuple[Array | Patch, Array | Patch | None]:
         if not self.sparse:
             return super().masked_vjp(index, grad, kept, shape)
-        counted = slice(None) if self.counted is None else self.counted
-        rows = Rows(self.ids.labels[counted])
-        read: Any = None if kept is None else self.rows_of(kept)[counted]  # None marks them all.
-        return Patch(rows, self.rows_of(grad)[counted]), Patch(rows, read)
+        numbers, values = self.numbers, grad.reshape(len(self.numbers), shape[1])
+        read: Any = None if kept is None else kept.reshape(values.shape)  # None marks them all.
+        if (counted := self.counted) is not None:
+            numbers, values = numbers[counted], values[counted]
+            read = None if read is None else read[counted]
+        rows = Rows(numbers)
+        return Patch(rows, values), Patch(rows, read)
 
     def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
         if kept is None and self.counted is None:

@@ -1,18 +1,18 @@
 """Operations between a sparse tensor's list of values, and dense arrays or other such lists."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.groups.labelled import LabelGroups
-from fastgrad.backend.launch.gather import put, take
+from fastgrad.backend.launch.gather import put, summed_rows, take
 from fastgrad.backend.layout.masks import any_along, any_to, broadcast_mask, is_all_true, mask_and
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.products import sampled_product, sparse_product
-from fastgrad.ops.base import Op
+from fastgrad.ops.base import Op, Patch
 from fastgrad.ops.movement import Movement
 from fastgrad.ops.multilinear import Product
 
@@ -42,7 +42,7 @@ class Lookup(Movement):
             return super().masked(inputs, masks)
         return self.forward(*inputs), broadcast_mask(None, (self.sources.size,))
 
-    def vjp(self, index: int, grad: Array, shape: Shape) -> Array:
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Array | Patch:
         if self.unique:
             flat = put(grad, self.sources.labels, np.zeros_like(grad, shape=self.sources.count))
         else:
@@ -50,13 +50,39 @@ class Lookup(Movement):
             flat = LabelGroups(self.sources).reduce(statistic, grad).values
         return self.shaped(flat, shape)
 
-    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | Patch | None:
         if kept is None:
             return self.shaped(self.sources.is_occupied, shape)
         return self.vjp(index, kept, shape)
 
     def shaped(self, flat: Array, shape: Shape) -> Array:
         return (flat[:-1] if self.spare else flat).reshape(shape)
+
+
+class Places(NamedTuple):
+    """Some places along an array's first axis, as int64. They may repeat."""
+
+    numbers: Array
+
+    def add(self, array: Array, values: Array) -> None:
+        numbers, sums = summed_rows(self.numbers, values, len(array))
+        total = array[numbers] + sums.reshape(len(numbers), *values.shape[1:])
+        array[numbers] = total.astype(array.dtype, copy=False)
+
+    def mark(self, mask: Array, kept: Array | None) -> None:
+        if kept is None:
+            mask[self.numbers] = True
+        else:
+            self.add(mask, kept)
+
+
+class Pick(Lookup):
+    """Gathers a few entries of a vector. Its gradient costs no more than those."""
+
+    def vjp(self, index: int, grad: Array, shape: Shape) -> Patch:
+        return Patch(Places(self.sources.labels.astype(np.int64)), grad)
+
+    reads = Movement.reads
 
 
 class Scatter(Movement):

@@ -1,16 +1,19 @@
 """What the optimizer classes share: parameter groups, gradients, and state that can be saved."""
 
 import copy
-import itertools
+import numbers
+import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fastgrad.backend import Array, atomic
 from fastgrad.backend.device.arrays import to_host, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import is_torch, view_of
 from fastgrad.optim import operands
-from fastgrad.optim.config import Config, number, policy_of
+from fastgrad.optim.config import Config, Policy, number, policy_of
 from fastgrad.optim.plan import Plan
 from fastgrad.optim.state import check_target, loaded_state
 from fastgrad.tensor.core import Tensor
@@ -18,6 +21,17 @@ from fastgrad.tensor.dispatch import is_sparse
 
 Group = dict[str, Any]
 State = dict[str, Array]
+
+_IMMUTABLE = float, bool, type(None), str, numbers.Number, np.bool_
+
+
+class _Settings(NamedTuple):
+    """The checked options."""
+
+    configs: list[Config]
+    groups: list[int]  # Each parameter's.
+    policy: Policy
+    source: list[Any]  # The `_contents` that they came from, or none if those could change unseen.
 
 
 class Optimizer:
@@ -31,6 +45,7 @@ class Optimizer:
     """
 
     check_finite = True
+    _last: _Settings | None = None
 
     def __init__(self, params: Iterable[Any], *, check_finite: bool, **defaults: Any) -> None:
         if isinstance(params, Mapping) or _is_one_param(params):
@@ -47,11 +62,11 @@ class Optimizer:
             raise ValueError("params must hold at least one parameter, and none of them twice.")
         self._states: list[State] = [{} for _ in self._params]
         self._plan = Plan()
-        self._complete: list[Any] = []  # For each group, the moments that `_states` has already.
+        self._complete: list[Any] = []  # The groups' moments that `_states` has already.
         for group in self.param_groups:
             for param in group["params"]:
                 _check_param(param, group)
-        for config in self._configs():
+        for config in self._settings().configs:
             if len(config.moments) != (rule := config.updates[-1].rule).moments:
                 raise TypeError(f"Give a name, or None, to each of {rule.name}'s moments.")
 
@@ -59,6 +74,9 @@ class Optimizer:
     def _config(*args: Any, **options: Any) -> Config:
         """Check a group's options, which come by keyword, and return them as a `Config`."""
         raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_last"}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """Tensors unpickle on the current backend, so their state must follow them there."""
@@ -71,33 +89,32 @@ class Optimizer:
     def _listed(self) -> list[Any]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _checked(self, groups: Sequence[Group]) -> list[Config]:
-        policy_of(groups, self.check_finite)
+    def _checked(self, groups: Sequence[Group]) -> tuple[list[Config], list[int], Policy]:
+        policy, pairs = policy_of(groups, self.check_finite), enumerate(self.param_groups)
         for group in groups:
             number("lr", group["lr"])
-        return [type(self)._config(**group) for group in groups]
+        configs = [type(self)._config(**group) for group in groups]
+        return configs, [i for i, group in pairs for _ in group["params"]], policy
 
-    def _configs(self) -> list[Config]:
-        """Return each group's checked `Config`, and create any state that its options need."""
-        if list(map(id, self._listed())) != list(map(id, self._params)):
+    def _settings(self) -> _Settings:
+        """Return the options, checked again if any has changed, and create the state they need."""
+        contents = [self.check_finite, *_contents(self.param_groups)]
+        if self._last and _are_the_same(contents, self._last.source):
+            return self._last
+        if not _are_the_same(self._listed(), self._params):
             raise ValueError("The parameters in param_groups have changed; make a new optimizer.")
-        configs = self._checked(self.param_groups)
-        pairs = zip(configs, self.param_groups, strict=True)
-        needs = [(config.moments, len(group["params"])) for config, group in pairs]
+        configs, groups, policy = self._checked(self.param_groups)
+        needs = [[config.moments for config in configs], groups]
         if needs != self._complete:
-            per_param = self._spread(configs)
-            for config, param, state in zip(per_param, self._params, self._states, strict=True):
+            for group, param, state in zip(groups, self._params, self._states, strict=True):
                 array = operands.target(param, "param")
-                for name in config.kept_names(array):
+                for name in configs[group].kept_names(array):
                     if name not in state:
-                        state[name] = config.fresh(name, array)
+                        state[name] = configs[group].fresh(name, array)
             self._complete = needs
-        return configs
-
-    def _spread(self, configs: Sequence[Config]) -> list[Config]:
-        """Return each parameter's config, given each group's."""
-        pairs = zip(configs, self.param_groups, strict=True)
-        return [config for config, group in pairs for _ in group["params"]]
+        source = contents if all(map(_is_watchable, self.param_groups)) else []
+        self._last = _Settings(configs, groups, policy, source)
+        return self._last
 
     @property
     def lr(self) -> float:
@@ -116,34 +133,38 @@ class Optimizer:
         for group in self.param_groups:
             group["lr"] = lr
 
-    @atomic()
     def step(self, grads: Sequence[Any] | None = None) -> None:
         """Update each parameter that has a gradient: all of them, or none if anything is wrong.
 
         `grads` has one entry for each parameter, None to skip it, and is used in place of `.grad`.
         """
-        configs, count = self._configs(), len(self._params)
-        if grads is None:
-            grads = [own_gradient(param) for param in self._params]
-        elif not isinstance(grads, list | tuple) or len(grads) != count:
-            raise ValueError(f"grads must be a list of {count}, one for each parameter.")
-        members, groups = zip(self._params, self._states, grads, strict=True), []
-        for config, group in zip(configs, self.param_groups, strict=True):
-            own = itertools.islice(members, len(group["params"]))
-            with_grads = [(p, s, *operands.gradient(g, p)) for p, s, g in own if g is not None]
-            groups.append((config, with_grads))
-        self._plan.step(groups, policy_of(self.param_groups, self.check_finite))
+        with atomic():
+            (configs, groups, policy, _), count = self._settings(), len(self._params)
+            if grads is None:
+                grads = list(map(own_gradient, self._params))
+            elif not isinstance(grads, list | tuple) or len(grads) != count:
+                raise ValueError(f"grads must be a list of {count}, one for each parameter.")
+            members = [
+                (group, param, state, *operands.gradient(grad, param))
+                for group, param, state, grad in zip(
+                    groups, self._params, self._states, grads, strict=True
+                )
+                if grad is not None
+            ]
+            self._plan.step(configs, members, policy)
 
     def zero_grad(self) -> None:
         """Clear every parameter's gradient."""
         for param in self._params:
-            if isinstance(param, Tensor) or hasattr(param, "grad"):
+            if isinstance(param, Tensor):
+                param._grad_holder()._grad = None
+            elif hasattr(param, "grad"):
                 param.grad = None
 
     @atomic()
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the options and the state, in plain values and host arrays."""
-        self._configs()
+        self._settings()
         return {
             "param_groups": [
                 copy.deepcopy({**group, "params": len(group["params"])})
@@ -163,20 +184,44 @@ class Optimizer:
                 f"This state is not from a {type(self).__name__} with the same parameter groups: "
                 f"{mismatch}."
             )
-        configs = self._spread(self._checked(saved["param_groups"]))
+        configs, groups, _ = self._checked(saved["param_groups"])
         states = []
-        for config, param, state in zip(configs, self._params, saved["state"], strict=True):
+        for i, param, state in zip(groups, self._params, saved["state"], strict=True):
+            config = configs[i]
             if missing := [name for name in config.state_names() if name not in state]:
                 raise ValueError(f"This state lacks {missing} for one of the parameters.")
             states.append(loaded_state(config, operands.target(param, "param"), state))
         for group, options in zip(self.param_groups, saved["param_groups"], strict=True):
             group.update(copy.deepcopy(options), params=group["params"])
-        self._states, self._plan, self._complete = states, Plan(), []
+        self._states, self._plan, self._complete, self._last = states, Plan(), [], None
 
 
 def options_in(arguments: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments of an `__init__`, given its `locals()`."""
     return {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
+
+
+def _contents(groups: Sequence[Group]) -> list[Any]:
+    """Return the objects in the groups and in their lists, of which an edit replaces some."""
+    contents: list[Any] = []
+    for group in groups:
+        contents += group
+        contents += group.values()
+        for value in group.values():
+            if type(value) is list:
+                contents += value
+    return contents
+
+
+def _is_watchable(group: Group) -> bool:
+    """Return whether the options can change only in ways that `_contents` shows."""
+    options = [value for name, value in group.items() if name != "params"]
+    parts = [x for value in options for x in (value if type(value) in (list, tuple) else [value])]
+    return type(group["params"]) is list and all(isinstance(x, _IMMUTABLE) for x in parts)
+
+
+def _are_the_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _is_one_param(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,13 @@ class Scalar(NamedTuple):
             verdict = (values.min() > 0) & (values.max() < np.inf)  # Infinity stops every step.
         checks.require(verdict, self.refuse)
         return verdict
+
+    def check_numbers(self, values: Iterable[float]) -> None:
+        """`check`, for numbers that the host has."""
+        is_count = self.is_count
+        for value in values:
+            if not (value >= 0 if is_count else 0 < value < math.inf):
+                self.refuse()
 
     def refuse(self) -> None:
         """Raise the error for an invalid value."""

@@ -2,32 +2,80 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from fastgrad.backend import Array
 from fastgrad.backend.layout.memory import overlaps, span_of
+
+
+class _Span(NamedTuple):
+    """An array's bytes, or once it is folded, their remainders by a period."""
+
+    start: int
+    end: int
+    steps: list[tuple[int, int]]  # The size of the stride, and its repeats, for each axis left.
+    name: str
+    array: Array
 
 
 class Footprint:
     """The address ranges of some named arrays. Making one raises if any two share memory."""
 
     def __init__(self, arrays: Iterable[tuple[str, Array]]) -> None:
-        spans = [(*span_of(array), name, array) for name, array in arrays if array.size]
-        spans.sort(key=lambda span: span[0])
-        reaching: list[tuple[int, str, Array]] = []
-        for start, end, name, array in spans:
-            reaching = [earlier for earlier in reaching if earlier[0] > start]
-            for _, other_name, other in reaching:
-                if overlaps(array, other):  # They may only interleave.
+        spans = [_Span(*span_of(a), _steps(a), name, a) for name, a in arrays if a.size]
+        runs = list(_runs(spans))
+        for run in runs:
+            for one, other in _suspects(run):
+                if overlaps(one.array, other.array):
                     raise ValueError(
-                        f"{name} shares memory with {'another ' * (name == other_name)}"
-                        f"{other_name}; everything that is updated needs memory of its own."
+                        f"{other.name} shares memory with {'another ' * (one.name == other.name)}"
+                        f"{one.name}; everything that is updated needs memory of its own."
                     )
-            reaching.append((end, name, array))
-        self._starts = [span[0] for span in spans]
-        self._ends = list(itertools.accumulate((span[1] for span in spans), max, initial=0))
+        self._starts = [run[0].start for run in runs]
+        self._ends = [0, *(max(span.end for span in run) for run in runs)]
 
     def may_overlap(self, array: Array) -> bool:
         """Return whether the step might change `array`."""
         start, end = span_of(array)
         return self._ends[bisect.bisect_left(self._starts, end)] > start
+
+
+def _steps(array: Array) -> list[tuple[int, int]]:
+    return [(abs(s), n - 1) for n, s in zip(array.shape, array.strides, strict=True) if n > 1]
+
+
+def _runs(spans: list[_Span]) -> Iterator[list[_Span]]:
+    """Sort the spans, and cut them wherever none reaches the next."""
+    spans, first, end = sorted(spans, key=lambda span: span.start), 0, 0
+    for i, span in enumerate(spans):
+        if i and span.start >= end:
+            yield spans[first:i]
+            first = i
+        end = max(end, span.end)
+    if spans:
+        yield spans[first:]
+
+
+def _suspects(run: list[_Span]) -> Iterator[tuple[_Span, _Span]]:
+    """Yield the pairs in a run that may share memory, as opposed to interleaving.
+
+    Arrays that share a byte also share its remainder by any period. Folding by their outer stride
+    parts the columns of a matrix, with no need to compare every pair.
+    """
+    if len(run) == 1:
+        return
+    if period := math.gcd(*(max(span.steps)[0] for span in run if span.steps)):
+        folded = [_folded(span, run[0].start, period) for span in run]
+        if all(span.end <= period for span in folded):
+            for part in _runs(folded):
+                yield from _suspects(part)
+            return
+    yield from itertools.combinations(run, 2)
+
+
+def _folded(span: _Span, origin: int, period: int) -> _Span:
+    start, steps = (span.start - origin) % period, [s for s in span.steps if s[0] % period]
+    end = start + sum(stride * n for stride, n in steps) + span.array.itemsize
+    return _Span(start, end, steps, span.name, span.array)

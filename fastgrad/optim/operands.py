@@ -1,7 +1,7 @@
 """The arrays behind what optimizers are given, whichever library that comes from."""
 
 import sys
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,6 +12,16 @@ from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import is_numpy_ma, is_torch, split_mask, view_of
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import bare_array, is_sparse
+
+
+class RowNumbers(NamedTuple):
+    """The rows of a parameter to which those of a sparse gradient belong."""
+
+    numbers: Array
+    are_sorted: bool = False  # They are known to be a vector that rises, and stays in range.
+
+
+Gradient = tuple[Array, RowNumbers | None]
 
 
 def target(value: Any, name: str) -> Array:
@@ -64,7 +74,7 @@ def mask_of(value: Any) -> Array | None:
     return split_mask(value)[1] if is_numpy_ma(value) else None
 
 
-def gradient(value: Any, param: Any) -> tuple[Array, Array | None]:
+def gradient(value: Any, param: Any) -> Gradient:
     """Return a gradient's values, with zeros where it is hidden, and their rows if it is sparse."""
     is_tensor = isinstance(value, Tensor)
     if (is_tensor and value._pattern is not None) or is_sparse(param):
@@ -83,12 +93,12 @@ def gradient(value: Any, param: Any) -> tuple[Array, Array | None]:
     return grad if valid is None else np.where(to_library(valid, library_of(grad)), grad, 0), None
 
 
-def _sparse_gradient(value: Any, param: Any) -> tuple[Array, Array | None]:
+def _sparse_gradient(value: Any, param: Any) -> Gradient:
     if is_sparse(value):
         _check_shape(value, param)
     if not is_sparse(param):
         rows, values = _zero_filled(value)._as_rows()
-        return values, rows
+        return values, RowNumbers(rows, True)
     if not is_sparse(value) or not param._pattern.same_places(value._pattern):
         raise ValueError(
             "A sparse param needs a gradient with its own pattern; use param.with_values(values)."
@@ -103,17 +113,18 @@ def _zero_filled(sparse: Any) -> Any:
     return sparse.with_values(wrap(np.where(sparse._valid, sparse._array, 0)))
 
 
-def _torch_gradient(value: Any, param: Any) -> tuple[Array, Array | None]:
+def _torch_gradient(value: Any, param: Any) -> Gradient:
     if not value.is_sparse:
         return as_array(_from_torch(value)), None
     if value.sparse_dim() != 1:
         raise TypeError("A sparse PyTorch gradient must hold whole rows; pass its to_dense().")
     _check_shape(value, param)
-    return _from_torch(value._values()), _from_torch(value._indices()[0])
+    return _from_torch(value._values()), RowNumbers(_from_torch(value._indices()[0]))
 
 
 def _check_shape(grad: Any, param: Any) -> None:
-    shape, wanted = tuple(grad.shape), (param if is_sparse(param) else target(param, "param")).shape
+    shape = tuple(grad.shape)
+    wanted = (param if isinstance(param, Tensor) else target(param, "param")).shape
     if shape != wanted:
         raise ValueError(f"grad must have shape {wanted}, but has shape {shape}.")
 

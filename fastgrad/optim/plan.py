@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,15 +24,18 @@ from fastgrad.kernels.interface import Guard, Target, Update, UpdateTable
 from fastgrad.optim import operands
 from fastgrad.optim.config import Config, Limits, Policy, Scalar, state_dtype
 from fastgrad.optim.footprint import Footprint
-from fastgrad.optim.state import ParamState, Pending, State, check_rows
+from fastgrad.optim.state import ParamState, Pending, State, check_rows, layout_of
 
 _NORM_EPSILON = 1e-6  # As in PyTorch's clip_grad_norm_.
 _SHRINK = 2.0**-600  # No finite float64 times this has a square that overflows.
 _NOTHING = Footprint([])
 _SQUARABLE = math.sqrt(sys.float_info.max)
+_MEASURE, _UNCHECKED, _LARGEST = Update(measure, advances=False), Policy(), Limits().float64
+_LIMIT = operator.attrgetter("limit")
+_NEEDS = operator.attrgetter("moments", "per_row")  # What a config asks of the state.
 
-Member = tuple[Any, State, Array, Array | None]
-"""A parameter, its state, its gradient, and the gradient's row indices if it is sparse."""
+Member = tuple[int, Any, State, Array, operands.RowNumbers | None]
+"""The number of a group, a parameter in it, its state, its gradient, and a sparse one's rows."""
 
 
 class Plan:
@@ -46,67 +49,106 @@ class Plan:
         self._known: dict[int, tuple[Any, ParamState, Any]] = {}
         self._states: list[ParamState] = []
         self._written = _NOTHING
-        self._tables: dict[Any, tuple[list[Target], UpdateTable]] = {}
+        self._device: Any = None
+        self._launches: list[_Launch] = []
+        self._outline: Any = None  # Of the last step, if its launches can serve another like it.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, ()  # Addresses mean nothing to a copy.
 
-    def step(self, groups: Iterable[tuple[Config, Iterable[Member]]], policy: Policy) -> bool:
+    def step(self, configs: Sequence[Config], members: Sequence[Member], policy: Policy) -> bool:
         """Update the members, inside `atomic()`. Return False if it surely wrote nothing."""
-        members = [(config, *member) for config, group in groups for member in group]
-        states = [self._state(config, param, state) for config, param, state, _, _ in members]
-        if states != self._states:
-            self._written = Footprint(named for state in states for named in state.written)
-            self._states = states
+        if not members:
+            checks.settle(wait=False)
+            return False
+        groups, params, _, grads, rows = zip(*members, strict=True)
+        marks, layouts = list(map(operands.fingerprint, params)), list(map(layout_of, grads))
+        # Sorted rows may be of any number but 0, and their values are known to fit the parameter.
+        shapes = [
+            grad.shape if own is None else own.are_sorted and grad.size > 0
+            for grad, own in zip(grads, rows, strict=True)
+        ]
+        outline = list(map(_NEEDS, configs)), groups, list(map(id, params)), marks, layouts, shapes
+        if outline != self._outline or any(map(self._written.may_overlap, grads)):
+            self._outline = None
+            self._check_states(configs, members, marks)
         checks.settle(wait=False)
-        with _device_of(states):
-            launches = self._launches(members, pending := Pending([], []))
-            if not (launches and _run(launches, pending, policy)):
+        with self._device:
+            pending = Pending([], [])
+            if self._outline is None:
+                grads, rows = self._prepare(members, pending), ()
+                self._outline = outline if all(state.is_ready for state in self._states) else None
+            rows = rows if any(rows) else ()
+            for launch in self._launches:
+                launch.bind(configs, grads, rows)
+            if not (self._launches and _run(self._launches, pending, policy)):
                 return False
-        for member in members:
-            operands.count_write(member[1])
+        for param in params:
+            operands.count_write(param)
         return True
 
-    def _state(self, config: Config, param: Any, state: State) -> ParamState:
-        fingerprint = config.moments, config.per_row, operands.fingerprint(param)
-        known = self._known.get(id(param))
-        if known is None or known[0] != fingerprint:
-            known = self._known[id(param)] = fingerprint, ParamState(config, param, state), param
-        return known[1]
+    def _check_states(
+        self, configs: Sequence[Config], members: Sequence[Member], marks: Sequence[Any]
+    ) -> None:
+        states = []
+        for (group, param, state, _, _), mark in zip(members, marks, strict=True):
+            key, known = (_NEEDS(configs[group]), mark), self._known.get(id(param))
+            if known is None or known[0] != key:
+                checked = ParamState(configs[group], param, state)
+                known = self._known[id(param)] = key, checked, param
+            states.append(known[1])
+        if states != self._states:
+            written = Footprint(named for state in states for named in state.written)
+            self._states, self._written, self._device = states, written, _device_of(states)
 
-    def _launches(self, members: Sequence[Any], pending: Pending) -> list["_Launch"]:
+    def _prepare(self, members: Sequence[Member], pending: Pending) -> tuple[Array, ...]:
+        """Make the launches, and return the gradients as their kernels read them."""
         alike: dict[Any, _Launch] = {}
-        for (config, _, _, grad, rows), state in zip(members, self._states, strict=True):
+        grads: list[Array] = []
+        for (group, _, _, grad, rows), state in zip(members, self._states, strict=True):
             if found := state.target(grad, rows, self._written, pending):
-                # Sparse targets are new at each step, so on the host they keep to their own table.
+                target, grad = found
+                # Sparse targets may be new at each step, so on the host they have their own table.
                 apart = rows is not None and state.device is None
-                key = id(config), state.device, state.param.itemsize, found[1].itemsize, apart
-                launch = alike.get(key) or alike.setdefault(key, _Launch(config, state))
-                launch.targets.append(found[0])
-                launch.grads.append(found[1])
+                key = group, state.device, state.param.itemsize, grad.itemsize, apart
+                launch = alike.get(key) or alike.setdefault(key, _Launch(group, state, grad.dtype))
+                launch.targets.append(target)
+                launch.places.append(len(grads))
             elif state.scalar.size == 1:  # The scalar is checked even if the gradient is empty.
                 pending.verdicts.append(state.kind.check(state.scalar))
-        before, self._tables = self._tables, {}
+            grads.append(grad)
+        tables = {tuple(map(id, launch.targets)): launch.table for launch in self._launches}
         for launch in alike.values():
-            ids = tuple(map(id, launch.targets))  # The entry keeps these from being reused.
-            self._tables[ids] = before.get(ids) or (launch.targets, launch.new_table())
-            launch.run_table = self._tables[ids][1].bind(launch.grads)
-        return list(alike.values())
+            launch.prepare(tables.get(tuple(map(id, launch.targets))))
+        self._launches = list(alike.values())
+        return tuple(grads)
 
 
 class _Launch:
-    """Targets that one kernel call can serve, with their gradients. `state` is the first one's."""
+    """Targets of a group that one kernel call can serve. `state` is the first one's."""
 
-    def __init__(self, config: Config, state: ParamState) -> None:
-        self.config, self.state = config, state
-        self.limit: float = config.limits[state.dtype.itemsize == 8]
+    config: Config
+    limit: float
+
+    def __init__(self, group: int, state: ParamState, grad_dtype: np.dtype[Any]) -> None:
+        self.group, self.state, self._grad_dtype = group, state, grad_dtype
         self.targets: list[Target] = []
-        self.grads: list[Array] = []
-        self.run_table: Callable[[Update], Array]
-        self._guard: Guard | None = None
+        self.places: list[int] = []  # Of their gradients, among those of the step.
 
-    def new_table(self) -> UpdateTable:
-        return kernels_for(self.state.param).update_table(self.targets, self.grads[0].dtype)
+    def prepare(self, table: UpdateTable | None) -> None:
+        """Finish the launch once it has its targets. `table` is theirs, if they have had one."""
+        kernels = kernels_for(self.state.param)
+        self.table = table or kernels.update_table(self.targets, self._grad_dtype)
+        self._scalars = [target.scalar for target in self.targets]
+        self._has_one_scalar_each = max(map(len, self._scalars)) == 1
+
+    def bind(self, configs: Sequence[Config], grads: Sequence[Array], rows: Sequence[Any]) -> None:
+        """Take this step's options, gradients and any new rows, which the caller keeps alive."""
+        self.config = configs[self.group]
+        self.limit = self.config.limits[self.state.dtype.itemsize == 8]
+        numbers = rows and [rows[i] and rows[i].numbers for i in self.places]
+        self._run = self.table.bind([grads[i] for i in self.places], numbers)
+        self._guard: Guard | None = None
 
     def check(self) -> list[Array]:
         """Check the rate, the rows and the scalars, and return the verdicts."""
@@ -114,10 +156,13 @@ class _Launch:
         if not isinstance(lr, float):  # One on the host has been checked already.
             verdicts.append(((lr >= least) & np.isfinite(lr)).reshape(()))
             checks.require(verdicts[0], functools.partial(_refuse_lr, least))
+        if self.state.device is None and self._has_one_scalar_each:
+            self.state.kind.check_numbers(map(np.ndarray.item, self._scalars))
+            return verdicts
         scalars = []
         for target in self.targets:
             scalar, rows = target.scalar, target.rows
-            if rows is not None and self.state.device is not None:
+            if rows is not None and target.order is not None and self.state.device is not None:
                 verdicts.append(check_rows(rows, len(target.param)))
             if rows is not None and len(scalar) > 1:
                 scalar = scalar[rows.clip(0, len(scalar) - 1)]  # Bad rows raise later on a GPU.
@@ -126,7 +171,7 @@ class _Launch:
         return [*verdicts, self.state.kind.check(joined)]
 
     def can_guard_itself(self) -> bool:
-        return self.state.device is not None and all(len(t.scalar) == 1 for t in self.targets)
+        return self.state.device is not None and self._has_one_scalar_each
 
     def guard(self) -> Array:
         """Have the first kernel do the work of `check`, and return the flag that it will set."""
@@ -136,22 +181,23 @@ class _Launch:
 
     def run(self, update: Update, scale: float | Array, gate: Array | None) -> Array:
         """Run `update` on the gradients times `scale`. Return partial sums of their squares."""
-
-        def here(value: Any) -> float | Array:
-            if not on_device(value):
-                return float(value)
-            return float(to_library(value, np).item()) if self.state.device is None else value
-
+        if self.state.device is None:
+            if type(update.lr) is not float or type(scale) is not float or scale != 1:
+                update = update._replace(lr=_number(update.lr), scale=_number(scale) * update.scale)
+            return self._run(update)
         guard, self._guard = self._guard, None
-        gate = None if self.state.device is None else gate
         scale = scale if update.scale == 1 else scale * update.scale
-        update = update._replace(lr=here(update.lr), scale=here(scale), gate=gate, guard=guard)
-        squares = self.run_table(update)
+        lr, scale = (x if on_device(x) else float(x) for x in (update.lr, scale))
+        squares = self._run(update._replace(lr=lr, scale=scale, gate=gate, guard=guard))
         if guard is not None:
             heights = {len(target.param) for target in self.targets if target.rows is not None}
             refuse = functools.partial(_refuse, guard, self.state.kind, heights)
             checks.expect(guard.verdicts, refuse)
         return squares
+
+
+def _number(value: Any) -> float:
+    return float(to_library(value, np).item() if on_device(value) else value)
 
 
 def _refuse(guard: Guard, scalar: Scalar, heights: set[int]) -> None:
@@ -173,9 +219,9 @@ def _run(launches: Sequence[_Launch], pending: Pending, policy: Policy) -> bool:
     if gate is not None and any(launch.state.device is None for launch in launches):
         checks.settle()  # Kernels on the host cannot be gated.
     scale: float | Array = 1.0
-    if policy != Policy():
+    if policy != _UNCHECKED:
         scale, is_safe = _inspect(launches, gate, policy)
-        if on_device(is_safe):
+        if not isinstance(is_safe, bool):
             gate = is_safe if gate is None else gate & is_safe
         elif not is_safe:
             return False
@@ -196,55 +242,53 @@ def _device_of(states: Sequence[ParamState]) -> Any:
 
 def _checked(launches: Sequence[_Launch], verdicts: Sequence[Array]) -> Any:
     """Check the launches. Return the AND of all verdicts that are on a device, or None."""
-    late = [verdict for verdict in verdicts if on_device(verdict)]
+    late = list(filter(on_device, verdicts))
     if len(launches) == 1 and not late and launches[0].can_guard_itself():
         return launches[0].guard()
-    late += [verdict for launch in launches for verdict in launch.check() if on_device(verdict)]
+    for launch in launches:
+        late += filter(on_device, launch.check())
     if len(late) > 2:
         return np.stack(late).all()
     return functools.reduce(operator.and_, late) if late else None
 
 
-@np.errstate(all="ignore")
 def _inspect(launches: Sequence[_Launch], gate: Array | None, policy: Policy) -> tuple[Any, Any]:
     """Read the gradients once. Return the factor that clips them, and whether to go on."""
-    strictest, max_norm = min(launches, key=lambda launch: launch.limit), policy.max_norm
-    limit = strictest.limit if max_norm is None or max_norm > strictest.limit else Limits().float64
-    norm = _norm(launches, gate, may_be_huge=limit > _SQUARABLE)
+    strictest, max_norm = min(launches, key=_LIMIT), policy.max_norm
+    limit = strictest.limit if max_norm is None or max_norm > strictest.limit else _LARGEST
+    norm = _norm(launches, 1.0, gate)
+    if limit > _SQUARABLE and any(launch.state.dtype.itemsize == 8 for launch in launches):
+        norm = _without_overflow(norm, launches, gate)
     scale = 1.0 if max_norm is None else np.minimum(max_norm / (norm + _NORM_EPSILON), 1.0)
     if not (policy.skip_nonfinite or policy.check_finite):
         return scale, True
-    is_safe, dtype = norm <= limit, state_dtype(strictest.state.param)
-
-    def refuse() -> None:
-        large = f", or has a norm above {limit:.2g}, which could overflow the {dtype} state"
-        raise FloatingPointError(
-            f"A gradient is NaN or infinite{large * (limit < Limits().float64)}; nothing was "
-            "changed. Lower lr, or skip such steps with skip_nonfinite=True."
-        )
-
-    if not policy.skip_nonfinite:
-        checks.require(is_safe, refuse)
+    is_safe = norm <= limit
+    if is_safe is not True and not policy.skip_nonfinite:
+        dtype = state_dtype(strictest.state.param)
+        checks.require(is_safe, functools.partial(_refuse_gradient, limit, dtype))
     return scale, is_safe
 
 
-def _norm(launches: Sequence[_Launch], gate: Array | None, may_be_huge: bool) -> Array:
-    """Return the norm of all the gradients together. Unless `may_be_huge`, it may overflow."""
+def _refuse_gradient(limit: float, dtype: np.dtype[Any]) -> None:
+    large = f", or has a norm above {limit:.2g}, which could overflow the {dtype} state"
+    raise FloatingPointError(
+        f"A gradient is NaN or infinite{large * (limit < _LARGEST)}; nothing was "
+        "changed. Lower lr, or skip such steps with skip_nonfinite=True."
+    )
 
-    def norm_at(scale: float, gate: Array | None) -> Array:
-        measuring = Update(measure, advances=False)
-        totals = [launch.run(measuring, scale, gate).sum() for launch in launches]
-        if not all(map(on_device, totals)):
-            totals = [np.float64(total.item()) for total in totals]
-        return np.sqrt(functools.reduce(operator.add, totals))
 
-    norm = norm_at(1.0, gate)
-    if not may_be_huge or all(launch.state.dtype.itemsize < 8 for launch in launches):
-        return norm
-    # Finite float64 gradients can overflow when squared. A device runs this only if they may have.
-    overflowed = norm == np.inf
-    if on_device(norm):
-        gate = overflowed if gate is None else gate & overflowed
-    elif not overflowed:
-        return norm
-    return np.where(overflowed, norm_at(_SHRINK, gate) / _SHRINK, norm)
+def _norm(launches: Sequence[_Launch], scale: float, gate: Array | None) -> Any:
+    """Return the norm of all the gradients times `scale`: a float, unless all are on a device."""
+    squares = [launch.run(_MEASURE, scale, gate) for launch in launches]
+    if all(map(on_device, squares)):
+        return np.sqrt(functools.reduce(operator.add, [part.sum() for part in squares]))
+    return math.sqrt(sum([sum(part.tolist()) for part in squares]))
+
+
+def _without_overflow(norm: Any, launches: Sequence[_Launch], gate: Array | None) -> Any:
+    """Measure again if finite float64 gradients may have overflowed when they were squared."""
+    overflowed = norm == math.inf
+    if not on_device(norm):
+        return _norm(launches, _SHRINK, gate) / _SHRINK if overflowed else norm
+    gate = overflowed if gate is None else gate & overflowed
+    return np.where(overflowed, _norm(launches, _SHRINK, gate) / _SHRINK, norm)

@@ -1,5 +1,6 @@
 """A parameter with its state: checked once, and viewed as the matrices that update kernels take."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import as_array, checked_dtype, is_writable, to_host, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import detached
+from fastgrad.backend.launch.sorting import sorted_labels
 from fastgrad.backend.layout.memory import memory_order, overlaps_itself
 from fastgrad.kernels.interface import Target
 from fastgrad.optim import operands
@@ -19,6 +21,8 @@ from fastgrad.optim.matrices import as_matrix, best_split
 from fastgrad.tensor.dispatch import is_sparse
 
 State = Mapping[str, Any]
+
+layout_of = operator.attrgetter("strides", "dtype", "device")
 
 
 class Pending(NamedTuple):
@@ -56,6 +60,7 @@ class ParamState:
         self._moments = [arrays.get(name or "") for name in (*config.moments, REMAINDER)]
         self._check_state(arrays)
         self._last_target: tuple[Any, Target] | None = None  # With its gradient's layout.
+        self.is_ready = False  # Whether the last target can serve the next gradient of its layout.
 
     def _check_state(self, moments: Mapping[str, Array]) -> None:
         param, name, scalar = self.param, self.kind.name, self.scalar
@@ -85,34 +90,43 @@ class ParamState:
         return self.device == (device_of(array).id if on_device(array) else None)
 
     def target(
-        self, grad: Array, rows: Array | None, written: Footprint, pending: Pending
+        self, grad: Array, sparse: operands.RowNumbers | None, written: Footprint, pending: Pending
     ) -> tuple[Target, Array] | None:
         """Check a gradient, and return the kernels' `Target` and the gradient as they read it.
 
-        `rows` are the indices of a row-sparse gradient. The last target is reused if the gradient
-        is dense and has the same layout. An empty gradient gives None.
+        The last target is reused if the gradient has the same layout, whatever its number of rows.
+        An empty gradient gives None.
         """
-        layout = grad.device, grad.shape, grad.strides, grad.dtype, rows is None
-        if self._last_target and self._last_target[0] == layout and not written.may_overlap(grad):
-            return self._last_target[1], grad
-
+        self.is_ready, (rows, are_sorted) = False, sparse or (None, False)
         shape = self.param.shape if rows is None else self._shape_for(rows)
         if grad.shape != shape:
             raise ValueError(f"grad must have shape {shape}, but has shape {grad.shape}.")
         # Rows that stay on a device are checked with the target.
-        if rows is not None and not (grad.size and on_device(rows) and self.device is not None):
+        is_checked = are_sorted or (grad.size and self.device is not None and on_device(rows))
+        if rows is not None and not is_checked:
             pending.verdicts.append(check_rows(rows, len(self.param)))
         if not grad.size:
             return None
 
-        ready = self._readable(grad, rows is not None, written)
-        if rows is not None:
-            ready = ready.reshape(rows.size, *self.param.shape[1:])
-        copies = len(pending.copies)
-        target, ready = self._new_target(ready, rows, pending)
-        if ready is grad and rows is None and len(pending.copies) == copies:
-            self._last_target = layout, target
-        return target, ready
+        layout, ready = (layout_of(grad), None if rows is None else rows.ndim), grad
+        if self._last_target and self._last_target[0] == layout and not written.may_overlap(grad):
+            target, is_reusable = self._last_target[1], True
+        else:
+            ready, copies = self._readable(grad, rows is not None, written), len(pending.copies)
+            if rows is not None and rows.ndim != 1:
+                ready = ready.reshape(rows.size, *self.param.shape[1:])
+            target, ready = self._new_target(ready, rows is not None, pending)
+            if is_reusable := ready is grad and len(pending.copies) == copies:
+                self._last_target = layout, target
+        if rows is None:
+            self.is_ready = is_reusable
+            return target, ready
+        rows, order = to_library(rows, self.library), None
+        if are_sorted:
+            self.is_ready = is_reusable and self.scalar.size == 1
+        else:
+            rows, order = sorted_labels(rows.reshape(-1), len(self.param))
+        return target._replace(rows=rows, order=order), ready
 
     def _shape_for(self, rows: Array) -> tuple[int, ...]:
         if not self.param.shape:
@@ -134,11 +148,9 @@ class ParamState:
             return np.where(self.valid, grad, 0)
         return grad.copy("K") if written.may_overlap(grad) else grad
 
-    def _new_target(
-        self, grad: Array, rows: Array | None, pending: Pending
-    ) -> tuple[Target, Array]:
+    def _new_target(self, grad: Array, has_rows: bool, pending: Pending) -> tuple[Target, Array]:
         # Axis 0 stays first for sparse rows or per-row scalars. Otherwise memory order is quickest.
-        first = int(rows is not None or self.scalar.size > 1)
+        first = int(has_rows or self.scalar.size > 1)
         order = [*range(first), *memory_order(self.param.strides, range(first, self.param.ndim))]
         param, ordered_grad = self.param.transpose(order), grad.transpose(order)
         others = self.valid, *self._moments
@@ -163,11 +175,9 @@ class ParamState:
         *moments, remainder = (
             a if a is None else matrix(a, state_dtype(param), split) for a in moments
         )
-        entries, places = matrix(param, self.dtype, split, valid), None
+        entries = matrix(param, self.dtype, split, valid)
         scalars = matrix(scalar, np.float32 if is_native else np.float64, 0)[0]
-        if rows is not None:
-            rows, places = _sorted(to_library(rows, self.library), len(param))
-        return Target(entries, moments, scalars, view.strides, rows, places, remainder), grad
+        return Target(entries, moments, scalars, view.strides, remainder=remainder), grad
 
 
 def check_rows(rows: Array, height: int) -> Array:
@@ -199,18 +209,6 @@ def _temporary(
 
     pending.copies.append(write_back)
     return copy
-
-
-def _sorted(rows: Array, height: int) -> tuple[Array, Array]:
-    """Return the rows in order, and where each came from. Repeats keep their own order."""
-    rows = rows.astype(np.int64, copy=False).reshape(-1)
-    bits = len(rows).bit_length()
-    if on_device(rows) or height.bit_length() + bits > 63:
-        order = np.argsort(rows, kind="stable")  # A device queues this; the host does not wait.
-        return rows[order], order
-    keys = rows << bits | np.arange(len(rows))  # These sort ten times as fast.
-    keys.sort()
-    return keys >> bits, keys & (1 << bits) - 1
 
 
 def loaded_state(config: Config, param: Array, saved: State) -> dict[str, Array]:

@@ -192,8 +192,9 @@ def _step(config: Config, param: Any, state: State, grad: Any, indices: Any) -> 
     elif is_sparse(param) or is_sparse(grad) or getattr(grad, "is_sparse", False):
         raise TypeError("indices go with a dense param and dense rows of gradient; leave them out.")
     else:
-        values, rows = operands.gradient(grad, param)[0], bare_array(indices, "An optimizer")
-    if Plan().step([(config, [(param, state, values, rows)])], Policy()):
+        values = operands.gradient(grad, param)[0]
+        rows = operands.RowNumbers(bare_array(indices, "An optimizer"))
+    if Plan().step([config], [(0, param, state, values, rows)], Policy()):
         for value in state.values():
             operands.count_write(value)
 

@@ -5,7 +5,7 @@ holder's strides, so a view's gradient is the same view of it. The exception is 
 gradient, from a sparse embedding, which is made dense only when something needs that.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,25 +14,55 @@ from fastgrad.autograd.mode import require_outside_grad
 from fastgrad.autograd.regions import Region
 from fastgrad.backend import Array, lock
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.groups.labelled import LabelGroups
+from fastgrad.backend.launch.gather import summed_rows
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import broadcast_mask, mask_or
 from fastgrad.backend.layout.memory import overlaps_itself, zeros_like_strided, zeros_strided
-from fastgrad.backend.sparse.partition import Partition
-from fastgrad.backend.sparse.pattern import RowPattern
+from fastgrad.backend.sparse.pattern import RowPattern, first_of_runs
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.dispatch import as_tensor, is_sparse, zero_filled
 from fastgrad.tensor.layouts.lookup import at, left_out_zeros
 
 
+class _RowSums:
+    """Stands in `_grad` for the row-sparse gradients of several passes, until it is read.
+
+    Adding each to the total at once would cost the size of the total every time. The additions keep
+    their order, so when they are made changes no bit.
+    """
+
+    def __init__(self, first: RowPatch) -> None:
+        self._parts, self._waiting = [first], 0
+
+    def add(self, part: RowPatch) -> None:
+        """Add a gradient whose rows are distinct."""
+        self._parts.append(part)
+        self._waiting += len(part[0]) + 1
+        if self._waiting > len(self._parts[0][0]):  # This bounds the memory.
+            self.total()
+
+    @np.errstate(all="ignore")
+    def total(self) -> RowPatch:
+        """Return the distinct rows, and the sum for each."""
+        if self._waiting:
+            rows = np.sort(np.concatenate([rows for rows, _ in self._parts]))
+            rows, first = rows[first_of_runs(rows)], self._parts[0][1]
+            total = library().zeros((len(rows), *first.shape[1:]), first.dtype)
+            for own, values in self._parts:
+                total[np.searchsorted(rows, own)] += values
+            self._parts, self._waiting = [(rows, total)], 0
+        return self._parts[0]
+
+
 def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> None:
     """Run a pass from `root`, and only then change any `.grad`."""
     require_outside_grad("backward")
-    if left_out_zeros(root) and not is_sparse(grad):  # The seed would reach those zeros too.
-        root = root.copy()
-    seed, known = library().ones((), root.dtype), None
-    if grad is not None:
+    if root._pattern is not None and left_out_zeros(root) and not is_sparse(grad):
+        root = root.copy()  # The seed would reach those zeros too.
+    if grad is None:
+        seed, known = _one(root._array.dtype), None
+    else:
         given = as_tensor(grad)
         if not broadcasts(given.shape, root.shape):
             raise ValueError(f"grad must have shape {root.shape}, but has {given.shape}.")
@@ -40,12 +70,16 @@ def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> Non
         seed = zero_filled(given)._array if given.dtype != root.dtype else given._array
         known = None if given._valid is None else broadcast_mask(given._valid, root._array.shape)
     found = root._gradients(seed, known, retain_graph=retain_graph, keep_all=keep_all)
-    with lock, np.errstate(all="ignore"):  # Separate graphs may share a leaf.
+    with lock:  # Separate graphs may share a leaf.
         for holder, incoming, cover in found:
             if isinstance(incoming, list):
                 _receive_rows(holder, incoming)
             else:
                 holder._receive(incoming, cover)
+
+
+def _one(dtype: np.dtype[Any]) -> Array:
+    return np.array(1, dtype) if library() is np else library().ones((), dtype)
 
 
 def _lined_up(values: Tensor, tensor: Tensor) -> Tensor:
@@ -56,12 +90,19 @@ def _lined_up(values: Tensor, tensor: Tensor) -> Tensor:
 
 def receive(holder: Tensor, incoming: Array, cover: Array | None) -> None:
     """Set or add to `.grad`. If `incoming` all came through one mask, `cover`, `.grad` gets it."""
-    if holder._grad is None or not holder._accumulates:
+    if holder._grad is not None and holder._accumulates:
+        _accumulate(holder, _stored(holder), incoming, cover)
+    elif cover is None and holder._valid is None and holder._pattern is None:
+        holder._grad = wrap(incoming)
+    else:
         holder._grad = holder._sibling(incoming, cover)
-        return
-    known = holder._grad._valid
+
+
+@np.errstate(all="ignore")
+def _accumulate(holder: Tensor, earlier: Tensor, incoming: Array, cover: Array | None) -> None:
+    known = earlier._valid
     valid = None if known is None or cover is None else mask_or(known, cover)
-    grad = _laid_out(holder, holder._grad, valid)
+    grad = _laid_out(holder, earlier, valid)
     if incoming.dtype == np.float16:
         grad._array[...] = grad._unrounded = library().asarray(_sum_so_far(grad) + incoming)
     else:
@@ -78,20 +119,41 @@ def _sum_so_far(grad: Tensor) -> Array:
 
 def _receive_rows(leaf: Tensor, patches: list[RowPatch]) -> None:
     earlier: Any = leaf._grad if leaf._accumulates else None
-    is_half = leaf.dtype == np.float16
-    if is_sparse(earlier):
-        earlier = earlier._sibling(_sum_so_far(earlier)) if is_half else earlier
-        patches, earlier = [*patches, earlier._as_rows()], None
-    rows, values = (np.concatenate(parts) for parts in zip(*patches, strict=True))
-    groups, rows = Partition(len(leaf), rows).occupied
-    values = values.astype(np.float32 if is_half else leaf.dtype)
-    values = LabelGroups(groups, rest=leaf.shape[1:]).reduce("sum", values).values
+    rows, values = map(np.concatenate, zip(*patches, strict=True)) if patches[1:] else patches[0]
+    rows, values = summed_rows(rows, values, len(leaf._array))
     if earlier is None:
-        flat = values.reshape(-1)
-        pattern = RowPattern(leaf.shape, rows)
-        grad = with_layout(wrap(flat.astype(leaf.dtype, copy=False)), None, pattern)
-        leaf._grad, grad._unrounded = grad, flat if is_half else None
+        leaf._grad = _row_sparse(leaf, rows, values)
         return
+    if is_sparse(earlier):  # A copy, since whoever has read it may still write to it.
+        held = _sum_so_far(earlier) if leaf.dtype == np.float16 else earlier._array.copy()
+        earlier = leaf._grad = cast(Any, _RowSums(earlier._sibling(held)._as_rows()))
+    if isinstance(earlier, _RowSums):
+        earlier.add((rows, values))
+    else:
+        _accumulate_rows(leaf, earlier, rows, values)
+
+
+def _row_sparse(leaf: Tensor, rows: Array, values: Array) -> Tensor:
+    flat, dtype = values.reshape(-1), leaf._array.dtype
+    grad = with_layout(wrap(flat), None, RowPattern(leaf._array.shape, rows))
+    if flat.dtype != dtype:
+        with np.errstate(over="ignore"):
+            grad._array, grad._unrounded = flat.astype(dtype), flat
+    return grad
+
+
+def _stored(holder: Tensor) -> Any:
+    """Return the gradient that `holder` keeps, as a tensor or None."""
+    if isinstance(holder._grad, _RowSums):
+        with lock:
+            if isinstance(sums := holder._grad, _RowSums):  # Another thread may have been quicker.
+                holder._grad = _row_sparse(holder, *sums.total())
+    return holder._grad
+
+
+@np.errstate(all="ignore")
+def _accumulate_rows(leaf: Tensor, earlier: Tensor, rows: Array, values: Array) -> None:
+    is_half = leaf.dtype == np.float16
     grad = _laid_out(leaf, earlier, None)
     total = _sum_so_far(grad) if is_half else grad._array
     total[rows] += values
@@ -117,6 +179,8 @@ def current(tensor: Tensor) -> Tensor | None:
     holder = tensor._grad_holder()
     if (whole := holder._grad) is None:
         return None
+    if type(whole) is not Tensor:
+        whole = _stored(holder)
     if whole._node is not None or whole._base is not None:
         whole.requires_grad = False  # Even after `w.grad += decay * w`.
     if holder is tensor:
@@ -147,6 +211,6 @@ def assign(tensor: Tensor, values: Tensor) -> None:
     if holder is tensor or holder._grad is None:
         whole = holder._grad = holder._sibling(zeros_like_strided(holder._array))
     else:
-        whole = _laid_out(holder, holder._grad, None)
+        whole = _laid_out(holder, _stored(holder), None)
         whole._shared_storage().count_write()
     Region(tensor._array, holder._array).forward(whole._array)[...] = array

@@ -13,6 +13,7 @@ from .values import WIDTH, Value, as_value, larger, smaller, splat
 
 _CHUNK = 1 << 15  # Elements in a chunk.
 _AHEAD = 32  # Prefetch distance, in rows.
+_MOST_DIGIT_BITS = 11  # Then a radix sort's tallies fit the first cache.
 
 
 def take(values: Array, indices: Array, out: Array) -> None:
@@ -97,6 +98,71 @@ def _count_or_place(
                 (order + own[labels[smaller(i + _AHEAD, end - 1)]]).prefetch(1)
                 order[cursor[0]] = i
             cursor[0] += 1
+
+
+def sum_rows(values: Array, labels: Array, count: int) -> tuple[Array, Array]:
+    (size, width), bits = values.shape, count.bit_length()
+    passes = -(-bits // _MOST_DIGIT_BITS)
+    room, sums = np.empty(4 * size + 1, np.int64), np.empty((size, width), values.dtype)
+    launch(_sum_rows, (width > 1,), 1, values, width, labels, passes, -(-bits // passes), room, sums)
+    found = room.item(-1)
+    # A slice would keep all of the memory.
+    return room[:found].copy(), sums[:found] if 2 * found > size else sums[:found].copy()
+
+
+def _sum_rows(
+    is_wide: bool,
+    ticket: Pointer,
+    values: Pointer,
+    width: Value,
+    labels: Pointer,
+    passes: Value,
+    bits: Value,
+    room: Pointer,
+    sums: Pointer,
+) -> None:
+    """Write the distinct labels at the start of `room`, and their number at its end."""
+    size, lanes, start, found = labels.size(), WIDTH if is_wide else None, Local(0), Local(0)
+    pairs = _sorted_pairs(labels, passes, bits, room)
+    with repeat(lambda: start.get() < size):
+        first, end = start.get(), Local(start.get() + 1)
+        label = pairs[2 * first]
+        with repeat(lambda: (end.get() < size) & (pairs[2 * smaller(end.get(), size - 1)] == label)):
+            end.set(end.get() + 1)
+        for j in span(0, width, WIDTH):
+            total, count = Local(splat(0.0) if is_wide else 0.0), smaller(width - j, WIDTH)
+            for i in span(first, end.get()):
+                (values + pairs[2 * smaller(i + _AHEAD, size - 1) + 1] * width + j).prefetch(1)
+                total.set(total.get() + (values + pairs[2 * i + 1] * width + j).load(lanes, count))
+            (sums + found.get() * width + j).store(total.get(), count)
+        room[found.get()] = label
+        found.set(found.get() + 1)
+        start.set(end.get())
+    room[4 * size] = found.get()
+
+
+def _sorted_pairs(labels: Pointer, passes: Value, bits: Value, room: Pointer) -> Pointer:
+    """A stable radix sort of (label, place) pairs, which go between the two halves of `room`."""
+    size, digits = labels.size(), as_value(1) << bits
+    cursors = Pointer.on_stack(np.int64, 1 << _MOST_DIGIT_BITS)
+    for i in span(0, size):
+        room[2 * i], room[2 * i + 1] = labels[i], i
+    for turn in span(0, passes):
+        source, target = (room + ((turn + k) & 1) * 2 * size for k in (0, 1))
+        for digit in span(0, digits):
+            cursors[digit] = 0
+        for i in span(0, size):
+            cursors[source[2 * i] >> turn * bits & digits - 1] += 1
+        before = Local(0)
+        for digit in span(0, digits):
+            tally, cursors[digit] = cursors[digit], before.get()
+            before.set(before.get() + tally)
+        for i in span(0, size):
+            cursor = cursors + (source[2 * i] >> turn * bits & digits - 1)
+            place = cursor[0]
+            (target + 2 * place).store((source + 2 * i).load(2))
+            cursor[0] = place + 1
+    return room + (passes & 1) * 2 * size
 
 
 def compress(mask: Array, offsets: Array, columns: Array) -> None:

@@ -1,7 +1,6 @@
 """Applies an update rule to a table of parameters, dense or by rows, in one call."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from .. import table_layout, threads
 from ..formulas.updates import TracedRule
 from ..interface import Array, Target, Update
 from . import half
-from .control import Local, either, repeat, span, when
+from .control import Local, repeat, span, when
 from .jit import launch
 from .memory import Pointer
 from .render import render
@@ -35,29 +34,33 @@ _ARRAYS = *_MATRICES, "remainder", "grad", "scalar", "rows", "order"
 class _Table:
     def __init__(self, targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> None:
         self._targets = targets  # The table does not keep their memory alive.
-        self._table, self._chunks = table_layout.build(targets, grad_dtype.itemsize, _CHUNK)
+        self._table = table_layout.Table(targets, grad_dtype.itemsize, _CHUNK)
         first = targets[0]
         self._dtypes = first.param.dtype, grad_dtype
         self._wide = np.promote_types(first.param.dtype, np.float32)
         arrays = 2 + sum(moment is not None for moment in first.moments)
         cost = 1 if first.rows is None else 2  # A scattered row costs more than its bytes.
-        entries = sum([math.prod(target.grad_shape) for target in targets])
-        self._bytes = entries * grad_dtype.itemsize * arrays * cost
+        self._bytes_each = grad_dtype.itemsize * arrays * cost
+        self._bounds: Array | None = None
 
-    def bind(self, grads: Sequence[Array]) -> Callable[[Update], Array]:
-        table_layout.bind(self._table, grads)
-        self._bounds = _bounds(self._targets, grads) if numba.config.BOUNDSCHECK else None
+    def bind(
+        self, grads: Sequence[Array], rows: Sequence[Array | None] = ()
+    ) -> Callable[[Update], Array]:
+        table = self._table
+        table.bind(grads, rows)
+        if numba.config.BOUNDSCHECK:
+            self._bounds = _bounds(table_layout.with_rows(self._targets, rows), grads)
+        self._workers = min(threads.threads_for(table.entries * self._bytes_each), table.chunks)
         return self._run
 
     def _run(self, update: Update) -> Array:
-        form, squares = (update.rule.traced(self._wide), *self._dtypes), np.empty(self._chunks)
-        numbers = update.decay, update.scale, update.lr, *update.options
-        switches = update.advances, update.merges_rows
-        arguments = self._table, self._bounds, squares, *switches, *numbers
-        workers = min(threads.threads_for(self._bytes), self._chunks)
-        launch(_update, form, workers, False, *arguments)
-        if update.advances:
-            launch(_update, form, 1, True, *arguments)
+        rule, lr, options, decay, scale, advances, merges_rows, _, _ = update
+        form, squares = (rule.traced(self._wide), *self._dtypes), np.empty(self._table.chunks)
+        table, workers = (self._table.words, self._bounds, squares), self._workers
+        arguments = *table, advances, merges_rows, decay, scale, lr, *options
+        launch(_update, form, workers, True, advances and workers == 1, *arguments)
+        if advances and workers > 1:
+            launch(_update, form, 1, False, True, *arguments)
         return squares
 
 
@@ -119,6 +122,7 @@ def _update(
     param_dtype: np.dtype[Any],
     grad_dtype: np.dtype[Any],
     ticket: Pointer,
+    updates: Value,
     finishes: Value,
     table: Pointer,
     bounds: Pointer | None,
@@ -129,21 +133,20 @@ def _update(
     scale: Value,
     *settings: Value,
 ) -> None:
-    """Update the chunks. A second call, which `finishes`, advances the scalars that they shared."""
+    """Update the chunks. Once all are done, a call that `finishes` advances their scalars."""
     rule, number = _Rule(traced, settings), Local(0)
-    with either(finishes) as (finish, update):
-        with finish:
-            for j in span(0, table.size() // len(table_layout.FIELDS)):
-                _finish(rule, _Target(table, bounds, j), squares)
-        with update:
-            for chunk in _chunks(ticket, squares.size()):
-                with when(chunk < _Target(table, None, number.get())["first_chunk"]):
-                    number.set(0)  # The thread has gone on to an earlier share.
-                with repeat(lambda: chunk >= _end(_Target(table, None, number.get()))):  # noqa: B023
-                    number.set(number.get() + 1)
-                target = _Target(table, bounds, number.get())
-                walk = _Walk(rule, target, param_dtype, grad_dtype, decay, scale, merges_rows)
-                squares[chunk] = walk.update(chunk - target["first_chunk"], advances)
+    with when(updates):
+        for chunk in _chunks(ticket, squares.size()):
+            with when(chunk < _Target(table, None, number.get())["first_chunk"]):
+                number.set(0)  # The thread has gone on to an earlier share.
+            with repeat(lambda: chunk >= _end(_Target(table, None, number.get()))):  # noqa: B023
+                number.set(number.get() + 1)
+            target = _Target(table, bounds, number.get())
+            walk = _Walk(rule, target, param_dtype, grad_dtype, decay, scale, merges_rows)
+            squares[chunk] = walk.update(chunk - target["first_chunk"], advances)
+    with when(finishes):
+        for j in span(0, table.size() // len(table_layout.FIELDS)):
+            _finish(rule, _Target(table, bounds, j), squares)
 
 
 def _chunks(ticket: Pointer, count: Value) -> Iterator[Value]:
@@ -189,6 +192,13 @@ class _Walk:
         self.written = written + self.has_remainder
         self.rows, self.order = target.array("rows", np.int64), target.array("order", np.int64)
         self.height, self.is_sparse = target["height"], merges_rows & (target["rows"] != 0)
+        self.has_order = self.is_sparse & (target["order"] != 0)
+        # A rule that reads only the gradient can take rows that follow each other as one.
+        self.is_flat = (
+            ~(self.has_order | self.arrays[0].exists | self.grad.has_gaps)
+            & (self.grad.row_stride == target["width"])
+            & (target["chunk_width"] == target["width"])
+        )
         self.squares = Local(splat(0.0))
 
     def update(self, chunk: Value, advances: Value) -> Value:
@@ -199,13 +209,14 @@ class _Walk:
         top, start = chunk // across * height, chunk % across * width
         bottom, stop = smaller(top + height, self.height), smaller(start + width, target["width"])
         sharing = where(per_row, 1, bottom - top)  # How many rows have the same scalar.
+        places, stop = where(self.is_flat, 1, sharing), where(self.is_flat, sharing * stop, stop)
         for first in span(top, bottom, sharing):
             row, is_first = self._row(first)
             with when(is_first | ~per_row):
                 scalar = target.array("scalar", np.float64) + where(per_row, row, 0)
                 coefficients = rule.prepare(scalar[0])
                 self.squares.set(splat(0.0))
-                for place in span(first, first + sharing):
+                for place in span(first, first + places):
                     self._update_place(coefficients, place, start, stop)
                 squares = fold_lanes(operator.add, self.squares.get())
                 total.set(total.get() + squares)
@@ -218,7 +229,7 @@ class _Walk:
         row, is_first = Local(place), Local(True)
         with when(self.is_sparse):
             row.set(self.rows[place])
-            with when(place > 0):
+            with when(self.has_order & (place > 0)):
                 is_first.set(self.rows[place - 1] != row.get())
         return row.get(), is_first.get()
 
@@ -230,6 +241,7 @@ class _Walk:
         with when(is_first):
             with when(self.is_sparse):
                 self._prefetch(smaller(place + _ROWS_AHEAD, self.height - 1), start, stop)
+            with when(self.has_order):
                 source.set(self.order[place])
                 last = self.height - 1
                 with repeat(
@@ -251,8 +263,10 @@ class _Walk:
 
     def _prefetch(self, place: Value, start: Value, stop: Value) -> None:
         """Start fetching a scattered row of the arrays, and the row of its gradient."""
-        firsts = [matrix.at(self.rows[place], start) for matrix in self.arrays]
-        firsts.append(self.grad.at(self.order[place], start))
+        firsts, source = [matrix.at(self.rows[place], start) for matrix in self.arrays], Local(place)
+        with when(self.has_order):
+            source.set(self.order[place])
+        firsts.append(self.grad.at(source.get(), start))
         line = 64 // self.dtype.itemsize
         count = smaller(stop - start, _ROW_BYTES // self.dtype.itemsize)
         for at in span(0, count + (line - 1), line):

@@ -1,12 +1,14 @@
 """Moving entries and their indices from one layout to another."""
 
 import math
+from types import SimpleNamespace
 
 import cupy
 import numpy as np
 
-from ..interface import Array, address, device_of
+from ..interface import Array, Hidden, Segments, address, device_of
 from . import grids, loader, plans
+from .reduce import reduce
 
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
@@ -47,6 +49,18 @@ def sort_labels(labels: Array, offsets: Array, order: Array) -> None:
         order[...] = cupy.argsort(labels, kind="stable")
         groups = cupy.arange(offsets.size, dtype=labels.dtype)
         offsets[...] = cupy.searchsorted(labels[order], groups)
+
+
+def sum_rows(values: Array, labels: Array, count: int) -> tuple[Array, Array]:
+    with device_of(values):
+        distinct, places = cupy.unique(labels, return_inverse=True)
+        offsets, order = cupy.empty(len(distinct) + 1, np.int64), cupy.empty_like(labels)
+        sort_labels(places, offsets, order)
+        groups = SimpleNamespace(count=len(distinct), is_sorted=False, order=order, offsets=offsets)
+        sums = cupy.empty((len(distinct), values.shape[1]), values.dtype)
+    segments = Segments(values, Hidden.NOTHING, groups)
+    reduce("sum", segments, sums.reshape(-1), None, values.dtype.type(0), 0)
+    return distinct, sums
 
 
 def compress(mask: Array, offsets: Array, columns: Array) -> None:

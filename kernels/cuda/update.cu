@@ -29,7 +29,7 @@ struct Target {
     void* scalars;
     Index scalar_bytes, per_row;
     Matrix grad;
-    const Index *rows, *order;  // null if the gradient is dense
+    const Index *rows, *order;  // null if the gradient is dense; `order` also if it is 0, 1, 2...
     Index param_height, height, width, chunk_height, chunk_width, chunks, first_chunk;
 
     __device__ double scalar(Index i = 0) const {
@@ -148,7 +148,7 @@ __device__ void update_packs(const Target& target, const Place& place, const Rul
         return WIDTH > 1 ? columns : columns * matrix.column_stride;
     };
     P* const params = target.param.entry<P>(place.row, 0);
-    const Index grad_row = place.is_sparse ? target.order[place.first] : place.first;
+    const Index grad_row = place.is_sparse && target.order ? target.order[place.first] : place.first;
     G* const grads = target.grad.entry<G>(grad_row, 0);
     constexpr bool IS_NARROW = sizeof(P) < sizeof(T) && Rule::WRITTEN;
     T* const remainders = IS_NARROW ? target.remainder.entry<T>(place.row, 0) : nullptr;

@@ -33,16 +33,19 @@ class _Table:
         to_fill_device = per_pass * loader.multiprocessors() * _BLOCKS_PER_MULTIPROCESSOR
         entries = sum(math.prod(target.grad_shape) for target in targets)
         chunk = per_pass * min(grids.ceil_divide(entries, to_fill_device), _MOST_PASSES_PER_THREAD)
-        self._table, self._chunks = table_layout.build(targets, grad_dtype.itemsize, chunk)
+        self._table = table_layout.Table(targets, grad_dtype.itemsize, chunk)
 
-    def bind(self, grads: Sequence[Array]) -> Callable[[Update], Array]:
-        table_layout.bind(self._table, grads)
+    def bind(
+        self, grads: Sequence[Array], rows: Sequence[Array | None] = ()
+    ) -> Callable[[Update], Array]:
+        self._table.bind(grads, rows)
+        table, self._chunks = self._table.words, self._table.chunks
         words = np.zeros(_TABLE_WORDS, np.int64)
         words[0] = len(grads)
         if len(grads) <= _FEW_TARGETS:
-            words[2 : 2 + self._table.size] = self._table.reshape(-1)
+            words[2 : 2 + table.size] = table.reshape(-1)
         else:
-            self._uploaded = cupy.asarray(self._table)
+            self._uploaded = cupy.asarray(table)
             words[1] = self._uploaded.data.ptr
         self._argument = plans.as_struct(words)
         return self._run

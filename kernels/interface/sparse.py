@@ -54,6 +54,13 @@ class SparseKernels(Protocol):
         A row of S may be empty, and entries at the same place add up.
         """
 
+    def sum_rows(self, values: Array, labels: Array, count: int) -> tuple[Array, Array]:
+        """Return the distinct `labels` in rising order, and the sum of each one's rows of `values`.
+
+        Labels are int64, from `range(count)`, and values float32 or float64. The cost does not grow
+        with `count`. The results' size depends on the labels, so this waits for a device.
+        """
+
     # Conversions. Values are matrices of unsigned integers, whatever their bits mean; indices are
     # flat, in range, and int32 or int64; offsets are int64.
 

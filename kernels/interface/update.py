@@ -20,7 +20,8 @@ class Target(NamedTuple):
 
     The gradient is a matrix with `grad_strides`, in bytes. It is dense, or else `grad[order[i]]`
     belongs to row `rows[i]`. Both of those are contiguous int64, and `rows` is sorted. A repeated
-    row's gradients are added in that order, and the rows that are not named are not touched.
+    row's gradients are added in that order, and the rows that are not named are not touched. With
+    no `order`, the rows are distinct and in range, and `grad[i]` belongs to row `rows[i]`.
 
     A float16 `param` may have a float32 `remainder`, which keeps what rounding took off each new
     value and adds it to the next. It counts as zero unless `param + remainder` rounds to `param`.
@@ -77,11 +78,15 @@ class Update(NamedTuple):
 class UpdateTable(Protocol):
     """Targets laid out so that one kernel call updates them all. It is reused for every step."""
 
-    def bind(self, grads: Sequence[Array]) -> Callable[[Update], Array]:
+    def bind(
+        self, grads: Sequence[Array], rows: Sequence[Array | None] = ()
+    ) -> Callable[[Update], Array]:
         """Return the function that makes a pass with these gradients, which the caller keeps alive.
 
         Of each gradient only the address is used; its target gives the layout. If the rule takes
         `squares`, a pass returns float64 partial sums, which add up to that of all the gradients.
+
+        `rows`, if given, has for each target None, or new rows for one that has no `order`.
         """
 
 

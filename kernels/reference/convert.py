@@ -22,5 +22,13 @@ def sort_labels(labels: Array, offsets: Array, order: Array) -> None:
     offsets[:] = np.searchsorted(labels[order], np.arange(len(offsets)))
 
 
+@np.errstate(all="ignore")
+def sum_rows(values: Array, labels: Array, count: int) -> tuple[Array, Array]:
+    distinct, places = np.unique(labels, return_inverse=True)
+    sums = np.zeros((len(distinct), values.shape[1]))
+    np.add.at(sums, places, values)
+    return distinct, sums.astype(values.dtype)
+
+
 def compress(mask: Array, offsets: Array, columns: Array) -> None:
     columns[:] = mask.nonzero()[1]

@@ -7,14 +7,17 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ..interface import Array, Target, Update
+from ..table_layout import with_rows
 from .render import render
 
 
 class _Table(NamedTuple):
     targets: Sequence[Target]
 
-    def bind(self, grads: Sequence[Array]) -> Callable[[Update], Array]:
-        pairs = list(zip(self.targets, grads, strict=True))
+    def bind(
+        self, grads: Sequence[Array], rows: Sequence[Array | None] = ()
+    ) -> Callable[[Update], Array]:
+        pairs = list(zip(with_rows(self.targets, rows), grads, strict=True))
         return lambda update: np.array([_update(*pair, update) for pair in pairs])
 
 
@@ -28,7 +31,7 @@ def _update(target: Target, grad: Array, update: Update) -> Any:
     rule, settings = update.rule.traced(wide), (update.lr, *update.options)
     rows, grad = slice(None), as_strided(grad, target.grad_shape, target.grad_strides).astype(wide)
     if target.rows is not None and update.merges_rows:
-        rows, grad = _merged(target.rows, grad[target.order])
+        rows, grad = _merged(target.rows, grad if target.order is None else grad[target.order])
     param = target.param[rows].astype(wide)
     if target.remainder is not None:
         exact = param + target.remainder[rows]

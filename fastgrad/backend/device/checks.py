@@ -12,6 +12,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fastgrad.backend import Array, lock
 from fastgrad.backend.device.choice import on_device
 
@@ -88,16 +90,18 @@ class _FailingAtExit:
             raise OSError("The device reported a fault.")
 
 
-def in_range(indices: Array, low: int, high: int, what: str) -> Array:
+def in_range(indices: Array, low: int, high: int, what: str) -> Any:
     """Raise IndexError unless `low <= indices < high`, and return the verdict."""
+    if isinstance(indices, np.ndarray) and indices.size:
+        # These start several times sooner than `min` and `max`.
+        least, most = indices.item(indices.argmin()), indices.item(indices.argmax())
+        if least < low or most >= high:
+            _refuse(f"index {least if least < low else most}", low, high, what)
+        return np.True_
     ok: Any = indices.size == 0 or (indices.min() >= low) & (indices.max() < high)
-
-    def complain() -> None:
-        if on_device(indices):  # The array may have been reused since.
-            culprit = "an index"
-        else:
-            culprit = f"index {indices.min() if indices.min() < low else indices.max()}"
-        raise IndexError(f"{culprit} is out of bounds for {what}; use {low} to {high - 1}.")
-
-    require(ok, complain)
+    require(ok, lambda: _refuse("an index", low, high, what))  # The array may be reused by then.
     return ok
+
+
+def _refuse(culprit: str, low: int, high: int, what: str) -> None:
+    raise IndexError(f"{culprit} is out of bounds for {what}; use {low} to {high - 1}.")

@@ -7,8 +7,10 @@ import numpy as np
 
 from fastgrad.backend import Array
 from fastgrad.backend.device import pool
-from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.device.choice import kernels_for, library_of
 from fastgrad.backend.layout.slicing import kernels_by_size
+
+_SHORT = 1 << 17  # Bytes that NumPy gathers sooner than a kernel can be called and finish.
 
 
 def index_dtype(count: int) -> np.dtype[Any]:
@@ -24,6 +26,8 @@ def as_matrix(array: Array) -> Array:
 
 def take(values: Array, indices: Array) -> Array:
     """Return `values[indices]`."""
+    if type(values) is np.ndarray and len(indices) * values.nbytes <= _SHORT * len(values):
+        return values.take(indices, 0)
     out = pool.empty(library_of(values), (len(indices), *values.shape[1:]), values.dtype)
     if out.size:
         kernels_by_size(out).take(_bits(values), indices, _bits(out))
@@ -35,6 +39,20 @@ def put(values: Array, indices: Array, out: Array) -> Array:
     if values.size:
         kernels_by_size(values).put(_bits(values), indices, _bits(out))
     return out
+
+
+def summed_rows(numbers: Array, values: Array, count: int) -> tuple[Array, Array]:
+    """Return the distinct int64 `numbers`, from `range(count)`, and the sum of each one's rows.
+
+    The numbers rise, and the sums are a new matrix of float32 or float64.
+    """
+    if values.itemsize < 4:
+        values = values.astype(np.float32)
+    if values.ndim != 2 or not values.flags.c_contiguous:
+        values = as_matrix(values)
+    if not values.size:
+        return numbers[:0], values[:0].copy()
+    return kernels_for(values).sum_rows(values, numbers, count)
 
 
 def _bits(array: Array) -> Array:

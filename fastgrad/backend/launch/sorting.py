@@ -20,3 +20,17 @@ def sorting_order(values: Array, axis: int, valid: Array | None = None) -> Array
         if (rising[1:] > rising[:-1]).all():
             return np.argsort(values, axis)
     return stable_argsort(values, axis)
+
+
+def sorted_labels(labels: Array, count: int) -> tuple[Array, Array]:
+    """Return labels from `range(count)` in order, and where each came from, as int64.
+
+    Repeats keep their own order.
+    """
+    labels, bits = labels.astype(np.int64, copy=False), len(labels).bit_length()
+    if on_device(labels) or count.bit_length() + bits > 63:
+        order = np.argsort(labels, kind="stable")  # A device queues this; the host does not wait.
+        return labels[order], order
+    keys = labels << bits | np.arange(len(labels))  # These sort ten times as fast.
+    keys.sort()
+    return keys >> bits, keys & (1 << bits) - 1

@@ -40,7 +40,7 @@ class Pattern:
 
     def __init__(self, shape: Shape, nnz: int, known: dict[Shape, Partition]) -> None:
         """`known` maps axes to `by(axes)`: for all axes together, or else for each single one."""
-        self.shape, self.nnz, self._partitions = checked_shape(shape), nnz, known
+        self.shape, self.nnz, self._partitions = shape, nnz, known
         self._transposes: dict[Shape, tuple[Pattern, Array]] = {}
 
     @classmethod
@@ -53,7 +53,7 @@ class Pattern:
     def from_rows(cls, shape: Shape, offsets: Array, columns: Array) -> Pattern:
         """Return the pattern of a matrix, from int64 row pointers and each row's rising columns."""
         rows = Partition.from_offsets(offsets, len(columns))
-        return cls(shape, rows.size, {(0,): rows, (1,): Partition(shape[1], columns)})
+        return cls(checked_shape(shape), rows.size, {(0,): rows, (1,): Partition(shape[1], columns)})
 
     @classmethod
     def from_mask(cls, mask: Array) -> Pattern:
@@ -137,10 +137,10 @@ class Pattern:
 
 
 class RowPattern(Pattern):
-    """All the places in some rising `rows`, which are listed only if they are asked for."""
+    """All the places in some rising int64 `rows`, which are listed only if they are asked for."""
 
     def __init__(self, shape: Shape, rows: Array) -> None:
-        self.rows, self._width = rows.astype(np.int64, copy=False), math.prod(shape[1:])
+        self.rows, self._width = rows, math.prod(shape[1:])
         super().__init__(shape, len(rows) * self._width, {})
 
     def _derive(self, axes: Shape) -> Partition:

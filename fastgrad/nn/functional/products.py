@@ -80,7 +80,8 @@ def embedding(
         raise takes_no_mask("embedding")
     if ids.dtype.kind not in "iu" and ids.size:
         raise TypeError(f"embedding needs integer ids, but got {ids.dtype}; use astype(int).")
-    if weight.ndim != 2:
-        raise ValueError(f"embedding needs a weight of shape (rows, width), not {weight.shape}.")
-    padding = padding_row(padding_idx, len(weight))
-    return apply(Embedding(bare_array(ids, "embedding"), len(weight), padding, sparse), weight)
+    if len(shape := weight.shape) != 2:
+        raise ValueError(f"embedding needs a weight of shape (rows, width), not {shape}.")
+    is_plain = isinstance(ids, Tensor) and ids._pattern is None
+    numbers = ids._array if is_plain else bare_array(ids, "embedding")
+    return apply(Embedding(numbers, shape[0], padding_row(padding_idx, shape[0]), sparse), weight)

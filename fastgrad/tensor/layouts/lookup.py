@@ -6,12 +6,15 @@ from typing import Any
 from fastgrad.autograd.node import Node
 from fastgrad.backend import Array
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.layout.slicing import SMALL
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops.elementwise import cast
-from fastgrad.ops.sparse import Lookup, Scatter, ZerosLeftOut
+from fastgrad.ops.sparse import Lookup, Pick, Scatter, ZerosLeftOut
 from fastgrad.tensor.core import Tensor, with_layout
 from fastgrad.tensor.dispatch import evaluate, run, view, view_through
+
+_FEW = 8  # Sorting one entry in so many costs about as much as a pass over all.
 
 
 def pattern_of(tensor: Tensor) -> Pattern:
@@ -28,7 +31,8 @@ def placed(values: Tensor, pattern: Pattern, layout: str) -> Tensor:
 
 def picked(tensor: Tensor, entries: Array, *, unique: bool) -> Tensor:
     """Return a list of some of a sparse tensor's stored entries."""
-    return run(Lookup(Partition(len(tensor._array), entries), unique=unique), tensor)
+    kind = Pick if max(len(entries) * _FEW, SMALL) < len(tensor._array) else Lookup
+    return run(kind(Partition(len(tensor._array), entries), unique=unique), tensor)
 
 
 def lookup_for(tensor: Tensor, pattern: Pattern, cover: Array | None = None) -> Lookup:
