@@ -72,7 +72,8 @@ class WNGrad(torch.optim.Optimizer):
 
     @atomic()
     def _step(self) -> None:
-        configs, members, memory, started = list(map(_config, self.param_groups)), [], [], {}
+        configs = list(map(_config, self.param_groups))
+        members, grads, memory, started = [], [], [], {}
         for number, (config, group) in enumerate(zip(configs, self.param_groups, strict=True)):
             for param in group["params"]:
                 if param.grad is not None:
@@ -82,10 +83,11 @@ class WNGrad(torch.optim.Optimizer):
                             fresh = config.fresh(name, operands.target(param, "param"))
                             state = started[param] = {**state, name: operands.like(param, fresh)}
                         memory.append(operands.fingerprint(state[name]))
-                    members.append((number, param, state, *operands.gradient(param.grad, param)))
+                    members.append((number, param, state))
+                    grads.append(param.grad)
         if memory != self._state_memory:  # Anyone may replace or move a PyTorch optimizer's state.
             self._plan, self._state_memory = Plan(), memory
-        self._plan.step(configs, members, policy_of(self.param_groups))
+        self._plan.step(configs, members, grads, policy_of(self.param_groups))
         self.state.update(started)  # Only now, so that a refused step leaves none behind.
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,12 +1,9 @@
 """What the optimizer classes share: parameter groups, gradients, and state that can be saved."""
 
 import copy
-import numbers
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from fastgrad.backend import Array, atomic
 from fastgrad.backend.device.arrays import to_host, to_library
@@ -14,22 +11,22 @@ from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import is_torch, view_of
 from fastgrad.optim import operands
 from fastgrad.optim.config import Config, Policy, number, policy_of
-from fastgrad.optim.plan import Plan
+from fastgrad.optim.plan import Member, Plan
 from fastgrad.optim.state import check_target, loaded_state
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import is_sparse
+from fastgrad.tensor.dispatch import SCALAR_TYPES, is_sparse
 
 Group = dict[str, Any]
 State = dict[str, Array]
 
-_IMMUTABLE = float, bool, type(None), str, numbers.Number, np.bool_
+_IMMUTABLE = SCALAR_TYPES | {str, type(None)}
 
 
 class _Settings(NamedTuple):
     """The checked options."""
 
     configs: list[Config]
-    groups: list[int]  # Each parameter's.
+    members: list[Member]
     policy: Policy
     source: list[Any]  # The `_contents` that they came from, or none if those could change unseen.
 
@@ -105,15 +102,16 @@ class Optimizer:
             raise ValueError("The parameters in param_groups have changed; make a new optimizer.")
         configs, groups, policy = self._checked(self.param_groups)
         needs = [[config.moments for config in configs], groups]
+        members = list(zip(groups, self._params, self._states, strict=True))
         if needs != self._complete:
-            for group, param, state in zip(groups, self._params, self._states, strict=True):
+            for group, param, state in members:
                 array = operands.target(param, "param")
                 for name in configs[group].kept_names(array):
                     if name not in state:
                         state[name] = configs[group].fresh(name, array)
             self._complete = needs
         source = contents if all(map(_is_watchable, self.param_groups)) else []
-        self._last = _Settings(configs, groups, policy, source)
+        self._last = _Settings(configs, members, policy, source)
         return self._last
 
     @property
@@ -139,19 +137,12 @@ class Optimizer:
         `grads` has one entry for each parameter, None to skip it, and is used in place of `.grad`.
         """
         with atomic():
-            (configs, groups, policy, _), count = self._settings(), len(self._params)
+            (configs, members, policy, _), count = self._settings(), len(self._params)
             if grads is None:
                 grads = list(map(own_gradient, self._params))
             elif not isinstance(grads, list | tuple) or len(grads) != count:
                 raise ValueError(f"grads must be a list of {count}, one for each parameter.")
-            members = [
-                (group, param, state, *operands.gradient(grad, param))
-                for group, param, state, grad in zip(
-                    groups, self._params, self._states, grads, strict=True
-                )
-                if grad is not None
-            ]
-            self._plan.step(configs, members, policy)
+            self._plan.step(configs, members, grads, policy)
 
     def zero_grad(self) -> None:
         """Clear every parameter's gradient."""
@@ -206,8 +197,8 @@ def _contents(groups: Sequence[Group]) -> list[Any]:
     contents: list[Any] = []
     for group in groups:
         contents += group
-        contents += group.values()
         for value in group.values():
+            contents.append(value)
             if type(value) is list:
                 contents += value
     return contents
@@ -215,9 +206,12 @@ def _contents(groups: Sequence[Group]) -> list[Any]:
 
 def _is_watchable(group: Group) -> bool:
     """Return whether the options can change only in ways that `_contents` shows."""
-    options = [value for name, value in group.items() if name != "params"]
-    parts = [x for value in options for x in (value if type(value) in (list, tuple) else [value])]
-    return type(group["params"]) is list and all(isinstance(x, _IMMUTABLE) for x in parts)
+    for name, value in group.items():
+        if type(value) in _IMMUTABLE or (name == "params" and type(value) is list):
+            continue
+        if type(value) not in (list, tuple) or not _IMMUTABLE.issuperset(map(type, value)):
+            return False
+    return True
 
 
 def _are_the_same(these: Sequence[Any], those: Sequence[Any]) -> bool:

@@ -36,10 +36,12 @@ class Footprint:
         self._starts = [run[0].start for run in runs]
         self._ends = [0, *(max(span.end for span in run) for run in runs)]
 
-    def may_overlap(self, array: Array) -> bool:
-        """Return whether the step might change `array`."""
-        start, end = span_of(array)
-        return self._ends[bisect.bisect_left(self._starts, end)] > start
+    def may_overlap(self, *arrays: Array) -> bool:
+        """Return whether the step might change any of these."""
+        for start, end in map(span_of, arrays):
+            if self._ends[bisect.bisect_left(self._starts, end)] > start:
+                return True
+        return False
 
 
 def _steps(array: Array) -> list[tuple[int, int]]:

@@ -21,6 +21,13 @@ class RowNumbers(NamedTuple):
     are_sorted: bool = False  # They are known to be a vector that rises, and stays in range.
 
 
+class Indexed(NamedTuple):
+    """A sparse gradient that was given in two parts."""
+
+    values: Array
+    rows: RowNumbers
+
+
 Gradient = tuple[Array, RowNumbers | None]
 
 
@@ -77,7 +84,9 @@ def mask_of(value: Any) -> Array | None:
 def gradient(value: Any, param: Any) -> Gradient:
     """Return a gradient's values, with zeros where it is hidden, and their rows if it is sparse."""
     is_tensor = isinstance(value, Tensor)
-    if (is_tensor and value._pattern is not None) or is_sparse(param):
+    if (is_tensor and value._pattern is not None) or (
+        isinstance(param, Tensor) and param._pattern is not None
+    ):
         return _sparse_gradient(value, param)
     if is_tensor:
         grad, valid = value._array, value._valid
@@ -85,8 +94,8 @@ def gradient(value: Any, param: Any) -> Gradient:
         return value, None
     elif is_torch(value):
         return _torch_gradient(value, param)
-    elif value is None:
-        raise TypeError("grad is None; call backward() first, or leave this parameter out.")
+    elif isinstance(value, Indexed):
+        return value
     else:
         values, valid = split_mask(value)
         grad = as_array(values)

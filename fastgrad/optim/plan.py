@@ -34,12 +34,12 @@ _MEASURE, _UNCHECKED, _LARGEST = Update(measure, advances=False), Policy(), Limi
 _LIMIT = operator.attrgetter("limit")
 _NEEDS = operator.attrgetter("moments", "per_row")  # What a config asks of the state.
 
-Member = tuple[int, Any, State, Array, operands.RowNumbers | None]
-"""The number of a group, a parameter in it, its state, its gradient, and a sparse one's rows."""
+Member = tuple[int, Any, State]
+"""The number of a group, a parameter in it, and its state."""
 
 
 class Plan:
-    """Takes steps, and caches the first one's checks and kernel tables for the later ones.
+    """Takes steps. One that is like the last reuses its checks and its kernels' tables.
 
     It notices by itself when a parameter changes. If the state is replaced, make a new plan.
     """
@@ -49,50 +49,57 @@ class Plan:
         self._known: dict[int, tuple[Any, ParamState, Any]] = {}
         self._states: list[ParamState] = []
         self._written = _NOTHING
-        self._device: Any = None
+        self._device: Any = contextlib.nullcontext()
         self._launches: list[_Launch] = []
-        self._outline: Any = None  # Of the last step, if its launches can serve another like it.
+        self._needs: list[Any] = []
+        self._outlines: list[Any] = []  # The last step's, if its launches can be used again.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, ()  # Addresses mean nothing to a copy.
 
-    def step(self, configs: Sequence[Config], members: Sequence[Member], policy: Policy) -> bool:
-        """Update the members, inside `atomic()`. Return False if it surely wrote nothing."""
-        if not members:
-            checks.settle(wait=False)
-            return False
-        groups, params, _, grads, rows = zip(*members, strict=True)
-        marks, layouts = list(map(operands.fingerprint, params)), list(map(layout_of, grads))
-        # Sorted rows may be of any number but 0, and their values are known to fit the parameter.
-        shapes = [
-            grad.shape if own is None else own.are_sorted and grad.size > 0
-            for grad, own in zip(grads, rows, strict=True)
-        ]
-        outline = list(map(_NEEDS, configs)), groups, list(map(id, params)), marks, layouts, shapes
-        if outline != self._outline or any(map(self._written.may_overlap, grads)):
-            self._outline = None
-            self._check_states(configs, members, marks)
+    def step(
+        self,
+        configs: Sequence[Config],
+        members: Sequence[Member],
+        given: Sequence[Any],
+        policy: Policy,
+    ) -> bool:
+        """Update each member that is `given` a gradient, inside `atomic()`.
+
+        Return False if it surely wrote nothing.
+        """
+        stepping, grads, rows, needs = [], [], [], list(map(_NEEDS, configs))
+        is_like, outlines = needs == self._needs, iter(self._outlines)
+        for member, value in zip(members, given, strict=True):
+            if value is not None:
+                grad, own = operands.gradient(value, member[1])
+                stepping.append(member)
+                grads.append(grad)
+                rows.append(own)
+                is_like = is_like and _outline(member, grad, own) == next(outlines, None)
+        is_like = is_like and len(grads) == len(self._outlines) > 0
+        if not is_like or self._written.may_overlap(*grads):
+            self._needs, self._outlines = needs, []
+            self._check_states(configs, stepping)
         checks.settle(wait=False)
         with self._device:
             pending = Pending([], [])
-            if self._outline is None:
-                grads, rows = self._prepare(members, pending), ()
-                self._outline = outline if all(state.is_ready for state in self._states) else None
-            rows = rows if any(rows) else ()
+            if not self._outlines:
+                grads, rows = self._prepare(stepping, grads, rows, pending), []
+            rows = rows if any(rows) else []
             for launch in self._launches:
                 launch.bind(configs, grads, rows)
             if not (self._launches and _run(self._launches, pending, policy)):
                 return False
-        for param in params:
+        for _, param, _ in stepping:
             operands.count_write(param)
         return True
 
-    def _check_states(
-        self, configs: Sequence[Config], members: Sequence[Member], marks: Sequence[Any]
-    ) -> None:
+    def _check_states(self, configs: Sequence[Config], members: Sequence[Member]) -> None:
         states = []
-        for (group, param, state, _, _), mark in zip(members, marks, strict=True):
-            key, known = (_NEEDS(configs[group]), mark), self._known.get(id(param))
+        for group, param, state in members:
+            key = _NEEDS(configs[group]), operands.fingerprint(param)
+            known = self._known.get(id(param))
             if known is None or known[0] != key:
                 checked = ParamState(configs[group], param, state)
                 known = self._known[id(param)] = key, checked, param
@@ -101,27 +108,37 @@ class Plan:
             written = Footprint(named for state in states for named in state.written)
             self._states, self._written, self._device = states, written, _device_of(states)
 
-    def _prepare(self, members: Sequence[Member], pending: Pending) -> tuple[Array, ...]:
+    def _prepare(
+        self, members: Sequence[Member], grads: list[Array], rows: list[Any], pending: Pending
+    ) -> list[Array]:
         """Make the launches, and return the gradients as their kernels read them."""
         alike: dict[Any, _Launch] = {}
-        grads: list[Array] = []
-        for (group, _, _, grad, rows), state in zip(members, self._states, strict=True):
-            if found := state.target(grad, rows, self._written, pending):
-                target, grad = found
+        ready = list(grads)
+        for i, ((group, _, _), state) in enumerate(zip(members, self._states, strict=True)):
+            if found := state.target(grads[i], rows[i], self._written, pending):
+                target, ready[i] = found
                 # Sparse targets may be new at each step, so on the host they have their own table.
-                apart = rows is not None and state.device is None
-                key = group, state.device, state.param.itemsize, grad.itemsize, apart
-                launch = alike.get(key) or alike.setdefault(key, _Launch(group, state, grad.dtype))
+                apart, dtype = rows[i] is not None and state.device is None, ready[i].dtype
+                key = group, state.device, state.param.itemsize, dtype.itemsize, apart
+                launch = alike.get(key) or alike.setdefault(key, _Launch(group, state, dtype))
                 launch.targets.append(target)
-                launch.places.append(len(grads))
+                launch.places.append(i)
             elif state.scalar.size == 1:  # The scalar is checked even if the gradient is empty.
                 pending.verdicts.append(state.kind.check(state.scalar))
-            grads.append(grad)
         tables = {tuple(map(id, launch.targets)): launch.table for launch in self._launches}
         for launch in alike.values():
             launch.prepare(tables.get(tuple(map(id, launch.targets))))
         self._launches = list(alike.values())
-        return tuple(grads)
+        if all(state.is_ready for state in self._states):
+            self._outlines = list(map(_outline, members, grads, rows))
+        return ready
+
+
+def _outline(member: Member, grad: Array, rows: operands.RowNumbers | None) -> Any:
+    """Return all about a member that its checks and its target depend on."""
+    # Sorted rows are known to fit the parameter, and may be of any number but 0.
+    shape = grad.shape if rows is None else rows.are_sorted and grad.size > 0
+    return member[0], id(member[1]), operands.fingerprint(member[1]), layout_of(grad), shape
 
 
 class _Launch:

@@ -187,14 +187,16 @@ def adagrad_step(
 @atomic()
 def _step(config: Config, param: Any, state: State, grad: Any, indices: Any) -> None:
     config = config._replace(per_row=None)
-    if indices is None:
-        values, rows = operands.gradient(grad, param)
-    elif is_sparse(param) or is_sparse(grad) or getattr(grad, "is_sparse", False):
-        raise TypeError("indices go with a dense param and dense rows of gradient; leave them out.")
-    else:
-        values = operands.gradient(grad, param)[0]
+    if grad is None:
+        raise TypeError("grad is None; call backward() first, or leave this parameter out.")
+    if indices is not None:
+        if is_sparse(param) or is_sparse(grad) or getattr(grad, "is_sparse", False):
+            raise TypeError(
+                "indices go with a dense param and dense rows of gradient; leave them out."
+            )
         rows = operands.RowNumbers(bare_array(indices, "An optimizer"))
-    if Plan().step([config], [(0, param, state, values, rows)], Policy()):
+        grad = operands.Indexed(operands.gradient(grad, param)[0], rows)
+    if Plan().step([config], [(0, param, state)], [grad], Policy()):
         for value in state.values():
             operands.count_write(value)
 

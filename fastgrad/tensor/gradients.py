@@ -176,7 +176,7 @@ def _laid_out(holder: Tensor, grad: Tensor, cover: Array | None) -> Tensor:
 
 def current(tensor: Tensor) -> Tensor | None:
     """Return `.grad`. A view's is that same view of its holder's."""
-    holder = tensor._grad_holder()
+    holder = tensor if tensor._base is None else tensor._grad_holder()
     if (whole := holder._grad) is None:
         return None
     if type(whole) is not Tensor:

@@ -27,6 +27,7 @@ _MOST_TOGETHER = 8  # but no more than this at once.
 _BYTES_AHEAD = 2048  # How early a stream is prefetched.
 _ROWS_AHEAD = 8  # And a scattered row.
 _ROW_BYTES = 512  # How much of that row; the processor follows a longer one by itself.
+_NEAR = 1 << 17  # A parameter of so few entries is likely to be in the cache.
 _MATRICES = "param", "moment0", "moment1", "moment2"
 _ARRAYS = *_MATRICES, "remainder", "grad", "scalar", "rows", "order"
 
@@ -193,11 +194,13 @@ class _Walk:
         self.rows, self.order = target.array("rows", np.int64), target.array("order", np.int64)
         self.height, self.is_sparse = target["height"], merges_rows & (target["rows"] != 0)
         self.has_order = self.is_sparse & (target["order"] != 0)
+        self.is_far = self.is_sparse & (target["param_height"] * target["width"] > _NEAR)
+        gaps = (matrix.has_gaps for matrix in (self.grad, *self.arrays))
+        self.has_gaps = functools.reduce(operator.or_, gaps)
+        self.is_plain = ~(self.has_order | self.has_gaps)  # Rows are neither merged nor gathered.
         # A rule that reads only the gradient can take rows that follow each other as one.
-        self.is_flat = (
-            ~(self.has_order | self.arrays[0].exists | self.grad.has_gaps)
-            & (self.grad.row_stride == target["width"])
-            & (target["chunk_width"] == target["width"])
+        self.is_flat = (self.is_plain & ~self.arrays[0].exists) & (
+            (self.grad.row_stride == target["width"]) & (target["chunk_width"] == target["width"])
         )
         self.squares = Local(splat(0.0))
 
@@ -209,7 +212,9 @@ class _Walk:
         top, start = chunk // across * height, chunk % across * width
         bottom, stop = smaller(top + height, self.height), smaller(start + width, target["width"])
         sharing = where(per_row, 1, bottom - top)  # How many rows have the same scalar.
-        places, stop = where(self.is_flat, 1, sharing), where(self.is_flat, sharing * stop, stop)
+        places = where(self.is_plain, 1, sharing)
+        together = where(self.is_plain & ~self.is_flat, sharing, 1)
+        stop = where(self.is_flat, sharing * stop, stop)
         for first in span(top, bottom, sharing):
             row, is_first = self._row(first)
             with when(is_first | ~per_row):
@@ -217,7 +222,7 @@ class _Walk:
                 coefficients = rule.prepare(scalar[0])
                 self.squares.set(splat(0.0))
                 for place in span(first, first + places):
-                    self._update_place(coefficients, place, start, stop)
+                    self._update_place(coefficients, place, together, start, stop)
                 squares = fold_lanes(operator.add, self.squares.get())
                 total.set(total.get() + squares)
                 with when(per_row & advances):
@@ -234,13 +239,14 @@ class _Walk:
         return row.get(), is_first.get()
 
     def _update_place(
-        self, coefficients: list[Value], place: Value, start: Value, stop: Value
+        self, coefficients: list[Value], place: Value, together: Value, start: Value, stop: Value
     ) -> None:
-        """Update some columns of a row. Its first place takes all its gradients."""
+        """Update some columns of a row, or of plain rows `together`.
+
+        A repeated row's first place takes all its gradients.
+        """
         (row, is_first), source, end = self._row(place), Local(place), Local(place + 1)
         with when(is_first):
-            with when(self.is_sparse):
-                self._prefetch(smaller(place + _ROWS_AHEAD, self.height - 1), start, stop)
             with when(self.has_order):
                 source.set(self.order[place])
                 last = self.height - 1
@@ -248,8 +254,7 @@ class _Walk:
                     lambda: (end.get() <= last) & (self.rows[smaller(end.get(), last)] == row)
                 ):
                     end.set(end.get() + 1)
-            gaps = (matrix.has_gaps for matrix in (self.grad, *self.arrays))
-            step = where(functools.reduce(operator.or_, gaps, end.get() > place + 1), TILE, stop)
+            step = where(self.has_gaps | (end.get() > place + 1), TILE, stop)
             for column in span(start, stop, step):
                 count = smaller(step, stop - column)
                 grads = self.grad.gather(self.grad.at(source.get(), column), count)
@@ -257,7 +262,16 @@ class _Walk:
                     grads = self._merged(grads, place + 1, end.get(), column, count)
                 homes = [(matrix, matrix.at(row, column)) for matrix in self.arrays]
                 arrays = [matrix.gather(home, count) for matrix, home in homes]
-                self._stream(coefficients, grads, arrays, count)
+                for k in span(0, together):
+                    down = Local(k)
+                    with when(self.is_sparse):
+                        down.set(self.rows[place + k] - row)
+                    with when(self.is_far):
+                        soon = smaller(place + k + _ROWS_AHEAD, self.height - 1)
+                        self._prefetch(soon, column, stop)
+                    pairs = zip(self.arrays, arrays, strict=True)
+                    lower = [array + down.get() * matrix.row_stride for matrix, array in pairs]
+                    self._stream(coefficients, grads + k * self.grad.row_stride, lower, count)
                 for matrix, home in homes[: self.written]:
                     matrix.scatter(home, count)
 
