@@ -104,7 +104,9 @@ def sum_rows(values: Array, labels: Array, count: int) -> tuple[Array, Array]:
     (size, width), bits = values.shape, count.bit_length()
     passes = -(-bits // _MOST_DIGIT_BITS)
     room, sums = np.empty(4 * size + 1, np.int64), np.empty((size, width), values.dtype)
-    launch(_sum_rows, (width > 1,), 1, values, width, labels, passes, -(-bits // passes), room, sums)
+    launch(
+        _sum_rows, (width > 1,), 1, values, width, labels, passes, -(-bits // passes), room, sums
+    )
     found = room.item(-1)
     # A slice would keep all of the memory.
     return room[:found].copy(), sums[:found] if 2 * found > size else sums[:found].copy()
@@ -127,7 +129,9 @@ def _sum_rows(
     with repeat(lambda: start.get() < size):
         first, end = start.get(), Local(start.get() + 1)
         label = pairs[2 * first]
-        with repeat(lambda: (end.get() < size) & (pairs[2 * smaller(end.get(), size - 1)] == label)):
+        with repeat(
+            lambda: (end.get() < size) & (pairs[2 * smaller(end.get(), size - 1)] == label)
+        ):
             end.set(end.get() + 1)
         for j in span(0, width, WIDTH):
             total, count = Local(splat(0.0) if is_wide else 0.0), smaller(width - j, WIDTH)

@@ -10,11 +10,10 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from .. import table_layout, threads
-from ..formulas.updates import TracedRule
+from ..formulas.updates import TracedRule, UpdateRule
 from ..interface import Array, Target, Update
-from . import half
+from . import half, jit
 from .control import Local, repeat, span, when
-from .jit import launch
 from .memory import Pointer
 from .render import render
 from .runs import claimed, run
@@ -43,6 +42,7 @@ class _Table:
         cost = 1 if first.rows is None else 2  # A scattered row costs more than its bytes.
         self._bytes_each = grad_dtype.itemsize * arrays * cost
         self._bounds: Array | None = None
+        self._kernels: dict[UpdateRule, Any] = {}
 
     def bind(
         self, grads: Sequence[Array], rows: Sequence[Array | None] = ()
@@ -56,12 +56,15 @@ class _Table:
 
     def _run(self, update: Update) -> Array:
         rule, lr, options, decay, scale, advances, merges_rows, _, _ = update
-        form, squares = (rule.traced(self._wide), *self._dtypes), np.empty(self._table.chunks)
-        table, workers = (self._table.words, self._bounds, squares), self._workers
-        arguments = *table, advances, merges_rows, decay, scale, lr, *options
-        launch(_update, form, workers, True, advances and workers == 1, *arguments)
+        table, workers, squares = self._table.words, self._workers, np.empty(self._table.chunks)
+        arguments = table, self._bounds, squares, advances, merges_rows, decay, scale, lr, *options
+        first = True, advances and workers == 1, *arguments
+        if (kernel := self._kernels.get(rule)) is None:
+            form = rule.traced(self._wide), *self._dtypes
+            kernel = self._kernels[rule] = jit.compiled(_update, form, first)
+        jit.run(kernel, workers, first)
         if advances and workers > 1:
-            launch(_update, form, 1, False, True, *arguments)
+            jit.run(kernel, 1, (False, True, *arguments))
         return squares
 
 
@@ -277,7 +280,10 @@ class _Walk:
 
     def _prefetch(self, place: Value, start: Value, stop: Value) -> None:
         """Start fetching a scattered row of the arrays, and the row of its gradient."""
-        firsts, source = [matrix.at(self.rows[place], start) for matrix in self.arrays], Local(place)
+        firsts, source = (
+            [matrix.at(self.rows[place], start) for matrix in self.arrays],
+            Local(place),
+        )
         with when(self.has_order):
             source.set(self.order[place])
         firsts.append(self.grad.at(source.get(), start))

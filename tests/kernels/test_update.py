@@ -35,6 +35,11 @@ def assortment(rng, dtypes, moments):
         problem((300, 3), per_row=True),
         problem((3, 1100), per_row=True),
         problem((1, 1), rows=[0]),
+        problem((1, 1), rows=[0, 0]),
+        problem((30, 1), rows=[0, 3, 4, 29]),
+        problem((30, 21), rows=[1, 2, 17], place=np.s_[::-1, 2:]),
+        problem((30, 40), rows=[1, 2, 17], place=np.s_[:, ::2]),
+        problem((30, 16), rows=[5, 29], per_row=True),
         problem((30, 64), rows=rng.integers(30, size=50)),
         problem((30, 70), rows=rng.integers(20, size=50), per_row=True, place=np.s_[:, ::2]),
         problem((4, 300), rows=[2] * 11 + [0] * 5 + [3, 2]),
@@ -84,6 +89,8 @@ def test_targets_of_several_chunks(rng):
         # One row's repeats span a whole chunk.
         Problem(rng, (50, 100), DTYPES[2], 1, rows=np.r_[rng.integers(50, size=600), [20] * 1400]),
         Problem(rng, (700, 100), DTYPES[2], 1, per_row=True),
+        Problem(rng, (1500, 100), DTYPES[2], 1, rows=np.arange(1, 1500, 2)),
+        Problem(rng, (1500, 100), DTYPES[2], 1, rows=rng.integers(1500, size=40)),
     ]
     assert_like_the_reference(problems, UPDATES["wngrad"])
 

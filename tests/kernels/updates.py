@@ -45,7 +45,10 @@ def outcome(kernels, put, problems, update):
         target = Target(param, moments, scalar, grads[-1].strides)
         if problem.rows is not None:
             order = np.argsort(problem.rows, kind="stable")
-            target = target._replace(rows=put(problem.rows[order]), order=put(order))
+            rises = (np.diff(problem.rows) > 0).all()
+            target = target._replace(
+                rows=put(problem.rows[order]), order=None if rises else put(order)
+            )
         targets.append(target)
         arrays += own
     squares = kernels.update_table(targets, grads[0].dtype).bind(grads)(update)

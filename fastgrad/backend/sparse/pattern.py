@@ -53,7 +53,9 @@ class Pattern:
     def from_rows(cls, shape: Shape, offsets: Array, columns: Array) -> Pattern:
         """Return the pattern of a matrix, from int64 row pointers and each row's rising columns."""
         rows = Partition.from_offsets(offsets, len(columns))
-        return cls(checked_shape(shape), rows.size, {(0,): rows, (1,): Partition(shape[1], columns)})
+        return cls(
+            checked_shape(shape), rows.size, {(0,): rows, (1,): Partition(shape[1], columns)}
+        )
 
     @classmethod
     def from_mask(cls, mask: Array) -> Pattern:
