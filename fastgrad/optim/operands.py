@@ -54,6 +54,8 @@ def fingerprint(value: Any) -> Any:
     """Return something that changes when `target(value)` does, and costs far less."""
     array: Any = value._array if isinstance(value, Tensor) else value
     if type(array) is np.ndarray:
+        if array is not value:  # A tensor's array keeps its layout.
+            return array.flags.writeable and id(array)
         return id(array), array.shape, array.strides, array.dtype, array.flags.writeable
     if on_device(array):
         return id(array), array.shape, array.strides, array.dtype

@@ -24,11 +24,11 @@ from fastgrad.kernels.interface import Guard, Target, Update, UpdateTable
 from fastgrad.optim import operands
 from fastgrad.optim.config import Config, Limits, Policy, Scalar, state_dtype
 from fastgrad.optim.footprint import Footprint
-from fastgrad.optim.state import ParamState, Pending, State, check_rows, layout_of
+from fastgrad.optim.state import ParamState, Pending, State, check_rows
 
 _NORM_EPSILON = 1e-6  # As in PyTorch's clip_grad_norm_.
 _SHRINK = 2.0**-600  # No finite float64 times this has a square that overflows.
-_NOTHING = Footprint([])
+_NOTHING, _NONE_PENDING = Footprint([]), Pending([], [])
 _SQUARABLE = math.sqrt(sys.float_info.max)
 _MEASURE, _UNCHECKED, _LARGEST = Update(measure, advances=False), Policy(), Limits().float64
 _LIMIT = operator.attrgetter("limit")
@@ -83,8 +83,9 @@ class Plan:
             self._check_states(configs, stepping)
         checks.settle(wait=False)
         with self._device:
-            pending = Pending([], [])
+            pending = _NONE_PENDING
             if not self._outlines:
+                pending = Pending([], [])
                 grads, rows = self._prepare(stepping, grads, rows, pending), []
             rows = rows if any(rows) else []
             for launch in self._launches:
@@ -138,7 +139,16 @@ def _outline(member: Member, grad: Array, rows: operands.RowNumbers | None) -> A
     """Return all about a member that its checks and its target depend on."""
     # Sorted rows are known to fit the parameter, and may be of any number but 0.
     shape = grad.shape if rows is None else rows.are_sorted and grad.size > 0
-    return member[0], id(member[1]), operands.fingerprint(member[1]), layout_of(grad), shape
+    group, param, _ = member
+    return (
+        group,
+        id(param),
+        operands.fingerprint(param),
+        shape,
+        grad.strides,
+        grad.dtype,
+        grad.device,
+    )
 
 
 class _Launch:
@@ -164,7 +174,8 @@ class _Launch:
         self.config = configs[self.group]
         self.limit = self.config.limits[self.state.dtype.itemsize == 8]
         numbers = rows and [rows[i] and rows[i].numbers for i in self.places]
-        self._run = self.table.bind([grads[i] for i in self.places], numbers)
+        own = grads if len(grads) == len(self.places) else [grads[i] for i in self.places]
+        self._run = self.table.bind(own, numbers)
         self._guard: Guard | None = None
 
     def check(self) -> list[Array]:
@@ -296,10 +307,16 @@ def _refuse_gradient(limit: float, dtype: np.dtype[Any]) -> None:
 
 def _norm(launches: Sequence[_Launch], scale: float, gate: Array | None) -> Any:
     """Return the norm of all the gradients times `scale`: a float, unless all are on a device."""
-    squares = [launch.run(_MEASURE, scale, gate) for launch in launches]
-    if all(map(on_device, squares)):
-        return np.sqrt(functools.reduce(operator.add, [part.sum() for part in squares]))
-    return math.sqrt(sum([sum(part.tolist()) for part in squares]))
+    on_host, on_gpu = [], []
+    for launch in launches:
+        squares = launch.run(_MEASURE, scale, gate)
+        if launch.state.device is None:
+            on_host += squares.tolist()
+        else:
+            on_gpu.append(squares.sum())
+    if not on_host:
+        return np.sqrt(functools.reduce(operator.add, on_gpu))
+    return math.sqrt(sum(map(float, on_gpu), sum(on_host)))
 
 
 def _without_overflow(norm: Any, launches: Sequence[_Launch], gate: Array | None) -> Any:

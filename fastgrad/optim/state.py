@@ -1,6 +1,5 @@
 """A parameter with its state: checked once, and viewed as the matrices that update kernels take."""
 
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,8 +20,6 @@ from fastgrad.optim.matrices import as_matrix, best_split
 from fastgrad.tensor.dispatch import is_sparse
 
 State = Mapping[str, Any]
-
-layout_of = operator.attrgetter("strides", "dtype", "device")
 
 
 class Pending(NamedTuple):
@@ -108,9 +105,9 @@ class ParamState:
         if not grad.size:
             return None
 
-        layout, ready = (layout_of(grad), None if rows is None else rows.ndim), grad
+        layout = grad.device, grad.strides, grad.dtype, None if rows is None else rows.ndim
         if self._last_target and self._last_target[0] == layout and not written.may_overlap(grad):
-            target, is_reusable = self._last_target[1], True
+            target, ready, is_reusable = self._last_target[1], grad, True
         else:
             ready, copies = self._readable(grad, rows is not None, written), len(pending.copies)
             if rows is not None and rows.ndim != 1:

@@ -8,8 +8,8 @@ from .chunks import flat_chunks, group_chunks
 from .control import Local, repeat, span
 from .jit import launch
 from .memory import Pointer
-from .runs import claimed
-from .values import WIDTH, Value, as_value, larger, smaller, splat
+from .runs import claimed, run
+from .values import WIDTH, Value, as_value, larger, smaller, splat, where
 
 _CHUNK = 1 << 15  # Elements in a chunk.
 _AHEAD = 32  # Prefetch distance, in rows.
@@ -104,9 +104,8 @@ def sum_rows(values: Array, labels: Array, count: int) -> tuple[Array, Array]:
     (size, width), bits = values.shape, count.bit_length()
     passes = -(-bits // _MOST_DIGIT_BITS)
     room, sums = np.empty(4 * size + 1, np.int64), np.empty((size, width), values.dtype)
-    launch(
-        _sum_rows, (width > 1,), 1, values, width, labels, passes, -(-bits // passes), room, sums
-    )
+    sorting = labels, passes, -(-bits // passes), room
+    launch(_sum_rows, (width > 1,), 1, values, width, *sorting, np.empty(width + WIDTH), sums)
     found = room.item(-1)
     # A slice would keep all of the memory.
     return room[:found].copy(), sums[:found] if 2 * found > size else sums[:found].copy()
@@ -121,28 +120,28 @@ def _sum_rows(
     passes: Value,
     bits: Value,
     room: Pointer,
+    running: Pointer,
     sums: Pointer,
 ) -> None:
-    """Write the distinct labels at the start of `room`, and their number at its end."""
-    size, lanes, start, found = labels.size(), WIDTH if is_wide else None, Local(0), Local(0)
+    """Write the distinct labels at the start of `room`, and their number at its end.
+
+    Every running sum is written, and the last one stays. That needs no branch on the labels.
+    """
+    size, last, found = labels.size(), Local(-1), Local(-1)
+    lanes, width = (WIDTH, width) if is_wide else (None, as_value(1))
     pairs = _sorted_pairs(labels, passes, bits, room)
-    with repeat(lambda: start.get() < size):
-        first, end = start.get(), Local(start.get() + 1)
-        label = pairs[2 * first]
-        with repeat(
-            lambda: (end.get() < size) & (pairs[2 * smaller(end.get(), size - 1)] == label)
-        ):
-            end.set(end.get() + 1)
-        for j in span(0, width, WIDTH):
-            total, count = Local(splat(0.0) if is_wide else 0.0), smaller(width - j, WIDTH)
-            for i in span(first, end.get()):
-                (values + pairs[2 * smaller(i + _AHEAD, size - 1) + 1] * width + j).prefetch(1)
-                total.set(total.get() + (values + pairs[2 * i + 1] * width + j).load(lanes, count))
-            (sums + found.get() * width + j).store(total.get(), count)
+    for i in span(0, size):
+        label, row = pairs[2 * i], values + pairs[2 * i + 1] * width
+        (values + pairs[2 * smaller(i + _AHEAD, size - 1) + 1] * width).prefetch(is_wide)
+        is_new = label != last.get()
+        found.set(found.get() + is_new)
+        last.set(label)
         room[found.get()] = label
-        found.set(found.get() + 1)
-        start.set(end.get())
-    room[4 * size] = found.get()
+        for j, count in run(as_value(0), width):
+            total = where(is_new, 0.0, (running + j).load(lanes)) + (row + j).load(lanes, count)
+            (running + j).store(total)
+            (sums + found.get() * width + j).store(total, count)
+    room[4 * size] = found.get() + 1
 
 
 def _sorted_pairs(labels: Pointer, passes: Value, bits: Value, room: Pointer) -> Pointer:

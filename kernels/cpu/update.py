@@ -51,7 +51,9 @@ class _Table:
         table.bind(grads, rows)
         if numba.config.BOUNDSCHECK:
             self._bounds = _bounds(table_layout.with_rows(self._targets, rows), grads)
-        self._workers = min(threads.threads_for(table.entries * self._bytes_each), table.chunks)
+        # Small targets make small chunks, which are not worth a thread each.
+        most = min(table.entries // _CHUNK + 1, table.chunks)
+        self._workers = min(threads.threads_for(table.entries * self._bytes_each), most)
         return self._run
 
     def _run(self, update: Update) -> Array:

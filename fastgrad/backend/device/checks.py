@@ -53,6 +53,8 @@ def expect(verdicts: Array, complain: Callable[[], None]) -> None:
 
 def settle(wait: bool = True) -> None:
     """Raise for any failed check: among all of them, or without `wait` those that have finished."""
+    if not (wait or _pending):
+        return
     with lock:
         while _pending and (wait or _pending[0][0].done):
             arrival, verdicts, complain = _pending.popleft()
