@@ -49,7 +49,8 @@ class Embedding(Op):
         return Partition(self.rows, self.numbers)
 
     def forward(self, table: Array) -> Array:
-        return take(table, self.numbers).reshape(*self.shape, table.shape[1])
+        rows = take(table, self.numbers)
+        return rows if len(self.shape) == 1 else rows.reshape(*self.shape, table.shape[1])
 
     def rows_of(self, grad: Array) -> Array:
         rows = grad.reshape(len(self.numbers), grad.shape[-1])

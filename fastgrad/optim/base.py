@@ -26,7 +26,7 @@ class _Settings(NamedTuple):
     """The checked options."""
 
     configs: list[Config]
-    members: list[Member]
+    members: Sequence[Member]
     policy: Policy
     source: list[Any]  # The `_contents` that they came from, or none if those could change unseen.
 

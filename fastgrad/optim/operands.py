@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fastgrad.autograd import sharing
-from fastgrad.backend import Array
+from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import as_array, is_writable, to_backend, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import is_numpy_ma, is_torch, split_mask, view_of
@@ -106,10 +106,10 @@ def gradient(value: Any, param: Any) -> Gradient:
 
 def _sparse_gradient(value: Any, param: Any) -> Gradient:
     if is_sparse(value):
-        _check_shape(value, param)
+        _check_shape(value._pattern.shape, param)
     if not is_sparse(param):
         rows, values = _zero_filled(value)._as_rows()
-        return values, RowNumbers(rows, True)
+        return values, RowNumbers(rows, are_sorted=True)
     if not is_sparse(value) or not param._pattern.same_places(value._pattern):
         raise ValueError(
             "A sparse param needs a gradient with its own pattern; use param.with_values(values)."
@@ -129,12 +129,11 @@ def _torch_gradient(value: Any, param: Any) -> Gradient:
         return as_array(_from_torch(value)), None
     if value.sparse_dim() != 1:
         raise TypeError("A sparse PyTorch gradient must hold whole rows; pass its to_dense().")
-    _check_shape(value, param)
+    _check_shape(tuple(value.shape), param)
     return _from_torch(value._values()), RowNumbers(_from_torch(value._indices()[0]))
 
 
-def _check_shape(grad: Any, param: Any) -> None:
-    shape = tuple(grad.shape)
+def _check_shape(shape: Shape, param: Any) -> None:
     wanted = (param if isinstance(param, Tensor) else target(param, "param")).shape
     if shape != wanted:
         raise ValueError(f"grad must have shape {wanted}, but has shape {shape}.")

@@ -5,12 +5,12 @@ from typing import Any
 
 from fastgrad.nn.arguments import plain_floats
 from fastgrad.ops import ufuncs
-from fastgrad.ops.base import takes_no_mask
+from fastgrad.ops.base import takes_no_mask, takes_no_sparse
 from fastgrad.ops.embedding import Embedding
 from fastgrad.ops.products import Linear
 from fastgrad.per_sample.expanded import expandable
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import apply, are_plain, bare_array, is_masked, operand
+from fastgrad.tensor.dispatch import apply, are_plain, is_masked, operand
 from fastgrad.tensor.masked import intersect_masks
 from fastgrad.tensor.products import matmul
 from fastgrad.tensor.shapes import transpose
@@ -78,10 +78,12 @@ def embedding(
     ids, weight = operand(input), plain_floats(weight, "embedding")
     if is_masked(ids):
         raise takes_no_mask("embedding")
+    if isinstance(ids, Tensor):
+        if ids._pattern is not None:
+            raise takes_no_sparse("embedding")
+        ids = ids._array
     if ids.dtype.kind not in "iu" and ids.size:
         raise TypeError(f"embedding needs integer ids, but got {ids.dtype}; use astype(int).")
     if len(shape := weight.shape) != 2:
         raise ValueError(f"embedding needs a weight of shape (rows, width), not {shape}.")
-    is_plain = isinstance(ids, Tensor) and ids._pattern is None
-    numbers = ids._array if is_plain else bare_array(ids, "embedding")
-    return apply(Embedding(numbers, shape[0], padding_row(padding_idx, shape[0]), sparse), weight)
+    return apply(Embedding(ids, shape[0], padding_row(padding_idx, shape[0]), sparse), weight)

@@ -145,8 +145,8 @@ class Sparse(Tensor):
 
     def _as_rows(self) -> tuple[Array, Array]:
         """Return the numbers of the rows that have entries, and those rows in dense form."""
-        if isinstance(self._pattern, RowPattern):
-            return self._pattern.rows, self._array.reshape(len(self._pattern.rows), *self.shape[1:])
+        if isinstance(pattern := self._pattern, RowPattern):
+            return pattern.rows, self._array.reshape(pattern.rows.shape + pattern.shape[1:])
         rows, numbers = self._pattern.by((0,)).occupied
         width = math.prod(self.shape[1:])
         places = rows.labels.astype(np.int64) * width + self._pattern.positions % max(width, 1)
