@@ -42,7 +42,7 @@ class Optimizer:
     """
 
     check_finite = True
-    _last: _Settings | None = None
+    _last_settings: _Settings | None = None
 
     def __init__(self, params: Iterable[Any], *, check_finite: bool, **defaults: Any) -> None:
         if isinstance(params, Mapping) or _is_one_param(params):
@@ -73,7 +73,7 @@ class Optimizer:
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_last"}
+        return {name: value for name, value in vars(self).items() if name != "_last_settings"}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """Tensors unpickle on the current backend, so their state must follow them there."""
@@ -96,8 +96,8 @@ class Optimizer:
     def _settings(self) -> _Settings:
         """Return the options, checked again if any has changed, and create the state they need."""
         contents = [self.check_finite, *_contents(self.param_groups)]
-        if self._last and _are_the_same(contents, self._last.source):
-            return self._last
+        if self._last_settings and _are_the_same(contents, self._last_settings.source):
+            return self._last_settings
         if not _are_the_same(self._listed(), self._params):
             raise ValueError("The parameters in param_groups have changed; make a new optimizer.")
         configs, groups, policy = self._checked(self.param_groups)
@@ -111,8 +111,8 @@ class Optimizer:
                         state[name] = configs[group].fresh(name, array)
             self._complete = needs
         source = contents if all(map(_is_watchable, self.param_groups)) else []
-        self._last = _Settings(configs, members, policy, source)
-        return self._last
+        self._last_settings = _Settings(configs, members, policy, source)
+        return self._last_settings
 
     @property
     def lr(self) -> float:
@@ -184,7 +184,8 @@ class Optimizer:
             states.append(loaded_state(config, operands.target(param, "param"), state))
         for group, options in zip(self.param_groups, saved["param_groups"], strict=True):
             group.update(copy.deepcopy(options), params=group["params"])
-        self._states, self._plan, self._complete, self._last = states, Plan(), [], None
+        self._states, self._plan = states, Plan()
+        self._complete, self._last_settings = [], None
 
 
 def options_in(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -105,7 +105,9 @@ class ParamState:
         if not grad.size:
             return None
 
-        layout = grad.device, grad.strides, grad.dtype, None if rows is None else rows.ndim
+        # A lone row's target need not have the stride between rows.
+        listing = None if rows is None else (rows.ndim, rows.size == 1)
+        layout = grad.device, grad.strides, grad.dtype, listing
         if self._last_target and self._last_target[0] == layout and not written.may_overlap(grad):
             target, ready, is_reusable = self._last_target[1], grad, True
         else:

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 import fastgrad as fg
 from fastgrad.optim import footprint, plan
@@ -88,6 +89,16 @@ def test_a_repeated_step_keeps_every_check():
         optimizer.step([ones[0], put([np.nan])])
     with unchanged(optimizer), pytest.raises(ValueError, match="shape"):
         optimizer.step([ones[0], put([1.0, 1.0])])
+
+
+def test_rows_whose_values_are_broadcast():
+    optimizer = fg.optim.SGD([param := np.zeros((3, 1, 1))], lr=1)
+    for rows in ([1], [0, 1, 2]):
+        values = torch.tensor([1.0, 5, 5], dtype=torch.float64).as_strided(
+            (len(rows), 1, 1), [0] * 3
+        )
+        optimizer.step([torch.sparse_coo_tensor([rows], values, (3, 1, 1), check_invariants=True)])
+    assert_equal(param.ravel(), [-1, -2, -1])
 
 
 def test_a_sparse_gradient_with_no_rows_is_no_step():
