@@ -4,7 +4,6 @@ Each target is cut into chunks, for CPU threads or GPU blocks to take. A chunk i
 columns. Chunks are numbered through the whole table, starting in each target at `first_chunk`.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -54,12 +53,6 @@ class Table:
             chunks = -(-height // chunk_height) * -(-width // chunk_width)
             flat[start + _CHUNKS], flat[start + _FIRST_CHUNK] = chunks, self.chunks
             self.chunks, self.entries = self.chunks + chunks, self.entries + height * width
-
-
-def with_rows(targets: Sequence[Target], rows: Sequence[Array | None]) -> list[Target]:
-    """Return the targets as they are once `bind` has been given these rows."""
-    pairs = itertools.zip_longest(targets, rows)
-    return [target if own is None else target._replace(rows=own) for target, own in pairs]
 
 
 def _row(target: Target, grad_itemsize: int, chunk: int) -> list[int]:

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from .. import table_layout, threads
 from ..formulas.updates import TracedRule, UpdateRule
-from ..interface import Array, Target, Update
+from ..interface import Array, Target, Update, with_rows
 from . import half, jit
 from .control import Local, repeat, span, when
 from .memory import Pointer
@@ -50,7 +50,7 @@ class _Table:
         table = self._table
         table.bind(grads, rows)
         if numba.config.BOUNDSCHECK:
-            self._bounds = _bounds(table_layout.with_rows(self._targets, rows), grads)
+            self._bounds = _bounds(with_rows(self._targets, rows), grads)
         # Small targets make small chunks, which are not worth a thread each.
         most = min(table.entries // _CHUNK + 1, table.chunks)
         self._workers = min(threads.threads_for(table.entries * self._bytes_each), most)

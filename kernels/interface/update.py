@@ -1,5 +1,6 @@
 """Kernels that update parameters in place, by a rule of `formulas/updates.py`."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -38,6 +39,12 @@ class Target(NamedTuple):
     @property
     def grad_shape(self) -> tuple[int, int]:
         return len(self.param if self.rows is None else self.rows), self.param.shape[1]
+
+
+def with_rows(targets: Sequence[Target], rows: Sequence[Array | None]) -> list[Target]:
+    """Return the targets as they are once `UpdateTable.bind` has been given these rows."""
+    pairs = itertools.zip_longest(targets, rows)
+    return [target if own is None else target._replace(rows=own) for target, own in pairs]
 
 
 class Guard(NamedTuple):

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..interface import Array, Target, Update
-from ..table_layout import with_rows
+from ..interface import Array, Target, Update, with_rows
 from .render import render
 
 
