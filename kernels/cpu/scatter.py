@@ -8,11 +8,11 @@ import numpy as np
 from .. import threads
 from ..formulas.reducers import add_exactly
 from ..interface import Array, Hidden, Segments
+from .chunks import flat_chunks
 from .control import span
 from .jit import launch
-from .memory import Pointer, claims
-from .runs import run
-from .values import Value, as_value, splat
+from .memory import Pointer
+from .values import Value
 
 _BATCH = 8
 _AHEAD = 256  # Prefetch distance, in entries.
@@ -33,9 +33,10 @@ def reduce(
     values, _, partition = segments
     parts = min(max(len(values) // (_ENTRIES_FOR_A_TOTAL * partition.count), 1), _MOST_PARTS)
     # Float64 has no wider type to absorb rounding, so its totals keep their errors beside them.
-    totals = np.empty((parts, partition.count, 2 if values.itemsize == 8 else 1))
+    totals = np.zeros((parts, partition.count, 2 if values.itemsize == 8 else 1))
     workers = min(threads.threads_for(4 * values.nbytes), parts)
-    launch(_add, (), workers, values, partition.labels, totals, partition.count, parts)
+    size = -(-len(values) // parts)
+    launch(_add, (), workers, values, partition.labels, totals, partition.count, size)
     total, *errors = totals.sum(0).T
     for error in errors:
         total += np.nan_to_num(error)  # It is NaN if the total is infinite.
@@ -46,7 +47,7 @@ def reduce(
 
 
 def _add(
-    ticket: Pointer, values: Pointer, labels: Pointer, totals: Pointer, count: Value, parts: Value
+    ticket: Pointer, values: Pointer, labels: Pointer, totals: Pointer, count: Value, size: Value
 ) -> None:
     fields = 2 if values.dtype.itemsize == 8 else 1
 
@@ -58,11 +59,8 @@ def _add(
             if fields == 2:
                 total[1] += error
 
-    for part in claims(ticket, parts):
-        start, end = (values.size() * k // parts for k in (part, part + 1))
+    for part, start, end in flat_chunks(ticket, values.size(), size):
         own, whole = totals + part * count * fields, end - (end - start) % _BATCH
-        for at, lanes in run(as_value(0), count * fields):  # This also brings them to the cache.
-            (own + at).store(splat(0.0), lanes)
         for i in span(start, whole, _BATCH):
             for array in values, labels:
                 (array + i + _AHEAD).prefetch(_BATCH)
