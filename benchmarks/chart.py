@@ -10,7 +10,9 @@ ROW = re.compile(r"^\| ([^|]+) \| [^|]+ \| [^|]+ \| ([\d.]+)x \| ([\d.]+)x, (\S+
 
 
 def main() -> None:
-    rows = [row for row in ROW.findall(PAGE.read_text()) if not re.search("the same|NaN as", row[0])]
+    rows = [
+        row for row in ROW.findall(PAGE.read_text()) if not re.search("the same|NaN as", row[0])
+    ]
     names, ratios, targets, verdicts = zip(*rows, strict=True)
     places = range(len(names))
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 8})

@@ -13,6 +13,7 @@ import fastgrad as fg
 from benchmarks.allocation import peak_bytes
 from benchmarks.engine import fill_and_read
 from benchmarks.harness import race
+from benchmarks.private import custom_layers
 
 Call = Callable[[], object]
 
@@ -88,6 +89,7 @@ WORKLOADS = [
     ("clipped sum of per-sample gradients, batch {:,}", _clipping, 1000),
     ("wngrad, {:,} elements", _update, 10**7),
     ("fill and read {:,} rows one by one, and backward", partial(fill_and_read, fg), 500),
+    ("per-sample gradients through `custom_vjp`, batch {:,}", custom_layers, 100),
     ("a sparse embedding's gradient, added up over {:,} passes", _accumulation, 50),
     ("{:,} CSR rows of 1,000 entries one by one, and backward", _sparse_rows, 100),
     ("a first step of Adam on {:,} columns of one matrix", _columns, 100),

@@ -72,15 +72,17 @@ def over(
 
 def total(name: str, x: Any, axis: Axis, dtype: DTypeLike | None, options: Keywords) -> Tensor:
     """Return the "sum" or the "mean". For a plain tensor, the operation is made only once."""
-    is_usual = dtype is None and not options and (axis is None or type(axis) is int)
+    is_usual = (
+        dtype is None and (axis is None or type(axis) is int) and options.keys() <= {"keepdims"}
+    )
     if is_usual and isinstance(x, Tensor) and x._is_plain() and x._array.size:
-        return apply(_total(name, x._array.shape, axis), x)
+        return apply(_total(name, x._array.shape, axis, bool(options.get("keepdims"))), x)
     return over(summary(name), x, axis, dtype=dtype, **options)
 
 
 @functools.lru_cache(maxsize=1024)
-def _total(name: str, shape: Shape, axis: int | None) -> Total:
-    return Total(name, AxisGroups(shape, *reduced_axes(len(shape), axis)))
+def _total(name: str, shape: Shape, axis: int | None, keepdims: bool) -> Total:
+    return Total(name, AxisGroups(shape, *reduced_axes(len(shape), axis, keepdims=keepdims)))
 
 
 def _converted(

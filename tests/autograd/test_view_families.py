@@ -138,3 +138,15 @@ class FamilyUnderNoGrad(Family):
 
 TestFamily = Family.TestCase
 TestFamilyUnderNoGrad = FamilyUnderNoGrad.TestCase
+
+
+def test_a_column_that_is_a_leaf_gets_no_gradient_of_the_matrixs_size():
+    column = fg.zeros((3, 100))[:, 7].requires_grad_()
+    (column * [1.0, 2, 3]).sum().backward()
+    assert column.grad.is_contiguous()
+    assert_equal(column[1:].grad, [2, 3])
+    column[::2].sum().backward()
+    assert_equal(column.grad, [2, 2, 4])
+    other = fg.zeros((3, 100))[:, 9].requires_grad_()
+    (other[2] * 5 + other.sum()).backward()
+    assert_equal(other.grad, [1, 1, 6])
