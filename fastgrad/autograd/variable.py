@@ -153,7 +153,7 @@ class Variable:
             index += 1
             if not isinstance(operand, Variable):
                 continue
-            is_simple = operand._base is operand._grad is operand._pattern is None
+            is_simple = operand._base is operand._grad is None and operand._pattern is None
             if (parent := operand._node if is_simple else operand._enter()) is not None:
                 saved: tuple[Saved, ...] = ()
                 for position in op.saves(index):
