@@ -8,7 +8,6 @@ NaN: if it needs a `fill` and has none, the call raises ValueError.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -19,8 +18,9 @@ from fastgrad.backend.device.arrays import plain_input, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import lined_up
 from fastgrad.backend.groups.dense import AxisGroups
-from fastgrad.backend.groups.rescaling import is_in_range, may_leave_range, reduce_in_range
-from fastgrad.backend.launch.reduce import narrowed, reduce_call, result_dtype, written_as
+from fastgrad.backend.groups.rescaling import reduce_in_range
+from fastgrad.backend.groups.shortcuts import known, remember
+from fastgrad.backend.launch.reduce import result_dtype
 from fastgrad.backend.layout.axes import Axis, broadcasts, degrees_of_freedom, reduced_axes
 from fastgrad.ops.reductions import Quantile, Ranking, quantile_dtype, quantile_levels
 from fastgrad.ops.scans import Cumulative
@@ -51,9 +51,7 @@ __all__ = [
 ]
 
 _NUMBERS = int, float, np.integer, np.floating, np.bool_
-_ndarray, _PLAIN_AXES, _MOST_SEEN = np.ndarray, (int, type(None)), 1024
-_MOST_ENTRIES = 1 << 20  # For more, the checks do not show, and results come from the pool.
-_seen: dict[Any, Callable[[Array, Any], Any]] = {}  # The way to the kernel, for each kind of call.
+_ndarray, _empty = np.ndarray, np.empty
 
 
 class _Reduction(Protocol):
@@ -229,58 +227,26 @@ def _statistic(
     spellings: Any,
 ) -> Array:
     key: Any = None
-    if type(data) is _ndarray and type(axis) in _PLAIN_AXES and not spellings:
+    if type(data) is _ndarray and (type(axis) is int or axis is None) and not spellings:
         key = name, data.shape, data.strides, data.dtype, axis, not keepdims, id(fill), ddof
         if where is not None:
             is_plain = type(where) is _ndarray
             key = (key, where.shape, where.strides, where.dtype) if is_plain else None
-        if (seen := _seen.get(key)) and (result := seen(data, where)) is not None:
-            return result
+        if shortcut := known.get(key):  # This is spelled out, as one more call would show.
+            call, size, dtype, written, finish, _ = shortcut
+            call.run(data, where, None, None, out := _empty(size, dtype), None, written)
+            if finish is None or (out := finish(out)) is not None:
+                return out
     values, mask = _values_and_mask(data, where)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
     fits = _check_fill(fill, result_dtype(name, values.dtype))
-    if (
-        key
-        and fits
-        and values is data
-        and 0 < values.size <= _MOST_ENTRIES
-        and (where is None or mask is where)
-    ):
-        if len(_seen) >= _MOST_SEEN:
-            _seen.clear()
-        _seen[key] = _shortcut(name, values, mask, axes, keepdims, fill, ddof)
     groups = AxisGroups(values.shape, axes, keepdims, mask)
+    if key and fits and values is data and (where is None or mask is where):
+        remember(key, name, groups, values, fill, ddof)
     result, counts, _ = reduce_in_range(name, groups, values, fill if fits else 0, ddof, not fits)
     if not fits:
         checks.require(counts.all(), _needs_fill)
     return _unwrapped(result)
-
-
-def _shortcut(
-    name: str, values: Array, mask: Any, axes: Any, keepdims: bool, fill: Any, ddof: float
-) -> Callable[[Array, Any], Any]:
-    """Return a function of data and a mask like these. It gives None if they need rescaling."""
-    call, dtype = (
-        reduce_call(name, values, mask, axes, keepdims, ddof)[0],
-        result_dtype(name, values.dtype),
-    )
-    plan, written, at_risk = call.plan, written_as(dtype, fill), may_leave_range(name, values)
-    size, wide, is_final = (
-        plan.size,
-        written.dtype,
-        len(plan.result) == 1 and written.dtype == dtype,
-    )
-
-    empty = np.empty
-
-    def shortcut(data: Array, where: Any, held: Any = fill) -> Any:  # The key has the id of `fill`.
-        out = empty(size, wide)
-        call.run(data, where, None, None, out, None, written)
-        if at_risk and not is_in_range(name, out):
-            return None
-        return out if is_final else _unwrapped(plan.restore(narrowed(out, dtype)))
-
-    return shortcut
 
 
 def _softmax(log: bool, data: Any, axis: Axis, where: Any, fill: Any, spellings: Any) -> Array:
@@ -317,14 +283,14 @@ def _values_and_mask(data: Any, where: Any) -> tuple[Array, Array | Hidden]:
     values, own_mask = _plain(data)
     if where is None:
         return values, Hidden.NAN if own_mask is None else own_mask & (values == values)
-    mask, known = _plain(where)
+    mask, present = _plain(where)
     if mask.dtype != bool:
         raise TypeError(f"where must be boolean, True where valid, but is {mask.dtype}.")
     if not broadcasts(mask.shape, values.shape):
         raise ValueError(f"where has shape {mask.shape}, which does not stretch to {values.shape}.")
     xp = library_of(values)
     mask = to_library(mask, xp)
-    for other in (known, own_mask):
+    for other in (present, own_mask):
         mask = mask if other is None else mask & xp.asarray(other)
     return values, mask if mask.shape == values.shape else np.broadcast_to(mask, values.shape)
 

@@ -205,7 +205,12 @@ negative = _arithmetic(np.negative, lambda g: -g)
 positive = Elementwise(np.positive, _same)
 rad2deg = Elementwise(np.rad2deg, lambda g: np.rad2deg(g))
 reciprocal = Elementwise(np.reciprocal, lambda g, out: -g * out * out)
-relu = fused_op(lambda x: np.maximum(x, 0), lambda g, out: np.where(out <= 0, 0, g), name="relu")
+relu = Elementwise(
+    fused(lambda x: np.maximum(x, 0), small=32),
+    fused(lambda g, out: np.where(out <= 0, 0, g), small=4),
+    name="relu",
+    fresh=True,
+)
 rint = Elementwise(np.rint, _zero)
 rsqrt = _quick(lambda x: 1 / np.sqrt(x), lambda g, out: g * -0.5 * out**3, name="rsqrt")
 sigmoid = _saturating(logistic, lambda g, x: g * (s := sech(x / 2) / 2) * s, "sigmoid")

@@ -30,15 +30,16 @@ _NUMBERS = frozenset({int, float, *(np.dtype(code).type for code in "bBhHiIlLqQe
 Least: TypeAlias = int | Callable[[Any], int] | None
 
 
-def fused(function: Callable[..., Any], least: Least = None) -> Callable[..., Any]:
+def fused(function: Callable[..., Any], least: Least = None, small: int = 1) -> Callable[..., Any]:
     """Return a function of NumPy calls in a form that takes one pass over memory where it pays.
 
     That is for float32 and float64 arrays, with any numbers beside them, if one has more than
     `least` times `SMALL` entries; `least` may be a function of the last input. Anything else, a
     tensor included, goes to `function` as it is. Warnings are NumPy's either way.
 
-    With no `least` it is eager: it takes all but small host arrays, and float16 too, which gets
-    wider arithmetic. Its kernel then gives no warnings, and follows the last input's memory order.
+    With no `least` it is eager: it takes host arrays of more than `small` times `SMALL` entries,
+    and any on a device or in float16, which gets wider arithmetic. Its kernel then gives no
+    warnings, and follows the last input's memory order.
     """
     is_eager = least is None
 
@@ -46,7 +47,7 @@ def fused(function: Callable[..., Any], least: Least = None) -> Callable[..., An
     def fused_function(*inputs: Any) -> Any:
         for x in inputs:  # Small calls pay for every step here.
             if type(x) is ndarray:
-                if x.size <= slicing.SMALL and (least or x.itemsize > 2):
+                if x.size <= small * slicing.SMALL and (least or x.itemsize > 2):
                     continue
             elif type(x) in _NUMBERS:
                 continue
@@ -57,12 +58,11 @@ def fused(function: Callable[..., Any], least: Least = None) -> Callable[..., An
                 dtype = _float_dtype(type(x), inputs)
                 if dtype is None or (dtype.itemsize == 2 and not is_eager):
                     break
-                pays = (
-                    _are_alike(inputs, dtype)
-                    if least == ARITHMETIC
-                    else x.size > times * slicing.SMALL
-                )
-                if pays or is_eager:
+                if least == ARITHMETIC:
+                    pays = _are_alike(inputs, dtype)
+                else:
+                    pays = is_eager or x.size > times * slicing.SMALL
+                if pays:
                     return _launch(function, dtype, inputs, is_eager)
                 return _into_pool(function, dtype, inputs)
         return function(*inputs)
@@ -89,9 +89,8 @@ def _are_alike(inputs: Sequence[Any], dtype: np.dtype[Any]) -> bool:
 
 def _into_pool(function: Callable[..., Any], dtype: np.dtype[Any], inputs: Sequence[Any]) -> Array:
     arrays = [x for x in inputs if type(x) is ndarray]
-    if not (
-        arrays and isinstance(function, np.ufunc) and all(x.flags.c_contiguous for x in arrays)
-    ):
+    takes_out = isinstance(function, np.ufunc) and all(x.flags.c_contiguous for x in arrays)
+    if not (arrays and takes_out):
         return function(*inputs)
     return function(*inputs, out=pool.empty(np, np.broadcast(*arrays).shape, dtype))
 

@@ -11,7 +11,7 @@ from fastgrad.backend.device.choice import kernels_for
 
 # OpenBLAS keeps a product of fewer multiplications on one thread. The kernel's tiles are cut for
 # the registers of x86, and elsewhere BLAS may have a matrix unit that they cannot match.
-LARGE = 1 << 19 if platform.machine().lower() in ("x86_64", "amd64") else math.inf
+LARGE = 400_000 if platform.machine().lower() in ("x86_64", "amd64") else math.inf
 _LEAST_LINE = 8
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -20,7 +20,7 @@ def matmul(a: Array, b: Array, bias: Array | None = None, out: Array | None = No
     """Return `a @ b`, plus a `bias` for each column. `out` is C-contiguous, and apart from them."""
     if type(a) is not np.ndarray or type(b) is not np.ndarray:
         product = portable.matmul(a, b) if out is None else np.matmul(a, b, out=out)
-    elif a.size * b.size < LARGE or a.dtype not in _FLOATS or b.dtype not in _FLOATS:
+    elif a.size * b.size < LARGE * a.shape[-1] or a.dtype not in _FLOATS or b.dtype not in _FLOATS:
         product = np.matmul(a, b, out=out)
     elif _suits_tiles(a, b):
         if bias is not None and bias.dtype == np.promote_types(a.dtype, b.dtype):
@@ -59,7 +59,7 @@ def _by_tiles(a: Array, b: Array, bias: Array | None, out: Array | None) -> Arra
 
 def _suits_lines(a: Array, b: Array) -> bool:
     """Whether `a` is a large matrix whose lines fill some lanes, and `b` is one column."""
-    if a.ndim != 2 or a.size < LARGE * 0.8 or b.shape not in (a.shape[1:], (a.shape[1], 1)):
+    if a.ndim != 2 or a.size < LARGE or b.shape not in (a.shape[1:], (a.shape[1], 1)):
         return False
     lines = [n for n, stride in zip(a.shape, a.strides, strict=True) if stride == a.itemsize]
     return bool(lines) and lines[-1] >= _LEAST_LINE
