@@ -8,6 +8,7 @@ Each sum runs through its terms in order, so the shape of the chunks changes no 
 
 import functools
 import itertools
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +21,22 @@ from .memory import Pointer, claims
 from .packing import pack
 from .values import WIDTH, Number, Value, current, multiply_add, smaller, splat, where
 
-_DEPTH = 256  # The most terms in a stretch.
+_DEPTH = 400  # The most terms in a stretch.
 _PANEL = (_DEPTH + 1) * WIDTH  # The spare row keeps panels out of each other's cache sets.
 _UNROLL = 4
 _ROW_BYTES = 1024  # The most that a chunk spans of a row.
 _ROWS = 12  # A multiple of the rows that are computed together.
+_ROOM = _PANEL * _ROW_BYTES // WIDTH  # Bytes for one thread's panels of `b`.
 _NO_BIAS = {size: np.empty(0, f"f{size}") for size in (4, 8)}
+
+
+class _Scratch(threading.local):
+    """Each caller's memory for the panels, which are too large for a small stack."""
+
+    room: Array = np.empty(0, np.uint8)
+
+
+_scratch = _Scratch()
 
 
 class _Grid(NamedTuple):
@@ -44,7 +55,9 @@ def matmul(a: Array, b: Array, bias: Array | None, out: Array) -> None:
     grid = _grid(stack, height, width, terms, size, workers)
     steps = [stride // size for stride in a.strides + b.strides]
     bias = _NO_BIAS[size] if bias is None else bias
-    launch(_matmul, (width <= WIDTH,), workers, a, b, bias, out, *grid, *steps)
+    if len(_scratch.room) < workers * _ROOM + 64:
+        _scratch.room = np.empty(workers * _ROOM + 64, np.uint8)
+    launch(_matmul, (width <= WIDTH,), workers, _scratch.room, a, b, bias, out, *grid, *steps)
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,8 +103,8 @@ class _Tile:
         self.rows = min(vectors, _ROWS)
         self._totals = Pointer.on_stack(dtype, vectors * WIDTH)
 
-    def multiply(self, left: Pointer, right: Pointer, depth: Value, upcoming: _Factor) -> None:
-        """Add up a stretch of packed terms, and meanwhile prefetch some of `upcoming`."""
+    def multiply(self, left: Pointer, right: Pointer, depth: Value) -> None:
+        """Add up a stretch of packed terms."""
         places = list(itertools.product(range(self.rows), range(self.panels)))
         sums = [Local(splat(left.dtype.type(0))) for _ in places]
 
@@ -101,7 +114,6 @@ class _Tile:
                 total.set(multiply_add((left + k * WIDTH)[i], lanes[j], total.get()))
 
         for turn in span(0, depth // _UNROLL):
-            upcoming.at(turn & (WIDTH - 1), turn).start.prefetch(1)  # A new line in either order.
             for k in range(_UNROLL):
                 add(turn * _UNROLL + k)
         for rest in span(depth & -_UNROLL, depth):
@@ -124,6 +136,7 @@ class _Tile:
 def _matmul(
     is_narrow: bool,
     ticket: Pointer,
+    room: Pointer,
     a: Pointer,
     b: Pointer,
     bias: Pointer,
@@ -132,7 +145,7 @@ def _matmul(
 ) -> None:
     grid, (a_next, a_down, a_along, b_next, b_down, b_along) = _Grid(*sizes[:7]), sizes[7:]
     tile, left = _Tile(out.dtype, is_narrow), Pointer.on_stack(out.dtype, _PANEL)
-    right = Pointer.on_stack(out.dtype, _PANEL * _ROW_BYTES // (WIDTH * out.dtype.itemsize))
+    right = (room + (-room.address & 63) + ticket[0] * _ROOM).view(out.dtype)
     across = (grid.width + grid.chunk_width - 1) // grid.chunk_width
     down = (grid.height + grid.chunk_height - 1) // grid.chunk_height
     for chunk in claims(ticket, grid.stack * down * across):
@@ -145,16 +158,14 @@ def _matmul(
             depth = smaller(grid.depth, grid.terms - first)
             columns.at(start, first).pack(right, depth, width, tile.panels)
             for row in span(top, smaller(top + grid.chunk_height, grid.height), _ROWS):
-                height, fetched = smaller(grid.height - row, WIDTH), Local(first)
+                height = smaller(grid.height - row, WIDTH)
                 rows.at(row, first).pack(left, depth, height, 1)
                 for j in span(0, width, tile.panels * WIDTH):
                     for i in span(0, smaller(height, _ROWS), tile.rows):
                         target = out + (matrix * grid.height + row + i) * grid.width + start + j
                         for ahead in range(tile.rows):
                             (target + ahead * grid.width).prefetch(tile.panels * WIDTH)
-                        upcoming = rows.at(row + WIDTH, fetched.get())
-                        tile.multiply(left + i, right + j // WIDTH * _PANEL, depth, upcoming)
-                        fetched.set(smaller(fetched.get() + depth // _UNROLL, first + depth))
+                        tile.multiply(left + i, right + j // WIDTH * _PANEL, depth)
                         extent = grid.width, height - i, width - j
                         tile.write(target, *extent, bias + start + j, first == 0)
 

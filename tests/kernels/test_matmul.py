@@ -15,7 +15,7 @@ LAYOUTS = {
     "gaps": lambda x: x.repeat(2, -1)[..., ::2],
     "backwards": lambda x: x[..., ::-1, ::-1].copy()[..., ::-1, ::-1],
 }
-SIZES = [(1, 1, 1), (2, 3, 5), (12, 256, 32), (13, 257, 33), (37, 530, 300), (1100, 9, 17)]
+SIZES = [(1, 1, 1), (2, 3, 5), (12, 400, 32), (13, 401, 33), (37, 830, 300), (1100, 9, 17)]
 
 
 def whole(rng, *shape, dtype=np.float32):
@@ -92,7 +92,7 @@ def test_the_tiles_for_narrower_registers(cpu):
         import numpy as np
         from tests.kernels import test_matmul
         for dtype in "f4", "f8":
-            test_matmul.test_every_size_and_layout(np.random.default_rng(0), 37, 530, 300, dtype)
+            test_matmul.test_every_size_and_layout(np.random.default_rng(0), 37, 830, 300, dtype)
         print("equal")
     """
     assert run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="") == "equal"
