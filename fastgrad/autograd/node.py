@@ -13,7 +13,7 @@ from fastgrad.backend import Array
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.launch.reduce import sum_to
 from fastgrad.backend.launch.select import copied, ordered_like
-from fastgrad.backend.layout.memory import dense_strides, gapless_strides, resized, zeros_strided
+from fastgrad.backend.layout.memory import dense_strides, resized, zeros_strided
 from fastgrad.ops.base import Op, Patch
 
 Edge: TypeAlias = tuple[int, "Node", Sequence[Saved]]
@@ -101,20 +101,12 @@ class Node:
         return library().asarray(np.add(total[0], part, out=total[0] if total[1] else None)), True
 
 
-def leaf_node(owner: Any, data: Array) -> Node:
-    """Return the node of a leaf. Until it has views, its gradient need not copy its gaps."""
-    node = Node(owner, data, None, ())
-    node.strides = gapless_strides(data)
-    return node
-
-
 class ViewNode(Node):
     """The node of a view. It is never freed, since `w.T` may be reused in the next graph."""
 
     __slots__ = ()
 
-    def __init__(self, owner: Any, data: Array, op: Any, base: Node, has_views: bool) -> None:
-        base.strides = op.base_strides  # The view's geometry must apply to its gradient.
+    def __init__(self, owner: Any, data: Array, op: Op, base: Node, has_views: bool) -> None:
         Node.__init__(self, owner, data, op, ((0, base, ()),))
         if not has_views and not data.flags.c_contiguous:  # Then gaps need not be copied.
             self.strides = dense_strides(self.shape, data.itemsize)

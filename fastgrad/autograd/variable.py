@@ -16,7 +16,7 @@ from fastgrad.autograd import sharing
 from fastgrad.autograd.graph import RowPatch, walk
 from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.mode import mode, require_outside_private_step
-from fastgrad.autograd.node import Edge, Node, ViewNode, leaf_node
+from fastgrad.autograd.node import Edge, Node, ViewNode
 from fastgrad.autograd.regions import Indexer, Overwrite, Region, assign
 from fastgrad.autograd.storage import Saved, Storage
 from fastgrad.backend import Array
@@ -229,7 +229,7 @@ class Variable:
         if self._base is not None:
             self._become_base_beside(self)
         # Graphs that were built before a pause in tracking still lead here.
-        self._node = self._leaf = self._leaf or leaf_node(self, self._array)
+        self._node = self._leaf = self._leaf or Node(self, self._array, None, ())
         self._accumulates = True
 
     def _stop_tracking(self) -> None:
@@ -330,7 +330,7 @@ class Variable:
 
 
 def new_untracked(kind: type[V], array: Array, valid: Array | None = None) -> V:
-    """Return an untracked variable of that class on `array`."""
+    """Return an untracked variable of that class on `array`. `dispatch.apply` spells this out."""
     made = _new(kind)
     made._array, made._valid = array, valid
     made._pattern = made._node = made._base = made._storage = made._unwatched = made._grad = None

@@ -5,6 +5,7 @@ of the batch. Two shortcuts are linear. Neither is taken on trust: each must fir
 operation returns when every sample's cotangent is given a random weight.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -84,7 +85,11 @@ class OpaqueUse(Use):
                 total += weights[sample] * self._of_rows(rows[sample])
             return total
 
-        return rows if self._predicts(weighted_sum, tuple(range(len(self.node.shape)))) else {}
+        # The rule may have rows of its own, in a keyword or a closure, that do not fit these.
+        with contextlib.suppress(ValueError, IndexError):
+            if self._predicts(weighted_sum, tuple(range(len(self.node.shape)))):
+                return rows
+        return {}
 
     def _of_rows(self, rows: Array) -> Any:
         out, *inputs = unpack(self.saved, self.op.name)

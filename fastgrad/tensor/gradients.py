@@ -18,12 +18,7 @@ from fastgrad.backend.launch.gather import summed_rows
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import broadcast_mask, mask_or
-from fastgrad.backend.layout.memory import (
-    gapless_strides,
-    overlaps_itself,
-    zeros_like_strided,
-    zeros_strided,
-)
+from fastgrad.backend.layout.memory import overlaps_itself, zeros_like_strided, zeros_strided
 from fastgrad.backend.sparse.pattern import RowPattern, first_of_runs
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.dispatch import as_tensor, is_sparse, zero_filled
@@ -179,16 +174,6 @@ def _laid_out(holder: Tensor, grad: Tensor, cover: Array | None) -> Tensor:
     return holder._grad
 
 
-def _with_gaps(holder: Tensor, grad: Tensor, cover: Array | None) -> Tensor:
-    """Return `_laid_out` with the holder's very strides, which a view needs."""
-    grad = _laid_out(holder, grad, cover)
-    if gapless_strides(holder._array) == grad._array.strides != holder._array.strides:
-        spread = zeros_like_strided(holder._array)
-        spread[...] = grad._array
-        grad = holder._grad = holder._sibling(spread, grad._valid)
-    return grad
-
-
 def current(tensor: Tensor) -> Tensor | None:
     """Return `.grad`. A view's is that same view of its holder's."""
     holder = tensor if tensor._base is None else tensor._grad_holder()
@@ -200,7 +185,7 @@ def current(tensor: Tensor) -> Tensor | None:
         whole.requires_grad = False  # Even after `w.grad += decay * w`.
     if holder is tensor:
         return whole
-    whole, region = _with_gaps(holder, whole, whole._valid), Region(tensor._array, holder._array)
+    whole, region = _laid_out(holder, whole, whole._valid), Region(tensor._array, holder._array)
     grad, valid = wrap(region.forward(whole._array)), tensor._valid
     grad._become_view_of(whole)
     grad._read_only = overlaps_itself(tensor._array)
@@ -226,6 +211,6 @@ def assign(tensor: Tensor, values: Tensor) -> None:
     if holder is tensor or holder._grad is None:
         whole = holder._grad = holder._sibling(zeros_like_strided(holder._array))
     else:
-        whole = _with_gaps(holder, _stored(holder), None)
+        whole = _laid_out(holder, _stored(holder), None)
         whole._shared_storage().count_write()
     Region(tensor._array, holder._array).forward(whole._array)[...] = array

@@ -28,7 +28,7 @@ def getitem(tensor: Any, key: Any) -> Tensor:
     if Ellipsis in key:
         return view(tensor, operator.itemgetter(key))
     picked = (pick := operator.itemgetter((*key, ...)))(tensor._array)
-    if tensor._valid is not None or not (picked.ndim or _is_dense_base(tensor)):
+    if tensor._valid is not None or not (picked.ndim or tensor._base is None):
         result = view(tensor, pick)
         return result if picked.ndim else copy(result)
     if picked.ndim:
@@ -36,11 +36,6 @@ def getitem(tensor: Any, key: Any) -> Tensor:
         return result
     # Where NumPy gives a scalar, which shares no memory, give a copy.
     return recorded(Region(picked, tensor._array), (tensor,), picked.copy())
-
-
-def _is_dense_base(tensor: Tensor) -> bool:
-    """Return whether its gradient surely has its strides, so that a `Region` applies to that."""
-    return tensor._base is None and tensor._array.flags.c_contiguous
 
 
 def setitem(tensor: Any, key: Any, value: Any) -> None:

@@ -140,13 +140,10 @@ TestFamily = Family.TestCase
 TestFamilyUnderNoGrad = FamilyUnderNoGrad.TestCase
 
 
-def test_a_column_that_is_a_leaf_gets_no_gradient_of_the_matrixs_size():
+def test_a_column_that_is_a_leaf_shares_its_gradient_with_its_views():
     column = fg.zeros((3, 100))[:, 7].requires_grad_()
-    (column * [1.0, 2, 3]).sum().backward()
-    assert column.grad.is_contiguous()
-    assert_equal(column[1:].grad, [2, 3])
-    column[::2].sum().backward()
-    assert_equal(column.grad, [2, 2, 4])
-    other = fg.zeros((3, 100))[:, 9].requires_grad_()
-    (other[2] * 5 + other.sum()).backward()
-    assert_equal(other.grad, [1, 1, 6])
+    (column[2] * 5 + column.sum()).backward()
+    held = column.grad
+    assert_equal(column[1:].grad, [1, 6])
+    held *= 2
+    assert_equal(column.grad, [2, 2, 12])

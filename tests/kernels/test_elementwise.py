@@ -214,3 +214,17 @@ def test_floating_point_errors_are_numpys(kernel, function, x, message, dtype):
 def test_a_nan_or_an_infinity_that_passes_through_is_no_fault():
     x = np.array([np.nan, np.inf, 1])
     assert not kernels_for(x).elementwise(trace(np.log, x.dtype), [x], np.empty(3))
+
+
+@on_host
+def test_arithmetic_too_small_for_a_kernel_reuses_its_memory(rng, monkeypatch):
+    monkeypatch.setattr(slicing, "SMALL", 1024)
+    a, b, seed = rng.normal(size=(3, 300, 300)).astype("f4")
+    x, y = fg.tensor(a, requires_grad=True), fg.tensor(b[0], requires_grad=True)
+    result = 2 - x * y
+    result.backward(seed)
+    np.testing.assert_array_equal(result.numpy(), 2 - a * b[0], strict=True)
+    np.testing.assert_array_equal(x.grad.numpy(), -seed * b[0], strict=True)
+    start = result.numpy().ctypes.data
+    del result
+    assert start in [later.numpy().ctypes.data for later in [x + 1 for _ in range(400)]]

@@ -1,9 +1,12 @@
 """The dense product, against NumPy's."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import fastgrad as fg
+from benchmarks.allocation import peak_bytes
 from fastgrad.backend.device.arrays import to_backend, to_host
 from fastgrad.backend.device.choice import kernels_for
 from fastgrad.backend.launch import products
@@ -61,6 +64,30 @@ def test_a_matrix_and_a_vector_in_either_order(rng, monkeypatch, shape, dtype):
     out = to_backend(np.empty(shape[0], dtype))
     kernels_for(out).matvec(to_backend(matrix), to_backend(right.astype(dtype)), out)
     np.testing.assert_array_equal(to_host(out), matrix @ right)
+
+
+def test_stacks_that_broadcast_are_not_copied():
+    a, b = np.ones((20, 1, 4, 5000)), np.ones((1, 20, 5000, 4))
+    for x, y in (a, b), (np.broadcast_to(a, (20, 20, 4, 5000)), b[0, 0]), (a, b[0]):
+        assert (products.matmul(x, y) == 5000).all()
+        assert peak_bytes(partial(products.matmul, x, y)) < a.nbytes
+
+
+@pytest.mark.own_process
+def test_threads_with_small_stacks():
+    code = """
+        import threading
+        import numpy as np, fastgrad as fg
+
+        a = fg.ones((300, 300))
+        fg.set_num_threads(2)
+        a @ a  # The compiler needs more.
+        threading.stack_size(128 * 1024)
+        fg.set_num_threads(4)
+        least = lambda: print({(a @ a).numpy().min().item() for _ in range(50)})
+        threading.Thread(target=least).start()
+    """
+    assert run_python(code) == "{300.0}"
 
 
 def test_what_is_not_finite_reaches_only_its_own_row_or_column(rng):

@@ -176,3 +176,13 @@ def test_what_would_lose_a_mask_or_a_gradient_is_refused():
         fg.custom_vjp(lambda x: x * fg.ones(1, requires_grad=True), len)(1.0)
     with pytest.raises(TypeError, match="by position"):
         product(1, 2, scale=fg.ones(1, requires_grad=True))
+
+
+def test_batched_with_rows_in_a_keyword_takes_the_long_way(rng):
+    x, scales = rng.normal(size=(2, 5, 3))
+    w = fg.tensor(rng.normal(size=(3, 2)), requires_grad=True)
+    layer = fg.custom_vjp(
+        lambda x, w, s: (x * s) @ w, lambda g, out, x, w, s: (None, (x * s).T @ g), batched=0
+    )
+    grads = fg.per_sample_grads(layer(x, w, s=scales).sum(1), [w])[w]
+    np.testing.assert_allclose(grads.numpy(), (x * scales)[:, :, None].repeat(2, 2))

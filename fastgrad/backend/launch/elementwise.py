@@ -19,12 +19,12 @@ from fastgrad.kernels.expression import Function, trace
 # How many times `slicing.SMALL` entries it takes for a kernel to repay its compiling.
 SLOW = 32
 """For a function that NumPy or SciPy takes one entry at a time, or in many calls."""
-ARITHMETIC = 64
-"""For a few instructions, whose gain is worth no copy of an input. From here on, all that is
-left to a ufunc gets its memory from the pool."""
+ARITHMETIC = 256
+"""For a few instructions, whose gain is worth no copy of an input."""
 QUICK = 512
 """For one that NumPy has vector loops for, so that the gain is mostly from threads."""
 
+_POOLED = 64  # From here on, a single NumPy call writes to memory from the pool.
 _NUMBERS = frozenset({int, float, *(np.dtype(code).type for code in "bBhHiIlLqQefd")})
 
 Least: TypeAlias = int | Callable[[Any], int] | None
@@ -54,15 +54,12 @@ def fused(function: Callable[..., Any], least: Least = None, small: int = 1) -> 
             elif not on_device(x):
                 break
             times = least(inputs[-1]) if callable(least) else least or 0
-            if x.size > min(times, ARITHMETIC) * slicing.SMALL or is_eager:
+            if x.size > min(times, _POOLED) * slicing.SMALL or is_eager:
                 dtype = _float_dtype(type(x), inputs)
                 if dtype is None or (dtype.itemsize == 2 and not is_eager):
                     break
-                if least == ARITHMETIC:
-                    pays = _are_alike(inputs, dtype)
-                else:
-                    pays = is_eager or x.size > times * slicing.SMALL
-                if pays:
+                pays = is_eager or x.size > times * slicing.SMALL
+                if pays and (least != ARITHMETIC or _are_alike(inputs, dtype)):
                     return _launch(function, dtype, inputs, is_eager)
                 return _into_pool(function, dtype, inputs)
         return function(*inputs)
@@ -89,10 +86,13 @@ def _are_alike(inputs: Sequence[Any], dtype: np.dtype[Any]) -> bool:
 
 def _into_pool(function: Callable[..., Any], dtype: np.dtype[Any], inputs: Sequence[Any]) -> Array:
     arrays = [x for x in inputs if type(x) is ndarray]
-    takes_out = isinstance(function, np.ufunc) and all(x.flags.c_contiguous for x in arrays)
-    if not (arrays and takes_out):
-        return function(*inputs)
-    return function(*inputs, out=pool.empty(np, np.broadcast(*arrays).shape, dtype))
+    if arrays and all(compact(x).flags.c_contiguous for x in arrays):
+        traced = _traced(function, dtype, len(inputs))
+        given, (node,) = dict(zip(traced.inputs, inputs, strict=True)), traced.outputs
+        if isinstance(ufunc := vars(np).get(node.op), np.ufunc) and given.keys() == set(node.args):
+            out = pool.empty(np, np.broadcast(*arrays).shape, dtype)
+            return ufunc(*map(given.get, node.args), out=out)
+    return function(*inputs)
 
 
 def _float_dtype(kind: Any, inputs: Sequence[Any]) -> Any:

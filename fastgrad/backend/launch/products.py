@@ -41,6 +41,10 @@ def _suits_tiles(a: Array, b: Array) -> bool:
     """A stack of smaller products is worth sharing among threads too."""
     if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2] or 1 in (a.shape[-2], b.shape[-1]):
         return False
+    if max(a.ndim, b.ndim) > 3:  # Merging a stack's axes would copy what is broadcast along some.
+        stacks = {x.shape[:-2] for x in (a, b) if x.ndim > 2}
+        if len(stacks) > 1 or 0 in a.strides[:-2] + b.strides[:-2]:
+            return False
     each = a.shape[-2] * a.shape[-1] * b.shape[-1]
     return each >= LARGE / 16 and max(a.size * b.shape[-1], b.size * a.shape[-2]) >= LARGE
 

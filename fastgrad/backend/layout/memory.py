@@ -169,13 +169,6 @@ def is_dense(shape: Shape, strides: Strides) -> bool:
     )
 
 
-def gapless_strides(array: Array) -> Strides:
-    """Return the array's strides, or those of C order if it leaves most of its span unused."""
-    start, end = span_of(array)
-    has_gaps = end - start > 2 * array.nbytes
-    return dense_strides(array.shape, array.itemsize) if has_gaps else array.strides
-
-
 def zeros_like_strided(array: Array) -> Array:
     """Return zeros laid out exactly like `array`."""
     return zeros_strided(library_of(array), array.shape, array.strides, array.dtype)
