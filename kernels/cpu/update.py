@@ -313,8 +313,10 @@ class _Walk:
     ) -> None:
         """Update entries that lie side by side."""
         pairs = list(zip(self.arrays, arrays, strict=True))
+        ahead = _BYTES_AHEAD // self.dtype.itemsize
+        lead = where(size > ahead, ahead, 0)  # What follows a short row may not be wanted.
         for at, count in run(as_value(0), size):
-            soon = smaller(at + _BYTES_AHEAD // self.dtype.itemsize, size - 1)
+            soon = at + lead
             old = [Local(splat(self.dtype.type(0))) for _ in pairs]
             for variable, (matrix, array) in zip(old, pairs, strict=True):
                 with when(matrix.exists):
