@@ -52,14 +52,17 @@ def release() -> None:
 
 def _take_medium(size: int) -> memoryview:
     global _spare_bytes
-    size += -size % (1 << size.bit_length() - 4)  # Batches vary in size.
-    try:
-        block = _spare_medium[size].pop()
-    except LookupError:
-        room = np.empty(size + _LINE, np.uint8)
-        return room[-address(room) % _LINE :][:size].data
-    _spare_bytes -= size
-    return block
+    step = 1 << size.bit_length() - 4  # Batches vary in size.
+    size += -size % step
+    for fitting in range(size, size + size // 4 + 1, step):
+        try:
+            block = _spare_medium[fitting].pop()
+        except LookupError:
+            continue
+        _spare_bytes -= fitting
+        return block
+    room = np.empty(size + _LINE, np.uint8)
+    return room[-address(room) % _LINE :][:size].data
 
 
 def _returned(reference: Any) -> None:
