@@ -196,6 +196,14 @@ class Function(NamedTuple):
         return f"{' '.join(lines)} -> {', '.join(outputs)}"
 
 
+_interned: dict[str, Function] = {}
+
+
+def interned(function: Function) -> Function:
+    """Return the first function that had this graph, so that the two share their kernels."""
+    return _interned.setdefault(repr(function), function)
+
+
 def trace(formula: Callable[..., Any], *dtypes: Any) -> Function:
     """Return the graph of a formula with one result, for inputs of these dtypes."""
     inputs = tuple(map(variable, dtypes))

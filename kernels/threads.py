@@ -4,14 +4,24 @@ Threads claim chunks of work until none are left. Chunks depend on the problem a
 results are combined in chunk order, so the number of threads never changes a bit of the result.
 """
 
+import contextlib
 import functools
 import operator
 import os
+import threading
+from collections.abc import Iterator
 
 # Each further thread needs this much to stream. It starts in a microsecond, or ten if asleep.
 SERIAL_BYTES = 3 << 16
 
 _limit: int | None = None
+
+
+class _Planned(threading.local):
+    limit = 0
+
+
+_planned = _Planned()
 
 
 def get_num_threads() -> int:
@@ -29,7 +39,17 @@ def set_num_threads(n: int) -> None:
 
 def threads_for(nbytes: int) -> int:
     """Return how many threads are worth waking to stream `nbytes`."""
-    return min(get_num_threads(), 1 + nbytes // SERIAL_BYTES)
+    return min(_planned.limit or get_num_threads(), 1 + nbytes // SERIAL_BYTES)
+
+
+@contextlib.contextmanager
+def planning_ahead() -> Iterator[None]:
+    """Have this thread's `threads_for` allow for a limit that is later lifted to the default."""
+    before, _planned.limit = _planned.limit, max(get_num_threads(), _default_limit())
+    try:
+        yield
+    finally:
+        _planned.limit = before
 
 
 @functools.cache

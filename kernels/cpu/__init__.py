@@ -5,6 +5,7 @@ from .convert import compress, expand, put, sort_labels, sum_rows, take
 from .convolve import convolve
 from .dropout import dropout
 from .elementwise import elementwise
+from .loop import fused_loop
 from .matmul import matmul
 from .matvec import matvec
 from .noise import add_noise

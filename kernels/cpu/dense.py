@@ -74,7 +74,7 @@ def reduce_slices(
         counts = _NOTHING if counts is None else counts
         args = table, _AT_ONCE, _NOTHING, x, mask, grads, out, flat, counts, fill, ddof
         if is_small:
-            kernel(0, 1, args)  # This is `run` on one thread.
+            run(kernel, 1, args)
             return
         workers = min(threads.threads_for(work), chunks)
         if is_whole:

@@ -9,9 +9,11 @@ ordinary jitted functions.
 import contextlib
 import functools
 import hashlib
+import itertools
 import pickle
 import sys
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -21,15 +23,20 @@ from numba import types
 from numba.core import cgutils, serialize
 from numba.core.caching import FunctionCache
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
+from numpy.lib.array_utils import byte_bounds
 
-from .. import locks
+from .. import locks, threads
+from ..interface import Array
+from ..interface import address as address_of
 from . import cache, team
-from .control import Local, function_of_words, span, when
+from .control import Local, either, function_of_words, span, when
 from .memory import SHARE_WORDS, SHARES, Pointer
 from .values import WORD, Value, current, larger, smaller, where
 
 _SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "ENABLE_AVX"
 _ARGS, _SHARES, _STRAYED = range(3)  # The first words of a job's frame. Its counters follow.
+_ASK = -1
+OUT_OF_BOUNDS = "A kernel went out of bounds."
 
 
 def launch(body: Callable[..., None], form: tuple[Hashable, ...], workers: int, *args: Any) -> None:
@@ -50,9 +57,71 @@ def compiled(body: Callable[..., None], form: tuple[Hashable, ...], args: tuple[
 
 def run(kernel: Any, workers: int, args: tuple[Any, ...]) -> None:
     """Run a `compiled` kernel on up to `workers` threads, this one included."""
+    if _caller.launches is not None:
+        _caller.launches.append(_described(kernel, min(workers, team.MOST), args))
+        return
     if workers > 1 and (workers := min(workers, team.MOST)) > team.size:
-        team.grow(workers, _serve)
+        start_team(workers)
     kernel(team.ADDRESS, workers, args)
+
+
+def scratch(nbytes: int) -> Array:
+    """Return at least this much memory, which is the caller's own until it asks again."""
+    if len(_caller.room) < nbytes:
+        _caller.room = np.empty(nbytes, np.uint8)
+    return _caller.room
+
+
+class Launch(NamedTuple):
+    """A launch that has not run, as `run_job` takes it."""
+
+    job: int
+    workers: int
+    words: list[int]
+    arrays: dict[int, Array]  # By the first of their words, which are addresses.
+
+
+class _Caller(threading.local):
+    launches: list[Launch] | None = None
+    room: Array = np.empty(0, np.uint8)
+
+
+_caller = _Caller()
+
+
+class Capture:
+    """Takes down launches to run later. They share scratch memory, but not with any thread."""
+
+    _room = _Caller.room
+
+    def launches_of(self, call: Callable[[], object]) -> list[Launch]:
+        """Return what `call()` launches from this thread, planned for the most threads."""
+        before, launches = (_caller.launches, _caller.room), list[Launch]()
+        try:
+            _caller.launches, _caller.room = launches, self._room
+            with threads.planning_ahead():
+                call()
+        finally:
+            self._room, (_caller.launches, _caller.room) = _caller.room, before
+        return launches
+
+
+def _described(kernel: Any, workers: int, args: tuple[Any, ...]) -> Launch:
+    job, words, arrays = np.zeros(1, np.int64), list[int](), {}
+    kernel(address_of(job), _ASK, args)
+    for arg in args:
+        if isinstance(arg, np.ndarray):
+            arrays[len(words)], first = arg, address_of(arg)
+            words += first, *(byte_bounds(arg) if arg.size else (first, first))
+        else:
+            raw = np.array(0 if arg is None else arg, int if arg is None else type(arg)).tobytes()
+            words.append(int.from_bytes(raw.ljust(8, b"\0"), sys.byteorder, signed=True))
+    return Launch(int(job[0]), workers, words, arrays)
+
+
+def start_team(workers: int) -> None:
+    """Start threads until there are `workers`, this one included."""
+    team.grow(workers, _serve)
 
 
 def _serve() -> Callable[..., None]:
@@ -89,16 +158,8 @@ def _compiled(body: Callable[..., None], form: tuple[Hashable, ...], *kinds: Any
 def _share(
     context: Any, body: Callable[..., None], kinds: Any, address: Any, workers: Any, args: Any
 ) -> None:
-    """Emit `body` as a job, and have the team run it on a frame that all its threads can see."""
-    with current.builder.goto_entry_block():
-        stored = current.builder.alloca(args.type)
-    current.builder.store(args, stored)
-    threads = Value(workers, np.int64)
-    frame = Pointer.on_stack(np.int64, (1 + SHARES) * SHARE_WORDS)
-    frame[_ARGS] = Value(current.builder.ptrtoint(stored, WORD), np.int64)
-    frame[_SHARES], frame[_STRAYED] = larger(smaller(threads, SHARES), 1), 0
-    for share in range(SHARES):
-        frame[(1 + share) * SHARE_WORDS] = 0
+    """Emit `body` as a job, and have the team run it. For `_ASK` workers, only say where it is."""
+    *places, size = _places(kinds)
 
     def job(start: Value, member: Value) -> None:
         shared, ticket = _words(start), Pointer.on_stack(np.int64, 3)
@@ -108,15 +169,41 @@ def _share(
             current.builder.ret_void()
 
         ticket[0], ticket[1], ticket[2] = member, shared[_SHARES], (shared + SHARE_WORDS).address
-        packed = current.builder.load(current.builder.inttoptr(shared[_ARGS].llvm, stored.type))
+        arguments = [*map(_traced_argument, kinds, (_words(shared[_ARGS]) + i for i in places))]
         current.out_of_bounds = out_of_bounds if context.enable_boundscheck else None
-        body(ticket, *map(_traced_argument, kinds, cgutils.unpack_tuple(current.builder, packed)))
+        body(ticket, *arguments)
         current.out_of_bounds = None
 
-    team.run(Value(address, np.int64), threads, function_of_words("job", 2, job), frame.address)
-    with when(frame[_STRAYED] != 0):
-        message = ("A kernel went out of bounds.",)
-        context.call_conv.return_user_exc(current.builder, IndexError, message)
+    words, entry = Pointer.on_stack(np.int64, size), function_of_words("job", 2, job)
+    for kind, i, llvm in zip(
+        kinds, places, cgutils.unpack_tuple(current.builder, args), strict=True
+    ):
+        if isinstance(kind, np.dtype):
+            for k, word in enumerate(cgutils.unpack_tuple(current.builder, llvm)):
+                words[i + k] = Value(word, np.int64)
+        elif kind is not type(None):
+            (words + i).view(kind)[0] = Value(llvm, kind)
+    address, workers = Value(address, np.int64), Value(workers, np.int64)
+    with either(workers == _ASK, likely=False) as (asked, launched):
+        with asked:
+            _words(address)[0] = entry
+        with launched, when(run_job(address, workers, entry, words.address)):
+            context.call_conv.return_user_exc(current.builder, IndexError, (OUT_OF_BOUNDS,))
+
+
+def run_job(members: Value, workers: Value, job: Value, words: Value) -> Value:
+    """Have a team run a job on its arguments' words. Return whether it went out of bounds."""
+    frame = Pointer.on_stack(np.int64, (1 + SHARES) * SHARE_WORDS)
+    frame[_ARGS], frame[_SHARES], frame[_STRAYED] = words, larger(smaller(workers, SHARES), 1), 0
+    for share in range(SHARES):
+        frame[(1 + share) * SHARE_WORDS] = 0
+    team.run(members, workers, job, frame.address)
+    return frame[_STRAYED] != 0
+
+
+def _places(kinds: Iterable[Any]) -> list[int]:
+    """Return each argument's first word, and then their end. An array has an `_Extent`'s three."""
+    return [0, *itertools.accumulate(3 if isinstance(kind, np.dtype) else 1 for kind in kinds)]
 
 
 def _replace(target: Any, **parts: Any) -> None:
@@ -167,11 +254,10 @@ def _numba_type(kind: Any) -> Any:
     return types.none if kind is type(None) else numba.from_dtype(np.dtype(kind))
 
 
-def _traced_argument(kind: Any, llvm: Any) -> Pointer | Value | None:
-    if not isinstance(kind, np.dtype):
-        return None if kind is type(None) else Value(llvm, kind)
-    first, low, high = (Value(a, np.int64) for a in cgutils.unpack_tuple(current.builder, llvm))
-    return Pointer(first, kind, (low, high))
+def _traced_argument(kind: Any, words: Pointer) -> Pointer | Value | None:
+    if isinstance(kind, np.dtype):
+        return Pointer(words[0], kind, (words[1], words[2]))
+    return None if kind is type(None) else words.view(kind)[0].to(kind)
 
 
 class _Extent(types.Type):  # type: ignore[misc]

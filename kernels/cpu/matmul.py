@@ -8,7 +8,6 @@ Each sum runs through its terms in order, so the shape of the chunks changes no 
 
 import functools
 import itertools
-import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 from .. import threads
 from ..interface import Array
 from .control import Local, either, span, subroutine, when
-from .jit import launch
+from .jit import launch, scratch
 from .memory import Pointer, claims
 from .packing import pack
 from .values import WIDTH, Number, Value, current, multiply_add, smaller, splat, where
@@ -28,15 +27,6 @@ _ROW_BYTES = 1024  # The most that a chunk spans of a row.
 _ROWS = 12  # A multiple of the rows that are computed together.
 _ROOM = _PANEL * _ROW_BYTES // WIDTH  # Bytes for one thread's panels of `b`.
 _NO_BIAS = {size: np.empty(0, f"f{size}") for size in (4, 8)}
-
-
-class _Scratch(threading.local):
-    """Each caller's memory for the panels, which are too large for a small stack."""
-
-    room: Array = np.empty(0, np.uint8)
-
-
-_scratch = _Scratch()
 
 
 class _Grid(NamedTuple):
@@ -55,9 +45,8 @@ def matmul(a: Array, b: Array, bias: Array | None, out: Array) -> None:
     grid = _grid(stack, height, width, terms, size, workers)
     steps = [stride // size for stride in a.strides + b.strides]
     bias = _NO_BIAS[size] if bias is None else bias
-    if len(_scratch.room) < workers * _ROOM + 64:
-        _scratch.room = np.empty(workers * _ROOM + 64, np.uint8)
-    launch(_matmul, (width <= WIDTH,), workers, _scratch.room, a, b, bias, out, *grid, *steps)
+    room = scratch(workers * _ROOM + 64)  # The panels are too large for a small stack.
+    launch(_matmul, (width <= WIDTH,), workers, room, a, b, bias, out, *grid, *steps)
 
 
 @functools.lru_cache(maxsize=256)

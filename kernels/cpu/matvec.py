@@ -23,11 +23,10 @@ def matvec(a: Array, v: Array, out: Array) -> None:
         launch(_dots, (), workers, a, v, out, height, terms, a.strides[0] // a.itemsize)
         return
     length = max(_LEAST_LINES, -(-terms // _MOST_PIECES))
-    parts = np.zeros((-(-terms // length), height), out.dtype)
+    parts = np.empty((-(-terms // length), height), out.dtype)
     sizes = len(parts), length, terms, height, a.strides[1] // a.itemsize
     launch(_combinations, (), workers, a, v, parts, *sizes)
-    with np.errstate(all="ignore"):
-        parts.sum(0, out=out)
+    launch(_add_up, (), 1, parts, out, len(parts), height)
 
 
 def _dots(ticket: Pointer, a: Pointer, v: Pointer, out: Pointer, *sizes: Value) -> None:
@@ -68,7 +67,17 @@ def _combinations(ticket: Pointer, a: Pointer, v: Pointer, parts: Pointer, *size
         piece, top = chunk // across, chunk % across * _STRETCH
         first, end = piece * length, smaller((piece + 1) * length, terms)
         rest = end - (end - first) % _TOGETHER
+        for at, count in run(top, smaller(top + _STRETCH, height)):
+            (parts + piece * height + at).store(splat(a.dtype.type(0)), count)
         for column in span(first, rest, _TOGETHER):
             add(parts + piece * height, top, [column + i for i in range(_TOGETHER)])
         for column in span(rest, end):
             add(parts + piece * height, top, [column])
+
+
+def _add_up(ticket: Pointer, parts: Pointer, out: Pointer, pieces: Value, height: Value) -> None:
+    for at in span(0, height, WIDTH):
+        total = Local(splat(0.0))
+        for piece in span(0, pieces):
+            total.set(total.get() + (parts + piece * height + at).load(WIDTH, height - at))
+        (out + at).store(total.get(), height - at)

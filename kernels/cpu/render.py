@@ -1,5 +1,6 @@
 """Expressions as instructions on lanes."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -32,7 +33,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "fence": fence,
 }
 _INTRINSICS = "sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint", "fma"
-_LIBM = {"whole_power": "pow", "fmod": "fmod", "gammaln": "lgamma"}
+_LIBM = {"whole_power": "pow", "fmod": "fmod"}
 
 
 def render(function: Function, args: Iterable[Any]) -> list[Value]:
@@ -55,7 +56,9 @@ def emit(node: Expr, *args: Value) -> Value:
             return call(op, *args)
         case op if op in _LIBM and node.dtype.kind == "f":
             return call_libm(_LIBM[op], *args)
-        case "power" if args[0].lanes and not args[1].lanes:
+        case "gammaln":  # As in SciPy, which differs from C at -inf.
+            return where(args[0] == -math.inf, args[0], call_libm("lgamma", *args))
+        case "power" if node.dtype.kind == "f" and not args[1].lanes:
             return _power_by_cases(expansion(node), *args)
     (result,) = render(expansion(node), args)
     return _with_huge_angles(node.op, args[0], result) if node.op in ("sin", "cos") else result

@@ -9,7 +9,7 @@ import numpy as np
 
 from .control import span, subroutine, when
 from .memory import Pointer
-from .values import Value
+from .values import Number, Value
 
 TILE = 512  # Entries.
 
@@ -22,7 +22,6 @@ class Matrix:
         self.exists = first.address != 0
         self.has_gaps = self.exists & (column_stride != 1)
         self.tile = Pointer.on_stack(first.dtype, TILE)
-        self._bits = np.dtype(f"u{first.dtype.itemsize}")
 
     def at(self, row: Value, column: Value) -> Pointer:
         return self.first + (row * self.row_stride + column * self.column_stride)
@@ -30,16 +29,20 @@ class Matrix:
     def gather(self, start: Pointer, count: Value) -> Pointer:
         """Return `count` entries of a row, contiguous. If it has gaps, `count` must be <= TILE."""
         with when(self.has_gaps):
-            self.tile.check(count)
-            start.check(1)
-            (start + (count - 1) * self.column_stride).check(1)
-            _copy(self._bits, self.tile.address, 1, start.address, self.column_stride, count)
+            copy_strided(self.tile, 1, start, self.column_stride, count)
         return start.unless(self.has_gaps, self.tile)
 
     def scatter(self, start: Pointer, count: Value) -> None:
         """Put back what `gather` took."""
         with when(self.has_gaps):
-            _copy(self._bits, start.address, self.column_stride, self.tile.address, 1, count)
+            copy_strided(start, self.column_stride, self.tile, 1, count)
+
+
+def copy_strided(to: Pointer, step: Number, source: Pointer, stride: Number, count: Value) -> None:
+    """Copy `count` entries that lie `stride` apart to places that lie `step` apart."""
+    for end in to, to + (count - 1) * step, source, source + (count - 1) * stride:
+        end.check(1)
+    _copy(np.dtype(f"u{to.dtype.itemsize}"), to.address, step, source.address, stride, count)
 
 
 @subroutine

@@ -25,6 +25,9 @@ __device__ inline double whole_power(double base, long long count) {
     return result;
 }
 
+// As in SciPy, which differs from C at -inf.
+template <typename T> __device__ T gammaln(T x) { return x == T(-infinity()) ? x : lgamma(x); }
+
 // These are never fused into an addition.
 __device__ inline float unfused_product(float a, float b) { return __fmul_rn(a, b); }
 __device__ inline double unfused_product(double a, double b) { return __dmul_rn(a, b); }

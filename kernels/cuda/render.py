@@ -33,7 +33,7 @@ _LIBRARY = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     "power": "pow",
     "decay": "exp",
-    "gammaln": "lgamma",
+    "gammaln": "gammaln",
 }
 
 

@@ -383,10 +383,56 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "logical_xor": lambda x, y: as_expr(x, bool) ^ as_expr(y, bool),
 }
 
+INTEGER_FORMULAS: dict[str, Callable[..., Any]] = {
+    **{name: formula for name, formula in FORMULAS.items() if name.startswith("logical")},
+    **dict.fromkeys(("floor", "ceil", "trunc", "conjugate"), lambda x: x),
+    **dict.fromkeys(("maximum", "fmax"), larger),
+    **dict.fromkeys(("minimum", "fmin"), smaller),
+    **dict.fromkeys(("isnan", "isinf"), lambda x: as_expr(False, bool)),
+    "isfinite": lambda x: as_expr(True, bool),
+    "square": lambda x: x * x,
+    "absolute": lambda x: where(x < 0, -x, x) if x.dtype.kind == "i" else x,
+    "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
+}
+"""For integers and booleans."""
+
+# What every renderer has an instruction or a library call for, and for which kinds of dtype.
+_PRIMITIVES = {
+    **dict.fromkeys(("add", "subtract", "multiply", "negative", "positive"), "iuf"),
+    **dict.fromkeys(("less", "less_equal", "greater", "greater_equal"), "biuf"),
+    **dict.fromkeys(("equal", "not_equal", "where", "fence", "cast"), "biuf"),
+    **dict.fromkeys(("invert", "bitwise_and", "bitwise_or", "bitwise_xor"), "biu"),
+    **dict.fromkeys(("divide", "sqrt", "fabs", "copysign", "fmod", "gammaln"), "f"),
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint"), "f"),
+}
+
+
+def can_render(op: str, dtypes: Sequence[np.dtype[Any]]) -> bool:
+    """Return whether a node has NumPy's values on every backend, over its whole range.
+
+    `dtypes` are those of the node's arguments, after promotion. For "cast" they are the old one and
+    the new one.
+    """
+    if not all(x.isnative and (x.kind in "biu" or x.char in "fd") for x in dtypes):
+        return False
+    if op == "cast":
+        old, new = dtypes
+        return old.kind != "f" or new.kind in "bf"
+    dtype, *others = dtypes[1:] if op == "where" else dtypes
+    if op == "decay" or any(other != dtype for other in others):
+        return False
+    if dtype.kind == "b" and op in ("sign", "square"):  # NumPy has no such loops.
+        return False
+    return dtype.kind in _PRIMITIVES.get(op, "") or op in _formulas_for(dtype)
+
+
+def _formulas_for(dtype: np.dtype[Any]) -> dict[str, Callable[..., Any]]:
+    return FORMULAS if dtype.kind == "f" else INTEGER_FORMULAS
+
 
 def expansion(node: Expr) -> Function:
-    """Return a function of floats in simpler nodes, or raise NotImplementedError."""
+    """Return a node's function in simpler nodes, or raise NotImplementedError."""
     dtypes = [arg.dtype for arg in node.args]
-    if node.op not in FORMULAS or (dtypes[0].kind != "f" and not node.op.startswith("logical")):
+    if (formula := _formulas_for(dtypes[0]).get(node.op)) is None:
         raise NotImplementedError(f"{node.op} of {dtypes[0]} has no compiled form.")
-    return trace(FORMULAS[node.op], *dtypes)
+    return trace(formula, *dtypes)

@@ -16,6 +16,10 @@ from .arrays import device_of as device_of
 from .arrays import distance as distance
 from .layers import *
 from .layers import LayerKernels
+from .loop import LoopKernels
+from .loop import Nest as Nest
+from .loop import Sum as Sum
+from .loop import nest_of as nest_of
 from .noise import NoiseKernels
 from .noise import Stream as Stream
 from .reduce import *
@@ -26,7 +30,9 @@ from .update import *
 from .update import UpdateKernels
 
 
-class Kernels(LayerKernels, NoiseKernels, ReduceKernels, SparseKernels, UpdateKernels, Protocol):
+class Kernels(
+    LayerKernels, LoopKernels, NoiseKernels, ReduceKernels, SparseKernels, UpdateKernels, Protocol
+):
     """Implemented by the `reference`, `cpu` and `cuda` packages."""
 
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:

@@ -4,6 +4,7 @@ from .convert import compress, expand, put, sort_labels, sum_rows, take
 from .convolve import convolve, convolve_vectors
 from .dropout import dropout
 from .elementwise import elementwise
+from .loop import fused_loop
 from .matmul import matmul, matvec
 from .noise import add_noise
 from .outer import outer
