@@ -1,0 +1,609 @@
+"""Find the Python state that a function can reach, without running any of the user's code.
+
+Code reaches the globals that it names and its closure, and on any object the attributes that any
+reached code names. *Trusted* code (the standard library, NumPy, SciPy, fastgrad) is taken to depend
+only on what it is handed, so its globals are left alone.
+"""
+
+import contextvars
+import dis
+import functools
+import gc
+import importlib
+import os
+import pickle
+import random
+import re
+import sys
+import threading
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastgrad.jit.snapshot import (
+    MISSING,
+    Bytes,
+    Change,
+    Contents,
+    Kind,
+    Namespace,
+    Snapshot,
+    Value,
+    Watch,
+    item_path,
+)
+from fastgrad.nn.module import Module
+from fastgrad.optim.base import Optimizer
+from fastgrad.tensor.core import Tensor
+
+MAX_ITEMS = 20_000
+MAX_BYTES = 256 << 20
+
+
+def _any_of(patterns: str) -> Any:
+    return re.compile(rf"(?:{'|'.join(patterns.split())})(?:\..*)?").fullmatch
+
+
+# These match dotted names. What `_is_pure` leaves out of the standard library is an obstacle.
+_is_pure = _any_of(r"""
+    _?(abc|bisect|collections|contextvars|datetime|decimal|functools|heapq|json|operator|random)
+    _?(statistics|struct|thread|typing|warnings|weakref) _py_warnings _weakrefset annotationlib
+    argparse.Namespace builtins c?math contextlib copy dataclasses enum fractions itertools logging
+    numbers pathlib pprint re reprlib string sys.(float|version)_info textwrap threading types""")
+_is_impure = _any_of(r"""
+    builtins.(open|input|eval|exec|globals|locals|__import__|breakpoint) datetime.*\.(utc)?now
+    datetime.*\.today random.(System)?Random\(\) random.SystemRandom _?thread(ing)?.*\(\)
+    pathlib.*\.(open|(read|write)_\w+|exists|is_(file|dir)|l?stat|r?glob|iterdir|walk|mkdir|touch)
+    pathlib.*\.(unlink|rmdir|rename|resolve|cwd|home) decimal.\w*context
+    numpy.*\.(load|save\w*|loadtxt|genfromtxt|fromfile|fromregex|\w*memmap\(\)|[gs]eterr\w*)
+    numpy.(load|save\w*|loadtxt|genfromtxt|fromfile|fromregex|memmap\(\)|[gs]eterr\w*|set_\w+)
+    numpy.random.*(default_rng|seed|_state|\(\)) scipy.(io|datasets) scipy.*_npz
+    fastgrad.(privacy|distributed|checkpoint|torch|rng) fastgrad.*_num_threads""")
+_is_reflection = _any_of(r"""
+    builtins.([gsd]e[tl]attr|hasattr|vars|dir) _?operator.(attrgetter|methodcaller) copy.\w+
+    dataclasses.(asdict|astuple|replace) string.Formatter pprint""")
+_is_inert = _any_of(r"""
+    logging _?typing annotationlib pathlib re.Pattern numba numpy.dtypes? numpy.[fi]info _abc
+    _thread.(lock|RLock) _?ctypes.(C|PyC)FuncPtr types.(GenericAlias|UnionType) _?struct.Struct
+    builtins.(NoneType|NotImplementedType|ellipsis|range|code|\w+_descriptor)
+    _?collections._tuplegetter fastgrad.ops""")
+_is_immutable = _any_of(r"""
+    builtins.(object|bool|int|float|complex|str|bytes) types.SimpleNamespace decimal.Decimal
+    datetime numpy.(?!void)\w+ sys""")
+_is_passive = _any_of(r"abc.ABC typing enum fastgrad.(nn.module|optim|tensor|autograd)")
+
+_REFLECTIVE = {"__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
+_UNWATCHABLE = {"inplace_version", "tofile", "__globals__", "__closure__", "f_globals", "f_locals"}
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__", "__match_args__"}
+_SPECIAL = {  # What Python, NumPy and enums look up on a class without the user's naming it.
+    *(name for cls in (np.ndarray, float, int, dict, list) for name in dir(cls) if "__" in name),
+    *(f"__{name}__" for name in ("call", "getattr", "enter", "exit", "next", "missing", "get")),
+    *(f"__{name}__" for name in ("set", "delete", "instancecheck", "subclasscheck", "buffer")),
+    *("keys", "_member_map_", "_missing_"),
+} - {"__class__", "__doc__", "__init_subclass__", "__setstate__", *_CONSTRUCTORS}
+_MEMBER_READERS = {"parameters", "named_parameters", "state_dict", "load_state_dict", "train"}
+_MEMBER_READERS |= {"eval", "call_for_per_sample_grads"}
+_STREAM_READERS = {"seed", "spawn", "jumped", "bit_generator", "deepcopy"}
+_STREAM_READERS |= {"getstate", "setstate", "get_state", "set_state"}
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.MethodWrapperType: ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    partial: ("func", "args", "keywords"),
+    slice: ("start", "stop", "step"),
+}
+
+
+class Reach(Snapshot):
+    """What a function reaches. With an `obstacle`, the rest is incomplete and proves nothing."""
+
+    def __init__(self, walk: "_Walk", obstacle: str | None) -> None:
+        super().__init__(*(([], []) if obstacle else (walk.watches, walk.effects)))
+        self.tensors, self.optimizers, self.obstacle = walk.tensors, walk.optimizers, obstacle
+        self._reached = walk.seen  # So that what was reached weakly stays.
+
+
+def reach(function: Any, arguments: Mapping[str, Any] | None = None) -> Reach:
+    """Take a snapshot of all that `function` can reach, given these `arguments` by name."""
+    names = {"_value_", "shape", "dtype"}  # Trusted code reads these.
+    while True:  # Newly reached code may name more attributes of the objects passed already.
+        walk, count = _Walk(names), len(names)
+        try:
+            walk.run([*(arguments or {}).items(), ("the function", function)])
+        except _Obstacle as obstacle:
+            return Reach(walk, str(obstacle))
+        if len(names) == count:
+            return Reach(walk, None)
+
+
+class _Obstacle(Exception):
+    pass
+
+
+class _Walk:
+    """One pass over all that is reached. It adds to `names`, where "__dict__" stands for all."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names, self.items, self.bytes = names, 0, 0
+        self.watches: list[Watch] = []
+        self.effects: list[Watch] = []
+        self.tensors: list[Tensor] = []
+        self.optimizers: list[Optimizer] = []
+        self.seen: dict[int, Any] = {}
+        self.classes: set[tuple[int, bool]] = set()
+        self.globals: dict[int, tuple[Any, Kind, set[str]]] = {}
+        self.queue: deque[tuple[str, Any, str]] = deque()
+        self.path = self.library = ""  # What is being visited, and the library object it is inside.
+
+    @property
+    def kind(self) -> Kind:
+        return "cache" if self.library else "python"
+
+    def run(self, roots: Iterable[tuple[str, Any]]) -> None:
+        importlib.import_module("numpy.random")  # NumPy would load it only at the first draw.
+        self.push_all(roots)
+        while self.queue:
+            self.path, value, self.library = self.queue.popleft()
+            self.visit(value)
+        if named := self.names & _UNWATCHABLE:
+            raise _Obstacle(f"it uses `{min(named)}`")
+        for space, kind, names in self.globals.values():
+            self.watches.append(Namespace("", kind, space, names, False))
+        self.stream("the global generator of `numpy.random`", np.random.mtrand._rand)
+        self.stream("the global generator of `random`", vars(random)["_inst"])
+
+    def stop(self, what: str) -> None:
+        whole = self.library and f"{self.library}, whose contents cannot be watched"
+        raise _Obstacle(whole or f"`{self.path}` {what}")
+
+    def push(self, path: str, value: Any) -> None:
+        self.items += 1
+        if self.items > MAX_ITEMS:
+            self.stop(f"brings what must be watched to more than {MAX_ITEMS} items")
+        if type(value) is str and "{" in value:  # A format can read attributes.
+            self.names.update(re.findall(r"\.(\w+)(?=[^{}]*})", value))
+        if value is not MISSING and id(value) not in self.seen:
+            self.seen[id(value)] = value
+            self.queue.append((path if len(path) < 99 else f"...{path[-80:]}", value, self.library))
+
+    def push_all(self, pairs: Iterable[tuple[str, Any]]) -> None:
+        for path, value in pairs:
+            self.push(path, value)
+
+    def value(self, path: str, read: Any, write: Any = None) -> None:
+        self.watches.append(watch := Value(Change(f"`{path}`", self.kind), read, write))
+        self.push(path, watch.saved)
+
+    def namespace(
+        self, path: str, space: Any, names: set[str], closed: bool = False, cls: Any = None
+    ) -> Namespace:
+        self.watches.append(watch := Namespace(f"{path}.", self.kind, space, names, closed, cls))
+        self.push_all((f"{path}.{name}", value) for name, value in watch.saved.items())
+        return watch
+
+    def screen(self, name: str) -> None:
+        """Stop at trusted code that depends on more than its arguments, and note reflection."""
+        if _is_impure(name) or (_origin(name) == "standard" and not _is_pure(name)):
+            self.stop(f"uses {name.removesuffix('()')}, whose results or effects cannot be watched")
+        if _is_reflection(name):
+            self.names.add("__dict__")
+
+    def visit(self, value: Any) -> None:
+        cls = type(value)
+        base = next(filter(_is_native, _mro(cls)))
+        if cls is types.FunctionType:
+            self.function(value)
+        elif issubclass(cls, type):
+            if _is_library_class(value):
+                self.screen(f"{_name(value)}()" if _makes_state(value) else _name(value))
+            self.visit_class(value, constructed=True)
+            self.visit_class(cls)
+        elif issubclass(cls, types.ModuleType):
+            self.visit_class(cls)
+            self.module(_attributes(value)())
+        elif value is os.environ:
+            self.watches.append(Contents(self.path, self.kind, vars(value)["_data"], dict))
+        elif (
+            re.search(r"function|ufunc|fortran|builtin_m|FunctionDisp", _name(cls)) and cls is base
+        ):
+            self.compiled_function(value)
+        elif any(_is_inert(_name(c)) and not _is_mixin(c) for c in (cls, base)) or _is_output(
+            value
+        ):
+            self.visit_class(cls) if _name(cls).startswith("pathlib") else None
+        elif _class_attribute(cls, "is_jitted") is True:
+            self.push(self.path, dict.get(_attributes(value)(), "__wrapped__"))
+        elif issubclass(cls, random.Random | np.random.Generator | np.random.RandomState):
+            self.generator(value)
+        elif not (callable(value) and _is_published(value, _name(cls).rpartition(".")[0])):
+            self.enter(
+                _name(cls), f"is a {_name(cls).partition('.')[0]} {_name(cls).split('.')[-1]}"
+            )
+            self.contents(value, base)
+            self.visit_class(cls)
+            self.instance(value, base)
+
+    def enter(self, name: str, what: str) -> None:
+        """Note whether what comes next is a library's own state, or the user's again."""
+        origin = _origin(name)
+        if origin == "user":
+            self.library = ""
+        elif origin in ("installed", "numpy", "scipy") and name != "numpy.ndarray":
+            self.library = self.library or f"`{self.path}` {what}"
+
+    def function(self, function: Any) -> None:
+        code, module = function.__code__, str(dict.get(function.__globals__, "__name__"))
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        if _origin(module) not in ("user", "installed"):
+            if function is os.getenv:
+                return self.push("os.environ", os.environ)
+            self.screen(f"{module}.{code.co_qualname}")
+            self.names.add(code.co_name)  # As np.sum(x) calls x.sum().
+            if _is_published(function, function.__module__) or _is_published(function, module):
+                return None
+            self.push_all((n, _contents(cell)) for n, cell in cells if "cache" not in n)
+            if own := {name for name in vars(function) if name in self.names}:
+                self.namespace(self.path, vars(function), own)
+            return None
+        self.enter(module, f"is a function of {module.partition('.')[0]}")
+        name, uses = code.co_name, _uses(code)
+        self.names |= uses.attributes
+        for part in ("__code__", "__defaults__", "__kwdefaults__"):
+            if getattr(function, part) is not None:
+                read, write = partial(getattr, function, part), partial(setattr, function, part)
+                self.value(f"{name}.{part}", read, write)
+        self.namespace(name, vars(function), self.wanted(vars(function)), self.reflects)
+        for name, cell in cells:
+            if name == "__class__" and issubclass(type(_contents(cell)), type):  # For super().
+                self.visit_class(cell.cell_contents)
+            else:
+                part = "cell_contents"
+                self.value(name, partial(getattr, cell, part), partial(setattr, cell, part))
+        for name in uses.globals:
+            if self.lookup(function.__globals__, name, self.kind) is MISSING:
+                self.lookup(function.__builtins__, name, self.kind)
+        package = str(dict.get(function.__globals__, "__package__") or "").split(".")
+        for name in uses.imports:  # It may be relative to any package above.
+            for above in (package[:i] for i in range(len(package) + 1)):
+                for parts in ([name], [name.partition(".")[0]]):
+                    self.lookup(sys.modules, ".".join(filter(None, above + parts)), "cache")
+        return None
+
+    def lookup(self, space: Any, name: str, kind: Kind) -> Any:
+        self.globals.setdefault(id(space), (space, kind, set()))[2].add(name)
+        self.push(name, value := dict.get(space, name, MISSING))
+        return value
+
+    def compiled_function(self, function: Any) -> None:
+        owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+        if owner is not None and type(owner) is not types.ModuleType:
+            self.names.add(name)
+            self.push(self.path, owner)
+        elif name.endswith("(vectorized)"):  # From np.frompyfunc.
+            self.push_all((self.path, part) for part in gc.get_referents(function))
+        elif module := getattr(function, "__module__", None):
+            self.screen(f"{module}.{name}")
+            self.names.update([name] if module.startswith("numpy") else [])
+
+    @property
+    def reflects(self) -> bool:
+        return not self.names.isdisjoint(_REFLECTIVE)
+
+    def wanted(self, space: Any, everything: bool = False) -> set[str]:
+        """Return the names to watch in `space`, present or not."""
+        keys = dict.keys(space) if everything or self.reflects else ()
+        return self.names | {key for key in keys if not str(key).startswith("__")}
+
+    def module(self, space: Any) -> None:
+        name = str(space.get("__name__"))
+        if _origin(name) in ("user", "installed") or name == "scipy":  # SciPy loads parts lazily.
+            if name != "scipy":
+                self.enter(name, "is a module")
+            names = {*self.names} if name == "scipy" else self.wanted(space) | {"__getattr__"}
+            self.namespace(self.path, space, names, self.reflects and name != "scipy")
+            return
+        found = {key: space[key] for key in sorted(self.names & space.keys())}
+        self.push_all((f"{self.path}.{key}", value) for key, value in found.items())
+        data = {k for k, v in found.items() if not (callable(v) or type(v) is types.ModuleType)}
+        self.namespace(self.path, space, data)
+
+    def visit_class(self, cls: Any, constructed: bool = False) -> None:
+        if (id(cls), constructed) in self.classes:
+            return
+        self.classes.add((id(cls), constructed))
+        extra = _SPECIAL | {"forward", "training"} if issubclass(cls, Module) else set(_SPECIAL)
+        if constructed or self.reflects or {"type", "__class__"} & self.names:
+            extra |= _CONSTRUCTORS
+        trusted = list(filter(_is_library_class, _mro(cls)))
+        for parent in trusted:
+            name, space = _name(parent), _class_dict(parent)
+            for method in sorted(self.names & space.keys()):
+                self.screen(f"{name}.{method}") if _is_impure(f"{name}.{method}") else None
+            if name.startswith("fastgrad"):  # Its methods call one another's overrides.
+                extra |= {key for key in space if "__" not in key} - _MEMBER_READERS
+        if issubclass(cls, Module) and self.names & _MEMBER_READERS:
+            extra |= {"parameters", "named_parameters", *(["train"] * ("eval" in self.names))}
+        active = any(_reads_state(parent) for parent in trusted) and not issubclass(cls, Module)
+        for parent in _mro(cls):
+            if not _is_library_class(parent):
+                space, path = _class_dict(parent), _name(parent).rpartition(".")[2]
+                names = self.wanted(space, active) | extra
+                watch = self.namespace(path, space, names, self.reflects, parent)
+                if any(type(value) is classmethod for value in watch.saved.values()):
+                    self.visit_class(cls, constructed=True)
+                if type(positional := watch.saved.get("__match_args__")) is tuple:
+                    self.names.update(name for name in positional if type(name) is str)
+
+    def contents(self, value: Any, base: Any) -> None:
+        """Watch the part of `value` that its built-in class `base` holds."""
+        path, name = self.path, _name(base)
+        if base in (list, set, deque, dict, defaultdict, OrderedDict):
+            if base is OrderedDict and not all(_is_native(type(key)) for key in dict.keys(value)):
+                self.stop("is an OrderedDict whose keys hash themselves")
+            if base.__len__(value) > MAX_ITEMS:
+                self.stop(f"has more than {MAX_ITEMS} items")
+            self.watches.append(watch := Contents(path, self.kind, value, base))
+            for key, item in watch.saved:
+                self.push(item_path(path, key), item)
+                self.push(item_path(path, MISSING), key) if issubclass(base, dict) else None
+            if base is defaultdict:
+                factory = partial(vars(base)["default_factory"].__get__, value)
+                self.value(f"{path}.default_factory", factory)
+        elif issubclass(base, tuple | frozenset):
+            self.push_all((f"{path}[{i}]", item) for i, item in enumerate(base.__iter__(value)))
+        elif base is bytearray or issubclass(base, np.ndarray):
+            if np.asarray(value).dtype.hasobject:
+                self.stop("is an array of objects, whose contents cannot be watched")
+            self.bytes += np.asarray(value).nbytes
+            if self.bytes > MAX_BYTES:
+                raise _Obstacle(
+                    f"`{path}` brings the arrays to compare on each call to over {MAX_BYTES >> 20} "
+                    "MB; pass it as an argument, or wrap it in fg.asarray"
+                )
+            self.watches.append(Bytes(path, value))
+        elif base in _PARTS:
+            path = "self" if base is types.MethodType and path == "the function" else path
+            self.push_all((path, vars(base)[part].__get__(value)) for part in _PARTS[base])
+        elif base is contextvars.ContextVar:
+            self.value(f"{path}.get()", value.get, value.set)
+        elif base is weakref.ref:
+            self.push(f"{path}()", weakref.ref.__call__(value))
+        elif name == "functools._lru_cache_wrapper":
+            size = Value(Change(f"the cache of `{path}`", "cache"), lambda: value.cache_info()[3])
+            self.watches.append(size)
+            for part in gc.get_referents(value):  # The function, and the results that it keeps.
+                held = part.values() if type(part) is dict else [part]
+                self.push_all((path, x) for x in held if "_lru_list" not in _name(type(x)))
+        elif base is types.MappingProxyType or name.startswith("operator."):
+            self.screen(name)
+            self.push_all((path, part) for part in gc.get_referents(value))
+        elif not (_is_immutable(name) or base is threading.local or _is_mixin(base)):
+            self.stop(f"is a {name.removeprefix('builtins.')}, whose contents cannot be watched")
+
+    def instance(self, value: Any, base: Any) -> None:
+        cls, path, read = type(value), self.path, _attributes(value)
+        if cls is base and cls not in (types.SimpleNamespace, threading.local):
+            if read and cls is partial:
+                self.namespace(path, read(), self.wanted(read()))
+            return
+        trusted = list(filter(_is_library_class, _mro(cls)))
+        for parent in trusted:
+            self.screen(_name(parent))
+        if issubclass(cls, Tensor):
+            self.tensors.append(value)
+            own = {name for parent in trusted for name in _class_dict(parent)}
+            self.namespace(path, read(), self.wanted(read()) - own)
+            return
+        everything = self.reflects or any(map(_reads_state, trusted))
+        change = Change(f"`{path}.__class__`", self.kind)
+        self.watches.append(Value(change, partial(type, value)))
+        for parent in _mro(cls):
+            for name, slot in _class_dict(parent).items():
+                is_slot = type(slot) is types.MemberDescriptorType and not _is_native(parent)
+                if is_slot and (everything or name in self.names):
+                    write = partial(slot.__set__, value)
+                    self.value(f"{path}.{name}", partial(slot.__get__, value), write)
+        if not read:
+            if vars(type)["__dictoffset__"].__get__(cls):
+                self.stop("hides its attributes")
+            return
+        self.watches.append(Value(Change(f"`{path}.__dict__`", self.kind), read))
+        space, closed = read(), everything
+        names = self.wanted(space, everything)
+        if issubclass(cls, Optimizer):
+            names, closed = self.optimizer(value, space, names), False
+        elif issubclass(cls, Module):
+            lists = self.names & _MEMBER_READERS
+            members = {name for name, item in space.items() if lists or _holds_members(item)}
+            names, closed = names | members | {"training", "forward"}, True
+        watch = self.namespace(path, space, names, closed)
+        cached = functools.cached_property
+        watch.lazy = {name for name in names if type(_class_attribute(cls, name)) is cached}
+
+    def optimizer(self, optimizer: Any, space: Any, names: set[str]) -> set[str]:
+        """Watch what `step` does not read afresh. Return the other attributes to watch."""
+        self.optimizers.append(optimizer)
+        path, groups = f"{self.path}.param_groups", space["param_groups"]
+        tensors = [param for param in space["_params"] if issubclass(type(param), Tensor)]
+        if named := self.names & {"state_dict", "load_state_dict", "_states"}:
+            self.stop(f"is an optimizer, and the function uses `{min(named)}`")
+        if "param_groups" in self.names and len(tensors) < len(space["_params"]):
+            self.stop("holds bare arrays, and the function uses `param_groups`")
+        self.push_all((f"{path}[...]['params'][...]", tensor) for tensor in tensors)
+        is_read = self.reflects or self.names & {"lr", "param_groups"}
+        options = self.watches if is_read else self.effects
+        options.append(Namespace(f"{self.path}.", "python", space, {"param_groups"}, False))
+        options.append(Contents(path, "python", groups, list))
+        for i, group in enumerate(groups):
+            options.append(Contents(f"{path}[{i}]", "python", group, dict))
+            for key, option in group.items():
+                where = item_path(f"{path}[{i}]", key)
+                if key != "params" and is_read:
+                    self.push(where, option)
+                elif type(option) is list:
+                    watches = self.watches if key == "params" else options
+                    watches.append(Contents(where, "python", option, list))
+        return names - {
+            "param_groups",
+            "_params",
+            "_plan",
+            "_last_settings",
+            "_states",
+            "_complete",
+        }
+
+    def generator(self, generator: Any) -> None:
+        self.screen(_name(type(generator)))
+        self.visit_class(type(generator))
+        if named := self.names & _STREAM_READERS:
+            self.stop(f"is a random generator, and the function uses `{min(named)}`")
+        if not _is_library_class(type(generator)):
+            self.stop("is a random generator of a class whose draws cannot be watched")
+        self.stream(f"the generator `{self.path}`", generator)
+
+    def stream(self, path: str, generator: Any) -> None:
+        if isinstance(generator, random.Random):
+            read, write = generator.getstate, generator.setstate
+        elif isinstance(generator, np.random.RandomState):
+            read, write = partial(generator.get_state, legacy=False), generator.set_state
+        else:
+            bits = generator.bit_generator
+            read, write = partial(getattr, bits, "state"), partial(setattr, bits, "state")
+        self.effects.append(
+            Value(
+                Change(path, "draw"), lambda: pickle.dumps(read()), lambda s: write(pickle.loads(s))
+            )
+        )
+
+
+class _Uses(NamedTuple):
+    globals: list[str]
+    attributes: set[str]
+    imports: list[str]
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses(code: types.CodeType) -> _Uses:
+    """Return what `code` and the code inside it name. An unknown opcode counts as naming both."""
+    uses, constants = _Uses([], set(), []), [code]
+    for constant in constants:
+        if type(constant) is types.CodeType:
+            constants += constant.co_consts
+            for op in dis.get_instructions(constant):
+                if op.opcode not in dis.hasname:
+                    continue
+                if op.opname == "IMPORT_NAME":
+                    uses.imports.append(op.argval)
+                elif not re.search("ATTR|METHOD|IMPORT_FROM", op.opname):
+                    uses.globals.append(op.argval)
+                if not re.search("GLOBAL|NAME", op.opname) or op.argval == "type":
+                    uses.attributes.add(op.argval)
+        elif isinstance(constant, tuple | frozenset):
+            constants += constant
+        elif isinstance(constant, str):
+            fields = re.findall(r"\.(\w+)(?=[^{}]*})", constant)
+            uses.attributes.update([constant] if constant.isidentifier() else fields)
+    return uses._replace(globals=list(dict.fromkeys(uses.globals)))
+
+
+# These read a class through `type`'s own descriptors, which a metaclass cannot intercept.
+_mro = vars(type)["__mro__"].__get__
+
+
+def _class_dict(cls: Any) -> dict[str, Any]:
+    return gc.get_referents(vars(type)["__dict__"].__get__(cls))[0]
+
+
+def _class_attribute(cls: Any, name: str) -> Any:
+    return next((space[name] for space in map(_class_dict, _mro(cls)) if name in space), None)
+
+
+def _name(cls: Any) -> str:
+    module = vars(type)["__module__"].__get__(cls)
+    return f"{module if type(module) is str else ''}.{vars(type)['__name__'].__get__(cls)}"
+
+
+def _is_native(cls: Any) -> bool:
+    """Return whether `cls` is written in C, so that it may hold state outside of attributes."""
+    heap, immutable, no_instances = 1 << 9, 1 << 8, 1 << 7
+    flags = vars(type)["__flags__"].__get__(cls) & (heap | immutable | no_instances)
+    own_new = type(_class_dict(cls).get("__new__")) is types.BuiltinFunctionType
+    return (flags != heap or own_new) and not _is_mixin(cls)
+
+
+def _is_mixin(cls: Any) -> bool:
+    return _name(cls) == "typing.Generic"
+
+
+def _origin(name: str) -> str:
+    """Return whose a dotted name is: "standard", "installed", "user", or a trusted package's."""
+    top = name.partition(".")[0]
+    if top in ("numpy", "scipy", "fastgrad"):
+        return top
+    module = sys.modules.get(top)
+    file = vars(module).get("__file__") or "" if type(module) is types.ModuleType else ""
+    if "site-packages" in file or "dist-packages" in file:
+        return "installed"
+    is_standard = not file.endswith(".py") or file.startswith(os.path.dirname(random.__file__))
+    return "standard" if top in sys.stdlib_module_names and is_standard else "user"
+
+
+def _is_published(value: Any, module: Any) -> bool:
+    """Return whether `value` is one of the globals of a trusted module."""
+    if type(module) is not str or _origin(module) in ("user", "installed"):
+        return False
+    return id(value) in map(id, getattr(sys.modules.get(module), "__dict__", {}).values())
+
+
+def _is_library_class(cls: Any) -> bool:
+    origin = _origin(_name(cls))
+    if _is_native(cls) or origin in ("numpy", "scipy", "fastgrad"):
+        return True
+    return _is_published(cls, _name(cls).rpartition(".")[0])  # make_dataclass's claim "types".
+
+
+def _makes_state(cls: Any) -> bool:
+    return not issubclass(cls, np.random.Generator)
+
+
+def _reads_state(cls: Any) -> bool:
+    """Return whether the methods of a trusted class may read any attribute of an instance."""
+    return cls is types.SimpleNamespace or not (_is_native(cls) or _is_passive(_name(cls)))
+
+
+def _is_output(value: Any) -> bool:
+    return value is sys.stdout or value is sys.stderr
+
+
+def _attributes(value: Any) -> Any:
+    """Return the call that gives the `__dict__` of `value`, or None if it has none."""
+    if issubclass(type(value), threading.local):
+        return partial(threading.local.__getattribute__, value, "__dict__")
+    for space in map(_class_dict, _mro(type(value))):
+        kind = type(space.get("__dict__"))
+        if kind is types.GetSetDescriptorType or kind is types.MemberDescriptorType:
+            return partial(space["__dict__"].__get__, value)
+    return None
+
+
+def _contents(cell: Any) -> Any:
+    return next(iter(gc.get_referents(cell)), MISSING)
+
+
+def _holds_members(value: Any) -> bool:
+    """Return whether `Module.parameters` may find something in `value`."""
+    items, seen = [value], set()
+    for item in items:
+        if issubclass(type(item), Module) or _class_attribute(type(item), "_is_state") is True:
+            return True
+        if issubclass(type(item), list | tuple | dict) and id(item) not in seen:
+            seen.add(id(item))
+            items += gc.get_referents(item)
+    return False
