@@ -28,6 +28,7 @@ CPU = (
     "private",
     "engine",
     "value_and_grad",
+    "programs",
     "startup",
     "scaling",
 )

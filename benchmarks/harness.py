@@ -53,11 +53,21 @@ def race(
     return {name: statistics.median(turns) for name, turns in times.items()}
 
 
-def row(workload: str, ours: float, peers: Mapping[str, float], target: float | None) -> str:
-    """Return a line of the table. `target` is the least ratio of the peer's time to ours."""
+def row(
+    workload: str,
+    ours: float,
+    peers: Mapping[str, float],
+    target: float | None,
+    beside: Mapping[str, float] = {},
+) -> str:
+    """Return a line of the table. `target` is the least ratio of the peer's time to ours.
+
+    The times `beside` are shown after the peers', and do not count for the ratio.
+    """
     if not peers:
         return f"| {workload} | {ours:.3g} | not run | | | |"
     fastest, *others = (f"{name} {_figure(peers[name])}" for name in sorted(peers, key=peers.get))
+    others += [f"{name} {_figure(figure)}" for name, figure in beside.items()]
     ratio = min(peers.values()) / ours
     verdict = "" if target is None else f"{target:g}x, {'met' if ratio >= target else '**missed**'}"
     cells = workload, _figure(ours), fastest, f"{ratio:.2f}x", verdict, ", ".join(others)

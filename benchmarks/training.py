@@ -19,12 +19,12 @@ LR, CHECKED_STEPS = 1e-4, 5
 Step = Callable[[], float]
 
 
-def _mlp(nn: Any, widths: tuple[int, ...]) -> Any:
+def mlp(nn: Any, widths: tuple[int, ...]) -> Any:
     layers = [(nn.Linear(m, n), nn.ReLU()) for m, n in itertools.pairwise(widths)]
     return nn.Sequential(*[*itertools.chain(*layers)][:-1])
 
 
-def _eager(library: Any, model: Any, x: np.ndarray, y: np.ndarray, **options: Any) -> Step:
+def eager_step(library: Any, model: Any, x: np.ndarray, y: np.ndarray, **options: Any) -> Step:
     optimizer = library.optim.Adam(model.parameters(), lr=LR, **options)
     x, y = library.tensor(x), library.tensor(y)
 
@@ -38,7 +38,11 @@ def _eager(library: Any, model: Any, x: np.ndarray, y: np.ndarray, **options: An
     return step
 
 
-def _in_jax(jax: Any, params: list[np.ndarray], x: np.ndarray, y: np.ndarray) -> Step:
+def jax_step(
+    jax: Any, value_and_grad: Callable, params: list[np.ndarray], x: np.ndarray, y: np.ndarray
+) -> tuple[Step, Callable[[], list]]:
+    """Return the step, and a function that gives the parameters as they now are."""
+
     def loss(params: list, x: Any, y: Any) -> Any:
         for i in range(0, len(params), 2):
             x = (jax.nn.relu(x) if i else x) @ params[i].T + params[i + 1]
@@ -46,7 +50,7 @@ def _in_jax(jax: Any, params: list[np.ndarray], x: np.ndarray, y: np.ndarray) ->
 
     def adam(state: tuple, x: Any, y: Any) -> tuple:
         params, means, squares, count = state
-        (value, grads), count = jax.value_and_grad(loss)(params, x, y), count + 1
+        (value, grads), count = value_and_grad(loss)(params, x, y), count + 1
         means = [0.9 * m + 0.1 * g for m, g in zip(means, grads, strict=True)]
         squares = [0.999 * s + 0.001 * g * g for s, g in zip(squares, grads, strict=True)]
         rate, bias = LR / (1 - 0.9**count), 1 - 0.999**count
@@ -63,7 +67,7 @@ def _in_jax(jax: Any, params: list[np.ndarray], x: np.ndarray, y: np.ndarray) ->
         state, value = jitted(state, *data)
         return float(value)
 
-    return step
+    return step, lambda: state[0]
 
 
 def steps(widths: tuple[int, ...], batch: int) -> dict[str, Step]:
@@ -71,22 +75,22 @@ def steps(widths: tuple[int, ...], batch: int) -> dict[str, Step]:
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((batch, widths[0]), np.float32), rng.integers(widths[-1], size=batch)
     fg.manual_seed(0)
-    model = _mlp(fg.nn, widths)
+    model = mlp(fg.nn, widths)
     start = {name: np.array(value) for name, value in model.state_dict().items()}
-    found = {"fastgrad": _eager(fg, model, x, y)}
+    found = {"fastgrad": eager_step(fg, model, x, y)}
     if torch := peer("torch"):
         for name, fused in ("PyTorch", False), ("PyTorch fused", True):
-            twin = _mlp(torch.nn, widths)
+            twin = mlp(torch.nn, widths)
             twin.load_state_dict({name: torch.tensor(value) for name, value in start.items()})
-            found[name] = _eager(torch, twin, x, y, fused=fused)
+            found[name] = eager_step(torch, twin, x, y, fused=fused)
     if jax := peer("jax"):
-        found["jitted JAX"] = _in_jax(jax, list(start.values()), x, y)
+        found["jitted JAX"], _ = jax_step(jax, jax.value_and_grad, list(start.values()), x, y)
     losses = {name: lambda f=f: [f() for _ in range(CHECKED_STEPS)] for name, f in found.items()}
     check(losses, losses.pop("fastgrad")(), 1e-4)
     return found
 
 
-def _label(widths: tuple[int, ...], batch: int) -> str:
+def label(widths: tuple[int, ...], batch: int) -> str:
     return f"training step with Adam, MLP {'-'.join(map(str, widths))}, batch {batch}"
 
 
@@ -108,7 +112,7 @@ def crowded() -> str:
     calls = {name: lambda f=f: [f() for _ in range(20)] for name, f in steps(*LARGE).items()}
     with crowd(2):
         times = {name: time / 20 for name, time in race(calls, rounds=5).items()}
-    workload = f"{_label(*LARGE)}, beside two busy processes"
+    workload = f"{label(*LARGE)}, beside two busy processes"
     return row(workload, times.pop("fastgrad"), times, 0.67)
 
 
@@ -131,6 +135,6 @@ def rows() -> Iterator[str]:
     for size, target, turns in (SMALL, 1, (40, 0.005, 0.015)), (LARGE, 1.1, (15, 0.05, 0.06)):
         eager = {name: step for name, step in steps(*size).items() if "JAX" not in name}
         times = race(eager, *turns)
-        yield row(_label(*size), times.pop("fastgrad"), times, target)
+        yield row(label(*size), times.pop("fastgrad"), times, target)
     yield crowded()
     yield _product_then_softmax()
