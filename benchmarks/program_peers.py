@@ -27,7 +27,7 @@ def _robust_likelihood(theta: Any, table: Any, lib: Any) -> Any:
 
 
 def _kalman_filter(theta: Any, series: Any, loadings: Any, by_hand: bool) -> Any:
-    """`by_hand` spells out the products and the inverse, which lets XLA fuse them."""
+    """`by_hand` spells out the products and the inverse, for XLA to fuse and recompute."""
     transition = jnp.diag(jnp.tanh(theta[:3])) + 0.1 * jnp.eye(3, k=1)
     shocks, noise = jnp.diag(jnp.exp(theta[3:6])), jnp.exp(theta[6:])
     dot = (lambda a, b: (a[:, :, None] * b).sum(1)) if by_hand else jnp.matmul
@@ -50,7 +50,8 @@ def _kalman_filter(theta: Any, series: Any, loadings: Any, by_hand: bool) -> Any
         term = jnp.sum(innovation * dot(precision, innovation)) + jnp.log(det)
         return (state + dot(gain, innovation), covariance - dot(gain, cross.T)), term / 2
 
-    return jax.lax.scan(turn, (jnp.zeros((3, 1)), jnp.eye(3)), series)[1].sum()
+    body = jax.checkpoint(turn, prevent_cse=False) if by_hand else turn
+    return jax.lax.scan(body, (jnp.zeros((3, 1)), jnp.eye(3)), series)[1].sum()
 
 
 def _lotka_volterra(theta: Any, observed: Any, checkpoint: bool) -> Any:
@@ -98,13 +99,12 @@ def _in_jax(loss: Callable, **options: Any) -> Callable[[Program], Program]:
 
 def _compiled_likelihood(ours: Program) -> Program:
     torch = peer("torch")
-    compiled = torch.compile(partial(_robust_likelihood, lib=torch))
+    # As one graph this is several times as fast as a compiled loss and its `backward`.
+    compiled = torch.compile(torch.func.grad_and_value(partial(_robust_likelihood, lib=torch)))
 
     def value_and_grad(start: np.ndarray, table: Any) -> tuple:
-        theta = torch.tensor(start, requires_grad=True)
-        value = compiled(theta, table)
-        value.backward()
-        return value.item(), theta.grad.numpy()
+        grad, value = compiled(torch.from_numpy(start), table)
+        return value.item(), grad.numpy()
 
     return Program(value_and_grad, (ours.args[0], torch.tensor(ours.args[1])))
 

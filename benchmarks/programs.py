@@ -50,11 +50,13 @@ def _precision(ours: Program) -> contextlib.AbstractContextManager:
 
 def _outcome(program: Program) -> list[np.ndarray]:
     """Return what some calls give, and then how far they moved each parameter."""
-    start, found = [np.array(param) for param in program.params()], []
+    start, found = [np.asarray(param).copy() for param in program.params()], []
     for _ in range(CHECKED_CALLS):
         if (result := program()) is not None:
             found += map(np.array, result if isinstance(result, tuple) else [result])
-    return found + [np.array(now) - then for now, then in zip(program.params(), start, strict=True)]
+    return found + [
+        np.asarray(now) - then for now, then in zip(program.params(), start, strict=True)
+    ]
 
 
 def _check(name: str, program: Program, expected: list[np.ndarray]) -> None:
