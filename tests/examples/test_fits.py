@@ -30,3 +30,9 @@ def test_the_gaussian_process_is_fitted_and_forecasts():
     *_, likelihood, naive, process = lines_of("gaussian_process")
     assert float(likelihood[-1]) < float(likelihood[-2]) - 10
     assert float(process[-1]) < 0.5 * float(naive[-1])
+
+
+def test_the_kalman_filter_fills_lost_days_better_than_either_baseline():
+    *_, interpolated, neighbours, filtered = lines_of("state_space")
+    assert float(filtered[-1]) < 0.5 * float(interpolated[-1])
+    assert float(filtered[-1]) < 0.95 * float(neighbours[-1])
