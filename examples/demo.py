@@ -49,11 +49,16 @@ def digits() -> float:
     )
     optimizer = fg.optim.WNGrad(model.parameters())
 
-    batches = np.concatenate([rng.permutation(train) for _ in range(EPOCHS)]).reshape(-1, BATCH)
-    for rows in tqdm(batches, "MNIST, each sample's gradient clipped"):
-        losses = nn.functional.cross_entropy(model(images[rows]), labels[rows], reduction="none")
+    @fg.jit
+    def step(x: np.ndarray, y: np.ndarray) -> fg.Tensor:
+        losses = nn.functional.cross_entropy(model(x), y, reduction="none")
         grads = fg.per_sample_grads(losses, model.parameters())
         optimizer.step([total / BATCH for total in grads.clipped_sum(MAX_NORM)])
+        return losses.detach()
+
+    batches = np.concatenate([rng.permutation(train) for _ in range(EPOCHS)]).reshape(-1, BATCH)
+    for rows in tqdm(batches, "MNIST, each sample's gradient clipped"):
+        step(images[rows], labels[rows])
 
     with fg.no_grad():
         return (model(images[held_out]).argmax(axis=1) == labels[held_out]).mean().item()
