@@ -21,7 +21,8 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -49,32 +50,33 @@ def _any_of(patterns: str) -> Any:
     return re.compile(rf"(?:{'|'.join(patterns.split())})(?:\..*)?").fullmatch
 
 
-# These match dotted names. What `_is_pure` leaves out of the standard library is an obstacle.
+# These match dotted names, and all names inside them. A class that may be called ends in "()".
 _is_pure = _any_of(r"""
-    _?(abc|bisect|collections|contextvars|datetime|decimal|functools|heapq|json|operator|random)
-    _?(statistics|struct|thread|typing|warnings|weakref) _py_warnings _weakrefset annotationlib
+    _?(abc|bisect|collections|datetime|decimal|functools|heapq|json|operator|random|statistics)
+    _?(struct|typing|warnings|weakref) _py_warnings _weakrefset _thread._local annotationlib
     argparse.Namespace builtins c?math contextlib copy dataclasses enum fractions itertools logging
-    numbers pathlib pprint re reprlib string sys.(float|version)_info textwrap threading types""")
+    numbers pathlib pprint re reprlib string sys.(float|version)_info textwrap types""")
 _is_impure = _any_of(r"""
-    builtins.(open|input|eval|exec|globals|locals|__import__|breakpoint) datetime.*\.(utc)?now
-    datetime.*\.today random.(System)?Random\(\) random.SystemRandom _?thread(ing)?.*\(\)
+    builtins.(open|input|eval|exec|globals|locals|__import__|breakpoint) decimal.\w*context
+    datetime.*\.(now|utcnow|today) random.(Random\(\)|SystemRandom.*)
     pathlib.*\.(open|(read|write)_\w+|exists|is_(file|dir)|l?stat|r?glob|iterdir|walk|mkdir|touch)
-    pathlib.*\.(unlink|rmdir|rename|resolve|cwd|home) decimal.\w*context
-    numpy.*\.(load|save\w*|loadtxt|genfromtxt|fromfile|fromregex|\w*memmap\(\)|[gs]eterr\w*)
-    numpy.(load|save\w*|loadtxt|genfromtxt|fromfile|fromregex|memmap\(\)|[gs]eterr\w*|set_\w+)
-    numpy.random.*(default_rng|seed|_state|\(\)) scipy.(io|datasets) scipy.*_npz
+    pathlib.*\.(unlink|rmdir|rename|resolve|cwd|home) scipy.(io|datasets) scipy.*_npz
+    numpy(\.\w+)*\.(load|save\w*|loadtxt|genfromtxt|fromfile|fromregex|memmap\(\)|[gs]eterr\w*)
+    numpy.random.*(default_rng|seed|_state|(?<!Generator)\(\))
     fastgrad.(privacy|distributed|checkpoint|torch|rng) fastgrad.*_num_threads""")
 _is_reflection = _any_of(r"""
-    builtins.([gsd]e[tl]attr|hasattr|vars|dir) _?operator.(attrgetter|methodcaller) copy.\w+
-    dataclasses.(asdict|astuple|replace) string.Formatter pprint""")
+    builtins.((get|set|del|has)attr|vars|dir) _?operator.(attrgetter|methodcaller) copy pprint
+    dataclasses.(asdict|astuple|replace) string.Formatter""")
 _is_inert = _any_of(r"""
-    logging _?typing annotationlib pathlib re.Pattern numba numpy.dtypes? numpy.[fi]info _abc
-    _thread.(lock|RLock) _?ctypes.(C|PyC)FuncPtr types.(GenericAlias|UnionType) _?struct.Struct
+    logging _?typing annotationlib pathlib re.Pattern numpy.dtypes numpy.[fi]info _abc fastgrad.ops
+    _thread.(lock|RLock) _?ctypes.\w*CFuncPtr types.(GenericAlias|UnionType) _?struct.Struct
     builtins.(NoneType|NotImplementedType|ellipsis|range|code|\w+_descriptor)
-    _?collections._tuplegetter fastgrad.ops""")
-_is_immutable = _any_of(r"""
-    builtins.(object|bool|int|float|complex|str|bytes) types.SimpleNamespace decimal.Decimal
-    datetime numpy.(?!void)\w+ sys""")
+    _?collections._tuplegetter numba.(core|np|cuda)""")
+_is_compiled_function = _any_of(r".*\.\w*(function|ufunc|fortran|builtin_m|FunctionDispatcher)\w*")
+_has_no_contents = _any_of(r"""
+    builtins.(object|bool|int|float|complex|str|bytes) decimal.Decimal datetime
+    types.SimpleNamespace _thread._local""")
+# The methods of these bases read no attribute of a subclass's, or are provided for below.
 _is_passive = _any_of(r"abc.ABC typing enum fastgrad.(nn.module|optim|tensor|autograd)")
 
 _REFLECTIVE = {"__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
@@ -167,18 +169,25 @@ class _Walk:
         self.items += 1
         if self.items > MAX_ITEMS:
             self.stop(f"brings what must be watched to more than {MAX_ITEMS} items")
-        if type(value) is str and "{" in value:  # A format can read attributes.
-            self.names.update(re.findall(r"\.(\w+)(?=[^{}]*})", value))
+        if type(value) is str:
+            self.text(value)
         if value is not MISSING and id(value) not in self.seen:
             self.seen[id(value)] = value
             self.queue.append((path if len(path) < 99 else f"...{path[-80:]}", value, self.library))
+
+    def text(self, text: str) -> None:
+        """Note the attributes that a string names, as a format or in a call of `getattr`."""
+        if "{" in text:
+            self.names.update(re.findall(r"\.(\w+)(?=[^{}]*})", text))
+        elif text.isidentifier() and self.reflects:
+            self.names.add(text)
 
     def push_all(self, pairs: Iterable[tuple[str, Any]]) -> None:
         for path, value in pairs:
             self.push(path, value)
 
-    def value(self, path: str, read: Any, write: Any = None) -> None:
-        self.watches.append(watch := Value(Change(f"`{path}`", self.kind), read, write))
+    def value(self, path: str, *access: Any) -> None:
+        self.watches.append(watch := Value(Change(f"`{path}`", self.kind), *access))
         self.push(path, watch.saved)
 
     def namespace(
@@ -197,35 +206,37 @@ class _Walk:
 
     def visit(self, value: Any) -> None:
         cls = type(value)
-        base = next(filter(_is_native, _mro(cls)))
+        name, base = _name(cls), next(filter(_is_native, _mro(cls)))
         if cls is types.FunctionType:
             self.function(value)
         elif issubclass(cls, type):
             if _is_library_class(value):
-                self.screen(f"{_name(value)}()" if _makes_state(value) else _name(value))
+                self.screen(f"{_name(value)}()")
+            self.enter(_name(value), f"the class {_name(value)}")
             self.visit_class(value, constructed=True)
             self.visit_class(cls)
         elif issubclass(cls, types.ModuleType):
             self.visit_class(cls)
             self.module(_attributes(value)())
+        elif issubclass(cls, getattr(sys.modules.get("cupy"), "ndarray", ())):
+            self.stop("is a CuPy array; pass it as an argument, or wrap it in fg.asarray")
         elif value is os.environ:
             self.watches.append(Contents(self.path, self.kind, vars(value)["_data"], dict))
-        elif (
-            re.search(r"function|ufunc|fortran|builtin_m|FunctionDisp", _name(cls)) and cls is base
-        ):
+        elif cls is base and _is_compiled_function(name):
             self.compiled_function(value)
-        elif any(_is_inert(_name(c)) and not _is_mixin(c) for c in (cls, base)) or _is_output(
-            value
-        ):
-            self.visit_class(cls) if _name(cls).startswith("pathlib") else None
+        elif _is_inert(name) or _is_inert(_name(base)):
+            if name.startswith("pathlib"):  # Some of its methods reach the disk.
+                self.visit_class(cls)
+            elif name.endswith("GenericAlias"):  # Calling `A[int]` calls `A`.
+                self.push(self.path, value.__origin__)
         elif _class_attribute(cls, "is_jitted") is True:
-            self.push(self.path, dict.get(_attributes(value)(), "__wrapped__"))
+            self.push(self.path, object.__getattribute__(value, "__wrapped__"))
         elif issubclass(cls, random.Random | np.random.Generator | np.random.RandomState):
             self.generator(value)
-        elif not (callable(value) and _is_published(value, _name(cls).rpartition(".")[0])):
-            self.enter(
-                _name(cls), f"is a {_name(cls).partition('.')[0]} {_name(cls).split('.')[-1]}"
-            )
+        elif value is not sys.stdout and value is not sys.stderr:
+            if callable(value) and _is_published(value, name.rpartition(".")[0]):
+                return  # It is as good as a trusted function, as `scipy.stats.norm` is.
+            self.enter(name, f"a {name.partition('.')[0]} {name.rpartition('.')[2]}")
             self.contents(value, base)
             self.visit_class(cls)
             self.instance(value, base)
@@ -236,36 +247,40 @@ class _Walk:
         if origin == "user":
             self.library = ""
         elif origin in ("installed", "numpy", "scipy") and name != "numpy.ndarray":
-            self.library = self.library or f"`{self.path}` {what}"
+            self.library = self.library or f"`{self.path}` is {what}"
 
     def function(self, function: Any) -> None:
         code, module = function.__code__, str(dict.get(function.__globals__, "__name__"))
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        if _origin(module) not in ("user", "installed"):
-            if function is os.getenv:
-                return self.push("os.environ", os.environ)
+        if function is os.getenv:
+            self.push("os.environ", os.environ)
+        elif not _is_trusted(module):
+            # A dataclass's generated methods read only its fields, which are all watched anyway.
+            if not code.co_qualname.startswith("__create_fn__") or code.co_name == "__init__":
+                self.enter(module, f"a function of {module.partition('.')[0]}")
+                self.users_function(function)
+        else:
             self.screen(f"{module}.{code.co_qualname}")
-            self.names.add(code.co_name)  # As np.sum(x) calls x.sum().
             if _is_published(function, function.__module__) or _is_published(function, module):
-                return None
-            self.push_all((n, _contents(cell)) for n, cell in cells if "cache" not in n)
-            if own := {name for name in vars(function) if name in self.names}:
-                self.namespace(self.path, vars(function), own)
-            return None
-        self.enter(module, f"is a function of {module.partition('.')[0]}")
-        name, uses = code.co_name, _uses(code)
-        self.names |= uses.attributes
+                self.names.add(code.co_name)  # As np.sum(x) calls x.sum().
+                return
+            self.push_all((n, _held(cell)) for n, cell in _cells(function) if "cache" not in n)
+            self.namespace(self.path, vars(function), self.names & vars(function).keys())
+
+    def users_function(self, function: Any) -> None:
+        name, uses = function.__code__.co_name, _uses(function.__code__)
+        # What is being constructed has had all its constructors visited.
+        self.names |= uses.attributes - (_CONSTRUCTORS if name in _CONSTRUCTORS else set())
+        for text in uses.strings:
+            self.text(text)
         for part in ("__code__", "__defaults__", "__kwdefaults__"):
             if getattr(function, part) is not None:
-                read, write = partial(getattr, function, part), partial(setattr, function, part)
-                self.value(f"{name}.{part}", read, write)
+                self.value(f"{name}.{part}", *_access(function, part))
         self.namespace(name, vars(function), self.wanted(vars(function)), self.reflects)
-        for name, cell in cells:
-            if name == "__class__" and issubclass(type(_contents(cell)), type):  # For super().
+        for name, cell in _cells(function):
+            if name == "__class__" and issubclass(type(_held(cell)), type):  # For super().
                 self.visit_class(cell.cell_contents)
             else:
-                part = "cell_contents"
-                self.value(name, partial(getattr, cell, part), partial(setattr, cell, part))
+                self.value(name, *_access(cell, "cell_contents"))
         for name in uses.globals:
             if self.lookup(function.__globals__, name, self.kind) is MISSING:
                 self.lookup(function.__builtins__, name, self.kind)
@@ -274,7 +289,6 @@ class _Walk:
             for above in (package[:i] for i in range(len(package) + 1)):
                 for parts in ([name], [name.partition(".")[0]]):
                     self.lookup(sys.modules, ".".join(filter(None, above + parts)), "cache")
-        return None
 
     def lookup(self, space: Any, name: str, kind: Kind) -> Any:
         self.globals.setdefault(id(space), (space, kind, set()))[2].add(name)
@@ -303,29 +317,33 @@ class _Walk:
 
     def module(self, space: Any) -> None:
         name = str(space.get("__name__"))
-        if _origin(name) in ("user", "installed") or name == "scipy":  # SciPy loads parts lazily.
-            if name != "scipy":
-                self.enter(name, "is a module")
-            names = {*self.names} if name == "scipy" else self.wanted(space) | {"__getattr__"}
-            self.namespace(self.path, space, names, self.reflects and name != "scipy")
+        if not _is_trusted(name):
+            self.enter(name, f"the module {name}")
+            self.namespace(self.path, space, self.wanted(space) | {"__getattr__"}, self.reflects)
             return
         found = {key: space[key] for key in sorted(self.names & space.keys())}
         self.push_all((f"{self.path}.{key}", value) for key, value in found.items())
         data = {k for k, v in found.items() if not (callable(v) or type(v) is types.ModuleType)}
-        self.namespace(self.path, space, data)
+        unloaded = self.names & {"io", "datasets"} if name == "scipy" else set()
+        self.namespace(self.path, space, data | unloaded)
 
     def visit_class(self, cls: Any, constructed: bool = False) -> None:
+        """Watch the methods and attributes of `cls`, and its constructors if it may be called."""
         if (id(cls), constructed) in self.classes:
             return
         self.classes.add((id(cls), constructed))
         extra = _SPECIAL | {"forward", "training"} if issubclass(cls, Module) else set(_SPECIAL)
-        if constructed or self.reflects or {"type", "__class__"} & self.names:
+        if constructed or self.reflects or "__class__" in self.names:
             extra |= _CONSTRUCTORS
         trusted = list(filter(_is_library_class, _mro(cls)))
+        if not _is_library_class(cls):
+            change = Change(f"the bases of `{_name(cls)}`", self.kind)
+            self.watches.append(Value(change, partial(_mro, cls)))
         for parent in trusted:
             name, space = _name(parent), _class_dict(parent)
             for method in sorted(self.names & space.keys()):
-                self.screen(f"{name}.{method}") if _is_impure(f"{name}.{method}") else None
+                if _is_impure(f"{name}.{method}"):
+                    self.screen(f"{name}.{method}")
             if name.startswith("fastgrad"):  # Its methods call one another's overrides.
                 extra |= {key for key in space if "__" not in key} - _MEMBER_READERS
         if issubclass(cls, Module) and self.names & _MEMBER_READERS:
@@ -352,7 +370,8 @@ class _Walk:
             self.watches.append(watch := Contents(path, self.kind, value, base))
             for key, item in watch.saved:
                 self.push(item_path(path, key), item)
-                self.push(item_path(path, MISSING), key) if issubclass(base, dict) else None
+                if issubclass(base, dict):
+                    self.push(item_path(path, MISSING), key)
             if base is defaultdict:
                 factory = partial(vars(base)["default_factory"].__get__, value)
                 self.value(f"{path}.default_factory", factory)
@@ -369,7 +388,10 @@ class _Walk:
                 )
             self.watches.append(Bytes(path, value))
         elif base in _PARTS:
-            path = "self" if base is types.MethodType and path == "the function" else path
+            if base is types.MethodType:
+                path = "self" if path == "the function" else path
+                if type(value.__func__) is types.FunctionType:
+                    self.names.add(value.__func__.__name__)
             self.push_all((path, vars(base)[part].__get__(value)) for part in _PARTS[base])
         elif base is contextvars.ContextVar:
             self.value(f"{path}.get()", value.get, value.set)
@@ -384,14 +406,13 @@ class _Walk:
         elif base is types.MappingProxyType or name.startswith("operator."):
             self.screen(name)
             self.push_all((path, part) for part in gc.get_referents(value))
-        elif not (_is_immutable(name) or base is threading.local or _is_mixin(base)):
+        elif base is np.void or not (_has_no_contents(name) or issubclass(base, np.generic)):
             self.stop(f"is a {name.removeprefix('builtins.')}, whose contents cannot be watched")
 
     def instance(self, value: Any, base: Any) -> None:
+        """Watch the slots and the `__dict__` of `value`."""
         cls, path, read = type(value), self.path, _attributes(value)
-        if cls is base and cls not in (types.SimpleNamespace, threading.local):
-            if read and cls is partial:
-                self.namespace(path, read(), self.wanted(read()))
+        if cls is base and not read:
             return
         trusted = list(filter(_is_library_class, _mro(cls)))
         for parent in trusted:
@@ -402,14 +423,16 @@ class _Walk:
             self.namespace(path, read(), self.wanted(read()) - own)
             return
         everything = self.reflects or any(map(_reads_state, trusted))
-        change = Change(f"`{path}.__class__`", self.kind)
-        self.watches.append(Value(change, partial(type, value)))
+        everything |= _class_attribute(cls, "__dataclass_fields__") is not None
+        if cls is not base:
+            change = Change(f"`{path}.__class__`", self.kind)
+            self.watches.append(Value(change, partial(type, value)))
         for parent in _mro(cls):
             for name, slot in _class_dict(parent).items():
                 is_slot = type(slot) is types.MemberDescriptorType and not _is_native(parent)
                 if is_slot and (everything or name in self.names):
-                    write = partial(slot.__set__, value)
-                    self.value(f"{path}.{name}", partial(slot.__get__, value), write)
+                    access = slot.__get__, slot.__set__, slot.__delete__
+                    self.value(f"{path}.{name}", *(partial(method, value) for method in access))
         if not read:
             if vars(type)["__dictoffset__"].__get__(cls):
                 self.stop("hides its attributes")
@@ -461,7 +484,6 @@ class _Walk:
 
     def generator(self, generator: Any) -> None:
         self.screen(_name(type(generator)))
-        self.visit_class(type(generator))
         if named := self.names & _STREAM_READERS:
             self.stop(f"is a random generator, and the function uses `{min(named)}`")
         if not _is_library_class(type(generator)):
@@ -469,13 +491,14 @@ class _Walk:
         self.stream(f"the generator `{self.path}`", generator)
 
     def stream(self, path: str, generator: Any) -> None:
+        read: Any
+        write: Any
         if isinstance(generator, random.Random):
             read, write = generator.getstate, generator.setstate
         elif isinstance(generator, np.random.RandomState):
             read, write = partial(generator.get_state, legacy=False), generator.set_state
         else:
-            bits = generator.bit_generator
-            read, write = partial(getattr, bits, "state"), partial(setattr, bits, "state")
+            read, write, _ = _access(generator.bit_generator, "state")
         self.effects.append(
             Value(
                 Change(path, "draw"), lambda: pickle.dumps(read()), lambda s: write(pickle.loads(s))
@@ -484,33 +507,43 @@ class _Walk:
 
 
 class _Uses(NamedTuple):
-    globals: list[str]
+    globals: dict[str, None]  # A set in order, so that paths are the same in every run.
     attributes: set[str]
     imports: list[str]
+    strings: list[str]
 
 
 @functools.lru_cache(maxsize=1024)
 def _uses(code: types.CodeType) -> _Uses:
     """Return what `code` and the code inside it name. An unknown opcode counts as naming both."""
-    uses, constants = _Uses([], set(), []), [code]
+    uses, matches = _Uses({}, set(), [], []), False
+    constants: list[Any] = [code]
     for constant in constants:
-        if type(constant) is types.CodeType:
+        if type(constant) is str:
+            uses.strings.append(constant)
+        elif isinstance(constant, tuple | frozenset):
+            constants += constant
+        elif type(constant) is types.CodeType:
             constants += constant.co_consts
-            for op in dis.get_instructions(constant):
+            ops = list(dis.get_instructions(constant))
+            matches |= any(op.opname == "MATCH_CLASS" for op in ops)
+            ops = [op for op in ops if op.opcode in dis.hasname or "STORE" in op.opname]
+            for op, following in zip_longest(ops, [op.argval for op in ops[1:]]):
                 if op.opcode not in dis.hasname:
                     continue
                 if op.opname == "IMPORT_NAME":
                     uses.imports.append(op.argval)
                 elif not re.search("ATTR|METHOD|IMPORT_FROM", op.opname):
-                    uses.globals.append(op.argval)
-                if not re.search("GLOBAL|NAME", op.opname) or op.argval == "type":
+                    uses.globals[op.argval] = None
+                if op.argval in (
+                    "type",
+                    "__class__",
+                ):  # The class may be called, if not just named.
+                    uses.attributes.update([] if following == "__name__" else ["__class__"])
+                elif not re.search("GLOBAL|NAME", op.opname):
                     uses.attributes.add(op.argval)
-        elif isinstance(constant, tuple | frozenset):
-            constants += constant
-        elif isinstance(constant, str):
-            fields = re.findall(r"\.(\w+)(?=[^{}]*})", constant)
-            uses.attributes.update([constant] if constant.isidentifier() else fields)
-    return uses._replace(globals=list(dict.fromkeys(uses.globals)))
+    uses.attributes.update(uses.strings if matches else ())  # As in `case Point(x=0)`.
+    return uses
 
 
 # These read a class through `type`'s own descriptors, which a metaclass cannot intercept.
@@ -535,11 +568,7 @@ def _is_native(cls: Any) -> bool:
     heap, immutable, no_instances = 1 << 9, 1 << 8, 1 << 7
     flags = vars(type)["__flags__"].__get__(cls) & (heap | immutable | no_instances)
     own_new = type(_class_dict(cls).get("__new__")) is types.BuiltinFunctionType
-    return (flags != heap or own_new) and not _is_mixin(cls)
-
-
-def _is_mixin(cls: Any) -> bool:
-    return _name(cls) == "typing.Generic"
+    return (flags != heap or own_new) and cls is not Generic  # Generic holds nothing.
 
 
 def _origin(name: str) -> str:
@@ -555,9 +584,13 @@ def _origin(name: str) -> str:
     return "standard" if top in sys.stdlib_module_names and is_standard else "user"
 
 
+def _is_trusted(name: str) -> bool:
+    return _origin(name) not in ("user", "installed")
+
+
 def _is_published(value: Any, module: Any) -> bool:
     """Return whether `value` is one of the globals of a trusted module."""
-    if type(module) is not str or _origin(module) in ("user", "installed"):
+    if type(module) is not str or not _is_trusted(module):
         return False
     return id(value) in map(id, getattr(sys.modules.get(module), "__dict__", {}).values())
 
@@ -569,17 +602,9 @@ def _is_library_class(cls: Any) -> bool:
     return _is_published(cls, _name(cls).rpartition(".")[0])  # make_dataclass's claim "types".
 
 
-def _makes_state(cls: Any) -> bool:
-    return not issubclass(cls, np.random.Generator)
-
-
 def _reads_state(cls: Any) -> bool:
     """Return whether the methods of a trusted class may read any attribute of an instance."""
     return cls is types.SimpleNamespace or not (_is_native(cls) or _is_passive(_name(cls)))
-
-
-def _is_output(value: Any) -> bool:
-    return value is sys.stdout or value is sys.stderr
 
 
 def _attributes(value: Any) -> Any:
@@ -587,13 +612,21 @@ def _attributes(value: Any) -> Any:
     if issubclass(type(value), threading.local):
         return partial(threading.local.__getattribute__, value, "__dict__")
     for space in map(_class_dict, _mro(type(value))):
-        kind = type(space.get("__dict__"))
+        kind: type = type(space.get("__dict__"))
         if kind is types.GetSetDescriptorType or kind is types.MemberDescriptorType:
             return partial(space["__dict__"].__get__, value)
     return None
 
 
-def _contents(cell: Any) -> Any:
+def _access(owner: Any, name: str) -> list[Any]:
+    return [partial(function, owner, name) for function in (getattr, setattr, delattr)]
+
+
+def _cells(function: Any) -> Iterable[tuple[str, Any]]:
+    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+
+
+def _held(cell: Any) -> Any:
     return next(iter(gc.get_referents(cell)), MISSING)
 
 

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, zip_longest
-from operator import call, is_
+from operator import is_
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -31,8 +31,9 @@ Changes = Iterator[tuple[Change, Callable[[], Any]]]  # Each with the call that 
 
 
 class Watch:
-    """Some state, which cannot change while `getters` and `views` give the same objects."""
+    """Some state, which is unchanged while its entries, getters and views give the same objects."""
 
+    entries: Sequence[tuple[dict[Any, Any], Any]] = ()  # Dicts and keys: the quickest to check.
     getters: Sequence[Callable[[], Any]] = ()
     views: Sequence[Iterable[Any]] = ()
 
@@ -43,14 +44,18 @@ class Watch:
 class Value(Watch):
     """One reference, such as a cell or a slot."""
 
-    def __init__(self, change: Change, read: Callable[[], Any], write: Any = None) -> None:
-        self.change, self.write, self.read = change, write, partial(_or_missing, read)
+    def __init__(self, change: Change, read: Any, write: Any = None, drop: Any = None) -> None:
+        self.change, self.write, self.drop = change, write, drop
+        self.read = partial(_or_missing, read)
         self.saved = self.read()
         self.getters = [self.read if self.saved is MISSING else read]
 
     def changes(self) -> Changes:
         if not _same(self.saved, self.read()):
-            yield self.change, lambda: self.write(self.saved)
+            yield (
+                self.change,
+                self.drop if self.saved is MISSING else lambda: self.write(self.saved),
+            )
 
 
 class Namespace(Watch):
@@ -64,7 +69,11 @@ class Namespace(Watch):
         keys = dict.keys(space)
         self.saved = {name: value for name, value in dict.items(space) if name in names}
         self.names, self.keys = names, list(keys) if closed else None
-        self.getters = [partial(dict.get, space, name, MISSING) for name in self.saved]
+        self.getters = []
+        if type(space) is dict:
+            self.entries = [(space, name) for name in self.saved]
+        else:
+            self.getters += [partial(dict.get, space, name, MISSING) for name in self.saved]
         if closed:
             self.views = keys, _END
         elif absent := names - self.saved.keys():
@@ -132,11 +141,12 @@ class Bytes(Watch):
         self.change, self.array, self.getters = Change(f"`{path}`", "array"), array, [self._holds]
 
     def copy(self) -> None:
+        """Take the copy. It waits for the end of the walk, which may yet be abandoned."""
         array = np.asarray(self.array)
         self.layout = array.shape, array.strides, array.dtype, array.flags.writeable
-        self.axes = np.argsort(np.abs(array.strides))[::-1].tolist()  # The order in memory.
-        self.axes = None if array.flags.c_contiguous else self.axes
-        self.saved = bytearray(array.nbytes)
+        in_memory = np.argsort(np.abs(array.strides))[::-1]
+        self.axes = None if array.flags.c_contiguous else in_memory.tolist()
+        self.saved: Any = bytearray(array.nbytes)
         self._copy()[...] = array.transpose(self.axes) if self.axes else array
 
     def _copy(self) -> Any:
@@ -148,11 +158,10 @@ class Bytes(Watch):
         if (array.shape, array.strides, array.dtype, array.flags.writeable) != self.layout:
             return False
         if not self.axes or (array := array.transpose(self.axes)).flags.c_contiguous:
-            return self.saved.startswith(array)  # type: ignore[arg-type]
+            return self.saved.startswith(array)  # A memcmp.
         start = 0
-        chunks: Any = np.nditer(
-            array, ["external_loop", "buffered"], [["readonly", "contig"]], order="C"
-        )
+        contiguous: Any = [["readonly", "contig"]]
+        chunks: Any = np.nditer(array, ["external_loop", "buffered"], contiguous, order="C")
         for chunk in chunks:
             if not self.saved.startswith(chunk, start):
                 return False
@@ -179,27 +188,39 @@ class Snapshot:
         for watch in watches:
             if isinstance(watch, Bytes):
                 watch.copy()
-        self._getters = [getter for watch in watches for getter in watch.getters]
         self._views = [view for watch in watches for view in watch.views]
         self._expected = self._read()
 
-    def _read(self) -> list[Any]:
-        return [*map(_or_missing, self._getters), *chain(*self._views)]
+    def _read(self) -> tuple[list[Any], list[Any], list[Any]]:
+        return (
+            [(d, key, d.get(key, MISSING)) for watch in self._watches for d, key in watch.entries],
+            [(get, _or_missing(get)) for watch in self._watches for get in watch.getters],
+            list(chain(*self._views)),
+        )
 
     def holds(self) -> bool:
         """Return whether everything is as it was, but for equal numbers, strings and tuples."""
-        now: Iterator[Any] = map(call, self._getters)
-        try:
-            if all(map(is_, chain(now, *self._views) if self._views else now, self._expected)):
-                return True
+        if self._matches(self._expected):
+            return True
+        now = self._read()
+        if any(_changes(self._watches)):
+            return False
+        if self._matches(now):  # No other thread wrote in between.
+            self._expected = now
+        return True
+
+    def _matches(self, expected: tuple[list[Any], list[Any], list[Any]]) -> bool:
+        entries, getters, items = expected
+        try:  # For a few values, these loops are quicker than `map`.
+            for space, key, value in entries:
+                if space[key] is not value:
+                    return False
+            for get, value in getters:
+                if get() is not value:
+                    return False
         except _UNSET:
             return False
-        before = self._read()
-        if any(True for _ in _changes(self._watches)):
-            return False
-        if all(map(is_, self._read(), before)):  # No other thread wrote in between.
-            self._expected = before
-        return True
+        return not items or all(map(is_, chain(*self._views), items))
 
     def change(self) -> Change | None:
         """Return why `holds` is false, or None. A cache is blamed only if nothing else changed."""

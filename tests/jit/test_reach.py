@@ -67,6 +67,7 @@ def make():
     return (lambda: n), put, drop
 f, put, drop = make()
 """
+DATA = "@dataclasses.dataclass\nclass C: lr: float\nc = C(1.0)\n"
 G = "k = 1\ndef g(x=0): return k\n"
 
 
@@ -151,6 +152,9 @@ CHANGES = [
     ("a = {1}; f = lambda: a", "a.add(2)", "a"),
     ("a = collections.deque([1, 2]); f = lambda: a", "a.rotate()", "a[0]"),
     ("w = fg.tensor(1.0); w.gain = 1; f = lambda: w * w.gain", "w.gain = 2", "w.gain"),
+    ("a = Box(k=1)\ndef f():\n match a:\n  case Box(k=1): pass", "a.k = 2", "a.k"),
+    (G + "class A(typing.Generic[typing.AnyStr]): __init__ = g\nf = A[str]", "k = 2", "k"),
+    (DATA + "f = lambda b: c == b", "c.lr = 2", "c.lr"),
     (TRAINER, "t.scale = 3.0", "self.scale"),
     (NET, "net.gain = 3", "net.gain"),
     (NET, "net.spare.clear()", "net.spare"),
@@ -216,6 +220,10 @@ HARMLESS = [
     ("a = Box(k=1, other=1); f = lambda x: x.copy() * a.k", "a.other = a.new = 2"),
     ("w = fg.tensor([1.0], requires_grad=True); f = lambda: w.grad", "(w * w).sum().backward()"),
     (TRAINER, "t.history.append(1); t.steps += 1; Trainer.made = 1"),
+    (TRAINER + DATA + "f = lambda x: (t.step(), c, type(x).__name__)", "t.history.append(1)"),
+    (TRAINER + "Trainer.evaluate = Trainer.save; f = fg.grad(f)", "t.steps = 1"),
+    (TRAINING + DATA + "g = f; f = lambda d: (g(), c, d['lr'])", "optimizer.lr = 0.5"),
+    ("f = lambda d: np.log(d['load'])", ""),
     (NET, "net.history.append(1); f()"),
     (TRAINING, "f(); optimizer.lr = 0.5; f(); optimizer.load_state_dict(optimizer.state_dict())"),
     ("a = np.ones(2); o = fg.optim.SGD([a], 0.1); f = lambda g: o.step([g])", "f(np.ones(2))"),
@@ -242,6 +250,12 @@ def test_what_cannot_matter_keeps_the_guard(source, edit):
     assert found.holds()
     assert found.holds()
     assert found.change() is None
+
+
+def test_a_new_base_class_fails_the_guard():
+    space, found = walked("class A: k = 1\nclass B(A): pass\nf = lambda: B.k")
+    space["B"].__bases__ = (space["Box"],)
+    assert not found.holds()
 
 
 def test_an_equal_value_does_not_hide_a_later_change():
@@ -282,6 +296,11 @@ def test_an_equal_value_does_not_hide_a_later_change():
         ("f = lambda: fg.privacy.PrivateOptimizer", "privacy"),
         ("a = np.array([None]); f = lambda: a", "objects"),
         ("a = np.zeros(1, 'i4, i4')[0]; f = lambda: a", "void"),
+        ("a = np.ones(2).flat; f = lambda: next(a)", "flatiter"),
+        ("a = np.random.PCG64(0); f = lambda: a.random_raw()", "PCG64"),
+        ("import numba.typed; a = numba.typed.List(); f = lambda: a", "numba"),
+        ("f = lambda: threading.get_ident()", "get_ident"),
+        ("import scipy.io; f = lambda: scipy.io.loadmat('a')", "loadmat"),
         ("a = [0] * 10**6; f = lambda: a", "items"),
         ("a = np.broadcast_to(0.0, 1 << 26); f = lambda: a", "wrap it in fg.asarray"),
         (TRAINING + "f = lambda: optimizer.state_dict()", "state_dict"),
@@ -307,6 +326,8 @@ def test_a_data_frame_is_an_obstacle_only_where_it_is_named():
         ("a = Box(count=0)\ndef f(): a.count += 1; a.new = 1", "`a.count`", "python"),
         ("class A: n = 0\ndef f(): A.n += 1", "`A.n`", "python"),
         (CELL + "f = lambda: put(5)", "`n`", "python"),
+        (CELL + "drop(); f = lambda: put(5)", "`n`", "python"),
+        ("class A: __slots__ = 'k'\na = A()\ndef f(): a.k = 1", "`a.k`", "python"),
         ("a = [[1], {1}, {1: 2}]; f = lambda: [x.clear() for x in a]", "`a[0]`", "python"),
         ("a = np.arange(6).reshape(2, 3).T; f = lambda: a.fill(0)", "`a`", "array"),
         ("rng = np.random.default_rng(0); f = lambda: rng.normal()", "generator `rng`", "draw"),
