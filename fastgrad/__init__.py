@@ -17,6 +17,7 @@ from fastgrad.backend.device.choice import get_backend as get_backend
 from fastgrad.checkpoint import moved as _moved  # noqa: F401
 from fastgrad.checkpoint.files import load as load
 from fastgrad.checkpoint.files import save as save
+from fastgrad.jit.function import jit as jit
 from fastgrad.nn.expanded import call_for_per_sample_grads as call_for_per_sample_grads
 from fastgrad.per_sample.expanded import ExpandedWeight as ExpandedWeight
 from fastgrad.per_sample.grads import per_sample_grads as per_sample_grads

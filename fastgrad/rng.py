@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import lock
+from fastgrad.backend.device.tracing import recording
 
 __all__ = ["get_rng_state", "manual_seed", "set_rng_state"]
 
@@ -20,12 +21,16 @@ def _generator() -> "np.random.Generator":
 @contextlib.contextmanager
 def drawing() -> Iterator["np.random.Generator"]:
     """Yield the global generator under a lock. The OS seeds it, until `manual_seed` is called."""
+    if tape := recording():
+        tape.give_up("it seeds fastgrad's random stream, or makes a layer")
     with lock:  # A fork must not find the generator's own lock held.
         yield _generator()
 
 
 def next_key() -> int:
     """Return a 64-bit key, from which a kernel derives an array of draws on its own device."""
+    if tape := recording():
+        return tape.next_key()
     with drawing() as generator:
         return int(generator.integers(1 << 64, dtype=np.uint64))
 

@@ -14,6 +14,7 @@ import numpy as np
 from fastgrad.autograd.storage import Storage
 from fastgrad.backend import Array, address, lock
 from fastgrad.backend.device.arrays import is_writable
+from fastgrad.backend.device.tracing import Tracer
 from fastgrad.backend.layout.memory import is_same_view, span_of, window
 
 _TOO_LARGE_TO_COPY = 1 << 20
@@ -48,6 +49,8 @@ def storages_on(array: Array) -> list[Storage]:
 
 def register(array: Array, storage: Storage | None = None) -> Storage:
     """List `array`'s memory under `storage`, by default an overlapping or new one; return that."""
+    if isinstance(array, Tracer):  # A recording must leave no mark on real storages.
+        return storage or Storage()
     with lock:
         if len(_spans) > 2 * len(_listed) + 64:
             _spans[:] = [span for span in _spans if span.storage() is not None]
@@ -82,7 +85,7 @@ def exposed(array: Array, storage: Storage) -> Array:
     with lock:
         storage.copy_saved()
         storage.handles = storage.handles or weakref.WeakSet()
-        if not isinstance(array, np.ndarray):  # Nothing says when CuPy's last view has gone.
+        if type(array) is not np.ndarray:  # Nothing says when CuPy's last view has gone.
             storage.handles.add(storage)
             return array
         storage.handles.add(handle := _Handle(array))

@@ -10,8 +10,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
-import numpy as np
-
 from fastgrad.autograd import sharing
 from fastgrad.autograd.graph import RowPatch, walk
 from fastgrad.autograd.masks import GradMasks
@@ -20,7 +18,7 @@ from fastgrad.autograd.node import Edge, Node, ViewNode
 from fastgrad.autograd.regions import Indexer, Overwrite, Region, assign
 from fastgrad.autograd.storage import Saved, Storage
 from fastgrad.backend import Array
-from fastgrad.backend.device.arrays import is_writable
+from fastgrad.backend.device.arrays import SCALAR_TYPES, is_writable
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import mask_and
 from fastgrad.backend.layout.memory import compact_copy, may_overlap, overlaps_itself
@@ -30,7 +28,6 @@ from fastgrad.ops.base import Op
 V = TypeVar("V", bound="Variable")
 
 _new = object.__new__
-_NUMBERS = frozenset({bool, int, float, *np.sctypeDict.values()})
 
 
 class Variable:
@@ -161,9 +158,8 @@ class Variable:
                     if isinstance(source, Variable):
                         saved += (source._unwatched or source._save(),)
                     else:  # Writes to a bare array cannot be counted.
-                        saved += (
-                            Saved(source if type(source) in _NUMBERS else compact_copy(source)),
-                        )
+                        is_number = type(source) in SCALAR_TYPES
+                        saved += (Saved(source if is_number else compact_copy(source)),)
                 edges.append((index, parent, saved))
         if edges:
             self._node = Node(self, self._array, op, edges)

@@ -16,6 +16,7 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.launch.elementwise import fused, on_small
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, mask_and, negated
@@ -145,6 +146,8 @@ class Where(Elementwise):
 
 def _choose(condition: Array, x: Array, y: Array) -> Array:
     dtype = np.result_type(*(getattr(side, "dtype", side) for side in (x, y)))
+    if dtype.kind == "f" and recording():  # A scalar may be a tracer, which must stay one.
+        return library().where(condition, x, y)
     # NumPy's `where` would wrap a Python integer that does not fit.
     x, y = (dtype.type(side) if np.isscalar(side) else side for side in (x, y))
     if np.isscalar(y) and not np.isscalar(x):

@@ -5,6 +5,7 @@ import numpy as np
 from fastgrad.backend import Array, Hidden, Shape
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.special import log1p_decay
+from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.launch.elementwise import SLOW
 from fastgrad.backend.launch.reduce import reduce_gradient
 from fastgrad.backend.launch.softmax import softmax
@@ -34,7 +35,13 @@ class CrossEntropy(Op):
 
     def forward(self, logits: Array) -> Array:
         logs = softmax(logits, Hidden.NOTHING, (logits.ndim - 1,), log=True)
+        if recording():
+            return self._only_counted(0 - np.where(self._one_hot(logs), logs, 0).sum(-1))
         return self._only_counted(0 - logs[self._chosen])
+
+    def _one_hot(self, logits: Array) -> Array:
+        """Return the chosen entries as a mask, which fuses with other loops as indices do not."""
+        return self.labels == library().arange(logits.shape[-1])
 
     def saves(self, index: int) -> tuple[int, ...]:
         return (0,)
@@ -42,6 +49,8 @@ class CrossEntropy(Op):
     def vjp(self, index: int, grad: Array, shape: Shape, logits: Array) -> Array:
         mask = Hidden.NOTHING if self.counted is None else _for_each_class(self.counted, shape)
         out = reduce_gradient("logsumexp", logits, mask, (logits.ndim - 1,), grad)
+        if recording():
+            return out - np.where(self._one_hot(out), self._only_counted(grad)[..., None], 0)
         out[self._chosen] -= self._only_counted(grad)
         return out
 

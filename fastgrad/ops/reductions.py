@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from fastgrad.backend import Array, Shape, cached_property
-from fastgrad.backend.device.arrays import as_array, to_host
+from fastgrad.backend.device.arrays import WEAK_TYPES, as_array, to_host
 from fastgrad.backend.device.choice import library, library_of
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.groups.rescaling import Rescaled, gradient_in_range, reduce_in_range
@@ -118,7 +118,7 @@ def quantile_levels(q: Any, whole: float = 1) -> Array:
 
 def quantile_dtype(dtype: np.dtype[Any], q: Any, whole: float = 1) -> np.dtype[Any]:
     """Return the dtype of NumPy's quantile. Integers stay so only if `q` is an integer too."""
-    if dtype.kind == "b" or type(q) is float:
+    if dtype.kind == "b" or (type(q) in WEAK_TYPES and isinstance(q, float)):
         return result_dtype("mean", dtype)
     q = q if type(q) is int else to_host(as_array(q))
     return (np.quantile if whole == 1 else np.percentile)(np.zeros(1, dtype), q).dtype

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fastgrad.backend import Array, atomic
-from fastgrad.backend.device.arrays import to_host, to_library
+from fastgrad.backend.device.arrays import SCALAR_TYPES, to_host, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import is_torch, view_of
+from fastgrad.backend.device.tracing import recording
 from fastgrad.optim import operands
 from fastgrad.optim.config import Config, Policy, number, policy_of
 from fastgrad.optim.plan import Member, Plan
 from fastgrad.optim.state import check_target, loaded_state
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import SCALAR_TYPES, is_sparse
+from fastgrad.tensor.dispatch import is_sparse
 
 Group = dict[str, Any]
 State = dict[str, Array]
@@ -136,6 +137,9 @@ class Optimizer:
 
         `grads` has one entry for each parameter, None to skip it, and is used in place of `.grad`.
         """
+        if tape := recording():
+            tape.step(self, grads)
+            return
         with atomic():
             (configs, members, policy, _), count = self._settings(), len(self._params)
             if grads is None:

@@ -8,14 +8,17 @@ is float64 for a float64 `param`, else float32. With `indices`, `grad[i]` belong
 `indices[i]`: repeated rows are added first, and other rows are left as they are.
 """
 
+import functools
 import math
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from fastgrad.backend import Array, atomic
 from fastgrad.backend.device.arrays import checked_dtype, to_library
 from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.device.tracing import recording
 from fastgrad.kernels.formulas import updates
 from fastgrad.kernels.interface import Update
 from fastgrad.optim import operands
@@ -25,9 +28,25 @@ from fastgrad.optim.plan import Plan
 from fastgrad.optim.state import State
 from fastgrad.tensor.dispatch import bare_array, is_sparse
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 _SEQ_B = Scalar("seq_b", is_count=False)
 
 
+def _recorded_whole(function: Callable[P, R]) -> Callable[P, R]:
+    """Have `fg.jit` note a step as one call, which writes to all of its arrays but the inputs."""
+
+    @functools.wraps(function)
+    def step(*args: P.args, **kwargs: P.kwargs) -> R:
+        if tape := recording():
+            return cast(R, tape.update(function, args, kwargs, inputs=("grad", "lr", "indices")))
+        return function(*args, **kwargs)
+
+    return step
+
+
+@_recorded_whole
 def wngrad(
     param: Any,
     seq_b: Any,
@@ -65,6 +84,7 @@ def wngrad(
     return param, seq_b, *extras
 
 
+@_recorded_whole
 def sparse_wngrad(
     param: Any, seq_b: Any, indices: Any, grad: Any, lr: Any, *, epsilon: float = 1e-5
 ) -> tuple[Any, Any]:
@@ -83,6 +103,7 @@ def sparse_wngrad(
     return param, seq_b
 
 
+@_recorded_whole
 def wngrad_step(
     param: Any,
     b: Any,
@@ -107,6 +128,7 @@ def wngrad_step(
     _step(config, param, {"b": b, **_buffer(momentum, momentum_buffer)}, grad, indices)
 
 
+@_recorded_whole
 def sgd_step(
     param: Any,
     grad: Any,
@@ -132,6 +154,7 @@ def sgd_step(
     _step(config, param, {**state, **_buffer(momentum, momentum_buffer)}, grad, indices)
 
 
+@_recorded_whole
 def adam_step(
     param: Any,
     exp_avg: Any,
@@ -164,6 +187,7 @@ def adam_step(
     _step(config, param, dict(state), grad, indices)
 
 
+@_recorded_whole
 def adagrad_step(
     param: Any,
     sum: Any,

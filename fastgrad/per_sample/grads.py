@@ -104,7 +104,7 @@ class PerSampleGrads:
         kept = finite if on_device(finite) or not all_finite else None
         # Float64 weights would promote every factor, so use float32 unless a weight underflows.
         narrow = np.float64 not in self._dtypes and not on_device(weights)
-        if narrow and weights.min(initial=1) >= np.finfo(np.float32).tiny:
+        if narrow and (weights >= np.finfo(np.float32).tiny).all():
             weights = weights.astype(np.float32)
         return [grad.weighted_sum(weights, kept) for grad in self._grads]
 

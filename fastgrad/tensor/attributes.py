@@ -112,7 +112,7 @@ class Attributes:
         grad = self._current_grad()
         if grad is None:
             return None
-        return np.array(to_host(dispatch.zero_filled(grad.to_dense())._array))
+        return to_host(dispatch.zero_filled(grad.to_dense())._array).copy("K")
 
     def __iter__(self: Any) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))

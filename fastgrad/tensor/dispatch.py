@@ -15,7 +15,7 @@ from fastgrad.autograd.mode import mode
 from fastgrad.autograd.variable import Variable
 from fastgrad.backend import Array
 from fastgrad.backend.device import checks
-from fastgrad.backend.device.arrays import as_array, is_ready, plain_input, to_backend
+from fastgrad.backend.device.arrays import SCALAR_TYPES, as_array, is_ready, plain_input, to_backend
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import (
     PLAIN_TYPES,
@@ -35,8 +35,6 @@ from fastgrad.ops.movement import Stack
 from fastgrad.ops.reductions import Summary
 from fastgrad.tensor.core import CLASSES, Tensor, with_layout, wrap
 
-# Scalars stay as they are, so that Python's keep their weak type in promotion.
-SCALAR_TYPES = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
 PLAIN_TYPES.add(Tensor)
 
 _new, _ndarray = object.__new__, np.ndarray

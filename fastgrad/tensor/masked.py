@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastgrad.backend import Array
-from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.arrays import SCALAR_TYPES, to_host
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import is_scipy_sparse, lined_up
 from fastgrad.backend.layout.axes import broadcasts
@@ -17,7 +17,7 @@ from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops.elementwise import where
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.creation import asarray, shared
-from fastgrad.tensor.dispatch import SCALAR_TYPES, as_tensor, evaluate, plain_tensor, view_through
+from fastgrad.tensor.dispatch import as_tensor, evaluate, plain_tensor, view_through
 from fastgrad.tensor.layouts.lookup import at, looked_up, lookup_for, pattern_of, to_dense
 from fastgrad.tensor.shapes import broadcast_to
 

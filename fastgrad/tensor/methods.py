@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastgrad.backend.device.arrays import to_backend
+from fastgrad.backend.device.arrays import SCALAR_TYPES, to_backend
 from fastgrad.backend.device.gate import PLAIN_TYPES, is_matrix
 from fastgrad.backend.layout.axes import broadcasts, named_axis
 from fastgrad.ops import ufuncs as ops
@@ -18,7 +18,6 @@ from fastgrad.tensor import elementwise, indexing, products, reductions, shapes
 from fastgrad.tensor.attributes import Attributes
 from fastgrad.tensor.core import Tensor, with_layout
 from fastgrad.tensor.dispatch import (
-    SCALAR_TYPES,
     apply,
     as_tensor,
     evaluate,

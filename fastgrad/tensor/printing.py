@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.tracing import recording
 from fastgrad.tensor.core import Tensor
 
 _IMPLIED_DTYPES = (bool, np.int64, np.float64)
 
 
 def to_repr(tensor: Tensor) -> str:
+    if tape := recording():
+        return tape.text(repr, tensor)
     sparse = tensor._pattern is not None
     prefix = f"{'MaskedTensor' if tensor._valid is not None else type(tensor).__name__}("
     if sparse:
@@ -32,12 +35,16 @@ def to_repr(tensor: Tensor) -> str:
 
 
 def to_str(tensor: Tensor) -> str:
+    if tape := recording():
+        return tape.text(str, tensor)
     if not tensor.ndim:
         return to_format(tensor, "")
     return _entries(tensor, " ", "") if tensor._pattern is None else to_repr(tensor)
 
 
 def to_format(tensor: Tensor, spec: str) -> str:
+    if tape := recording():
+        return tape.text(format, tensor, spec)
     if tensor.ndim:
         if spec:
             raise TypeError(f"Only a 0-d tensor takes a format, but this has shape {tensor.shape}.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend.device.arrays import read_only, to_host
+from fastgrad.backend.device.arrays import WEAK_TYPES, read_only, to_host
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.tensor import elementwise, ufuncs
 from fastgrad.tensor.core import Tensor
@@ -86,9 +86,9 @@ def _special(function: Any) -> Any:
 
 def _in_scipys_dtype(ufunc: np.ufunc, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Return the operands in the dtype that a ufunc of SciPy's would compute in."""
-    values = [x if type(x) in (int, float) else operand(x) for x in args]
+    values = [x if type(x) in WEAK_TYPES else operand(x) for x in args]
     dtype = ufunc.resolve_dtypes((*(getattr(x, "dtype", type(x)) for x in values), None))[-1]
-    return tuple(x if type(x) in (int, float) else astype(x, dtype, copy=False) for x in values)
+    return tuple(x if type(x) in WEAK_TYPES else astype(x, dtype, copy=False) for x in values)
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from fastgrad.autograd.mode import mode
 from fastgrad.autograd.regions import Indexer, MaskedIndexer
 from fastgrad.backend import Array, Shape
-from fastgrad.backend.device.arrays import to_backend, to_library
+from fastgrad.backend.device.arrays import SCALAR_TYPES, to_backend, to_library
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.device.gate import is_numpy_ma, split_mask, view_of
 from fastgrad.backend.launch.select import select
@@ -15,7 +15,7 @@ from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import is_all_true, negated
 from fastgrad.backend.layout.memory import compact
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.dispatch import SCALAR_TYPES, as_tensor, holds_tensor
+from fastgrad.tensor.dispatch import as_tensor, holds_tensor
 from fastgrad.tensor.layouts.lookup import at, to_dense
 
 

@@ -11,6 +11,7 @@ from fastgrad.autograd.mode import no_grad
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import read_only, to_backend, to_host
 from fastgrad.backend.device.choice import on_device
+from fastgrad.backend.device.tracing import recording
 from fastgrad.ops.base import OUT, Opaque
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply, bare_array, operand
@@ -70,8 +71,9 @@ class _Custom(Opaque):
         self._latest: tuple[Any, ...] = None, {}
 
     def _call(self, function: Callable[..., Any], arrays: tuple[Array, ...]) -> Any:
-        handed = (x if self._on_gpu and on_device(x) else read_only(to_host(x)) for x in arrays)
-        return function(*handed, **self._options)
+        if tape := recording():
+            return tape.callback(_with_copies, function, self._on_gpu, arrays, self._options)
+        return _on_plain_arrays(function, self._on_gpu, arrays, self._options)
 
     def forward(self, *inputs: Array) -> Array:
         out = self._call(self._forward, inputs)
@@ -116,6 +118,21 @@ class _Custom(Opaque):
                 f"but the input has shape {shape}."
             )
         return part
+
+
+def _on_plain_arrays(
+    function: Callable[..., Any], on_gpu: bool, arrays: tuple[Array, ...], options: dict[str, Any]
+) -> Any:
+    handed = (x if on_gpu and on_device(x) else read_only(to_host(x)) for x in arrays)
+    return function(*handed, **options)
+
+
+def _with_copies(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return `_on_plain_arrays` in new memory, as a tape needs."""
+    result = _on_plain_arrays(function, *arguments)
+    parts = result if isinstance(result, tuple) else (result,)
+    copies = tuple(part if part is None else _copied(part, "custom_vjp") for part in parts)
+    return copies if parts is result else copies[0]
 
 
 def _copied(array: Any, name: str) -> Array:

@@ -202,10 +202,10 @@ def _to_plain(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     if type(value) is Tensor:
-        return np.array(to_host(value._array))[()]
+        return to_host(value._array).copy()[()]
     with no_grad():
         if value._pattern is not None:
             return _to_host(value)
         if isinstance(value, MaskedTensor) and (value.size != 1 or not value._valid.all()):
             return value.to_numpy_ma()[()]
-        return np.array(value._values())[()]
+        return value._values().copy()[()]

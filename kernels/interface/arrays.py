@@ -13,7 +13,7 @@ _word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 
 def address(array: Any) -> int:
     """Return the memory address of the first entry."""
-    if isinstance(array, np.ndarray):
+    if issubclass(type(array), np.ndarray):  # `isinstance` can be fooled.
         # NumPy's ABI puts it right after the object's header. `array.ctypes` is far slower.
         return _word_at(id(array) + _HEADER_BYTES).value
     return int(array.data.ptr)

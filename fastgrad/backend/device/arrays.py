@@ -10,8 +10,14 @@ from fastgrad.backend import Array, address
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library, on_device
 from fastgrad.backend.device.gate import advice_for, is_scipy_sparse, split_mask
+from fastgrad.backend.device.tracing import Tracer, recording
 
 _DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
+
+WEAK_TYPES: set[type] = {int, float}
+"""Python's numbers, which take the dtype of an array beside them. Their tracer adds itself."""
+SCALAR_TYPES = WEAK_TYPES | {bool, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")}
+"""What an operation takes as it is, so that Python's numbers stay weak."""
 
 
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -44,6 +50,9 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
     if is_scipy_sparse(data):
         raise TypeError("This argument cannot be sparse; pass its toarray().")
     wanted = None if dtype is None else checked_dtype(dtype)
+    if (tape := recording()) and (array := tape.as_array(data, wanted)) is not None:
+        checked_dtype(array.dtype)
+        return array
     array = data if on_device(data) else np.asarray(data)
     if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
@@ -59,6 +68,8 @@ def to_host(array: Any) -> NDArray[Any]:
     """Return `array` as a NumPy array: itself, or a download."""
     if type(array) is np.ndarray:
         return array
+    if isinstance(array, Tracer):
+        return recording().call(to_host, array) if on_device(array) else as_array(array)
     if on_device(array):
         checks.settle()
         array = array.get(order="A")
@@ -69,6 +80,8 @@ def to_library(array: Array, target: Any) -> Array:
     """Return `array` as an array of `target`, which is NumPy or CuPy."""
     if target is np:
         return to_host(array)
+    if tape := recording():
+        return tape.to_library(array, target)
     if not isinstance(array, np.ndarray):
         return target.asarray(array)
     if not array.ndim:  # `asarray` would lose the sign of a zero.

@@ -16,6 +16,7 @@ import numpy as np
 
 from fastgrad.backend import Array, lock
 from fastgrad.backend.device.choice import on_device
+from fastgrad.backend.device.tracing import recording
 
 _pending: collections.deque[tuple[Any, Array, Callable[[], None]]] = collections.deque()
 
@@ -24,7 +25,12 @@ def require(ok: Any, complain: Callable[[], None]) -> None:
     """Call `complain`, now or later, unless `ok`, a boolean or an array of one, is True."""
     if not on_device(ok):
         if not ok:
+            if tape := recording():  # A replay could not give a warning.
+                tape.give_up("a check on its values has failed")
             complain()
+        return
+    if tape := recording():
+        tape.check(require, ok, complain)
         return
     settle(wait=False)
     verdict = new_verdicts(ok.shape)
@@ -94,13 +100,13 @@ class _FailingAtExit:
 
 def in_range(indices: Array, low: int, high: int, what: str) -> Any:
     """Raise IndexError unless `low <= indices < high`, and return the verdict."""
-    if isinstance(indices, np.ndarray) and indices.size:
+    if type(indices) is np.ndarray and indices.size:
         # These start several times sooner than `min` and `max`.
         least, most = indices.item(indices.argmin()), indices.item(indices.argmax())
         if least < low or most >= high:
             _refuse(f"index {least if least < low else most}", low, high, what)
         return np.True_
-    ok: Any = indices.size == 0 or (indices.min() >= low) & (indices.max() < high)
+    ok: Any = indices.size == 0 or ((indices >= low) & (indices < high)).all()
     require(ok, lambda: _refuse("an index", low, high, what))  # The array may be reused by then.
     return ok
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import Array, imported, lock
+from fastgrad.backend.device.tracing import Tracer, recording
 from fastgrad.kernels import interface
 from fastgrad.kernels.expression import trace
 
@@ -74,9 +75,14 @@ def _try_device(cupy: Any) -> None:
 
 
 @functools.cache
-def library() -> Any:
+def untraced_library() -> Any:
     """Return the module, NumPy or CuPy, whose arrays hold this process's tensors."""
     return imported("cupy") if get_backend() == "cuda" else np
+
+
+def library() -> Any:
+    """Return that module, or while `fg.jit` records, one like it that makes tracers."""
+    return tape.library(untraced_library()) if (tape := recording()) else untraced_library()
 
 
 def on_device(array: object) -> bool:
@@ -87,19 +93,23 @@ def on_device(array: object) -> bool:
 
 def library_of(array: Array) -> Any:
     """Return the module that `array` belongs to."""
-    return np if type(array) is np.ndarray or not on_device(array) else sys.modules["cupy"]
+    if type(array) is np.ndarray:
+        return np
+    module = sys.modules["cupy"] if on_device(array) else np
+    return recording().library(module) if isinstance(array, Tracer) else module
 
 
 def kernels_for(array: Array) -> interface.Kernels:
     """Return the kernels that run where `array` lives."""
     name = get_backend()
-    return _kernels("cuda" if on_device(array) else _on_host() if name == "cuda" else name)
+    kernels = _kernels("cuda" if on_device(array) else _on_host() if name == "cuda" else name)
+    return tape.kernels(kernels) if (tape := recording()) else kernels
 
 
 def reference_kernels() -> interface.Kernels:
     """Return the kernels in plain NumPy, which need no compiling."""
     get_backend()  # A bad choice is refused, whatever the size of the first call.
-    return _kernels("numpy")
+    return tape.kernels(_kernels("numpy")) if (tape := recording()) else _kernels("numpy")
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fastgrad.backend import Array
 from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.backend.device.tracing import Tracer
 
 Mask: TypeAlias = NDArray[np.bool_] | None
 
@@ -48,6 +49,10 @@ def is_scipy_sparse(data: object) -> bool:
 def is_matrix(data: object) -> bool:
     """Return whether `*` means a matrix product for `data`."""
     return isinstance(data, np.matrix) or _is(data, "scipy.sparse", "spmatrix")
+
+
+def _is_ours(data: object) -> bool:
+    return on_device(data) or isinstance(data, Tracer)
 
 
 def _is_pandas(data: object) -> bool:
@@ -103,7 +108,7 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
     With `nan`, missing numbers in pandas become NaN and are not masked, unless floats would round
     the rest. Numbers, lists of them and sparse arrays come back as they are.
     """
-    if type(data) in _PLAIN or on_device(data) or is_scipy_sparse(data):
+    if type(data) in _PLAIN or _is_ours(data) or is_scipy_sparse(data):
         return data, None
     if isinstance(data, list | tuple):
         return _from_list(data, nan)
@@ -137,7 +142,7 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
 
 def view_of(data: Any) -> Array | None:
     """Return an array on the very memory of `data`, or None if it exports none."""
-    if type(data) is np.ndarray or on_device(data):
+    if type(data) is np.ndarray or _is_ours(data):
         return data
     if not isinstance(data, np.ndarray) and not hasattr(data, "__dlpack__"):
         return None

@@ -10,6 +10,7 @@ import numpy as np
 
 from fastgrad.backend import Array, imported
 from fastgrad.backend.device.choice import on_device
+from fastgrad.backend.device.tracing import recording
 
 BLOCK = 128
 """The order up to which a matrix is not worth cutting into blocks."""
@@ -22,6 +23,8 @@ def lapack(name: str, a: Array, *args: Any, **options: Any) -> Any:
     function = getattr(np.linalg, name)
     if not on_device(a):
         return function(a, *args, **options)
+    if tape := recording():
+        return tape.call(lapack, name, a, *args, **options)
     import cupyx
 
     # NumPy computes float32 in float64 too.
@@ -36,6 +39,8 @@ def lapack(name: str, a: Array, *args: Any, **options: Any) -> Any:
 
 def solve(a: Array, b: Array) -> Array:
     """Solve for the columns of `b`. On the CPU, a triangular `a` takes substitution alone."""
+    if (tape := recording()) and a.shape[-1] >= _LEAST_TRIANGLE:
+        return tape.call(solve, a, b)
     if on_device(a):  # CuPy does not broadcast stacks.
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return lapack("solve", *(np.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b)))

@@ -13,6 +13,7 @@ import numpy as np
 
 from fastgrad.backend import Array, imported
 from fastgrad.backend.device.choice import kernels_for, library_of, on_device
+from fastgrad.backend.device.tracing import recording
 from fastgrad.kernels.formulas import elementary
 
 Function = Callable[..., Array]
@@ -24,7 +25,9 @@ def _in_place_of(numpys: Function) -> Callable[[Function], Function]:
     def decorate(devices: Function) -> Function:
         @functools.wraps(devices)
         def function(*operands: Any) -> Array:
-            return (devices if any(map(on_device, operands)) else numpys)(*operands)
+            if not any(map(on_device, operands)):
+                return numpys(*operands)
+            return tape.call(devices, *operands) if (tape := recording()) else devices(*operands)
 
         return function
 
@@ -189,6 +192,8 @@ def cumprod(rows: Array) -> Array:
     """
     if rows.dtype.kind != "f" or not isinstance(rows, library_of(rows).ndarray):
         return rows.cumprod(-1)
+    if tape := recording():
+        return tape.call(cumprod, rows)
     if not on_device(rows):
         with contextlib.suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
             return rows.cumprod(-1)

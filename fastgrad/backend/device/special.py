@@ -6,6 +6,7 @@ import numpy as np
 
 from fastgrad.backend import Array, imported
 from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.backend.device.tracing import recording
 from fastgrad.kernels.expression import Expr, call
 
 
@@ -15,7 +16,10 @@ def special(name: str, x: Any, order: int | None = None) -> Any:
         return call(name, x)
     if order is None and type(x) is np.ndarray and x.dtype.char in "fd":
         return getattr(imported("scipy.special"), name)(x)
-    module = imported("cupyx.scipy.special" if on_device(x) else "scipy.special")
+    if (tape := recording()) and order is not None:
+        return tape.call(special, name, x, order)
+    # SciPy's ufuncs pass a tracer's call on to CuPy's.
+    module = imported("cupyx.scipy.special" if on_device(x) and not tape else "scipy.special")
     xp = library_of(x)
     x = xp.asarray(x)
     dtype = np.promote_types(x.dtype, np.float16)
@@ -28,7 +32,7 @@ def special(name: str, x: Any, order: int | None = None) -> Any:
 @np.errstate(over="ignore", under="ignore")
 def logistic(x: Array) -> Array:
     """Return SciPy's `expit`. Its formula in NumPy's vector loops is several times quicker."""
-    if not isinstance(x, np.ndarray) or x.dtype.char not in "fd" or not x.ndim:
+    if type(x) is not np.ndarray or x.dtype.char not in "fd" or not x.ndim:
         return special("expit", x)
     out = np.negative(x)
     np.exp(out, out)

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import pool
-from fastgrad.backend.device.choice import library, library_of, on_device
+from fastgrad.backend.device.choice import library_of, on_device, untraced_library
 from fastgrad.backend.launch.products import matmul
 from fastgrad.backend.launch.reduce import reduce_all
 from fastgrad.backend.launch.windows import Windows, among_zeros
@@ -159,7 +159,7 @@ class Direct(Unfolding):
 def _offsets(shape: Shape, grid: Grid) -> Array:
     """Return where the points of a grid on its leading axes lie in an array of `shape`."""
     steps = map(np.multiply, grid, dense_strides(shape, 1))
-    return library().asarray(functools.reduce(np.add.outer, steps).reshape(-1))
+    return untraced_library().asarray(functools.reduce(np.add.outer, steps).reshape(-1))
 
 
 def _product(

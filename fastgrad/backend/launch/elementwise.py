@@ -10,7 +10,9 @@ from numpy import ndarray
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import pool
+from fastgrad.backend.device.arrays import SCALAR_TYPES
 from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.backend.device.tracing import Tracer, recording
 from fastgrad.backend.launch.reduce import narrowed
 from fastgrad.backend.layout import slicing
 from fastgrad.backend.layout.memory import compact, inverse_order, memory_order
@@ -25,7 +27,6 @@ QUICK = 512
 """For one that NumPy has vector loops for, so that the gain is mostly from threads."""
 
 _POOLED = 64  # From here on, a single NumPy call writes to memory from the pool.
-_NUMBERS = frozenset({int, float, *(np.dtype(code).type for code in "bBhHiIlLqQefd")})
 
 Least: TypeAlias = int | Callable[[Any], int] | None
 
@@ -49,10 +50,14 @@ def fused(function: Callable[..., Any], least: Least = None, small: int = 1) -> 
             if type(x) is ndarray:
                 if x.size <= small * slicing.SMALL and (least or x.itemsize > 2):
                     continue
-            elif type(x) in _NUMBERS:
+            elif type(x) in SCALAR_TYPES:
                 continue
-            elif not on_device(x):
+            elif not (on_device(x) or isinstance(x, Tracer)):
                 break
+            if tape := recording():  # It fuses by itself, but has no float16.
+                if is_eager and x.dtype == np.float16:
+                    return tape.call(fused_function, *inputs)
+                continue
             times = least(inputs[-1]) if callable(least) else least or 0
             if x.size > min(times, _POOLED) * slicing.SMALL or is_eager:
                 dtype = _float_dtype(type(x), inputs)
@@ -75,7 +80,7 @@ def on_small(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _are_alike(inputs: Sequence[Any], dtype: np.dtype[Any]) -> bool:
     """Return whether the kernel can read host arrays as they are. CuPy has a pool of its own."""
-    arrays = [x for x in inputs if type(x) not in _NUMBERS]
+    arrays = [x for x in inputs if type(x) not in SCALAR_TYPES]
     return all(
         type(x) is ndarray
         and (x.shape, x.dtype) == (arrays[0].shape, dtype)
@@ -101,7 +106,7 @@ def _float_dtype(kind: Any, inputs: Sequence[Any]) -> Any:
     for x in inputs:
         if type(x) is kind and x.size and x.dtype.kind == "f":
             dtypes.add(x.dtype)
-        elif type(x) not in _NUMBERS:
+        elif type(x) not in SCALAR_TYPES:
             return None
         elif isinstance(x, np.generic):
             dtypes.add(x.dtype)
@@ -111,7 +116,7 @@ def _float_dtype(kind: Any, inputs: Sequence[Any]) -> Any:
 def _launch(
     function: Callable[..., Any], dtype: np.dtype[Any], inputs: Sequence[Any], is_eager: bool
 ) -> Array:
-    arrays = [x for x in inputs if type(x) not in _NUMBERS]
+    arrays = [x for x in inputs if type(x) not in SCALAR_TYPES]
     xp, shape, order = library_of(arrays[0]), arrays[0].shape, None
     for x in arrays:
         if x.shape != shape or not x.flags.c_contiguous:
@@ -120,7 +125,7 @@ def _launch(
     wide = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
     out, args = pool.empty(xp, (math.prod(shape),), wide), []
     for x in inputs:
-        if type(x) in _NUMBERS:
+        if type(x) in SCALAR_TYPES:
             args.append(wide.type(dtype.type(x)))
         elif xp is np and not any(x.strides):  # Such as the gradient of a sum.
             args.append(wide.type(x.item(0)))

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.backend.device.choice import kernels_for, library_of, on_device
+from fastgrad.backend.device.choice import kernels_for, library, library_of
+from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.layout import slicing
 from fastgrad.backend.layout.memory import broadcast, memory_order
 
@@ -19,6 +20,8 @@ def select(mask: Array, values: Array, fill: Any = 0) -> Array:
     if mask.shape != values.shape:
         shape = np.broadcast_shapes(mask.shape, values.shape)
         mask, values = broadcast(mask, shape), broadcast(values, shape)
+    if recording():
+        return library().where(mask, values, fill)
     if values.size <= slicing.SMALL:
         return library_of(mask).where(mask, values, fill)
     return _select(mask, values, fill, slicing.empty_entries(values.dtype, values, mask))
@@ -36,7 +39,7 @@ def ordered_like(model: Array, values: Array) -> Array:
 
     NumPy takes ten times as long to combine a large matrix with a transposed one.
     """
-    if values.size < _UNCACHED or values.shape != model.shape or on_device(values):
+    if values.size < _UNCACHED or values.shape != model.shape or type(model) is not np.ndarray:
         return values
     if _innermost(model) == _innermost(values) or 0 in values.strides or 0 in model.strides:
         return values

@@ -6,7 +6,8 @@ from typing import cast, overload
 import numpy as np
 
 from fastgrad.backend import Array, Shape
-from fastgrad.backend.device.choice import library, library_of, on_device
+from fastgrad.backend.device.choice import library_of, on_device, untraced_library
+from fastgrad.backend.device.tracing import Tracer, recording
 from fastgrad.backend.layout.axes import broadcast_axes
 from fastgrad.backend.layout.memory import broadcast, compact
 
@@ -16,7 +17,7 @@ SHORT = 1 << 12
 
 @functools.cache
 def _true() -> Array:
-    return library().ones(1, bool)
+    return untraced_library().ones(1, bool)
 
 
 def is_all_true(mask: Array | None) -> bool:
@@ -70,7 +71,13 @@ def any_to(mask: Array, shape: Shape) -> Array:
 
 
 def is_surely_full(mask: Array | None) -> bool:
-    """Return whether `mask` is all True, as far as can be told without waiting for a device."""
+    """Return whether `mask` is all True, as far as can be told without waiting for a device.
+
+    Nor does it look at a mask that may be another when `fg.jit` replays the call.
+    """
     if type(mask) is np.ndarray and mask.size <= SHORT:
         return bool(np.count_nonzero(mask) == mask.size)
-    return mask is None or is_all_true(mask) or (not on_device(mask) and bool(compact(mask).all()))
+    if mask is None or is_all_true(mask):
+        return True
+    is_unknown = on_device(mask) or (isinstance(mask, Tracer) and recording().varies(mask))
+    return not is_unknown and bool(compact(mask).all())

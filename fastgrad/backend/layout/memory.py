@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastgrad.backend import Array, Shape, address
-from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.device.tracing import Tracer, recording
 
 Strides: TypeAlias = tuple[int, ...]
 
@@ -17,21 +18,26 @@ Strides: TypeAlias = tuple[int, ...]
 class _Window:
     """Describes some of an array's memory to NumPy, and keeps that array alive."""
 
-    def __init__(self, owner: Array, offset: int, shape: Shape, strides: Strides) -> None:
+    def __init__(
+        self, owner: Array, offset: int, shape: Shape, strides: Strides, dtype: Any
+    ) -> None:
         self.owner = owner
-        whole = owner.__array_interface__
-        data = (whole["data"][0] + offset, whole["data"][1])
-        self.__array_interface__ = {**whole, "data": data, "shape": shape, "strides": strides}
+        data = address(owner) + offset, not owner.flags.writeable
+        layout = {"shape": shape, "strides": strides, "typestr": dtype.str}
+        self.__array_interface__ = {**layout, "data": data, "version": 3}
 
 
-def window(array: Array, offset: int, shape: Shape, strides: Strides) -> Array:
+def window(array: Array, offset: int, shape: Shape, strides: Strides, dtype: Any = None) -> Array:
     """Return the view that starts `offset` bytes from `array`'s first element."""
+    dtype = array.dtype if dtype is None else dtype
+    if isinstance(array, Tracer):
+        return recording().view(window, array, offset, shape, strides)
     if not isinstance(array, np.ndarray):
-        return library_of(array).ndarray(shape, array.dtype, array.data + offset, strides)
+        return library_of(array).ndarray(shape, dtype, array.data + offset, strides)
     try:  # Several times quicker, but only for a view within a contiguous array.
-        return np.ndarray(shape, array.dtype, array, offset, strides)
+        return np.ndarray(shape, dtype, array, offset, strides)
     except (TypeError, ValueError):
-        return np.asarray(_Window(array, offset, shape, strides))
+        return np.asarray(_Window(array, offset, shape, strides, dtype))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -106,7 +112,7 @@ def overlaps_itself(array: Array) -> bool:
 
 
 class _Addresses:
-    """Shows NumPy where a device array lies. Nothing may read through this."""
+    """Shows NumPy where a device array or a tracer lies. Nothing may read through this."""
 
     def __init__(self, array: Array) -> None:
         data = address(array), True
@@ -116,7 +122,7 @@ class _Addresses:
 
 def _for_overlap_test(array: Array) -> Array:
     # CuPy's own tests miss the overlap of arrays that came through DLPack, or differ in dtype.
-    return np.asarray(_Addresses(array)) if on_device(array) else array
+    return array if type(array) is np.ndarray else np.asarray(_Addresses(array))
 
 
 def may_overlap(a: Array, b: Array) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from fastgrad.backend import Array, Hidden, Shape
 from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import kernels_for, library_of, on_device, reference_kernels
+from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.layout.memory import Strides, inverse_order, memory_order
 from fastgrad.kernels import interface
 
@@ -111,6 +112,8 @@ def slice_call(
     for array in entries:
         strides += (array.strides,)
     layout = values.shape, strides, axes, keepdims, c_order
+    if recording():  # A `Repeat` would go round the tape.
+        return SliceCall(plan_slices(*layout), hidden, *call), valid
     return _slice_call(on_device(values), values.dtype, layout, hidden, call), valid
 
 

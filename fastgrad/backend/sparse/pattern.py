@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastgrad.backend import Array, Shape, cached_property
-from fastgrad.backend.device.choice import library, library_of
+from fastgrad.backend.device.choice import library_of, untraced_library
 from fastgrad.backend.launch.gather import index_dtype, take
 from fastgrad.backend.launch.reduce import reduce_all
 from fastgrad.backend.layout.masks import broadcast_mask
@@ -78,7 +78,9 @@ class Pattern:
 
     def _derive(self, axes: Shape) -> Partition:
         if not axes:
-            return Partition.from_offsets(library().asarray([0, self.nnz], np.int64), self.nnz)
+            return Partition.from_offsets(
+                untraced_library().asarray([0, self.nnz], np.int64), self.nnz
+            )
         lengths = [self.shape[axis] for axis in axes]
         if len(axes) == 1:
             after = math.prod(self.shape[axes[0] + 1 :])
@@ -130,7 +132,9 @@ class Pattern:
         if axes not in self._transposes:
             shape = tuple(self.shape[axis] for axis in axes)
             if axes == (1, 0) and (columns := self.by((1,))).economical() is columns:
-                order = columns.entries(library().arange(self.nnz, dtype=index_dtype(self.nnz)))
+                order = columns.entries(
+                    untraced_library().arange(self.nnz, dtype=index_dtype(self.nnz))
+                )
                 moved = Pattern.from_rows(shape, columns.offsets, take(self.coordinates(0), order))
                 self._transposes[axes] = moved, order
             else:
@@ -148,7 +152,7 @@ class RowPattern(Pattern):
     def _derive(self, axes: Shape) -> Partition:
         if axes != tuple(range(len(self.shape))):
             return super()._derive(axes)
-        positions = self.rows[:, None] * self._width + library().arange(self._width)
+        positions = self.rows[:, None] * self._width + untraced_library().arange(self._width)
         return Partition(math.prod(self.shape), positions.reshape(-1), is_sorted=True)
 
 

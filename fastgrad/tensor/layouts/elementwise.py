@@ -12,6 +12,7 @@ import numpy as np
 from fastgrad.autograd.mode import mode
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import checks
+from fastgrad.backend.device.arrays import SCALAR_TYPES
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.layout.memory import compact
 from fastgrad.backend.sparse.pattern import Pattern
@@ -19,7 +20,6 @@ from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.elementwise import Elementwise, where
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import (
-    SCALAR_TYPES,
     apply,
     is_masked,
     is_sparse,

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from fastgrad.backend.device.arrays import SCALAR_TYPES
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.ops.convolution import Convolve
 from fastgrad.tensor.core import Tensor, wrap
-from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, is_masked, own_tensor, plain_tensor
+from fastgrad.tensor.dispatch import apply, is_masked, own_tensor, plain_tensor
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.masked import intersect_masks
 from fastgrad.tensor.routines.arguments import along, floating, part, strided

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from fastgrad.autograd.mode import mode as autograd
 from fastgrad.backend.device import portable
-from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.arrays import WEAK_TYPES, to_host
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.launch.sorting import sorting_order
@@ -87,9 +87,9 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     """Take each entry from the choice whose condition is the first to hold, else from `default`."""
     if len(condlist) != len(choicelist) or not len(condlist):
         raise ValueError("select needs one choice for each condition, and at least one of each.")
-    choices = [x if type(x) in (int, float) else operand(x) for x in (*choicelist, default)]
+    choices = [x if type(x) in WEAK_TYPES else operand(x) for x in (*choicelist, default)]
     dtype = np.result_type(*(getattr(x, "dtype", x) for x in choices))
-    *choices, result = (dtype.type(x) if type(x) in (int, float) else x for x in choices)
+    *choices, result = (dtype.type(x) if type(x) in WEAK_TYPES else x for x in choices)
     for condition, choice in reversed(list(zip(map(operand, condlist), choices, strict=True))):
         if condition.dtype != bool:
             raise TypeError(f"Each condition of select must be boolean, not {condition.dtype}.")

@@ -8,13 +8,14 @@ from typing import Any, Protocol, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastgrad.backend.device.arrays import SCALAR_TYPES
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.layout.axes import Axis
 from fastgrad.ops.base import Op
 from fastgrad.ops.rearranging import BinSums
 from fastgrad.tensor import elementwise, reductions
 from fastgrad.tensor.core import Tensor, wrap
-from fastgrad.tensor.dispatch import SCALAR_TYPES, apply, own_tensor, plain_tensor
+from fastgrad.tensor.dispatch import apply, own_tensor, plain_tensor
 from fastgrad.tensor.routines.arguments import integers, strided
 from fastgrad.tensor.shapes import astype, broadcast_to
 from fastgrad.tensor.writes import write_out

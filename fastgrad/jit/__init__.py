@@ -1,0 +1,1 @@
+"""`fg.jit`: record what a function does to arrays, plan that, and replay it."""

@@ -1,0 +1,89 @@
+"""What a call's arguments are to a recording: its inputs, and a key made of all the rest."""
+
+import enum
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastgrad.backend.device.choice import on_device
+from fastgrad.backend.layout.masks import is_all_true
+from fastgrad.jit.templates import is_named_tuple
+from fastgrad.tensor.core import CLASSES, Tensor
+
+_VALUES = frozenset({int, bool, str, bytes, type(None), type(...), range})
+_FLOATS = frozenset({float, np.float16, np.float32, np.float64})
+_ARRAYS = np.ndarray, np.memmap
+
+
+class Same:
+    """Part of a key that is equal only for the very same object."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
+
+    def __repr__(self) -> str:
+        return f"one {type(self.value).__name__}"
+
+
+def is_input(value: Any) -> bool:
+    """Return whether each call may bring other values in this one's place."""
+    if isinstance(value, Tensor):
+        return not value._is_tracked() and type(value) in CLASSES.values()
+    return type(value) in _ARRAYS or type(value) in _FLOATS or on_device(value)
+
+
+def described(values: Sequence[Any], key: list[Hashable], inputs: list[Any]) -> None:
+    """Add what picks a recording to `key`, and the inputs to `inputs`, in the order of `mapped`.
+
+    A tensor's inputs are itself, its array and its mask.
+    """
+    for value in values:
+        kind = type(value)
+        if kind is np.ndarray:
+            key += value.shape, value.strides, value.dtype
+            inputs.append(value)
+        elif kind in _FLOATS:
+            key.append(kind)
+            inputs.append(np.array(value))
+        elif kind in _VALUES:
+            key += kind, value
+        elif kind is dict:
+            key += kind, tuple(value), tuple(map(type, value))
+            described(tuple(value.values()), key, inputs)
+        elif kind is tuple or kind is list or is_named_tuple(value):
+            key += kind, len(value)
+            described(value, key, inputs)
+        elif not is_input(value):
+            is_value = isinstance(value, np.dtype | np.integer | np.bool_ | enum.Enum)
+            key += (kind, value) if is_value else (Same(value),)
+        elif isinstance(value, Tensor):
+            describe_tensor(value, key, inputs)
+        else:
+            key += str(value.device), value.shape, value.strides, value.dtype
+            inputs.append(np.asarray(value) if kind is np.memmap else value)
+
+
+def describe_tensor(tensor: Tensor, key: list[Hashable], inputs: list[Any]) -> None:
+    """Do as `described` does, for an untracked tensor."""
+    array, valid = tensor._array, tensor._valid
+    key += type(tensor), array.shape, array.strides, array.dtype, tensor._read_only
+    inputs += tensor, array, valid
+    if valid is not None:
+        key += valid.strides, is_all_true(valid)
+    if tensor._pattern is not None:
+        key += Same(tensor._pattern), tensor._layout
+
+
+def bound(method: Any, instance: Any) -> Any:
+    """Return a jitted function as the method of `instance`."""
+    return functools.update_wrapper(functools.partial(method, instance), method)

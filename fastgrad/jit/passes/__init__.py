@@ -1,0 +1,1 @@
+"""From the calls on a tape to loops, in this order: lower, simplify, fuse, flatten."""

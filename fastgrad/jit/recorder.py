@@ -1,0 +1,235 @@
+"""The tape as the library sees it: an array module, kernels, tensors and calls with side effects."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastgrad import rng
+from fastgrad.autograd.variable import new_untracked
+from fastgrad.backend import Array
+from fastgrad.backend.device.arrays import to_library
+from fastgrad.backend.device.choice import on_device
+from fastgrad.jit.steps import EFFECTS, Undo
+from fastgrad.jit.tape import Tape, saving
+from fastgrad.jit.templates import Shell, filled, leaves, mapped
+from fastgrad.jit.tracers import Traced, is_array
+from fastgrad.optim.base import Optimizer, own_gradient
+from fastgrad.tensor.core import Tensor
+
+_CONVERSIONS = {"array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray"}
+_OUTPUTS = {
+    "add_noise": ["values"],
+    "compress": ["columns"],
+    "expand": ["labels"],
+    "reduce": ["out", "counts"],
+    "sort_labels": ["offsets", "order"],
+    "standardize_gradient": ["sums", "out"],
+    "sum_rows": [],
+    "window_max": ["winners", "out"],
+}
+"""What the kernels write to, unless that is `out`."""
+
+
+class Kernel(NamedTuple):
+    """Calls a kernel of a backend."""
+
+    module: Any
+    name: str
+
+    def __call__(self, *args: Any) -> Any:
+        result = getattr(self.module, self.name)(*args)
+        return None if callable(result) else result  # A `Repeat` is of no use to a replay.
+
+
+class _Kernels(NamedTuple):
+    tape: Tape
+    module: Any
+
+    def __getattr__(self, name: str) -> Any:
+        def kernel(*args: Any) -> Any:
+            written = [args[i] for i in _output_positions(name)]
+            if not any(isinstance(x, Traced) for x in written):
+                found: list[Traced] = []
+                values = mapped(functools.partial(self.tape.untrace, found), args)
+                if not any(map(self.tape.varies, found)):
+                    return self.tape.untraced(Kernel(self.module, name), *values)
+            return self.tape.note(Kernel(self.module, name), args, {}, f"kernel {name}", written)
+
+        return kernel
+
+
+@functools.cache
+def _output_positions(name: str) -> list[int]:
+    from fastgrad.kernels.interface import Kernels
+
+    parameters = list(inspect.signature(getattr(Kernels, name)).parameters)[1:]
+    return list(map(parameters.index, _OUTPUTS.get(name, ["out"])))
+
+
+class _Library:
+    """NumPy or CuPy, with functions that return tracers."""
+
+    def __init__(self, tape: "Recorder", module: Any) -> None:
+        self.tape, self.module, self.ndarray = tape, module, module.ndarray
+
+    def __getattr__(self, name: str) -> Any:
+        if isinstance(theirs := getattr(np, name, None), np.ufunc):
+            return theirs
+        function = getattr(self.module, name)
+        if name in _CONVERSIONS:
+            return functools.partial(self._converted, function)
+        return lambda *args, **options: self.tape.numpy(function, name, args, options)
+
+    def empty(self, *args: Any) -> Any:
+        made = self.tape.traced(self.module.zeros(*args))
+        made._memory.is_blank = True
+        return made
+
+    def full(self, shape: Any, value: Any, dtype: Any) -> Any:
+        made = self.empty(shape, dtype)
+        made[...] = value
+        return made
+
+    def _converted(self, function: Callable[..., Any], data: Any, *args: Any) -> Any:
+        if isinstance(data, Traced) and on_device(data) == (self.module is not np):
+            return self.tape.view(function, data, *args)
+        if is_array(type(data)) and function(data, *args) is data:
+            return self.tape.borrowed(data)
+        return self.tape.note(function, (data, *args), {}, "array")
+
+
+class Recorder(Tape):
+    """A tape for the whole library. `optimizers` are those that it may step."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        super().__init__()
+        self.library = functools.cache(functools.partial(_Library, self))
+        self.kernels = functools.partial(_Kernels, self)
+        self._optimizers = optimizers
+        self.shadows: dict[int, Any] = {}  # See `watching.py`.
+        self.stepped: list[Tensor] = []  # Once for each step, which counts its writes by itself.
+
+    def as_array(self, data: Any, dtype: np.dtype[Any] | None) -> Any:
+        """Return what holds tracers as an array, or else None."""
+        if isinstance(data, Traced):
+            module = self.library(type(data._value).__module__ == "cupy" and _cupy() or np)
+            return module.asarray(data, dtype)
+        if any(isinstance(leaf, Traced) for leaf in leaves(data)):
+            return self.library(np).array(data, dtype)
+        return None
+
+    def to_library(self, array: Array, target: Any) -> Any:
+        """Return `array` as a tracer of a module that `library` has returned."""
+        module = getattr(target, "module", target)
+        if isinstance(array, module.ndarray):
+            return array if isinstance(array, Traced) else self.borrowed(array)
+        return self.call(to_library, array, module)
+
+    # As an argument of a call, a tensor is its values alone.
+
+    def template(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return Shell(leaf.__class__, mapped(self.template, _values_of(leaf)))
+        return super().template(leaf)
+
+    def untrace(self, found: list[Traced], leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            state = mapped(functools.partial(self.untrace, found), _values_of(leaf))
+            return filled(leaf.__class__, state)
+        return super().untrace(found, leaf)
+
+    # Calls with side effects.
+
+    def next_key(self) -> Any:
+        """Note a draw from fastgrad's random stream."""
+        key = self.note(_next_key, (), {}, "next_key", save=_saving_stream, writes=[EFFECTS])
+        return key.item()
+
+    def callback(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Note a call of the user's code, which may read any tensor that it reaches."""
+        inputs = [i for i, buffer in enumerate(self.buffers) if buffer.role == "input"]
+        return self.note(function, args, {}, "custom_vjp", reads=inputs, writes=[EFFECTS])
+
+    def step(self, optimizer: Optimizer, grads: Any) -> None:
+        """Note an optimizer's step, which on replay reads its options afresh."""
+        params = optimizer._params
+        if not any(optimizer is own for own in self._optimizers):
+            self.give_up("it makes its own optimizer")
+        if not all(isinstance(param, Tensor) for param in params):
+            self.give_up("its optimizer has parameters that are not tensors")
+        grads = list(map(own_gradient, params)) if grads is None else grads
+        is_plain = lambda x: isinstance(x, Tensor) and x._is_plain()  # noqa: E731
+        grads = mapped(lambda grad: grad._array if is_plain(grad) else grad, grads)
+        buffers = [param._array._memory.buffer for param in params]
+        self.note(
+            functools.partial(Optimizer.step, optimizer),
+            (grads,),
+            {},
+            f"{type(optimizer).__name__}.step",
+            save=functools.partial(_saving_optimizer, optimizer),
+            reads=buffers,
+            writes=[EFFECTS, *buffers],
+        )
+        for param, grad in zip(params, grads, strict=True):
+            if grad is not None:
+                param._shared_storage().count_write()
+                self.stepped.append(param)
+
+    def update(self, function: Any, args: Any, options: Any, inputs: Sequence[str]) -> Any:
+        """Note a step on plain arrays or tensors, which writes to all of them but its `inputs`."""
+        given = inspect.signature(function).bind(*args, **options).arguments
+        targets = {n: x for n, x in given.items() if n not in inputs and hasattr(x, "shape")}
+        tensors = {n: x for n, x in targets.items() if isinstance(x, Tensor)}
+        if not all(x._is_plain() and not x._read_only for x in tensors.values()):
+            self.give_up("it steps a masked or sparse tensor with a function")
+        arrays = {name: tensor._array for name, tensor in tensors.items()}
+        written = list((targets | arrays).values())
+        name = function.__name__
+        result = self.note(function, (), given | arrays, name, written, writes=[EFFECTS])
+        for tensor in tensors.values():
+            tensor._shared_storage().count_write()
+        if tensors and result is not None:
+            if len(result) > 2:
+                self.give_up(f"it asks {name} for more than its tensors")
+            return given["param"], given["seq_b"]
+        return result
+
+
+def _cupy() -> Any:
+    import cupy
+
+    return cupy
+
+
+def _values_of(tensor: Tensor) -> dict[str, Any]:
+    blank = new_untracked(Tensor, tensor._array, tensor._valid)
+    names = "_array _valid _node _base _storage _unwatched _grad".split()
+    state = {name: getattr(blank, name) for name in names}
+    return state | {"_pattern": tensor._pattern, "_layout": tensor._layout}
+
+
+def _next_key() -> np.uint64:
+    return np.uint64(rng.next_key())
+
+
+def _saving_stream() -> Undo:
+    return functools.partial(rng.set_rng_state, rng.get_rng_state())
+
+
+def _saving_optimizer(optimizer: Optimizer) -> Undo:
+    optimizer._settings()  # This makes any state that is still missing.
+    arrays = [param._array for param in optimizer._params]
+    undos = list(map(saving, arrays + leaves(optimizer._states)))
+    storages = [param._shared_storage() for param in optimizer._params]
+    versions = [(each, each.version) for one in storages for each in one.joined or (one,)]
+
+    def undo() -> None:
+        for restore in undos:
+            restore()
+        for storage, version in versions:
+            storage.version = version
+
+    return undo

@@ -1,0 +1,292 @@
+"""The arrays and numbers that a function sees while it is recorded.
+
+A tracer holds a real value, computes with it, and has the tape note each call. It is no subclass of
+`ndarray`, so no code can reach its values unseen: any other way to them ends in `Tape.read`.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastgrad.backend import Array, address
+from fastgrad.backend.device.arrays import SCALAR_TYPES, WEAK_TYPES
+from fastgrad.backend.device.choice import untraced_library
+from fastgrad.backend.device.gate import PLAIN_TYPES
+from fastgrad.backend.device.tracing import Tracer, Unrecordable, recording
+from fastgrad.backend.layout.memory import span_of
+
+# These return a view of their first argument, or else a copy, whatever its values are.
+_VIEWS = """
+    array_split astype atleast_1d atleast_2d atleast_3d broadcast_to copy diagonal dsplit
+    expand_dims flatten flip fliplr flipud hsplit matrix_transpose moveaxis ravel real reshape
+    rollaxis rot90 sliding_window_view split squeeze swapaxes transpose unstack view vsplit
+"""
+_LAYOUT_ONLY = """
+    can_cast empty_like full_like iscomplexobj isrealobj ndim ones_like result_type shape size
+    zeros_like
+"""
+_WRITE_TO_FIRST = "copyto fill_diagonal place put put_along_axis putmask"
+VIEWS, LAYOUT_ONLY, WRITE_TO_FIRST = (
+    set(x.split()) for x in (_VIEWS, _LAYOUT_ONLY, _WRITE_TO_FIRST)
+)
+_IN_PLACE_METHODS = {"partition", "put", "sort"}
+_BASIC = frozenset({int, slice, type(None), type(...)})
+_OPERANDS = Tracer, int, float, np.generic, list, tuple
+
+
+class Memory:
+    """The memory that a tracer shares with its views.
+
+    It is constant, and calls on it are not noted, until it gets a `buffer`: when values that depend
+    on the inputs are put there.
+    """
+
+    __slots__ = ("buffer", "is_blank", "refusal", "root", "start", "tape")
+
+    def __init__(self, tape: Any, root: Any) -> None:
+        self.tape, self.root = tape, root
+        self.start = 0 if isinstance(root, np.generic | int | float) else address(root)
+        self.buffer: int | None = None
+        self.is_blank = False  # It came from `empty`, and nothing has been written.
+        self.refusal: str | None = None  # Why a write to it could not be replayed.
+
+    def holds(self, array: Any) -> bool:
+        """Return whether `array` is a view of this memory."""
+        if not (self.start and self.root.size and type(array) is type(self.root)):
+            return False
+        low, high = span_of(self.root)
+        return low <= address(array) < high
+
+
+class Method(NamedTuple):
+    """Calls an array's method."""
+
+    name: str
+
+    def __call__(self, array: Any, *args: Any, **options: Any) -> Any:
+        return getattr(array, self.name)(*args, **options)
+
+
+def _layout(name: str) -> Any:
+    return property(operator.attrgetter(f"_value.{name}"))
+
+
+def _reading(convert: Callable[..., Any]) -> Any:
+    return lambda self, *args: convert(self._tape.read(self), *args)
+
+
+class Traced(Tracer):
+    """What tracers of arrays, of NumPy's scalars and of Python's numbers have in common."""
+
+    __slots__ = ("__weakref__", "_memory", "_value")
+
+    __array_priority__ = 1000  # Above CuPy's, and below a tensor's.
+
+    def __init__(self, value: Any, memory: Memory) -> None:
+        self._value, self._memory = value, memory
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._value)
+
+    @property
+    def _tape(self) -> Any:
+        if (tape := self._memory.tape) is not recording():
+            tape.give_up(
+                "an array is used by another thread, or by a callback that was not given it"
+            )
+        return tape
+
+    __bool__, __int__, __float__ = _reading(bool), _reading(int), _reading(float)
+    __index__, __complex__ = _reading(operator.index), _reading(complex)
+    __round__, __hash__ = _reading(round), _reading(hash)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._tape.read(self, shares=not copy), dtype, copy=copy or None)
+
+    def __repr__(self) -> str:
+        return str(self._tape.text(repr, self))
+
+    def __str__(self) -> str:
+        return str(self._tape.text(str, self))
+
+    def __format__(self, spec: str) -> str:
+        return str(self._tape.text(format, self, spec))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise Unrecordable("it pickles an array")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        written = args[:1] if method == "at" else options.get("out", ())
+        if not all(map(_is_operand, (*args, *written))):
+            return NotImplemented
+        if method == "__call__":
+            return self._tape.note(ufunc, args, options, ufunc.__name__, written)
+        name = f"{ufunc.__name__}.{method}"
+        return self._tape.note(getattr(ufunc, method), args, options, name, written)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if not all(issubclass(kind, Tracer) or is_array(kind) for kind in types):
+            return NotImplemented
+        return self._tape.numpy(function, function.__name__, args, options)
+
+    def _operate(self, ufunc: np.ufunc, python: Any, *operands: Any) -> Any:
+        if not all(map(_is_operand, operands)):
+            return NotImplemented
+        return self._tape.note(ufunc, operands, {}, ufunc.__name__)
+
+
+def _is_operand(value: Any) -> bool:
+    return isinstance(value, _OPERANDS) or is_array(type(value))
+
+
+def is_array(kind: type) -> bool:
+    """Return whether that is exactly the class of NumPy's arrays, or of the backend's."""
+    return kind is np.ndarray or kind is untraced_library().ndarray
+
+
+class TracedScalar(Traced):
+    """A NumPy scalar, which has most of an array's attributes but never changes."""
+
+    __slots__ = ()
+
+    shape, strides, dtype, ndim = map(_layout, ("shape", "strides", "dtype", "ndim"))
+    size, itemsize, nbytes = map(_layout, ("size", "itemsize", "nbytes"))
+    flags, device = _layout("flags"), _layout("device")
+    T = property(lambda self: self.transpose())
+    mT = property(lambda self: self.swapaxes(-1, -2))  # noqa: N815
+    real = property(lambda self: self._tape.view(np.real, self))
+
+    @property
+    def base(self) -> Any:
+        base = self._value.base
+        return base if base is None or self._memory.refusal else self._memory
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._value, name):
+            raise AttributeError(f"{type(self._value).__name__} has no attribute {name!r}")
+        if not callable(getattr(self._value, name)) or name in ("resize", "tofile", "dump"):
+            self._tape.give_up(f"it uses an array's `{name}`")
+        if name in _IN_PLACE_METHODS:
+            return lambda *a, **k: self._tape.note(Method(name), (self, *a), k, name, [self])
+        return lambda *args, **options: self._tape.numpy(Method(name), name, (self, *args), options)
+
+    def __getitem__(self, key: Any) -> Any:
+        key, is_basic = _parsed(key)
+        if not is_basic:
+            return self._tape.note(operator.getitem, (self, key), {}, "getitem")
+        return self._tape.view(operator.getitem, self, key)
+
+    def __copy__(self, memo: Any = None) -> Any:
+        return self.copy("K")
+
+    __deepcopy__ = __copy__
+
+    def item(self, *place: Any) -> Any:
+        if place or self.size != 1 or self.dtype.kind != "f":
+            return self._tape.note(Method("item"), (self, *place), {}, gives_numbers=True)
+        return self._tape.copy(self, self._value.item())
+
+    def tolist(self) -> Any:
+        return [row.tolist() for row in self] if self.ndim else self.item()
+
+
+class TracedArray(TracedScalar):
+    """A NumPy or CuPy array."""
+
+    __slots__ = ()
+    __hash__ = None
+
+    @property
+    def data(self) -> Any:
+        """Only the address, where CuPy has it."""
+        return SimpleNamespace(ptr=address(self._value))
+
+    def __len__(self) -> int:
+        return len(self._value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        key, is_basic = _parsed(key)
+        value = self._tape.as_operand(value)
+        if is_basic:
+            self._tape.assign(self[key if Ellipsis in key else (*key, ...)], value)
+        else:
+            self._tape.note(operator.setitem, (self, key, value), {}, "setitem", [self])
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def setflags(self, write: bool) -> None:
+        self._value.setflags(write=write)
+
+
+def _parsed(key: Any) -> tuple[tuple[Any, ...], bool]:
+    """Return a key as a tuple, and whether it takes a view. Scalars in it are read."""
+    parts = key if type(key) is tuple else (key,)
+    if not _BASIC.issuperset(map(type, parts)):
+        is_integer = lambda x: isinstance(x, int | np.integer) and not isinstance(x, bool)  # noqa: E731
+        parts = tuple(operator.index(x) if is_integer(x) else x for x in parts)
+    parts = tuple(_slice_of_integers(x) if type(x) is slice else x for x in parts)
+    return parts, _BASIC.issuperset(map(type, parts))
+
+
+def _slice_of_integers(part: slice) -> slice:
+    return slice(
+        *(x if x is None else operator.index(x) for x in (part.start, part.stop, part.step))
+    )
+
+
+class TracedNumber(Traced):
+    """A Python float or int."""
+
+    __slots__ = ()
+
+    def _operate(self, ufunc: np.ufunc, python: Any, *operands: Any) -> Any:
+        if not all(type(x) in (bool, int, float, TracedNumber) for x in operands):
+            return Traced._operate(self, ufunc, python, *operands)
+        return self._tape.arithmetic(ufunc, python, operands)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._value, name):
+            raise AttributeError(f"{type(self._value).__name__} has no attribute {name!r}")
+        return getattr(self._tape.read(self), name)
+
+
+def _add_operators(name: str, ufunc: np.ufunc, has_variants: bool) -> None:
+    python = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+
+    def forward(self: Traced, *others: Any) -> Any:
+        return self._operate(ufunc, python, self, *others)
+
+    def reflected(self: Traced, other: Any) -> Any:
+        return self._operate(ufunc, python, other, self)
+
+    setattr(Traced, f"__{name}__", forward)
+    if has_variants:
+        setattr(Traced, f"__r{name}__", reflected)
+        setattr(TracedArray, f"__i{name}__", lambda self, other: ufunc(self, other, out=self))
+
+
+_ARITHMETIC = """
+    add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide mod:remainder pow:power
+    matmul:matmul and:bitwise_and or:bitwise_or xor:bitwise_xor lshift:left_shift rshift:right_shift
+    divmod:divmod
+"""
+_OTHERS = """
+    lt:less le:less_equal gt:greater ge:greater_equal eq:equal ne:not_equal
+    neg:negative pos:positive abs:absolute invert:invert
+"""
+for _pairs in _ARITHMETIC, _OTHERS:
+    for _name, _ufunc in (pair.split(":") for pair in _pairs.split()):
+        _add_operators(_name, getattr(np, _ufunc), _pairs is _ARITHMETIC)
+for _types in WEAK_TYPES, SCALAR_TYPES, PLAIN_TYPES:
+    _types.add(TracedNumber)
