@@ -6,6 +6,7 @@ adds those pairwise.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -16,14 +17,14 @@ import numpy as np
 from .. import threads
 from ..expression import Expr, Function, ancestors, interned, interpret, invariants
 from ..formulas.elementary import FORMULAS
-from ..interface import Array, Sum, nest_of
-from .control import Local, either, repeat, span, when
-from .jit import compiled, launch, run
+from ..interface import Array, Kind, nest_of
+from .control import Local, either, repeat, span
+from .jit import compiled, launch, run, scratch
 from .memory import Pointer, first_lanes
 from .render import emit
 from .runs import claimed
 from .tiles import copy_strided
-from .values import WIDTH, Number, Value, as_value, fold_lanes, smaller, splat, where
+from .values import WIDTH, Number, Value, fold_lanes, larger, smaller, splat, where
 
 _CHUNK = 1 << 13  # Entries that a thread claims at once.
 _GATHERED = (
@@ -32,10 +33,9 @@ _GATHERED = (
 _COLUMN_SUMS = 2048  # How many a tile keeps, in the L1 cache.
 _LEAST_ROWS = 32  # In a tile with column sums, or the pieces would be much of the traffic.
 _MOST_TERMS = 64  # Added one after another, if no wider type absorbs their rounding.
-_NO_PIECES = np.empty(0, np.int64)
-
-# How an array lies along a row. A scalar is the same in every row too.
-_SCALAR, _BROADCAST, _CONTIGUOUS, _STRIDED = "scalar", "broadcast", "contiguous", "strided"
+_SERIES = 24  # What an elementary function costs, in instructions.
+_GATHER = 32  # And what it costs to gather or scatter 16 entries.
+_NO_PIECES = np.empty(0, np.uint8)
 
 
 class _Form(NamedTuple):
@@ -43,33 +43,27 @@ class _Form(NamedTuple):
 
     function: Function
     ndim: int
-    kinds: tuple[str, ...]  # For each input, and then each out.
-    sums: tuple[Sum | None, ...]
+    kinds: tuple[Kind, ...]
 
     @property
     def widest(self) -> int:
         """The most columns in a tile."""
-        if _STRIDED in self.kinds:
+        if Kind.STRIDED in self.kinds:
             return _GATHERED
-        count = self.sums.count(Sum.COLUMN)
-        return max(_COLUMN_SUMS // (count * WIDTH) * WIDTH, _GATHERED) if count else _CHUNK
+        count = self.kinds.count(Kind.COLUMN_SUM)
+        return max(_COLUMN_SUMS // _GATHERED // count, 1) * _GATHERED if count else _CHUNK
 
 
 class _Grid(NamedTuple):
     """How work is cut up. In memory the shape follows, and each array's steps and first piece."""
 
     rows: Any
-    height: Any  # Of a tile.
-    width: Any
+    columns: Any
     down: Any  # How many tiles there are.
     across: Any
+    height: Any  # Of a tile.
+    width: Any
     batch: Any  # Tiles that are claimed at once.
-
-    def pieces(self, kind: Sum, columns: Any) -> tuple[Any, Any]:
-        """Return how many pieces a sum has, and the length of each."""
-        if kind is Sum.TOTAL:
-            return self.down * self.across, 1
-        return (self.across, self.rows) if kind is Sum.ROW else (self.down, columns)
 
 
 class _Plan(NamedTuple):
@@ -78,61 +72,62 @@ class _Plan(NamedTuple):
     work: int  # For `threads_for`.
     chunks: int
     room: int  # Words for all the pieces.
-    merges: list[tuple[int, int, Array]]  # For each sum in pieces: its out, and `_merge`'s numbers.
+    merges: list[tuple[int, Array]]  # For each sum in pieces, its array's number and its layout.
 
 
 def fused_loop(function: Function, inputs: Sequence[Array], outs: Sequence[Array]) -> None:
     arrays = *inputs, *outs
     plan = _plan(function, outs[0].shape, *[array.strides for array in arrays])
     workers = min(threads.threads_for(plan.work), plan.chunks) if plan.chunks > 1 else 1
-    pieces = np.empty(plan.room, np.int64) if plan.room else _NO_PIECES
+    pieces = scratch(8 * plan.room) if plan.room else _NO_PIECES
     run(plan.kernel, workers, (plan.table, pieces, *arrays))
-    for number, first, layout in plan.merges:
-        launch(_merge, (), 1, pieces, first, layout, outs[number])
+    for number, layout in plan.merges:
+        launch(_add_pieces, (), 1, pieces, layout, arrays[number])
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(function: Function, shape: tuple[int, ...], *strides: tuple[int, ...]) -> _Plan:
-    shape, steps, sums = nest_of(function, shape, strides)
-    count = len(function.inputs)
-    kinds = [_kind(own) for own in steps[:count]]
-    for own, kind in zip(steps[count:], sums, strict=True):
-        kinds.append(_STRIDED if kind is None and own[-1] not in (0, 1) else _CONTIGUOUS)
-    form = _Form(interned(function), len(shape), tuple(kinds), sums)
-    grid = _grid(form, math.prod(shape[:-1]), shape[-1])
+    nest, nodes = nest_of(function, shape, strides), (*function.inputs, *function.outputs)
+    streams = [x for x, kind in zip(nodes, nest.kinds, strict=True) if kind in _STREAMS]
+    cost = sum(_SERIES if node.op in FORMULAS else 1 for node in ancestors(function.outputs))
+    if _is_better_down(nest.shape, cost, len(streams)):
+        turned = zip(nodes, nest.steps, strict=True)
+        strides = tuple((b * x.dtype.itemsize, a * x.dtype.itemsize) for x, (a, b) in turned)
+        nest = nest_of(function, nest.shape[::-1], strides)
+    form = _Form(interned(function), len(nest.shape), nest.kinds)
+    grid = _grid(form, math.prod(nest.shape[:-1]), nest.shape[-1])
 
-    room, firsts, merges = 0, [0] * len(steps), []
-    for number, kind in enumerate(sums):
-        pieces, length = grid.pieces(kind, shape[-1]) if kind else (0, 0)
-        if pieces > 1:
-            own, firsts[count + number] = steps[count + number], room
-            axes = [axis for axis in zip(shape, own, strict=True) if axis[1]]
-            merges.append((number, room, np.array([pieces, length, *np.ravel(axes[::-1])], int)))
-            room += pieces * length
-    table = np.array([*grid, *shape, *np.column_stack([steps, firsts]).flat], np.int64)
-
-    nodes = *function.inputs, *function.outputs
-    kernel = compiled(_loop, (form,), (table, _NO_PIECES, *(np.empty(0, x.dtype) for x in nodes)))
-    streamed = sum(node.dtype.itemsize for node, own in zip(nodes, steps, strict=True) if own[-1])
-    cost = sum(16 if node.op in FORMULAS else 1 for node in ancestors(function.outputs))
-    work = grid.rows * max(shape[-1], WIDTH) * (streamed + cost) // 4
-    return _Plan(kernel, table, work, -(-grid.down * grid.across // grid.batch), room, merges)
+    room, table, merges = 0, [*grid, *nest.shape], []
+    for k, kind in enumerate(nest.kinds):
+        table += *nest.steps[k], room
+        count, length = kind.pieces(*grid[:4])
+        if count > 1:
+            axes = np.transpose(nest.axes_of(k))[::-1]
+            merges.append((k, np.array([room, count, length, *axes.flat], np.int64)))
+            room += count * length
+    words, samples = np.array(table, np.int64), (np.empty(0, node.dtype) for node in nodes)
+    kernel = compiled(_loop, (form,), (words, _NO_PIECES, *samples))
+    work = grid.rows * max(grid.columns, WIDTH) * (sum(x.dtype.itemsize for x in streams) + cost)
+    chunks = -(-grid.down * grid.across // grid.batch)
+    return _Plan(kernel, words, work // 4, chunks, room, merges)
 
 
-def _kind(steps: tuple[int, ...]) -> str:
-    return {0: _BROADCAST, 1: _CONTIGUOUS}.get(steps[-1], _STRIDED) if any(steps) else _SCALAR
+def _is_better_down(shape: tuple[int, ...], cost: int, streams: int) -> bool:
+    """Return whether to fill the lanes down short rows, though that gathers entries one by one."""
+    if len(shape) > 2 or shape[0] < WIDTH:
+        return False
+    return shape[1] * (cost + _GATHER * streams) < WIDTH * cost
 
 
 def _grid(form: _Form, rows: int, columns: int) -> _Grid:
-    outs = zip(form.function.outputs, form.sums, strict=True)
-    is_delicate = any(kind and node.dtype == np.float64 for node, kind in outs)
+    arrays = zip((*form.function.inputs, *form.function.outputs), form.kinds, strict=True)
+    is_delicate = any(kind in _SUMS and node.dtype == np.float64 for node, kind in arrays)
     widest = min(form.widest, _MOST_TERMS * WIDTH) if is_delicate else form.widest
-    across = -(-columns // widest)
-    width = -(-columns // (across * WIDTH)) * WIDTH
-    height = max(_CHUNK // width, _LEAST_ROWS if Sum.COLUMN in form.sums else 1)
+    width = -(-columns // (-(-columns // widest) * WIDTH)) * WIDTH
+    height = max(_CHUNK // width, _LEAST_ROWS if Kind.COLUMN_SUM in form.kinds else 1)
     height = min(height, rows, _MOST_TERMS if is_delicate else rows)
     batch = max(_CHUNK // (height * width), 1)
-    return _Grid(rows, height, width, -(-rows // height), -(-columns // width), batch)
+    return _Grid(rows, columns, -(-rows // height), -(-columns // width), height, width, batch)
 
 
 class _Tile(NamedTuple):
@@ -146,45 +141,50 @@ class _Tile(NamedTuple):
 class _Operand:
     """An input or an out. `row` is where the current row of the tile starts in it."""
 
-    def __init__(self, node: Expr, kind: str, array: Pointer, steps: list[Value]) -> None:
+    def __init__(self, node: Expr, kind: Kind, array: Pointer, steps: list[Value]) -> None:
         self.node, self.kind, self.array, self.steps = node, kind, array, steps
         self.row = array
-        self._copy = Pointer.on_stack(array.dtype, _GATHERED) if kind == _STRIDED else None
+        self._copy = Pointer.on_stack(array.dtype, _GATHERED) if kind is Kind.STRIDED else None
 
-    def load(self, at: Number, lanes: int | None, count: Value | None = None) -> Value:
-        return ((self._copy or self.row) + at).load(lanes, count).to(self.node.dtype)
+    def start_tile(self, tile: _Tile) -> None:
+        pass
+
+    def start_row(self, tile: _Tile) -> None:
+        pass
 
     def store(self, at: Value, value: Value, count: Value | None) -> None:
         ((self._copy or self.row) + at).store(value, count)
 
-    def start_row(self, tile: _Tile) -> None:
-        """For an input, fetch a row that has gaps."""
-        if self._copy:
-            copy_strided(self._copy, 1, self.row, self.steps[-1], tile.width)
-
     def end_row(self, tile: _Tile, row: Value) -> None:
-        if self._copy:
-            copy_strided(self.row, self.steps[-1], self._copy, 1, tile.width)
-
-    def start_tile(self, tile: _Tile) -> None:
         pass
 
     def end_tile(self, tile: _Tile) -> None:
         pass
 
 
+class _Input(_Operand):
+    def start_row(self, tile: _Tile) -> None:
+        if self._copy:
+            copy_strided(self._copy, 1, self.row, self.steps[-1], tile.width)
+
+    def load(self, at: Number, lanes: int | None, count: Value | None = None) -> Value:
+        return ((self._copy or self.row) + at).load(lanes, count).to(self.node.dtype)
+
+
+class _Out(_Operand):
+    def end_row(self, tile: _Tile, row: Value) -> None:
+        if self._copy:
+            copy_strided(self.row, self.steps[-1], self._copy, 1, tile.width)
+
+
 class _Sum(_Operand):
     """An out that is summed. If there is only one piece, that goes straight to the array."""
 
-    def __init__(self, operand: _Operand, pieces: Pointer, count: Value, length: Number) -> None:
-        super().__init__(operand.node, operand.kind, operand.array, operand.steps)
-        self._pieces = pieces.view(_wide(self.node.dtype))
-        self._is_whole, self._length = count == 1, length
-        self._zeros = splat(self._pieces.dtype.type(0))
-
-    def _terms(self, value: Value, count: Value | None) -> Value:
-        terms = value.to(self._pieces.dtype)
-        return terms if count is None else where(first_lanes(count), terms, self._zeros)
+    def __init__(self, form: _Form, grid: _Grid, pieces: Pointer, *operand: Any) -> None:
+        super().__init__(*operand)
+        self._widest, self._pieces = form.widest, pieces.view(_wide(self.node.dtype))
+        count, self._length = self.kind.pieces(*grid[:4])
+        self._is_whole, self._zeros = count == 1, splat(self._pieces.dtype.type(0))
 
     def _deliver(self, lanes: Value, out: Pointer, piece: Value, index: Number) -> None:
         total = fold_lanes(operator.add, lanes)
@@ -200,7 +200,9 @@ class _RowSum(_Sum):
         self._lanes = Local(self._zeros)
 
     def store(self, at: Value, value: Value, count: Value | None) -> None:
-        self._lanes.set(self._lanes.get() + self._terms(value, count))
+        if count is not None:
+            value = where(first_lanes(count), value, value.dtype.type(0))
+        self._lanes.set(self._lanes.get() + value.to(self._zeros.dtype))
 
     def end_row(self, tile: _Tile, row: Value) -> None:
         self._deliver(self._lanes.get(), self.row, tile.strip, row)
@@ -218,15 +220,14 @@ class _Total(_RowSum):
 
 
 class _ColumnSum(_Sum):
-    room: int  # The most columns.
-
     def start_tile(self, tile: _Tile) -> None:
-        self._sums = Pointer.on_stack(self._pieces.dtype, self.room)
+        self._sums = Pointer.on_stack(self._pieces.dtype, self._widest)
         for at in span(0, tile.width, WIDTH):
             (self._sums + at).store(self._zeros)
 
     def store(self, at: Value, value: Value, count: Value | None) -> None:
-        (self._sums + at).store((self._sums + at).load() + self._terms(value, None))
+        place = self._sums + at  # The sums beyond the tile's width are never read.
+        place.store(place.load() + value.to(place.dtype))
 
     def end_tile(self, tile: _Tile) -> None:
         with either(self._is_whole) as (whole, part):
@@ -240,7 +241,8 @@ class _ColumnSum(_Sum):
                     (piece + at).store((self._sums + at).load(), tile.width - at)
 
 
-_SUMS = {Sum.TOTAL: _Total, Sum.ROW: _RowSum, Sum.COLUMN: _ColumnSum}
+_STREAMS = Kind.CONTIGUOUS, Kind.STRIDED
+_SUMS = {Kind.TOTAL: _Total, Kind.ROW_SUM: _RowSum, Kind.COLUMN_SUM: _ColumnSum}
 
 
 def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -248,42 +250,40 @@ def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _loop(form: _Form, ticket: Pointer, table: Pointer, pieces: Pointer, *arrays: Pointer) -> None:
-    function, words = form.function, (table[i] for i in range(1 << 30))
-    grid = _Grid(*(next(words) for _ in _Grid._fields))
-    shape = [next(words) for _ in range(form.ndim)]
-    nodes, sums = (*function.inputs, *function.outputs), (None,) * len(function.inputs) + form.sums
-    operands = []
-    for node, kind, array, summed in zip(nodes, form.kinds, arrays, sums, strict=True):
-        operand, first = _Operand(node, kind, array, [next(words) for _ in shape]), next(words)
-        if summed:
-            operand = _SUMS[summed](operand, pieces + first, *grid.pieces(summed, shape[-1]))
-            if isinstance(operand, _ColumnSum):
-                operand.room = form.widest
-        operands.append(operand)
-    inputs, outs = operands[: len(function.inputs)], operands[len(function.inputs) :]
-    streams = [x for x in inputs if x.kind in (_CONTIGUOUS, _STRIDED)]
+    function, words = form.function, (table[i] for i in itertools.count())
+    grid = _Grid(*itertools.islice(words, len(_Grid._fields)))
+    shape = list(itertools.islice(words, form.ndim))
+    inputs: list[_Input] = []
+    outs: list[_Operand] = []
+    for node, kind, array in zip(
+        (*function.inputs, *function.outputs), form.kinds, arrays, strict=True
+    ):
+        *steps, first = itertools.islice(words, form.ndim + 1)
+        if len(inputs) < len(function.inputs):
+            inputs.append(_Input(node, kind, array, steps))
+        elif kind in _SUMS:
+            outs.append(_SUMS[kind](form, grid, pieces + 8 * first, node, kind, array, steps))
+        else:
+            outs.append(_Out(node, kind, array, steps))
 
-    def hoist(known: dict[Expr, Value], kind: str) -> dict[Expr, Value]:
+    def hoist(known: dict[Expr, Value], kind: Kind) -> dict[Expr, Value]:
         """Read the inputs of this kind, and compute all that needs no others."""
-        known = known | {x.node: x.load(0, None) for x in inputs if x.kind == kind}
+        known = known | {x.node: x.load(0, None) for x in inputs if x.kind is kind}
         steady = invariants(function.outputs, set(function.inputs) - set(known), known)
         return known | dict(zip(steady, interpret(steady, known, emit), strict=True))
 
-    everywhere = hoist({}, _SCALAR)
+    everywhere = hoist({}, Kind.SCALAR)
     for number in claimed(ticket, grid.down * grid.across, grid.batch):
-        band = number // grid.across
-        strip = number - band * grid.across
+        band, strip = number // grid.across, number % grid.across
         left, top = strip * grid.width, band * grid.height
-        tile = _Tile(number, band, strip, left, smaller(shape[-1] - left, grid.width))
+        tile = _Tile(number, band, strip, left, smaller(grid.columns - left, grid.width))
         for out in outs:
             out.start_tile(tile)
         for row, indices in _rows(shape[:-1], top, smaller(top + grid.height, grid.rows)):
-            for x in operands:
+            for x in (*inputs, *outs):
                 x.row = x.array + sum(map(operator.mul, (*indices, left), x.steps))
-            for x in operands:
-                if x in inputs or isinstance(x, _Sum):
-                    x.start_row(tile)
-            _run_row(function, hoist(everywhere, _BROADCAST), streams, outs, tile.width)
+                x.start_row(tile)
+            _run_row(function, hoist(everywhere, Kind.BROADCAST), inputs, outs, tile.width)
             for out in outs:
                 out.end_row(tile, row)
         for out in outs:
@@ -298,25 +298,26 @@ def _rows(shape: list[Value], top: Value, end: Value) -> Iterator[tuple[Value, l
     length = shape[-1]
     for plane, indices in _rows(shape[:-1], top // length, (end + length - 1) // length):
         first = plane * length
-        for index in span(where(top > first, top - first, 0), smaller(end - first, length)):
+        for index in span(larger(top - first, 0), smaller(end - first, length)):
             yield first + index, [*indices, index]
 
 
 def _run_row(
     function: Function,
     known: dict[Expr, Value],
-    streams: list[_Operand],
+    inputs: list[_Input],
     outs: list[_Operand],
     width: Value,
 ) -> None:
-    """Only the loads and stores have a second form for the row's end, so that compiling is quick."""
+    """Only loads and stores have a second form for the row's end, which keeps compiling quick."""
+    streams = [x for x in inputs if x.kind in _STREAMS]
     for at in span(0, width, WIDTH):
-        loaded = [Local(splat(x.node.dtype.type(0))) for x in streams]
+        loaded = {x.node: Local(splat(x.node.dtype.type(0))) for x in streams}
         for count in _whole_and_part(width - at):
-            for x, lanes in zip(streams, loaded, strict=True):
-                lanes.set(x.load(at, WIDTH, count))
-        entries = {x.node: lanes.get() for x, lanes in zip(streams, loaded, strict=True)}
-        results = [splat(x) for x in interpret(function.outputs, known | entries, emit)]
+            for x in streams:
+                loaded[x.node].set(x.load(at, WIDTH, count))
+        entries = {node: lanes.get() for node, lanes in loaded.items()}
+        results = list(map(splat, interpret(function.outputs, known | entries, emit)))
         for count in _whole_and_part(width - at):
             for out, result in zip(outs, results, strict=True):
                 out.store(at, result, count)
@@ -330,9 +331,9 @@ def _whole_and_part(count: Value) -> Iterator[Value | None]:
             yield count
 
 
-def _merge(ticket: Pointer, room: Pointer, first: Value, layout: Pointer, out: Pointer) -> None:
-    """`layout` has the pieces' number and length, then the out's lengths and steps, last first."""
-    pieces, left, length = (room + first).view(_wide(out.dtype)), Local(layout[0]), layout[1]
+def _add_pieces(ticket: Pointer, room: Pointer, layout: Pointer, out: Pointer) -> None:
+    """`layout` has the pieces' start, number and length, and then the out's axes, last first."""
+    pieces, left, length = room.view(_wide(out.dtype)) + layout[0], Local(layout[1]), layout[2]
     with repeat(lambda: left.get() > 1):
         size = (left.get() >> 1) * length
         left.set(left.get() + 1 >> 1)
@@ -340,9 +341,11 @@ def _merge(ticket: Pointer, room: Pointer, first: Value, layout: Pointer, out: P
         for at in span(0, size, WIDTH):
             terms = [(start + at).load(WIDTH, size - at) for start in (pieces, others)]
             (pieces + at).store(terms[0] + terms[1], size - at)
-    for i in span(0, length):
-        rest, offset = Local(i), Local(as_value(0))
-        for axis in span(2, layout.size(), 2):
+    width, step = layout[3], layout[4]
+    for row in span(0, length // width):
+        rest, offset = Local(row), Local(0)
+        for axis in span(5, layout.size(), 2):
             offset.set(offset.get() + rest.get() % layout[axis] * layout[axis + 1])
             rest.set(rest.get() // layout[axis])
-        out[offset.get()] = pieces[i].to(out.dtype)
+        for j in span(0, width):
+            out[offset.get() + j * step] = pieces[row * width + j].to(out.dtype)

@@ -4,8 +4,10 @@ Arrays live in *slots*. `Program.run` takes a list, and finds the array of slot 
 Single numbers live in *registers* of 8 bytes, each with a value of any dtype in its first bytes.
 
 `steps`, `loads`, `stores` and `checks` take rows of integers, as an array or as a flat list, and
-run them in order. As in any kernel, nothing checks that a register or an offset exists. More may be
-appended after a run. Only one thread at a time may run a program, or those that share its registers.
+run them in order. As in any kernel, nothing checks that a register or an offset exists. More may
+be appended after a run. Only one thread at a time may run a program, or any with its registers.
+
+In a step, `power` treats its exponent as NumPy does a scalar one: 0.5 is a square root.
 
 In memory, an *item* is the address of a *routine*, the length of its data in bytes, and that data.
 """
@@ -34,7 +36,7 @@ CAPTURABLE = {
     *("reduce", "reduce_gradient", "softmax", "softmax_gradient", "select"),
     *("standardize", "standardize_gradient", "dropout"),
 }
-"""The kernels that `Program.launch` can take, as they only launch. Reductions must be of `Slices`."""
+"""The kernels that only launch, as `Program.launch` needs. Reductions must be of `Slices`."""
 
 Rows: TypeAlias = Sequence[int] | Array
 
@@ -106,7 +108,7 @@ class Program:
         self._append(_routines()["same"], "q", words)
 
     def run(self, memory: list[Any]) -> int:
-        """Return -1, or the number with which a check stopped the program, which is not negative."""
+        """Return -1, or the number, never negative, with which a check stopped the program."""
         if not isinstance(memory, list):
             raise TypeError(f"A program's memory is a list, not a {type(memory).__name__}.")
         limit = self._workers
@@ -248,7 +250,9 @@ def _launch(state: Value, registers: Value, start: Value, end: Value) -> None:
 
 
 _ROUTINES: dict[str, Callable[..., None]] = {
-    **{"launch": _launch, "check": _check, "same": _same},
+    "launch": _launch,
+    "check": _check,
+    "same": _same,
     **{w + k: functools.partial(_copy, w, k) for w in ("load", "store") for k in _MOVED},
 }
 

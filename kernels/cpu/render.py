@@ -87,5 +87,5 @@ def _power_by_cases(general: Function, x: Value, y: Value) -> Value:
         result.set(*render(general, [x, y]))
     for number, formula in enumerate(SIMPLE_POWERS.values(), 1):
         with when(case == number):
-            result.set(*render(trace(formula, x.dtype), [x]))
+            result.set(fence(*render(trace(formula, x.dtype), [x])))
     return result.get()

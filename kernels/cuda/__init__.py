@@ -5,6 +5,7 @@ from .convert import compress, expand, put, sort_labels, sum_rows, take
 from .convolve import convolve, convolve_vectors
 from .dropout import dropout
 from .elementwise import elementwise
+from .loop import fused_loop
 from .noise import add_noise
 from .outer import outer
 from .products import sampled_product, sparse_product

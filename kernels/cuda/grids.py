@@ -22,6 +22,7 @@ _PACKS_PER_THREAD = 4
 _TILES_PER_THREAD = 8
 # With more than this, what the resident threads have read would not stay in the L2 cache.
 _TILES_TO_REREAD = 4
+_MOST_PACKS_SUMMED = 32  # One after another, as their rounding errors add up.
 _FEW_PIECES = 32  # As in stretches.cuh.
 
 
@@ -127,6 +128,17 @@ def split(
     threads = max(worth_having, to_fill_cache_lines, to_stay_cached, 1)
     lanes = min(_power_of_two_below(threads), BLOCK // side)
     return Split(groups, groups_per_run, tiles, tiles_per_run, side, lanes, threads // lanes)
+
+
+def tiles(rows: int, packs: int, keeps_columns: bool, multiprocessors: int) -> tuple[int, ...]:
+    """Return a fused loop's side, passes and turns, and how many tiles lie down and across."""
+    side = min(_power_of_two_above(packs), max(BLOCK // _power_of_two_above(rows), WARP))
+    to_fill_device = rows * packs // (multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * BLOCK)
+    each = min(max(to_fill_device, _PACKS_PER_THREAD), _MOST_PACKS_SUMMED)
+    passes = 1 if keeps_columns else min(each, ceil_divide(packs, side))
+    turns = min(each // passes, ceil_divide(rows * side, BLOCK))
+    down, across = ceil_divide(rows * side, turns * BLOCK), ceil_divide(packs, passes * side)
+    return side, passes, turns, down, across
 
 
 def finishing_lanes(pieces: int) -> int:

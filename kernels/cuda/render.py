@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from ..expression import Expr, Function
-from ..formulas.elementary import expansion
+from ..expression import Expr, Function, fence, trace
+from ..formulas.elementary import SIMPLE_POWERS, expansion
 from .loader import c_type
 
 _OPERATORS = {
@@ -76,6 +76,18 @@ class Body:
         name = self.declare(node, text)
         if node.op == "multiply" and node.dtype.kind == "f":
             self._factors[name] = args
+        return name
+
+    def power_by_cases(self, node: Expr, x: str, y: str) -> str:
+        """Write a power whose exponent neighbouring threads share, so that a branch is cheap."""
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"{type_of(node)} {name};")
+        for exponent, formula in SIMPLE_POWERS.items():
+            self.lines.append(f"if ({y} == {exponent}) {{")
+            (result,) = trace(formula, node.dtype).interpret([x], self.emit)
+            self.assign([name], [self.emit(fence(node), result)])
+            self.lines.append("} else")
+        self.lines.append(f"{name} = pow({x}, {y});")
         return name
 
     def _text(self, node: Expr, *args: str) -> str | None:

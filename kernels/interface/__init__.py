@@ -16,9 +16,9 @@ from .arrays import device_of as device_of
 from .arrays import distance as distance
 from .layers import *
 from .layers import LayerKernels
+from .loop import Kind as Kind
 from .loop import LoopKernels
 from .loop import Nest as Nest
-from .loop import Sum as Sum
 from .loop import nest_of as nest_of
 from .noise import NoiseKernels
 from .noise import Stream as Stream

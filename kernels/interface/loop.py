@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..expression import Function
 from .arrays import Array
@@ -23,12 +23,22 @@ class LoopKernels(Protocol):
         """
 
 
-class Sum(enum.Enum):
-    """What an out is the sum of. A row is one pass along the last axis."""
+class Kind(enum.Enum):
+    """How an array lies in a loop. A *row* is one pass along the last axis."""
 
+    SCALAR = enum.auto()  # An input that is the same everywhere.
+    BROADCAST = enum.auto()  # An input that is the same along each row.
+    CONTIGUOUS = enum.auto()
+    STRIDED = enum.auto()
     TOTAL = enum.auto()
-    ROW = enum.auto()
-    COLUMN = enum.auto()
+    ROW_SUM = enum.auto()
+    COLUMN_SUM = enum.auto()
+
+    def pieces(self, rows: Any, columns: Any, down: Any, across: Any) -> tuple[Any, Any]:
+        """Return how many partial sums `down` by `across` tiles leave, and the length of each."""
+        if self is Kind.TOTAL:
+            return down * across, 1
+        return {Kind.ROW_SUM: (across, rows), Kind.COLUMN_SUM: (down, columns)}.get(self, (0, 0))
 
 
 class Nest(NamedTuple):
@@ -36,7 +46,12 @@ class Nest(NamedTuple):
 
     shape: tuple[int, ...]
     steps: tuple[tuple[int, ...], ...]  # Each input's and then each out's strides, in entries.
-    sums: tuple[Sum | None, ...]  # For each out.
+    kinds: tuple[Kind, ...]
+
+    def axes_of(self, array: int) -> tuple[tuple[int, ...], ...]:
+        """Return the lengths and the steps of the axes, at least one, that an array moves along."""
+        axes = [axis for axis in zip(self.shape, self.steps[array], strict=True) if axis[1]]
+        return tuple(zip(*axes or [(1, 0)], strict=True))
 
 
 def nest_of(function: Function, shape: Sequence[int], strides: Sequence[Sequence[int]]) -> Nest:
@@ -52,21 +67,23 @@ def nest_of(function: Function, shape: Sequence[int], strides: Sequence[Sequence
                 axes.pop()
             lengths.append(length)
             axes.append(steps)
-    outs = range(len(function.inputs), len(sizes))
-    sums = tuple(_sum_along([axis[k] == 0 for axis in axes]) for k in outs)
+    count = len(function.inputs)
+    kinds = [_kind([axis[k] for axis in axes], k >= count) for k in range(len(sizes))]
     while len(axes) < 2:
         lengths.insert(0, 1)
         axes.insert(0, [0] * len(sizes))
-    return Nest(tuple(lengths), tuple(zip(*axes, strict=True)), sums)
+    return Nest(tuple(lengths), tuple(zip(*axes, strict=True)), tuple(kinds))
 
 
-def _sum_along(is_summed: list[bool]) -> Sum | None:
-    if not any(is_summed):
-        return None
-    if all(is_summed):
-        return Sum.TOTAL
-    if not any(is_summed[:-1]):
-        return Sum.ROW
-    if all(is_summed[:-1]):
-        return Sum.COLUMN
+def _kind(steps: list[int], is_out: bool) -> Kind:
+    if not steps:  # One entry. Every thread would read a scalar, while one writes it in place.
+        return Kind.CONTIGUOUS if is_out else Kind.BROADCAST
+    if not any(steps):
+        return Kind.TOTAL if is_out else Kind.SCALAR
+    if not is_out or all(steps):
+        return {0: Kind.BROADCAST, 1: Kind.CONTIGUOUS}.get(steps[-1], Kind.STRIDED)
+    if all(steps[:-1]):
+        return Kind.ROW_SUM
+    if not any(steps[:-1]):
+        return Kind.COLUMN_SUM
     raise NotImplementedError("A loop sums along all axes, the last, or all but the last.")

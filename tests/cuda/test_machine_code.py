@@ -17,9 +17,11 @@ from fastgrad.backend.launch.windows import Slide, Windows
 from fastgrad.backend.sparse import products
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.kernels import cuda, interface
+from fastgrad.kernels.expression import trace
 from fastgrad.ops import ufuncs
 from fastgrad.ops.activations import GELUS
 from fastgrad.per_sample.outer_product import outer
+from tests.kernels import test_loop
 from tests.kernels.updates import DTYPES, UPDATES
 from tests.support import put
 
@@ -30,7 +32,7 @@ pytestmark = on_cuda
 
 SOURCES = sorted(path.name for path in cuda.loader.FOLDER.glob("*.cu"))
 WITHOUT_PACKS = re.compile(
-    r"""finish | gather< | expand<  # They read a few states or offsets.
+    r"""finish | add_pieces< | gather< | expand<  # They read a few states or offsets.
     | add_noise<float  # A thread's entries come in pairs.
     | convolve_vectors<  # Each output's terms start one entry further on.
     | \w+<GatheringWalk | move_rows<(?!uint4)  # Each entry has a row of its own.
@@ -90,6 +92,15 @@ def call_layers(x):
     windows.spread(*windows.max(windows.sum(x)))
 
 
+def call_loops():
+    for dtype, shape in ("f4", (99, 600)), ("f8", (9, 11, 600)):
+        inputs, outs = test_loop.likelihood_arrays(np.random.default_rng(0), shape, dtype)
+        inputs[1] = inputs[1][0]  # With three axes, this keeps the first two from merging.
+        test_loop.loop(test_loop.LIKELIHOOD[dtype], list(map(put, inputs)), outs)
+    x = put(np.zeros(8, "f4"))
+    test_loop.loop(trace(lambda x, y: x**y, "f4", "f4"), [x, x[0]], [x])
+
+
 @pytest.fixture(scope="module")
 def launches():
     """Calls each launcher with every dtype and in every way, on arrays that need several blocks."""
@@ -101,6 +112,7 @@ def launches():
             call_layers(put(np.zeros((1, 1, 1), dtype)))
             outer(*[put(np.zeros((1, 1, 1), dtype))] * 2)
             cuda.add_noise(put(np.zeros(1, dtype)), interface.Stream((0,) * 8), 1.0, 1.0)
+        call_loops()
         for dtypes, update in itertools.product(DTYPES, UPDATES.values()):
             param, grad = (put(np.zeros((1, 1), dtype)) for dtype in dtypes)
             target = interface.Target(param, [], put([1.0]), grad.strides)

@@ -56,8 +56,9 @@ def edges(dtype):
 def assert_numpys(function, inputs, results, as_scalars=False):
     wrong, expected = {}, render(function, inputs)
     for node, found, wanted in zip(function.outputs, results, expected, strict=True):
-        if node.op == "erfc":  # SciPy's loses digits in the tail.
-            wanted = np.vectorize(math.erfc)(inputs[0]).astype(node.dtype)
+        if node.op == "erfc":  # SciPy's loses digits in the tail, and only the reference calls it.
+            exact = np.vectorize(math.erfc)(inputs[0]).astype(node.dtype)
+            wanted = np.where(found == wanted, wanted, exact)
         if node.op == "power" and as_scalars:  # NumPy then takes a square root for 0.5.
             wanted = np.array(list(map(np.power, *inputs)))
         is_right = found == wanted
