@@ -34,9 +34,12 @@ from .values import INT32, Value, call_c, smaller
 CAPTURABLE = {
     *("fused_loop", "matmul", "matvec", "outer", "convolve", "window_max", "window_sum"),
     *("reduce", "reduce_gradient", "softmax", "softmax_gradient", "select"),
-    *("standardize", "standardize_gradient", "dropout"),
+    *("standardize", "standardize_gradient", "dropout", "cumsum"),
 }
-"""The kernels that only launch, as `Program.launch` needs. Reductions must be of `Slices`."""
+"""The kernels that only launch, as `Program.launch` needs.
+
+Reductions must be of `Slices`, and what `cumsum` returns is lost.
+"""
 
 Rows: TypeAlias = Sequence[int] | Array
 

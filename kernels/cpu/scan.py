@@ -58,12 +58,22 @@ def cumsum(x: Array, reverse: bool, out: Array) -> bool:
     before, infinite = None, np.zeros(1, bool)
     body, form = (_along, (reverse,)) if inner == 1 else (_across, ())
     if pieces > 1:
-        before = np.full((outer, pieces + 1, inner), _NOTHING)
+        before = np.empty((outer, pieces + 1, inner))
         launch(body, form, workers, x, None, before, infinite, *cut)
-        with np.errstate(all="ignore"):
-            before = before.cumsum(1)
+        launch(_accumulate, (), 1, before, *before.shape)
     launch(body, form, workers, x, out, before, infinite, *cut)
     return bool(infinite[0])
+
+
+def _accumulate(ticket: Pointer, before: Pointer, outer: Value, slots: Value, inner: Value) -> None:
+    """Turn the total of the piece before each one into that of all the pieces before it."""
+    for line in span(0, outer):
+        for at in span(0, inner, WIDTH):
+            total, first = Local(splat(_NOTHING)), before + line * slots * inner + at
+            first.store(total.get(), inner - at)
+            for slot in span(1, slots):
+                total.set(total.get() + (first + slot * inner).load(WIDTH, inner - at))
+                (first + slot * inner).store(total.get(), inner - at)
 
 
 def _along(

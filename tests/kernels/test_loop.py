@@ -38,6 +38,7 @@ def likelihood(x, row, column, scale):
     return terms, (x == x).astype(np.int64), slope, slope, slope, x > 0
 
 
+DIFFERENCES = function_of(lambda x, y: [x - y] * 3, "f4", "f4")
 LIKELIHOOD = {dtype: function_of(likelihood, *[dtype] * 4) for dtype in ("f4", "f8")}
 
 
@@ -62,6 +63,16 @@ def test_totals_and_sums_of_rows_and_columns(rng, shape, dtype):
     wanted = terms.sum(), counts.sum(), rows, columns, slope, positive
     for out, expected in zip(outs, wanted, strict=True):
         assert_close(out, expected, tolerance, tolerance * math.sqrt(slope.size / expected.size))
+
+
+@pytest.mark.parametrize("shape", [(20_001,), (3, 9001), (41, 700), (5000, 2)])
+def test_long_and_short_rows_without_column_sums(rng, shape):
+    x, row = (rng.integers(99, size=size).astype("f4") for size in (shape, (*shape[:-1], 1)))
+    outs = [dirty(size, "f4") for size in (shape, row.shape, ())]
+    loop(DIFFERENCES, [put(x), put(row)], outs)
+    wanted = (x - row).astype(int)
+    for out, expected in zip(outs, [wanted, wanted.sum(-1)[..., None], wanted.sum()], strict=True):
+        assert_equal(out, expected)
 
 
 def test_the_number_of_threads_changes_no_bit(rng):
