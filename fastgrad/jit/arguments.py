@@ -1,13 +1,13 @@
 """What a call's arguments are to a recording: its inputs, and a key made of all the rest."""
 
 import enum
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fastgrad.backend.device.choice import on_device
+from fastgrad.backend.device.tracing import Unrecordable
 from fastgrad.backend.layout.masks import is_all_true
 from fastgrad.jit.templates import is_named_tuple
 from fastgrad.tensor.core import CLASSES, Tensor
@@ -64,6 +64,8 @@ def described(values: Sequence[Any], key: list[Hashable], inputs: list[Any]) -> 
             key += kind, len(value)
             described(value, key, inputs)
         elif not is_input(value):
+            if isinstance(value, Tensor) and not value._family_base().is_leaf:
+                raise Unrecordable("an argument has a history, which must stay differentiable")
             is_value = isinstance(value, np.dtype | np.integer | np.bool_ | enum.Enum)
             key += (kind, value) if is_value else (Same(value),)
         elif isinstance(value, Tensor):
@@ -82,8 +84,3 @@ def describe_tensor(tensor: Tensor, key: list[Hashable], inputs: list[Any]) -> N
         key += valid.strides, is_all_true(valid)
     if tensor._pattern is not None:
         key += Same(tensor._pattern), tensor._layout
-
-
-def bound(method: Any, instance: Any) -> Any:
-    """Return a jitted function as the method of `instance`."""
-    return functools.update_wrapper(functools.partial(method, instance), method)

@@ -1,11 +1,13 @@
 """`fg.jit`: for each call, picks a recording, makes one, or runs the function as it is."""
 
+import contextlib
 import functools
+import gc
 import os
+import pkgutil
 import threading
-import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -45,6 +47,26 @@ def jit(function: Callable[P, R]) -> "Jitted[P, R]":
     return Jitted(function)
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A long recording makes millions of tuples, and looking for cycles would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Method(functools.partial[Any]):
+    """A jitted function, bound to an instance."""
+
+    def explain(self, *args: Any, **kwargs: Any) -> str:
+        jitted: Any = self.func
+        return str(jitted.explain(*self.args, *args, **kwargs))
+
+
 class _Recording(NamedTuple):
     reached: Reach
     replay: Replay
@@ -74,26 +96,27 @@ class Jitted(Generic[P, R]):
         _all.add(self)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else _Method(self, instance)
 
     def __reduce__(self) -> Any:
-        is_named = (
-            getattr(
-                __import__("sys").modules.get(self.__module__),
-                getattr(self, "__qualname__", ""),
-                None,
-            )
-            is self
-        )
-        return self.__qualname__ if is_named else (jit, (self.__wrapped__,))
+        """Pickle by name if it has taken its function's place, as a decorator does."""
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError, ImportError, ValueError):
+            if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
+                return name
+        return jit, (self.__wrapped__,)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if recording() is None and get_backend() != "numpy" and not mode.private:
-            key, inputs = _key(args, kwargs)
-            with self._lock:
-                result = self._replayed(key, inputs, args, kwargs)
-            if result is not _AS_IT_IS:
-                return result  # type: ignore[no-any-return]
+            try:
+                key, inputs = _key(args, kwargs)
+            except Unrecordable:
+                pass
+            else:
+                with self._lock:
+                    result: R = self._replayed(key, inputs, args, kwargs)
+                if result is not _AS_IT_IS:
+                    return result
         return self.__wrapped__(*args, **kwargs)
 
     def _replayed(self, key: Hashable, inputs: list[Any], args: Any, kwargs: Any) -> Any:
@@ -154,6 +177,7 @@ class Jitted(Generic[P, R]):
         entry.obstacle, entry.failures = obstacle, entry.failures + 1
         entry.wait = 8 ** (entry.failures - 1) - 1
 
+    @_without_collecting()
     def _record(self, entry: _Entry, args: Any, kwargs: Any, why: str | None) -> _Recording | None:
         if why or any(other.recordings for other in self._entries.values()):
             self._why = why or "its arguments had other shapes, dtypes, strides or values"
@@ -199,8 +223,12 @@ class Jitted(Generic[P, R]):
         name = getattr(self, "__name__", "The function")
         if get_backend() == "numpy":
             return f"{name} runs as it is, because the backend is numpy."
+        try:
+            key = _key(args, kwargs)[0]
+        except Unrecordable as obstacle:
+            return f"{name} runs as it is, because {obstacle}."
         with self._lock:
-            entry = self._entry(_key(args, kwargs)[0])
+            entry = self._entry(key)
             found = next((x for x in entry.recordings if x.reached.holds()), None)
             if not found and not entry.obstacle:
                 change = entry.recordings and entry.recordings[0].reached.change()

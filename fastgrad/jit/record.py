@@ -137,11 +137,12 @@ class _Inputs:
             if len(members) > 1 and first.size:
                 shape, strides = ((high - low) // first.itemsize,), (first.itemsize,)
                 root = self._tape.untraced(window, first, low - address(first), shape, strides)
-            memory = self._tape.varying(root, "input")._memory
+            memory = self._tape.varying(root, "input")._origin
             self.fixed[memory.buffer] = root
             if len({id(tensor._storage) for x, tensor in members if x is tensor._array}) > 1:
                 memory.refusal = "it writes to memory that tensors share through fg.asarray"
             found.update({id(array): self._tape.traced(array, memory) for array, _ in members})
+        self._tape.of_tensors += found.values()
         return found
 
     def _first(self, tensor: Tensor, name: str, real: Any) -> Any:
@@ -180,7 +181,7 @@ class _Inputs:
         if type(value) is np.ndarray and not value.flags.aligned:
             self._tape.give_up("an argument is not aligned in memory")
         tracer = self._tape.varying(value, "input")
-        self.slots[tracer._memory.buffer] = slot
+        self.slots[tracer._origin.buffer] = slot
         return tracer
 
     def _standin(self, real: Tensor) -> Tensor:
@@ -190,6 +191,7 @@ class _Inputs:
         made._storage = Storage()
         if real._unrounded is not None:
             self._tape.give_up("it adds to a float16 gradient")
+        self._tape.of_tensors.append(made._array)
         self._standins.append((made, slot))
         return made
 

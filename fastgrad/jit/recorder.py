@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastgrad import rng
-from fastgrad.autograd.variable import new_untracked
 from fastgrad.backend import Array
 from fastgrad.backend.device.arrays import to_library
-from fastgrad.backend.device.choice import on_device
-from fastgrad.jit.steps import EFFECTS, Undo
-from fastgrad.jit.tape import Tape, saving
+from fastgrad.backend.device.choice import library_of, on_device
+from fastgrad.jit.numpy_calls import COPIES, NumpyTape
+from fastgrad.jit.steps import CHECKS, EFFECTS, Undo
+from fastgrad.jit.tape import Effects, saving
 from fastgrad.jit.templates import Shell, filled, leaves, mapped
 from fastgrad.jit.tracers import Traced, is_array
+from fastgrad.kernels.interface import Kernels
 from fastgrad.optim.base import Optimizer, own_gradient
 from fastgrad.tensor.core import Tensor
 
-_CONVERSIONS = {"array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray"}
 _OUTPUTS = {
     "add_noise": ["values"],
     "compress": ["columns"],
@@ -45,26 +45,25 @@ class Kernel(NamedTuple):
 
 
 class _Kernels(NamedTuple):
-    tape: Tape
+    tape: NumpyTape
     module: Any
 
     def __getattr__(self, name: str) -> Any:
         def kernel(*args: Any) -> Any:
             written = [args[i] for i in _output_positions(name)]
-            if not any(isinstance(x, Traced) for x in written):
-                found: list[Traced] = []
-                values = mapped(functools.partial(self.tape.untrace, found), args)
-                if not any(map(self.tape.varies, found)):
-                    return self.tape.untraced(Kernel(self.module, name), *values)
-            return self.tape.note(Kernel(self.module, name), args, {}, f"kernel {name}", written)
+            found: list[Traced] = []
+            values = mapped(functools.partial(self.tape.untrace, found), args)
+            if not any(map(self.tape.varies, found)) and not any(
+                isinstance(x, Traced) for x in written
+            ):
+                return self.tape.untraced(Kernel(self.module, name), *values)
+            return self.tape.write(Kernel(self.module, name), f"kernel {name}", args, {}, *written)
 
         return kernel
 
 
 @functools.cache
 def _output_positions(name: str) -> list[int]:
-    from fastgrad.kernels.interface import Kernels
-
     parameters = list(inspect.signature(getattr(Kernels, name)).parameters)[1:]
     return list(map(parameters.index, _OUTPUTS.get(name, ["out"])))
 
@@ -79,13 +78,13 @@ class _Library:
         if isinstance(theirs := getattr(np, name, None), np.ufunc):
             return theirs
         function = getattr(self.module, name)
-        if name in _CONVERSIONS:
-            return functools.partial(self._converted, function)
+        if name in COPIES:
+            return functools.partial(self._converted, function, name)
         return lambda *args, **options: self.tape.numpy(function, name, args, options)
 
     def empty(self, *args: Any) -> Any:
         made = self.tape.traced(self.module.zeros(*args))
-        made._memory.is_blank = True
+        made._origin.is_blank = True
         return made
 
     def full(self, shape: Any, value: Any, dtype: Any) -> Any:
@@ -93,15 +92,15 @@ class _Library:
         made[...] = value
         return made
 
-    def _converted(self, function: Callable[..., Any], data: Any, *args: Any) -> Any:
+    def _converted(self, function: Any, name: str, data: Any, *args: Any) -> Any:
         if isinstance(data, Traced) and on_device(data) == (self.module is not np):
-            return self.tape.view(function, data, *args)
+            return self.tape.view(function, name, data, *args)
         if is_array(type(data)) and function(data, *args) is data:
             return self.tape.borrowed(data)
         return self.tape.note(function, (data, *args), {}, "array")
 
 
-class Recorder(Tape):
+class Recorder(NumpyTape):
     """A tape for the whole library. `optimizers` are those that it may step."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
@@ -110,13 +109,13 @@ class Recorder(Tape):
         self.kernels = functools.partial(_Kernels, self)
         self._optimizers = optimizers
         self.shadows: dict[int, Any] = {}  # See `watching.py`.
+        self.of_tensors: list[Traced] = []  # The arrays of the tensors that it is given or reaches.
         self.stepped: list[Tensor] = []  # Once for each step, which counts its writes by itself.
 
     def as_array(self, data: Any, dtype: np.dtype[Any] | None) -> Any:
         """Return what holds tracers as an array, or else None."""
         if isinstance(data, Traced):
-            module = self.library(type(data._value).__module__ == "cupy" and _cupy() or np)
-            return module.asarray(data, dtype)
+            return library_of(data).asarray(data, dtype)
         if any(isinstance(leaf, Traced) for leaf in leaves(data)):
             return self.library(np).array(data, dtype)
         return None
@@ -145,13 +144,19 @@ class Recorder(Tape):
 
     def next_key(self) -> Any:
         """Note a draw from fastgrad's random stream."""
-        key = self.note(_next_key, (), {}, "next_key", save=_saving_stream, writes=[EFFECTS])
+        key = self.note(
+            _next_key, (), {}, "dropout's key", Effects(writes=[EFFECTS], save=_saving_stream)
+        )
         return key.item()
+
+    def check(self, require: Callable[..., None], *args: Any) -> None:
+        """Note a check that a device makes without the host."""
+        self.note(require, args, {}, "a check on the device", Effects(writes=[CHECKS, EFFECTS]))
 
     def callback(self, function: Callable[..., Any], *args: Any) -> Any:
         """Note a call of the user's code, which may read any tensor that it reaches."""
         inputs = [i for i, buffer in enumerate(self.buffers) if buffer.role == "input"]
-        return self.note(function, args, {}, "custom_vjp", reads=inputs, writes=[EFFECTS])
+        return self.note(function, args, {}, "custom_vjp", Effects(reads=inputs, writes=[EFFECTS]))
 
     def step(self, optimizer: Optimizer, grads: Any) -> None:
         """Note an optimizer's step, which on replay reads its options afresh."""
@@ -161,18 +166,14 @@ class Recorder(Tape):
         if not all(isinstance(param, Tensor) for param in params):
             self.give_up("its optimizer has parameters that are not tensors")
         grads = list(map(own_gradient, params)) if grads is None else grads
-        is_plain = lambda x: isinstance(x, Tensor) and x._is_plain()  # noqa: E731
-        grads = mapped(lambda grad: grad._array if is_plain(grad) else grad, grads)
-        buffers = [param._array._memory.buffer for param in params]
-        self.note(
+        buffers = [param._array._origin.buffer for param in params]
+        save = functools.partial(_saving_optimizer, optimizer)
+        step, name = (
             functools.partial(Optimizer.step, optimizer),
-            (grads,),
-            {},
             f"{type(optimizer).__name__}.step",
-            save=functools.partial(_saving_optimizer, optimizer),
-            reads=buffers,
-            writes=[EFFECTS, *buffers],
         )
+        effects = Effects((), buffers, [EFFECTS, *buffers], save)
+        self.note(step, (mapped(_bare, grads),), {}, name, effects)
         for param, grad in zip(params, grads, strict=True):
             if grad is not None:
                 param._shared_storage().count_write()
@@ -188,7 +189,7 @@ class Recorder(Tape):
         arrays = {name: tensor._array for name, tensor in tensors.items()}
         written = list((targets | arrays).values())
         name = function.__name__
-        result = self.note(function, (), given | arrays, name, written, writes=[EFFECTS])
+        result = self.note(function, (), given | arrays, name, Effects(written, (), [EFFECTS]))
         for tensor in tensors.values():
             tensor._shared_storage().count_write()
         if tensors and result is not None:
@@ -198,17 +199,15 @@ class Recorder(Tape):
         return result
 
 
-def _cupy() -> Any:
-    import cupy
-
-    return cupy
+def _bare(grad: Any) -> Any:
+    return grad._array if isinstance(grad, Tensor) and grad._is_plain() else grad
 
 
 def _values_of(tensor: Tensor) -> dict[str, Any]:
-    blank = new_untracked(Tensor, tensor._array, tensor._valid)
-    names = "_array _valid _node _base _storage _unwatched _grad".split()
-    state = {name: getattr(blank, name) for name in names}
-    return state | {"_pattern": tensor._pattern, "_layout": tensor._layout}
+    state = dict.fromkeys(("_node", "_base", "_storage", "_unwatched", "_grad"))
+    return state | {
+        name: getattr(tensor, name) for name in ("_array", "_valid", "_pattern", "_layout")
+    }
 
 
 def _next_key() -> np.uint64:

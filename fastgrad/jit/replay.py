@@ -23,7 +23,7 @@ from fastgrad.jit.passes.lower import lower
 from fastgrad.jit.passes.simplify import postpone_writes, prune, skip_copies
 from fastgrad.jit.record import Trace
 from fastgrad.jit.recorder import Kernel
-from fastgrad.jit.steps import Call, Diverged, Loop, Ref, Undo
+from fastgrad.jit.steps import EFFECTS, Call, Diverged, Loop, Ref, Undo
 from fastgrad.jit.tape import saving
 from fastgrad.jit.templates import Shell, builder, leaves, mapped, refs_in
 from fastgrad.kernels.expression import interned
@@ -69,7 +69,8 @@ class Replay:
         last_risk = max((i for i, step in enumerate(steps) if _may_fail(step)), default=-1)
         self._undoes = False
         for i, step in enumerate(steps):
-            if i < last_risk:
+            # An optimizer's step is all or nothing by itself.
+            if i < last_risk or (i == last_risk and EFFECTS not in step.writes):
                 self._save(step, written, trace)
             self._add(step)
             if slots := memory.expiring.get(i):
@@ -211,7 +212,9 @@ def _is_native(step: Any) -> bool:
 def _may_fail(step: Any) -> bool:
     if isinstance(step, Run):
         return step.operation.name == "check"
-    return isinstance(step, Call) and not isinstance(step.function, Kernel)
+    return isinstance(step, Call) and not (
+        isinstance(step.function, Kernel) and step.result is None
+    )
 
 
 def _fused_loop(function: Any, inputs: Any, outs: Any) -> None:

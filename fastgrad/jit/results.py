@@ -52,6 +52,9 @@ class Results:
         """Take the result, the tensors' new gradients, and how often each storage was written."""
         if self._tape.has_printed and any(isinstance(leaf, str) for leaf in leaves(returned)):
             self._tape.give_up("it returns text, which may show values")
+        on_tensors = {x._origin for x in self._tape.of_tensors}
+        if any(isinstance(x, Traced) and x._origin in on_tensors for x in leaves(returned)):
+            self._tape.give_up("it returns a plain array on the memory of a tensor")
         self.returned = mapped(self._template, returned)
         self.gradients = [(holder, self._template(grad)) for holder, grad in gradients]
         self.writes = writes
@@ -71,7 +74,7 @@ class Results:
             if type(leaf) is TracedArray and not tape.varies(leaf):  # The caller gets a copy.
                 if is_all_true(leaf._value):
                     return leaf._value
-                leaf = leaf.copy("K") if leaf._memory.refusal else leaf
+                leaf = leaf.copy("K") if leaf._origin.refusal else leaf
                 tape.materialize(leaf)
             return tape.ref(leaf)
         if isinstance(leaf, HOLDERS) and type(tape.template(leaf)) is Shell:
@@ -86,7 +89,7 @@ class Results:
             self._tape.give_up("it returns a tracked tensor, which must stay differentiable")
         beside = self._template(tensor._source) if is_view else self._owners.get(id(storage))
         if beside is None and self._tape.varies(tracer := self._tape.as_array(tensor._array, None)):
-            if self._tape.buffers[tracer._memory.buffer].role == "input":
+            if self._tape.buffers[tracer._origin.buffer].role == "input":
                 self._tape.give_up("it returns a tensor on the memory of a plain argument")
         attributes = {
             name: self._template(value)

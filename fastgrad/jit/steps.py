@@ -6,7 +6,7 @@ of their own: every pass sees only which memory a step reads and writes.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -123,8 +123,8 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
-    reads: frozenset[int]
-    writes: frozenset[int]
+    reads: Collection[int]
+    writes: Collection[int]
     name: str = ""
     errors: dict[str, Any] | None = None
     save: Callable[[], Undo] | None = None

@@ -6,31 +6,45 @@ the inputs, the tape notes a guard, which ends any replay that meets another val
 
 import contextlib
 import functools
-import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from fastgrad.backend import Array, address, lock
+from fastgrad.backend import Array, distance, lock
 from fastgrad.backend.device.arrays import is_writable, read_only, to_host
 from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.device.tracing import TAPE, Unrecordable
 from fastgrad.backend.layout.memory import compact
-from fastgrad.jit import tracers
-from fastgrad.jit.steps import CHECKS, EFFECTS, Buffers, Call, Kind, Ref, Undo, expect
+from fastgrad.jit.steps import CHECKS, Buffers, Call, Kind, Ref, Undo, expect
 from fastgrad.jit.templates import HOLDERS, Shell, filled, leaves, mapped
-from fastgrad.jit.tracers import Memory, Traced, TracedArray, TracedNumber, TracedScalar, is_array
+from fastgrad.jit.tracers import Origin, Traced, TracedArray, TracedNumber, TracedScalar, is_array
 
 _KINDS: dict[type, Kind] = {TracedArray: "array", TracedScalar: "scalar", TracedNumber: "number"}
 _ATOMS = frozenset({int, float, bool, str, slice, type(None), type(...)})
-_UNTRACED = "it writes to an array that is neither an argument nor a tensor's own"
+_UNSEEN = "it writes to a plain array that is not an argument"
+
+
+class Effects(NamedTuple):
+    """What a call does besides returning its result.
+
+    It may write to the `written` tracers. `reads` and `writes` are the buffers that it reaches
+    otherwise than through its arguments. `save` returns how to undo any other side effect.
+    """
+
+    written: Sequence[Any] = ()
+    reads: Sequence[int] = ()
+    writes: Sequence[int] = ()
+    save: Callable[[], Undo] | None = None
+
+
+PURE = Effects()
 
 
 class Tape:
-    """The steps of one run of a function. `undo` takes back what that run wrote to its inputs."""
+    """The steps of one run of a function. `undo` takes back what that run did to its inputs."""
 
     def __init__(self) -> None:
         self.buffers = Buffers()
@@ -54,7 +68,7 @@ class Tape:
         finally:
             TAPE.reset(token)
 
-    def untraced(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def untraced(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         """Make a call of which the tape sees nothing."""
         token = TAPE.set(None)
         try:
@@ -64,63 +78,66 @@ class Tape:
 
     # Tracers, and the views that they stand for.
 
-    def traced(self, value: Any, memory: Memory | None = None) -> Any:
+    def traced(self, value: Any, origin: Origin | None = None) -> Any:
         """Return the tracer of a value: by default a constant, in memory of its own."""
         kind: type[Traced] = TracedScalar if isinstance(value, np.generic) else TracedArray
         kind = TracedNumber if type(value) in (int, float) else kind
-        return kind(value, memory or Memory(self, value))
+        return kind(value, origin or Origin(self, value))
 
     def varying(self, value: Any, role: str = "temporary") -> Any:
         """Return the tracer of a value that depends on the inputs, or is one."""
         tracer = self.traced(value)
-        model = value if type(tracer) is TracedArray else np.asarray(value)
+        model = np.asarray(value) if type(tracer) is TracedNumber else value
         if model.dtype.hasobject:
             self.give_up("it has an array of Python objects, or a huge integer")
-        tracer._memory.buffer = self.buffers.add(model, role, on_device(model)).buffer
+        tracer._origin.buffer = self.buffers.add(model, role, on_device(model)).buffer
         return tracer
 
     def borrowed(self, array: Array) -> Any:
-        """Return the tracer of an array that code which the tape does not see may read or write."""
+        """Return the tracer of an array that code which the tape does not see may use too."""
         tracer = self.traced(array)
-        tracer._memory.refusal = _UNTRACED
+        tracer._origin.refusal = _UNSEEN
         return tracer
 
     def varies(self, tracer: Traced) -> bool:
         """Return whether a replay may find other values there."""
-        return tracer._memory.buffer is not None
+        return tracer._origin.buffer is not None
 
     def ref(self, tracer: Traced) -> Ref:
         """Return the view that a tracer stands for. Of a constant, that is a copy."""
-        memory, value, kind = tracer._memory, tracer._value, _KINDS[type(tracer)]
-        if memory.buffer is None:
+        origin, value, kind = tracer._origin, tracer._value, _KINDS[type(tracer)]
+        if origin.buffer is None:
             return self._constant(value)._replace(kind=kind)
         if kind != "array":
-            return Ref(memory.buffer, 0, (), (), self.buffers[memory.buffer].whole.dtype, kind)
-        offset = 0 if value is memory.root or not value.size else address(value) - memory.start
-        return Ref(memory.buffer, offset, value.shape, value.strides, value.dtype)
+            return Ref(origin.buffer, 0, (), (), self.buffers[origin.buffer].whole.dtype, kind)
+        if value is origin.root:
+            return self.buffers[origin.buffer].whole
+        offset = distance(value, origin.root) if value.size else 0
+        return Ref(origin.buffer, offset, value.shape, value.strides, value.dtype)
 
     def _constant(self, value: Any) -> Ref:
         if not is_array(type(value)):
             return self.buffers.constant(np.asarray(value), False)
         if value.dtype.hasobject:
             self.give_up("it has an array of Python objects")
-        once = compact(value)
-        ref = self.buffers.constant(self.untraced(to_host, once), on_device(value))
+        once, is_remote = compact(value) if value.size else value, on_device(value)
+        ref = self.buffers.constant(self.untraced(to_host, once) if is_remote else once, is_remote)
         return ref if once is value else ref.broadcast(value.shape)
 
-    def materialize(self, tracer: Traced) -> None:
-        """Give a constant's memory a buffer, so that steps can write there."""
-        memory = tracer._memory
-        if memory.buffer is None:
-            start = None if memory.is_blank else self._constant(memory.root)
-            memory.buffer = self.varying(memory.root)._memory.buffer
-            if start is not None:
-                self._assign(self.buffers[memory.buffer].whole, start)
+    def materialize(self, tracer: Traced) -> int:
+        """Return the tracer's buffer. A constant gets one, so that steps can write there."""
+        origin = tracer._origin
+        if origin.buffer is None:
+            whole = self.buffers.add(origin.root, "temporary", on_device(origin.root))
+            origin.buffer = whole.buffer
+            if not origin.is_blank:
+                self.note_copy(whole, self._constant(origin.root))
+        return origin.buffer
 
-    def _assign(self, target: Ref, source: Ref) -> None:
-        target = target._replace(kind="array")
-        reads = frozenset({CHECKS, source.buffer, target.buffer})
-        args, writes = (target, ..., source), frozenset({target.buffer})
+    def note_copy(self, target: Ref, source: Ref) -> None:
+        """Note `target[...] = source`, which has been done."""
+        args = target, ..., source
+        reads, writes = (source.buffer, target.buffer), (target.buffer,)
         self.steps.append(Call(operator.setitem, args, {}, None, reads, writes, "assign"))
 
     def template(self, leaf: Any) -> Any:
@@ -128,117 +145,115 @@ class Tape:
         kind = type(leaf)
         if kind in _KINDS:
             return self.ref(leaf)
+        if kind in _ATOMS:
+            return leaf
         if is_array(kind):
             return self._constant(leaf)
-        if kind not in _ATOMS and _holds_tracers(leaf):
-            return Shell(kind, mapped(self.template, vars(leaf)))
-        return leaf
+        return Shell(kind, mapped(self.template, vars(leaf))) if _holds_tracers(leaf) else leaf
 
     def untrace(self, found: list[Traced], leaf: Any) -> Any:
         """Return the value of one argument of a call, and add its tracers to `found`."""
         kind = type(leaf)
         if kind in _KINDS:
-            if leaf._memory.tape is not self:
+            if leaf._origin.tape is not self:
                 self.give_up("it uses an array from an earlier recording")
             found.append(leaf)
             return leaf._value
-        if kind not in _ATOMS and _holds_tracers(leaf):
-            return filled(kind, mapped(functools.partial(self.untrace, found), vars(leaf)))
-        return leaf
+        if kind in _ATOMS or not _holds_tracers(leaf):
+            return leaf
+        return filled(kind, mapped(functools.partial(self.untrace, found), vars(leaf)))
+
+    def values(self, nested: Any) -> Any:
+        """Return nested arguments with their tracers' values, which nothing will guard."""
+        return mapped(functools.partial(self.untrace, []), nested)
 
     # Calls.
 
-    def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def call(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         """Note a call that has no side effect, and that returns new memory."""
         return self.note(function, args, options)
 
     def note(
         self,
         function: Callable[..., Any],
-        args: Sequence[Any],
+        args: tuple[Any, ...],
         options: dict[str, Any],
         name: str = "",
-        written: Sequence[Any] = (),
-        *,
-        save: Callable[[], Undo] | None = None,
-        reads: Sequence[int] = (),
-        writes: Sequence[int] = (),
+        effects: Effects = PURE,
         gives_numbers: bool = False,
     ) -> Any:
-        """Make a call and note it. It may write to the `written` tracers, and to no others.
-
-        `reads` and `writes` are buffers that it reaches otherwise than through its arguments.
-        """
+        """Make a call and note it. Python's numbers among its results are guarded, or else traced."""
         found: list[Traced] = []
-        values, named = mapped(functools.partial(self.untrace, found), (args, options))
-        is_step = bool(writes) or any(tracer._memory.buffer is not None for tracer in found)
-        written = [tracer for tracer in written if tracer is not None]
+        untrace = functools.partial(self.untrace, found)
+        values, named = mapped(untrace, args), options and mapped(untrace, options)
+        reads = [x._origin.buffer for x in found if x._origin.buffer is not None]
+        is_step, written = bool(reads or effects.writes), effects.written
         for tracer in written:
             self._prepare_write(tracer, is_step)
         if is_step:
-            templates = mapped(self.template, (tuple(args), options))
-        if save:
-            self._save(object(), save)
-        if type(function) is not np.ufunc and not save:  # Then an unforeseen write raises.
-            writable = {id(tracer._value) for tracer in written}
-            protect = lambda x: (
-                read_only(x) if type(x) is np.ndarray and id(x) not in writable else x
-            )  # noqa: E731
-            values, named = mapped(protect, (values, named))
+            args, options = mapped(self.template, args), options and mapped(self.template, options)
+        if effects.save:
+            self._save(object(), effects.save)
+        elif type(function) is not np.ufunc:
+            values, named = _protected((values, named), written)
         try:
             result = self.untraced(function, *values, **named)
         except Exception as error:
             if is_step:  # The function may catch it, which is a branch that no guard covers.
                 self.obstacle = self.obstacle or f"it raises {type(error).__name__}{_where()}"
             raise
-        made: list[Traced] = []
-        seen: list[tuple[Any, Any]] = []
-
-        def adopt(leaf: Any) -> Any:
-            for tracer in written:
-                if leaf is tracer._value:
-                    return tracer
-            kind = type(leaf)
-            if is_array(kind):
-                if leaf.base is not None and any(x._memory.holds(leaf) for x in found):
-                    self.give_up(f"it takes a view with {name or function.__name__}")
-            elif not isinstance(leaf, np.generic) and not (gives_numbers and kind in (int, float)):
-                return leaf
-            if not is_step:
-                return self.traced(leaf) if is_array(kind) else leaf
-            made.append(self.varying(leaf))
-            return made[-1]
-
-        result = mapped(adopt, result)
+        result = mapped(
+            functools.partial(self._adopt, found, written, is_step, gives_numbers), result
+        )
         if is_step:
-            # What is not new memory is None, or a value that the replay must give again.
-            new = {id(tracer): self.ref(tracer) for tracer in made}
-            known = lambda x: new.get(id(x), x if type(x) in _ATOMS else self._other(x, written))  # noqa: E731
-            changed = {*writes, *(tracer._memory.buffer for tracer in (*written, *made))}
-            if not changed and result is None:
+            made: list[int] = []
+            expected = mapped(functools.partial(self._expected, written, made), result)
+            writes = *effects.writes, *made, *[x._origin.buffer for x in written]
+            if not writes and result is None:
                 self.give_up(f"{name} has a side effect")
-            used = {CHECKS, *reads, *(x.buffer for x in leaves(templates) if type(x) is Ref)}
+            used = [
+                x.buffer for x in leaves((args, options) if options else args) if type(x) is Ref
+            ]
             errors: Any = np.geterr()
-            errors = errors if "raise" in errors.values() else None
-            effects = frozenset(used), frozenset(changed), name, errors, save
-            self.steps.append(Call(function, *templates, mapped(known, result), *effects))
+            rest = name, errors if "raise" in errors.values() else None, effects.save
+            reads = [CHECKS, *effects.reads, *used]
+            self.steps.append(Call(function, args, options, expected, reads, writes, *rest))
         return result
 
-    def _other(self, result: Any, written: Sequence[Any]) -> None:
-        if not isinstance(result, Traced):
+    def _adopt(
+        self, found: list[Traced], written: Any, is_step: bool, gives_numbers: bool, result: Any
+    ) -> Any:
+        """Return the tracer for one of a call's results, or else the result itself."""
+        for tracer in written:
+            if result is tracer._value:
+                return tracer
+        if is_array(type(result)):
+            for x in found:
+                if result is x._value or (result.base is not None and x._origin.holds(result)):
+                    self.give_up("it takes a view that may depend on values")
+            return self.varying(result) if is_step else self.traced(result)
+        is_number = isinstance(result, np.generic) or (
+            gives_numbers and type(result) in (int, float)
+        )
+        return self.varying(result) if is_step and is_number else result
+
+    def _expected(self, written: Any, made: list[int], result: Any) -> Any:
+        """Return a result's template: new memory, a value that must come again, or None."""
+        if type(result) in _ATOMS:
+            return result
+        if type(result) not in _KINDS:
             self.give_up(f"a call gives a {type(result).__name__}")
+        if any(result is tracer for tracer in written):
+            return None
+        made.append(result._origin.buffer)
+        return self.ref(result)
 
     def _prepare_write(self, tracer: Any, is_step: bool) -> None:
-        if not isinstance(tracer, TracedArray):
-            self.give_up(_UNTRACED)
-        memory = tracer._memory
-        if memory.refusal:
-            self.give_up(memory.refusal)
-        if is_step:
-            self.materialize(tracer)
-            if self.buffers[memory.buffer].role == "input":
-                self._save(memory, functools.partial(saving, memory.root))
-        memory.is_blank = False
+        if refusal := tracer._origin.refusal if type(tracer) is TracedArray else _UNSEEN:
+            self.give_up(refusal)
+        if is_step and self.buffers[self.materialize(tracer)].role == "input":
+            self._save(tracer._origin, functools.partial(saving, tracer._origin.root))
+        tracer._origin.is_blank = False
 
     def _save(self, key: Any, save: Callable[[], Undo]) -> None:
         if not self._saved:  # No other thread's step may come between a write and its undoing.
@@ -247,101 +262,6 @@ class Tape:
             self._saved.add(key)
             self.undo.callback(self.untraced(save))
 
-    def numpy(self, function: Any, name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
-        """Make a call of one of NumPy's functions, or of a method."""
-        if name in tracers.VIEWS and args and isinstance(args[0], Traced):
-            if not name.startswith("atleast") or len(args) == 1:
-                return self.view(function, *args, **options)
-        if name in tracers.LAYOUT_ONLY and args:
-            return self._of_layout(function, name, args, options)
-        written = args[:1] if name in tracers.WRITE_TO_FIRST else leaves(options.get("out"))
-        return self.note(function, args, options, name, written)
-
-    def _of_layout(self, function: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
-        if name == "full_like" and len(args) > 1 and isinstance(args[1], Traced):
-            made = np.empty_like(args[0], *args[2:], **options)
-            made[...] = args[1]
-            return made
-        values, named = mapped(functools.partial(self.untrace, []), (args, options))
-        result = (np.zeros_like if name == "empty_like" else function)(*values, **named)
-        return self.traced(result) if is_array(type(result)) else result
-
-    def view(self, function: Callable[..., Any], tracer: Any, *args: Any, **options: Any) -> Any:
-        """Make a call that gives views of a tracer, or else a copy of its values."""
-        if args or options:
-            args, options = mapped(self._concrete, (args, options))
-        value, memory = tracer._value, tracer._memory
-        result = self.untraced(function, value, *args, **options)
-        if result is value:
-            return tracer
-
-        def of(part: Any) -> Any:
-            if is_array(type(part)) and (not part.size or memory.holds(part)):
-                return self.traced(part, memory if part.size else None)
-            if memory.buffer is None:
-                return self.traced(part) if is_array(type(part)) else part
-            if function is operator.getitem and isinstance(part, np.generic) and value.ndim:
-                return self.copy(tracer[(*args[0], ...)] if ... not in args[0] else tracer, part)
-            is_in_order = {*map(str, (*args, *options.values()))}.isdisjoint("FAK")
-            name = getattr(function, "name", None) or function.__name__
-            keeps_order = name in ("reshape", "ravel", "flatten") and is_in_order
-            if part is result and part.size == np.size(value) and _is_plain_copy(name, part, value):
-                return self.copy(tracer, part)
-            if keeps_order and part.flags.c_contiguous:
-                return self.copy(tracer, part)
-            return None
-
-        parts = mapped(of, result)
-        if any(part is None for part in leaves(parts)):
-            if type(tracer) is not TracedArray:  # NumPy has made an array of it, and viewed that.
-                return self.view(function, self.copy(tracer, np.array(value)), *args, **options)
-            return self.note(function, (tracer, *args), options)
-        return parts
-
-    def _concrete(self, leaf: Any) -> Any:
-        return self.read(leaf) if isinstance(leaf, Traced) else leaf
-
-    def copy(self, tracer: Traced, result: Any) -> Any:
-        """Note that `result` has the entries of `tracer`, cast, and in C order if it is reshaped."""
-        if tracer._memory.buffer is None:
-            return self.traced(result) if is_array(type(result)) else result
-        source, made = self.ref(tracer), self.varying(result)
-        target = self.ref(made)
-        if target.shape != source.shape:
-            target = target.laid_out(source.shape, _dense(source.shape, target.dtype.itemsize))
-        self._assign(target, source._replace(kind="array"))
-        return made
-
-    def assign(self, target: TracedArray, value: Any) -> None:
-        """Note `target[...] = value`."""
-        self.note(operator.setitem, (target, ..., value), {}, "assign", [target])
-
-    def as_operand(self, value: Any) -> Any:
-        """Return what is to be assigned: a tensor's array, as NumPy would convert it."""
-        if hasattr(type(value), "_check_convertible"):
-            value._check_convertible(implicitly=True)
-            return value.numpy()
-        if not isinstance(value, Traced | int | float | np.generic | list | tuple):
-            return value if is_array(type(value)) else np.asarray(value)
-        return value
-
-    def arithmetic(self, ufunc: np.ufunc, python: Any, operands: Sequence[Any]) -> Any:
-        """Note one of Python's operators on its own numbers."""
-        values = mapped(functools.partial(self.untrace, []), operands)
-        is_real = float in map(type, values) and all(
-            abs(x) < 2**53 or type(x) is float for x in values
-        )
-        if not is_real or ufunc in (np.floor_divide, np.remainder, np.divmod):
-            return self.note(python, operands, {}, gives_numbers=True)
-        with np.errstate(all="ignore"):
-            result = self.note(ufunc, operands, {}, ufunc.__name__)
-            if result.dtype == bool:
-                return bool(result)
-            # Only where NumPy's result is not finite may Python raise, or turn to complex numbers.
-            if ufunc in (np.divide, np.power) and not np.isfinite(result):
-                return python(*map(self._concrete, operands))
-        return TracedNumber(float(result._value), result._memory)
-
     # Values that Python gets to see.
 
     def read(self, tracer: Any, shares: bool = False) -> Any:
@@ -349,15 +269,15 @@ class Tape:
         value = tracer._value
         if on_device(value):
             return self.read(self.call(to_host, tracer))
-        if tracer._memory.buffer is not None:
-            cause = f"a value that Python reads{_where()} has changed"
-            args = self.ref(tracer)._replace(kind="array"), self._constant(value), cause
-            reads = frozenset({args[0].buffer, args[1].buffer})
-            self.steps.append(Call(expect, args, {}, None, reads, frozenset({CHECKS}), "expect"))
+        if tracer._origin.buffer is not None:
+            seen, copy = self.ref(tracer)._replace(kind="array"), self._constant(value)
+            args = seen, copy, f"a value that Python reads{_where()} has changed"
+            reads = seen.buffer, copy.buffer
+            self.steps.append(Call(expect, args, {}, None, reads, (CHECKS,), "expect"))
         if type(value) is not np.ndarray:
             return value
         if shares:
-            tracer._memory.refusal = "it writes to an array that it has passed to numpy.asarray"
+            tracer._origin.refusal = "it writes to an array that it has passed to numpy.asarray"
         return read_only(value)
 
     def text(self, function: Callable[..., str], *args: Any) -> str:
@@ -365,11 +285,7 @@ class Tape:
         if "print" not in _users_frame().f_code.co_names:
             return str(self.call(function, *args))
         self.has_printed = True
-        return str(self.untraced(function, *mapped(functools.partial(self.untrace, []), args)))
-
-    def check(self, require: Callable[..., None], *args: Any) -> None:
-        """Note a check that a device makes without the host."""
-        self.note(require, args, {}, writes=[CHECKS, EFFECTS])
+        return str(self.untraced(function, *self.values(args)))
 
 
 def saving(array: Array) -> Undo:
@@ -379,19 +295,14 @@ def saving(array: Array) -> Undo:
     return functools.partial(operator.setitem, array, ..., array.copy("K"))
 
 
-def _is_plain_copy(name: str, result: Any, source: Any) -> bool:
-    copies = "array asarray asanyarray ascontiguousarray asfortranarray astype copy getitem"
-    return (
-        (name in copies.split() or not np.ndim(source))
-        and not any(
-            n > 1 and not stride for n, stride in zip(result.shape, result.strides, strict=True)
-        )
-        and getattr(result, "base", None) is None
-    )
+def _protected(values: Any, written: Sequence[Traced]) -> Any:
+    """Return a call's arguments so that a write that the tape does not know of raises."""
+    writable = {id(tracer._value) for tracer in written}
 
+    def protect(leaf: Any) -> Any:
+        return read_only(leaf) if type(leaf) is np.ndarray and id(leaf) not in writable else leaf
 
-def _dense(shape: Any, itemsize: int) -> Any:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return mapped(protect, values)
 
 
 def _holds_tracers(value: Any) -> bool:
@@ -402,10 +313,7 @@ def _holds_tracers(value: Any) -> bool:
 
 def _users_frame() -> Any:
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in (
-        "fastgrad",
-        "numpy",
-    ):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fastgrad.", "numpy.")):
         frame = frame.f_back
     return frame
 

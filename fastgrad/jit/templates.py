@@ -45,11 +45,11 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function` to all that is in nested tuples, lists and dicts, and keep the nesting."""
     kind = type(value)
     if kind is tuple or kind is list:
-        return kind([mapped(function, item) for item in value])
+        return kind([function(x) if type(x) is Ref else mapped(function, x) for x in value])
     if kind is dict:
         return {key: mapped(function, item) for key, item in value.items()}
-    if kind is not Ref and kind is not Slot and is_named_tuple(value):
-        return kind._make([mapped(function, item) for item in value])
+    if issubclass(kind, tuple) and kind is not Ref and kind is not Slot and is_named_tuple(value):
+        return type(value)._make([mapped(function, item) for item in value])
     return function(value)
 
 

@@ -17,47 +17,35 @@ from fastgrad.backend.device.choice import untraced_library
 from fastgrad.backend.device.gate import PLAIN_TYPES
 from fastgrad.backend.device.tracing import Tracer, Unrecordable, recording
 from fastgrad.backend.layout.memory import span_of
+from fastgrad.tensor.core import Tensor
 
-# These return a view of their first argument, or else a copy, whatever its values are.
-_VIEWS = """
-    array_split astype atleast_1d atleast_2d atleast_3d broadcast_to copy diagonal dsplit
-    expand_dims flatten flip fliplr flipud hsplit matrix_transpose moveaxis ravel real reshape
-    rollaxis rot90 sliding_window_view split squeeze swapaxes transpose unstack view vsplit
-"""
-_LAYOUT_ONLY = """
-    can_cast empty_like full_like iscomplexobj isrealobj ndim ones_like result_type shape size
-    zeros_like
-"""
-_WRITE_TO_FIRST = "copyto fill_diagonal place put put_along_axis putmask"
-VIEWS, LAYOUT_ONLY, WRITE_TO_FIRST = (
-    set(x.split()) for x in (_VIEWS, _LAYOUT_ONLY, _WRITE_TO_FIRST)
-)
 _IN_PLACE_METHODS = {"partition", "put", "sort"}
 _BASIC = frozenset({int, slice, type(None), type(...)})
-_OPERANDS = Tracer, int, float, np.generic, list, tuple
+_OPERANDS = Tracer, int, float, complex, np.generic, list, tuple
 
 
-class Memory:
-    """The memory that a tracer shares with its views.
+class Origin:
+    """The memory that a tracer shares with its views, and the array `root` that spans it.
 
     It is constant, and calls on it are not noted, until it gets a `buffer`: when values that depend
     on the inputs are put there.
     """
 
-    __slots__ = ("buffer", "is_blank", "refusal", "root", "start", "tape")
+    __slots__ = ("buffer", "is_blank", "refusal", "root", "tape")
 
     def __init__(self, tape: Any, root: Any) -> None:
         self.tape, self.root = tape, root
-        self.start = 0 if isinstance(root, np.generic | int | float) else address(root)
         self.buffer: int | None = None
         self.is_blank = False  # It came from `empty`, and nothing has been written.
         self.refusal: str | None = None  # Why a write to it could not be replayed.
 
     def holds(self, array: Any) -> bool:
         """Return whether `array` is a view of this memory."""
-        if not (self.start and self.root.size and type(array) is type(self.root)):
+        if type(array) is not type(root := self.root) or not is_array(type(root)) or not root.size:
             return False
-        low, high = span_of(self.root)
+        if array.base is root:
+            return True
+        low, high = span_of(root)
         return low <= address(array) < high
 
 
@@ -81,12 +69,12 @@ def _reading(convert: Callable[..., Any]) -> Any:
 class Traced(Tracer):
     """What tracers of arrays, of NumPy's scalars and of Python's numbers have in common."""
 
-    __slots__ = ("__weakref__", "_memory", "_value")
+    __slots__ = ("__weakref__", "_origin", "_value")
 
     __array_priority__ = 1000  # Above CuPy's, and below a tensor's.
 
-    def __init__(self, value: Any, memory: Memory) -> None:
-        self._value, self._memory = value, memory
+    def __init__(self, value: Any, origin: Origin) -> None:
+        self._value, self._origin = value, origin
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -94,7 +82,7 @@ class Traced(Tracer):
 
     @property
     def _tape(self) -> Any:
-        if (tape := self._memory.tape) is not recording():
+        if (tape := self._origin.tape) is not recording():
             tape.give_up(
                 "an array is used by another thread, or by a callback that was not given it"
             )
@@ -124,9 +112,9 @@ class Traced(Tracer):
         if not all(map(_is_operand, (*args, *written))):
             return NotImplemented
         if method == "__call__":
-            return self._tape.note(ufunc, args, options, ufunc.__name__, written)
+            return self._tape.write(ufunc, ufunc.__name__, args, options, *written)
         name = f"{ufunc.__name__}.{method}"
-        return self._tape.note(getattr(ufunc, method), args, options, name, written)
+        return self._tape.write(getattr(ufunc, method), name, args, options, *written)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if not all(issubclass(kind, Tracer) or is_array(kind) for kind in types):
@@ -135,12 +123,14 @@ class Traced(Tracer):
 
     def _operate(self, ufunc: np.ufunc, python: Any, *operands: Any) -> Any:
         if not all(map(_is_operand, operands)):
+            if not any(isinstance(x, Tensor) for x in operands):  # Reflected, it might differ.
+                self._tape.give_up("it combines an array with another library's, or with an object")
             return NotImplemented
         return self._tape.note(ufunc, operands, {}, ufunc.__name__)
 
 
 def _is_operand(value: Any) -> bool:
-    return isinstance(value, _OPERANDS) or is_array(type(value))
+    return issubclass(type(value), _OPERANDS) or is_array(type(value))
 
 
 def is_array(kind: type) -> bool:
@@ -158,12 +148,12 @@ class TracedScalar(Traced):
     flags, device = _layout("flags"), _layout("device")
     T = property(lambda self: self.transpose())
     mT = property(lambda self: self.swapaxes(-1, -2))  # noqa: N815
-    real = property(lambda self: self._tape.view(np.real, self))
+    real = property(lambda self: np.real(self))
 
     @property
     def base(self) -> Any:
         base = self._value.base
-        return base if base is None or self._memory.refusal else self._memory
+        return base if base is None or self._origin.refusal else self._origin
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self._value, name):
@@ -171,14 +161,16 @@ class TracedScalar(Traced):
         if not callable(getattr(self._value, name)) or name in ("resize", "tofile", "dump"):
             self._tape.give_up(f"it uses an array's `{name}`")
         if name in _IN_PLACE_METHODS:
-            return lambda *a, **k: self._tape.note(Method(name), (self, *a), k, name, [self])
+            return lambda *a, **k: self._tape.write(
+                Method(name), f"{name} in place", (self, *a), k, self
+            )
         return lambda *args, **options: self._tape.numpy(Method(name), name, (self, *args), options)
 
     def __getitem__(self, key: Any) -> Any:
         key, is_basic = _parsed(key)
         if not is_basic:
             return self._tape.note(operator.getitem, (self, key), {}, "getitem")
-        return self._tape.view(operator.getitem, self, key)
+        return self._tape.index(self, key)
 
     def __copy__(self, memo: Any = None) -> Any:
         return self.copy("K")
@@ -216,11 +208,14 @@ class TracedArray(TracedScalar):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         key, is_basic = _parsed(key)
-        value = self._tape.as_operand(value)
-        if is_basic:
-            self._tape.assign(self[key if Ellipsis in key else (*key, ...)], value)
-        else:
-            self._tape.note(operator.setitem, (self, key, value), {}, "setitem", [self])
+        if isinstance(value, Tensor):  # A tensor, as NumPy would convert it.
+            value._check_convertible(implicitly=True)
+            value = value.numpy()
+        elif not _is_operand(value):
+            value = np.asarray(value)
+        target = self[key if Ellipsis in key else (*key, ...)] if is_basic else self
+        name, key = ("assign", ...) if is_basic else ("setitem", key)
+        self._tape.write(operator.setitem, name, (target, key, value), {}, target)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -229,20 +224,20 @@ class TracedArray(TracedScalar):
         self._value.setflags(write=write)
 
 
-def _parsed(key: Any) -> tuple[tuple[Any, ...], bool]:
-    """Return a key as a tuple, and whether it takes a view. Scalars in it are read."""
-    parts = key if type(key) is tuple else (key,)
-    if not _BASIC.issuperset(map(type, parts)):
-        is_integer = lambda x: isinstance(x, int | np.integer) and not isinstance(x, bool)  # noqa: E731
-        parts = tuple(operator.index(x) if is_integer(x) else x for x in parts)
-    parts = tuple(_slice_of_integers(x) if type(x) is slice else x for x in parts)
+def _parsed(key: Any) -> tuple[Any, bool]:
+    """Return a key as a tuple, and whether it takes a view. Integers in it are read."""
+    parts = tuple(map(_with_integers, key if type(key) is tuple else (key,)))
     return parts, _BASIC.issuperset(map(type, parts))
 
 
-def _slice_of_integers(part: slice) -> slice:
-    return slice(
-        *(x if x is None else operator.index(x) for x in (part.start, part.stop, part.step))
-    )
+def _with_integers(part: Any) -> Any:
+    if type(part) is slice:
+        ends = part.start, part.stop, part.step
+        return slice(*[end if end is None else operator.index(end) for end in ends])
+    if isinstance(part, Tensor):
+        return part.numpy()
+    is_integer = isinstance(part, int | np.integer) and not isinstance(part, bool)
+    return operator.index(part) if is_integer else part
 
 
 class TracedNumber(Traced):
@@ -251,6 +246,9 @@ class TracedNumber(Traced):
     __slots__ = ()
 
     def _operate(self, ufunc: np.ufunc, python: Any, *operands: Any) -> Any:
+        if not all(map(_is_operand, operands)) or any(type(x) in (list, tuple) for x in operands):
+            if not any(isinstance(x, Tensor) for x in operands):
+                return python(*(self._tape.read(x) if x is self else x for x in operands))
         if not all(type(x) in (bool, int, float, TracedNumber) for x in operands):
             return Traced._operate(self, ufunc, python, *operands)
         return self._tape.arithmetic(ufunc, python, operands)

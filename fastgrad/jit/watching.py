@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fastgrad.autograd.storage import Storage
 from fastgrad.backend import lock
 from fastgrad.backend.device.tracing import recording
 from fastgrad.tensor.core import Tensor
@@ -89,8 +88,3 @@ def with_families(tensors: Sequence[Tensor]) -> list[Tensor]:
     for tensor in found.values():
         tensor._shared_storage()
     return list(found.values())
-
-
-def shadow_storage() -> Storage:
-    """Return a storage that counts a recording's writes from 0."""
-    return Storage()

@@ -31,7 +31,7 @@ def window(array: Array, offset: int, shape: Shape, strides: Strides, dtype: Any
     """Return the view that starts `offset` bytes from `array`'s first element."""
     dtype = array.dtype if dtype is None else dtype
     if isinstance(array, Tracer):
-        return recording().view(window, array, offset, shape, strides)
+        return recording().view(window, "window", array, offset, shape, strides)
     if not isinstance(array, np.ndarray):
         return library_of(array).ndarray(shape, dtype, array.data + offset, strides)
     try:  # Several times quicker, but only for a view within a contiguous array.

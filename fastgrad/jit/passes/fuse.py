@@ -11,7 +11,8 @@ from fastgrad.jit.steps import Buffers, Loop, Ref, Step
 from fastgrad.kernels.expression import Expr, Function, ancestors, as_expr, fence, variable
 
 _LOOKAHEAD = 48  # How many other steps may lie between two loops of a group.
-_MOST_LOOPS, _MOST_ARRAYS = 96, 32  # Beyond these, compiling takes long and registers run out.
+_MOST_LOOPS, _MOST_INPUTS = 64, 24  # Beyond these, compiling takes long and registers run out.
+_PRODUCTS = "multiply", "square", "deg2rad", "rad2deg"
 _COMPILED_IN = 0, 1, -1, 2, 0.5  # Other constants are arguments, so that they share a kernel.
 
 
@@ -31,7 +32,9 @@ def fuse(steps: Sequence[Step], buffers: Buffers) -> list[Step]:
         while queue and passed < _LOOKAHEAD and not group.is_full():
             step, is_open = entry = queue.popleft()
             passed += 1
-            is_blocked = behind.conflicts(step)
+            is_blocked = behind.conflicts(step) or (
+                behind.may_fail and any(x >= 0 and buffers[x].role == "input" for x in step.writes)
+            )
             if is_open and not is_blocked and group.takes(step):
                 passed = 0
             elif is_blocked or group.conflicts(step):
@@ -48,8 +51,10 @@ class _Footprint:
 
     def __init__(self) -> None:
         self.reads, self.writes = set[int](), set[int]()
+        self.may_fail = False
 
     def note(self, step: Step) -> None:
+        self.may_fail |= not isinstance(step, Loop)
         self.reads.update(step.reads)
         self.writes.update(step.writes)
 
@@ -73,14 +78,10 @@ class _Group(_Footprint):
         self._add(first)
 
     def is_full(self) -> bool:
-        return self._count >= _MOST_LOOPS or len(self._loaded) >= _MOST_ARRAYS
+        return self._count >= _MOST_LOOPS or len(self._loaded) >= _MOST_INPUTS
 
     def takes(self, loop: Any) -> bool:
-        """Add a loop if it shares memory with the group, and each place depends on itself alone."""
-        if self._views.keys().isdisjoint(
-            x.buffer for x in (*loop.inputs, *loop.outs) if any(x.strides) or not x.shape
-        ):
-            return False
+        """Add a loop if each of its places depends on the same place of the group alone."""
         if loop.shape != self._shape and (loop := _reshaped(loop, self._shape)) is None:
             return False
         for ref in loop.inputs:
@@ -124,7 +125,7 @@ class _Group(_Footprint):
         if key not in self._nodes:
             made = Expr(node.op, node.dtype, *args, value=node.value)
             # NumPy rounds a product before it adds, so `x * x - x * x` is exactly 0.
-            is_rounded = node.op == "multiply" and node.dtype.kind == "f"
+            is_rounded = node.op in _PRODUCTS and node.dtype.kind == "f"
             self._nodes[key] = fence(made) if is_rounded else made
         return self._nodes[key]
 

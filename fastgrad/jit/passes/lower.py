@@ -188,7 +188,10 @@ def _masked_sum(loops: Loops, call: Call, statistic: str, source: Any, *rest: An
         loops.sum(same, count, mask.broadcast(values.shape))
     if statistic == "mean":
         loops.map(np.divide, total, total, count, dtypes=[_WIDE] * 2)
-    loops.map(_unless_empty, out, count, total, fill, dtypes=[_INT, wide, wide])
+    if statistic != "mean" and fill == 0:
+        loops.map(same, out, total)
+    else:
+        loops.map(_unless_empty, out, count, total, fill, dtypes=[_INT, wide, wide])
     if counts is not None:
         loops.map(same, counts.laid_out(shape, count.strides), count)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from fastgrad.backend.layout.memory import is_dense
-from fastgrad.jit.steps import Buffers, Call, Loop, Ref, Step
+from fastgrad.jit.steps import CHECKS, Buffers, Call, Loop, Ref, Step
 from fastgrad.jit.templates import mapped
 from fastgrad.kernels.expression import Function, ancestors
 
@@ -94,8 +94,8 @@ def postpone_writes(steps: Sequence[Step], buffers: Buffers) -> list[Step]:
         writes = step.writes
         if late or not inputs.isdisjoint(writes):
             reads = step.reads
-            is_free = written.isdisjoint(reads) and written.isdisjoint(writes)
-            if not (is_free and inputs.isdisjoint(writes) and read.isdisjoint(writes)):
+            changes = set(writes) - {CHECKS}  # A check may always come sooner.
+            if not written.isdisjoint(reads) or any(changes & x for x in (inputs, read, written)):
                 late.append(step)
                 read.update(reads)
                 written.update(writes)

@@ -1,0 +1,59 @@
+"""Every row of the operation table, recorded on some inputs and replayed on others."""
+
+import numpy as np
+import pytest
+
+import fastgrad as fg
+from tests.jit.support import assert_alike, assert_replayed, on_every_backend
+from tests.ops.table import TABLE
+from tests.ops.test_table_masked import MASKED, SPARSE, draw_masks, poisoned
+from tests.support import in_layout
+
+AS_THEY_ARE = ()
+
+
+def with_gradients(row):
+    def run(*tensors):
+        leaves = [x.copy().requires_grad_(x.dtype.kind == "f") for x in tensors]
+        result = row.ours(*leaves)
+        if result.requires_grad:
+            result.backward(np.cos(np.arange(result.size)).reshape(result.shape))
+        return result.detach(), [leaf.grad for leaf in leaves]
+
+    return run
+
+
+def check(row, draw):
+    function = with_gradients(row)
+    jitted = fg.jit(function)
+    jitted(*draw())
+    tensors = draw()
+    assert_alike(jitted(*tensors), function(*tensors))
+    assert_replayed(jitted, *tensors)
+
+
+@pytest.mark.parametrize("row", on_every_backend(TABLE), ids=str)
+def test_plain(rng, row, form):
+    check(row, lambda: list(map(fg.tensor, row.inputs(rng))))
+
+
+@pytest.mark.parametrize("row", on_every_backend(MASKED), ids=str)
+def test_gaps_in_other_places(rng, row, form):
+    def draw():
+        arrays = row.inputs(rng)
+        pairs = zip(arrays, draw_masks(rng, arrays, every=False), strict=True)
+        return [in_layout("strided", poisoned(rng, x, mask), mask) for x, mask in pairs]
+
+    check(row, draw)
+
+
+@pytest.mark.parametrize("row", on_every_backend(SPARSE), ids=str)
+def test_sparse(rng, row):
+    first = row.inputs(rng)[0]
+    pattern = in_layout("sparse_coo", first, draw_masks(rng, [first], every=False)[0])
+
+    def draw():
+        first, *others = map(fg.tensor, row.inputs(rng))
+        return pattern.with_values(first.sparse_mask(pattern.get_mask()).values()), *others
+
+    check(row, draw)
