@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.layout.memory import dense_strides
 from fastgrad.jit.tape import Effects, Tape
 from fastgrad.jit.templates import leaves, mapped
@@ -110,6 +112,8 @@ class NumpyTape(Tape):
         """Note that `result` has the entries of `tracer`: cast, and in C order if reshaped."""
         if not self.varies(tracer):
             return self.traced(result) if is_array(type(result)) else result
+        if on_device(tracer) and not on_device(result):
+            tracer = self.call(to_host, tracer)
         source, made = self.ref(tracer), self.varying(result)
         target = self.buffers[made._origin.buffer].whole
         if target.shape != source.shape:

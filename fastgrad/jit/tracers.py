@@ -178,9 +178,11 @@ class TracedScalar(Traced):
     __deepcopy__ = __copy__
 
     def item(self, *place: Any) -> Any:
-        if place or self.size != 1 or self.dtype.kind != "f":
+        if place or self.size != 1 or self.dtype.kind not in "fiu":
             return self._tape.note(Method("item"), (self, *place), {}, gives_numbers=True)
-        return self._tape.copy(self, self._value.item())
+        wide = np.dtype(f"{self.dtype.kind}8").type
+        scalar = self._tape.copy(self, wide(value := self._tape.untraced(self._value.item)))
+        return TracedNumber(value, scalar._origin) if isinstance(scalar, Traced) else value
 
     def tolist(self) -> Any:
         return [row.tolist() for row in self] if self.ndim else self.item()

@@ -39,3 +39,8 @@ def assert_replayed(jitted, *args, **kwargs):
     text = jitted.explain(*args, **kwargs)
     assert not RECORDS or ("is replayed" in text and "as it is" not in text), text
     assert "recorded again" not in text, text
+
+
+def runs_of(capsys):
+    """Return how often "ran" has been printed since the last look."""
+    return capsys.readouterr().out.count("ran")

@@ -1,21 +1,25 @@
 """Every row of the operation table, recorded on some inputs and replayed on others."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import fastgrad as fg
+from fastgrad.jit.recorder import Recorder
 from tests.jit.support import assert_alike, assert_replayed, on_every_backend
 from tests.ops.table import TABLE
 from tests.ops.test_table_masked import MASKED, SPARSE, draw_masks, poisoned
 from tests.support import in_layout
 
-AS_THEY_ARE = ()
+NOT_REPLAYED = "dropout", "nonzero"
+"""The first seeds the random stream, and the second's shape depends on its values."""
 
 
-def with_gradients(row):
+def with_gradients(operation):
     def run(*tensors):
         leaves = [x.copy().requires_grad_(x.dtype.kind == "f") for x in tensors]
-        result = row.ours(*leaves)
+        result = operation(*leaves)
         if result.requires_grad:
             result.backward(np.cos(np.arange(result.size)).reshape(result.shape))
         return result.detach(), [leaf.grad for leaf in leaves]
@@ -24,12 +28,13 @@ def with_gradients(row):
 
 
 def check(row, draw):
-    function = with_gradients(row)
+    function = with_gradients(row.ours)
     jitted = fg.jit(function)
     jitted(*draw())
     tensors = draw()
     assert_alike(jitted(*tensors), function(*tensors))
-    assert_replayed(jitted, *tensors)
+    if row.name not in NOT_REPLAYED:
+        assert_replayed(jitted, *tensors)
 
 
 @pytest.mark.parametrize("row", on_every_backend(TABLE), ids=str)
@@ -57,3 +62,10 @@ def test_sparse(rng, row):
         return pattern.with_values(first.sparse_mask(pattern.get_mask()).values()), *others
 
     check(row, draw)
+
+
+def test_no_tracer_stays_behind_in_a_cache(rng):
+    for row in on_every_backend(TABLE)[::5]:
+        fg.jit(with_gradients(row.ours))(*map(fg.tensor, row.inputs(rng)))
+    gc.collect()
+    assert not [x for x in gc.get_objects() if type(x) is Recorder]

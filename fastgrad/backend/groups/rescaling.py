@@ -12,6 +12,7 @@ import numpy as np
 
 from fastgrad.backend import STATISTICS, Array
 from fastgrad.backend.device.choice import on_device
+from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 
 _STEP = 2.0**600  # Brings the square of any entry beyond _FAR, or within 1 / _FAR, into range.
@@ -58,7 +59,7 @@ def reduce_in_range(
         return Rescaled(*groups.reduce(statistic, values, fill, ddof, count), None)
     result, counts = groups.reduce(statistic, values, fill, ddof, True)
     degree, scales = STATISTICS[statistic].value.degree, None
-    if not is_in_range(statistic, result):
+    if recording() or not is_in_range(statistic, result):
         scales = _scales(_least(statistic), groups, values, result, counts > ddof)
     if scales is not None:
         with np.errstate(all="ignore"):

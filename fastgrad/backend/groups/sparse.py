@@ -42,7 +42,8 @@ class SparseAxisGroups(SparseGroups):
         if statistic not in ("argmax", "argmin") or not values.size:
             return super().reduce(statistic, values, fill, ddof, count)
         entries, counts = super().reduce(statistic, values, 0, ddof, count=True)
-        positions = self.source.by(self.axes).labels[entries].astype(np.int64)
+        labels = library_of(entries).asarray(self.source.by(self.axes).labels)
+        positions = labels[entries].astype(np.int64)
         return Reduced(np.where(counts > 0, positions, fill), counts)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fastgrad.backend import Array, Shape, cached_property
 from fastgrad.backend.device import pool
-from fastgrad.backend.device.choice import library, library_of
+from fastgrad.backend.device.choice import library_of, untraced_library
 from fastgrad.backend.launch.layers import working_dtype
 from fastgrad.backend.layout.slicing import kernels_by_size
 
@@ -59,12 +59,12 @@ class Windows:
 
     @cached_property
     def _pixels(self) -> Array:
-        return library().asarray(_table(self.slides))
+        return untraced_library().asarray(_table(self.slides))
 
     @cached_property
     def _readers(self) -> Array:
         """For each pixel, the taps that lie on it, numbered through all the windows."""
-        return library().asarray(_inverse(_table(self.slides).ravel(), math.prod(self.image)))
+        return untraced_library().asarray(_inverse(_table(self.slides).ravel(), math.prod(self.image)))
 
     @cached_property
     def _reading_windows(self) -> Array:
@@ -75,13 +75,13 @@ class Windows:
         """The runs of neighbouring taps in a padded image: their first pixels, and their length."""
         *slides, last = (s._replace(length=s.padded, before=0, after=0) for s in self.slides)
         length = last.taps if last.dilation == 1 else 1
-        return library().asarray(_table((*slides, last)).reshape(-1, length)[:, :1].copy()), length
+        return untraced_library().asarray(_table((*slides, last)).reshape(-1, length)[:, :1].copy()), length
 
     @cached_property
     def sizes(self) -> Any:
         """How many pixels each window has, with shape (..., 1), or one number for all."""
         sizes = (_table(self.slides) >= 0).sum(1, np.float32).reshape(*self.shape, 1)
-        return self.taps if (sizes == self.taps).all() else library().asarray(sizes)
+        return self.taps if (sizes == self.taps).all() else untraced_library().asarray(sizes)
 
     def padded(self, images: Array) -> Array:
         """Return the images with their padding of zeros; themselves if there is none."""

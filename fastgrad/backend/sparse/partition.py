@@ -79,4 +79,4 @@ class Partition:
 
     def entries(self, ranks: Array) -> Array:
         """Return the entries that stand at these ranks when they are listed group by group."""
-        return ranks if self.order is None else self.order[ranks]
+        return ranks if self.order is None else library_of(ranks).asarray(self.order)[ranks]

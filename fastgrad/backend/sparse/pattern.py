@@ -160,8 +160,7 @@ def flat_positions(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:
     """Return the int64 C-order positions of places that have at least one coordinate."""
     positions = coordinates[0].astype(np.int64)
     for along, n in zip(coordinates[1:], shape[1:], strict=True):
-        positions *= n
-        positions += along
+        positions = positions * n + along
     return positions
 
 

@@ -222,11 +222,13 @@ def _matmul(loops: Loops, call: Call, a: Any, b: Any, *more: Any, **others: Any)
     if len(a.shape) == 1:
         a, out = _with_axis(a, -2), _with_axis(out, -2)
     lengths, dtype = (*a.shape[-2:], b.shape[-1]), out.dtype
-    if 1 in lengths or out.size * lengths[1] <= FEW_TERMS:
+    is_few = out.size * lengths[1] <= FEW_TERMS and max(a.size, b.size, out.size) <= FEW
+    if 1 in lengths or is_few:
         factors = _with_axis(a, -1), _with_axis(b, -3)
         loops.sum(np.multiply, _with_axis(out, -2), *factors, dtypes=[dtype] * 2)
         return
     _require(products.LARGE < math.inf and out.size and lengths[1] and len(out.shape) < 4)
+    _require(not loops.buffers[out.buffer].on_device)
     _require(out.strides == dense_strides(out.shape, dtype.itemsize))
     a, b = (x if x.dtype == dtype else loops.map(same, _like(loops, x, dtype), x) for x in (a, b))
     a, b, out = (x.broadcast((math.prod(out.shape[:-2]), *x.shape[-2:])) for x in (a, b, out))
