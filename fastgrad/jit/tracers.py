@@ -147,7 +147,7 @@ class TracedScalar(Traced):
     size, itemsize, nbytes = map(_layout, ("size", "itemsize", "nbytes"))
     flags, device = _layout("flags"), _layout("device")
     T = property(lambda self: self.transpose())
-    mT = property(lambda self: self.swapaxes(-1, -2))  # noqa: N815
+    mT = property(lambda self: self.swapaxes(-1, -2))
     real = property(lambda self: np.real(self))
 
     @property

@@ -34,6 +34,40 @@ def test_a_clipped_wngrad_step_never_waits_for_the_host():
     assert run_python(STEPS, FASTGRAD_BACKEND="cuda") == "[] True True"
 
 
+JITTED_STEPS = """
+    from tests.cuda import standin
+    standin.install()
+    import numpy as np, fastgrad as fg
+
+    layers = fg.nn.Linear(40, 50), fg.nn.ReLU(), fg.nn.Dropout(0.1), fg.nn.Linear(50, 3)
+    model = fg.nn.Sequential(*layers)
+    optimizer = fg.optim.Adam(model.parameters(), lr=0.01)
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(64, 40)).astype(np.float32), rng.integers(3, size=64)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = fg.nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    jitted = fg.jit(step)
+    for batch in (x, y), (fg.tensor(x), fg.tensor(y)):
+        first, counts = jitted(*batch), []
+        for each in jitted, jitted, jitted, step:
+            with standin.host_waits() as waits, standin.recorded("launch") as launches:
+                last = each(*batch)
+            assert not waits, waits
+            counts.append(len(launches))
+        print(last.item() < first.item(), counts[-2] < counts[-1], end=" ")
+"""
+
+
+def test_a_replayed_step_never_waits_and_launches_less():
+    assert run_python(JITTED_STEPS, FASTGRAD_BACKEND="cuda") == "True True True True"
+
+
 MASKED_STEPS = """
     from tests.cuda import standin
     standin.install()

@@ -220,7 +220,10 @@ def test_a_leaf_argument_gets_its_gradient_and_a_step_by_hand():
         ((w * x) ** 2).sum().backward()
         w.data -= rate * w.grad
 
-    (ours, theirs), jitted = (fg.tensor([1.0, 2.0], requires_grad=True) for _ in range(2)), fg.jit(f)
+    (ours, theirs), jitted = (
+        (fg.tensor([1.0, 2.0], requires_grad=True) for _ in range(2)),
+        fg.jit(f),
+    )
     for rate in 0.1, 0.2, 0.05:
         jitted(ours, np.ones(2), rate)
         f(theirs, np.ones(2), rate)
@@ -395,7 +398,11 @@ def _log():
 def _draws():
     rng = np.random.default_rng(0)
     fresh = copy.deepcopy(rng)
-    return (lambda x: x + rng.normal()), "draws from .*`rng`", lambda: rng.random() == fresh.random()
+    return (
+        (lambda x: x + rng.normal()),
+        "draws from .*`rng`",
+        lambda: rng.random() == fresh.random(),
+    )
 
 
 def _global_draws():

@@ -49,7 +49,9 @@ class Programs(eager.Programs):
 def _run(examples):
     from hypothesis.stateful import run_state_machine_as_test
 
-    run_state_machine_as_test(Programs, settings=settings(max_examples=examples, stateful_step_count=10))
+    run_state_machine_as_test(
+        Programs, settings=settings(max_examples=examples, stateful_step_count=10)
+    )
 
 
 def test_random_programs(form):

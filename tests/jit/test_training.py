@@ -47,7 +47,9 @@ class Run:
 
 def batches(count=5):
     rng = np.random.default_rng(0)
-    return [(rng.standard_normal((8, 5), np.float32), rng.integers(3, size=8)) for _ in range(count)]
+    return [
+        (rng.standard_normal((8, 5), np.float32), rng.integers(3, size=8)) for _ in range(count)
+    ]
 
 
 def history(method, wrap, between=lambda run, i: None, **options):

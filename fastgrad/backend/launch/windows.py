@@ -64,7 +64,9 @@ class Windows:
     @cached_property
     def _readers(self) -> Array:
         """For each pixel, the taps that lie on it, numbered through all the windows."""
-        return untraced_library().asarray(_inverse(_table(self.slides).ravel(), math.prod(self.image)))
+        return untraced_library().asarray(
+            _inverse(_table(self.slides).ravel(), math.prod(self.image))
+        )
 
     @cached_property
     def _reading_windows(self) -> Array:
@@ -75,7 +77,9 @@ class Windows:
         """The runs of neighbouring taps in a padded image: their first pixels, and their length."""
         *slides, last = (s._replace(length=s.padded, before=0, after=0) for s in self.slides)
         length = last.taps if last.dilation == 1 else 1
-        return untraced_library().asarray(_table((*slides, last)).reshape(-1, length)[:, :1].copy()), length
+        return untraced_library().asarray(
+            _table((*slides, last)).reshape(-1, length)[:, :1].copy()
+        ), length
 
     @cached_property
     def sizes(self) -> Any:

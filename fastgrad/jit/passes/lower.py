@@ -227,7 +227,7 @@ def _matmul(loops: Loops, call: Call, a: Any, b: Any, *more: Any, **others: Any)
         factors = _with_axis(a, -1), _with_axis(b, -3)
         loops.sum(np.multiply, _with_axis(out, -2), *factors, dtypes=[dtype] * 2)
         return
-    _require(products.LARGE < math.inf and out.size and lengths[1] and len(out.shape) < 4)
+    _require(math.inf > products.LARGE and out.size and lengths[1] and len(out.shape) < 4)
     _require(not loops.buffers[out.buffer].on_device)
     _require(out.strides == dense_strides(out.shape, dtype.itemsize))
     a, b = (x if x.dtype == dtype else loops.map(same, _like(loops, x, dtype), x) for x in (a, b))
