@@ -4,17 +4,16 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from fastgrad.jit.passes.flatten import Run
 from fastgrad.jit.passes.loops import is_summed
-from fastgrad.jit.recorder import Kernel
-from fastgrad.jit.steps import EFFECTS, Call, Loop
+from fastgrad.jit.passes.schedule import Run
+from fastgrad.jit.steps import EFFECTS, Call, Kernel, Loop
 from fastgrad.kernels.expression import ancestors
 
 _UNNAMED = "input", "constant", "fence", "cast"
 _MOST_LINES = 12
 
 
-def described(steps: Sequence[Any]) -> list[str]:
+def lines(steps: Sequence[Any]) -> list[str]:
     """Return lines on the fused loops, the scalar steps, the kernels and the calls."""
     loops, calls, kernels = (collections.Counter[str]() for _ in range(3))
     scalars = 0
@@ -29,13 +28,13 @@ def described(steps: Sequence[Any]) -> list[str]:
         else:
             calls[_call(step)] += 1
     sections = ("fused loops", loops), ("kernels", kernels), ("left as calls", calls)
-    lines = [f"scalar steps: {scalars:,}"] if scalars else []
+    found = [f"scalar steps: {scalars:,}"] if scalars else []
     for title, counts in sections:
-        lines += [f"{title}: {counts.total():,}"] if counts else []
+        found += [f"{title}: {counts.total():,}"] if counts else []
         for text, n in counts.most_common(_MOST_LINES):
-            lines.append(f"  {text}" + (f" ({n:,} times)" if n > 1 else ""))
-        lines += ["  ..."] if len(counts) > _MOST_LINES else []
-    return lines
+            found.append(f"  {text}" + (f" ({n:,} times)" if n > 1 else ""))
+        found += ["  ..."] if len(counts) > _MOST_LINES else []
+    return found
 
 
 def _loop(loop: Loop) -> str:

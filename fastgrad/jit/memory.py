@@ -52,7 +52,8 @@ class Memory:
                     self.slots[buffer] = self._add(to_library(value, xp))
                 elif buffer in made:
                     self.slots[buffer] = self._add(None, whole)
-                    self.expiring[last[buffer]].append(self.slots[buffer])
+                    if whole.size * whole.dtype.itemsize >= _KEPT:
+                        self.expiring[last[buffer]].append(self.slots[buffer])
                 elif buffer in returned:
                     self.slots[buffer] = self._add(None, whole, maker(xp, whole))
                 else:

@@ -1,4 +1,4 @@
-"""What a tape knows of NumPy's functions: which take views, which write, and which read no values."""
+"""Which of NumPy's functions take views, which write, and which read no values."""
 
 import functools
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class NumpyTape(Tape):
         self, function: Any, name: str, args: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
         """Make a call of one of NumPy's functions, or of an array's method."""
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if name in _VIEWS and isinstance(first, Traced):
             if name.startswith("atleast") and len(args) > 1:
                 return tuple(map(function, args))
@@ -51,17 +51,16 @@ class NumpyTape(Tape):
             return tuple(x if np.shape(x) == shape else np.broadcast_to(x, shape) for x in args)
         if name == "diag" and np.ndim(first) == 2:
             return np.diagonal(first, *args[1:], *options.values())
-        if name == "einsum" and len(args) == 2 and not options.get("out"):
-            if np.ndim(self.values(args[1])) and self._einsum_takes_view(*args):
-                return self.view(functools.partial(function, first), name, args[1])
+        if name == "einsum" and len(args) == 2 and self._einsum_takes_view(*args):
+            return self.view(functools.partial(function, first), name, args[1], **options)
         if name in _LAYOUT_ONLY and args:
             return self._of_layout(function, name, args, options)
         written = [first] if name in _WRITE_TO_FIRST else leaves(options.get("out"))
-        return self.note(
-            function, args, options, name, Effects([x for x in written if x is not None])
-        )
+        return self.write(function, name, args, options, *written)
 
     def _einsum_takes_view(self, subscripts: Any, operand: Any) -> bool:
+        if type(subscripts) is not str or type(operand) is not TracedArray:
+            return False
         return bool(operand._origin.holds(self.untraced(np.einsum, subscripts, operand._value)))
 
     def _of_layout(self, function: Any, name: str, args: Any, options: dict[str, Any]) -> Any:

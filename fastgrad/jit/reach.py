@@ -81,6 +81,8 @@ _is_passive = _any_of(r"abc.ABC typing enum fastgrad.(nn.module|optim|tensor|aut
 
 _REFLECTIVE = {"__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
 _UNWATCHABLE = {"inplace_version", "tofile", "__globals__", "__closure__", "f_globals", "f_locals"}
+_UNWATCHABLE |= {"type()"}
+_CLASS_OF = {"type": "type()", "__class__": "__class__"}
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__", "__match_args__"}
 _SPECIAL = {  # What Python, NumPy and enums look up on a class without the user's naming it.
     *(name for cls in (np.ndarray, float, int, dict, list) for name in dir(cls) if "__" in name),
@@ -133,7 +135,7 @@ class _Walk:
     """One pass over all that is reached. It adds to `names`, where "__dict__" stands for all."""
 
     def __init__(self, names: set[str]) -> None:
-        self.names, self.items, self.bytes = names, 0, 0
+        self.names, self.items, self.bytes, self.may_draw = names, 0, 0, False
         self.watches: list[Watch] = []
         self.effects: list[Watch] = []
         self.tensors: list[Tensor] = []
@@ -158,8 +160,9 @@ class _Walk:
             raise _Obstacle(f"it uses `{min(named)}`")
         for space, kind, names in self.globals.values():
             self.watches.append(Namespace("", kind, space, names, False))
-        self.stream("the global generator of `numpy.random`", np.random.mtrand._rand)
-        self.stream("the global generator of `random`", vars(random)["_inst"])
+        if self.may_draw:  # Otherwise a draw there is another thread's.
+            self.stream("the global generator of `numpy.random`", np.random.mtrand._rand)
+            self.stream("the global generator of `random`", vars(random)["_inst"])
 
     def stop(self, what: str) -> None:
         whole = self.library and f"{self.library}, whose contents cannot be watched"
@@ -201,6 +204,7 @@ class _Walk:
         """Stop at trusted code that depends on more than its arguments, and note reflection."""
         if _is_impure(name) or (_origin(name) == "standard" and not _is_pure(name)):
             self.stop(f"uses {name.removesuffix('()')}, whose results or effects cannot be watched")
+        self.may_draw |= name.startswith(("scipy", "numpy.random", "random", "statistics"))
         if _is_reflection(name):
             self.names.add("__dict__")
 
@@ -535,11 +539,11 @@ def _uses(code: types.CodeType) -> _Uses:
                     uses.imports.append(op.argval)
                 elif not re.search("ATTR|METHOD|IMPORT_FROM", op.opname):
                     uses.globals[op.argval] = None
-                if op.argval in (
-                    "type",
-                    "__class__",
-                ):  # The class may be called, if not just named.
-                    uses.attributes.update([] if following == "__name__" else ["__class__"])
+                # Unless it is just named, the class may be called, or be a tracer's.
+                if op.argval in ("type", "__class__"):
+                    uses.attributes.update(
+                        [] if following == "__name__" else [_CLASS_OF[op.argval]]
+                    )
                 elif not re.search("GLOBAL|NAME", op.opname):
                     uses.attributes.add(op.argval)
     uses.attributes.update(uses.strings if matches else ())  # As in `case Point(x=0)`.

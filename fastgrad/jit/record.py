@@ -1,9 +1,9 @@
 """One run of a function under a tape, and all that a replay needs to know of it."""
 
+import contextlib
 import functools
 import itertools
-import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from fastgrad.jit.recorder import Recorder
 from fastgrad.jit.results import Results
 from fastgrad.jit.steps import Buffers, Call
 from fastgrad.jit.templates import Slot, mapped
-from fastgrad.jit.tracers import Traced
+from fastgrad.jit.tracers import Traced, is_array
 from fastgrad.jit.watching import Shadow, watched, with_families
 from fastgrad.optim.base import Optimizer
 from fastgrad.tensor.core import Tensor
@@ -37,26 +37,8 @@ class Trace(NamedTuple):
     slots: dict[int, int]  # The slot of each buffer that comes with a call.
     fixed: dict[int, Array]  # The memory of each buffer that belongs to a reached tensor.
     guards: list[tuple[Tensor, str, Any]]  # Attributes that must stay the same objects.
-    gradients: list[tuple[Tensor, list[Hashable]]]  # Whose `.grad` is an input, with its key.
+    gradients: list[tuple[Tensor, list[Any]]]  # Whose `.grad` is an input, with its key.
     results: Results
-
-    def differs_from(self, other: "Trace") -> bool:
-        """Return whether two runs of one function, on the same inputs, did different things."""
-        ours, theirs = (
-            [*x.steps, x.results.returned, *(_content(buffer) for buffer in x.buffers)]
-            for x in (self, other)
-        )
-        pairs = zip(ours, theirs, strict=False)
-        return len(ours) != len(theirs) or any(a != b and _text(a) != _text(b) for a, b in pairs)
-
-
-def _content(buffer: Any) -> Any:
-    return buffer.whole, None if buffer.value is None else buffer.value.base
-
-
-def _text(value: Any) -> str:
-    """A NaN is unequal to itself, and so is a closure that is made anew."""
-    return re.sub(r"0x[0-9a-f]+", "", repr(value))
 
 
 class ArgumentChanged(Exception):
@@ -90,6 +72,8 @@ def record(
         raise
     except (Exception, Unrecordable) as error:
         reason = str(error) if isinstance(error, Unrecordable) else f"it raises {error!r}"
+        with contextlib.suppress(Exception):  # The function will raise these again.
+            checks.settle()
         raise Unrecordable(tape.obstacle or reason) from error
     if tape.obstacle:
         raise Unrecordable(tape.obstacle)
@@ -113,8 +97,10 @@ class _Inputs:
         self.slots: dict[int, int] = {}
         self.fixed: dict[int, Array] = {}
         self.guards: list[tuple[Tensor, str, Any]] = []
-        self.gradients: list[tuple[Tensor, list[Hashable]]] = []
+        self.gradients: list[tuple[Tensor, list[Any]]] = []
         self._standins: list[tuple[Tensor, Slot]] = []
+        # So that an argument that comes twice is one object. The key does not say so of gradients.
+        self._given: dict[int, tuple[Any, Any]] | None = {}
         self._storages: dict[int, tuple[Storage, Tensor]] = {}  # By the real one's id.
         self._arrays = self._reached(tensors)
         for tensor in tensors:
@@ -122,7 +108,7 @@ class _Inputs:
 
     def _reached(self, tensors: Sequence[Tensor]) -> dict[int, Traced]:
         """Return a tracer for each of the tensors' arrays. Those that overlap share a buffer."""
-        owners = [(x, t) for t in tensors for x in (t._array, t._valid) if not is_all_true(x)]
+        owners: Any = [(x, t) for t in tensors for x in (t._array, t._valid) if not is_all_true(x)]
         groups: list[tuple[int, int, list[tuple[Array, Tensor]]]] = []
         for array, tensor in sorted(owners, key=lambda pair: span_of(pair[0])):
             low, high = span_of(array)
@@ -137,11 +123,11 @@ class _Inputs:
             if len(members) > 1 and first.size:
                 shape, strides = ((high - low) // first.itemsize,), (first.itemsize,)
                 root = self._tape.untraced(window, first, low - address(first), shape, strides)
-            memory = self._tape.varying(root, "input")._origin
-            self.fixed[memory.buffer] = root
+            origin = self._tape.varying(root, "input")._origin
+            self.fixed[origin.buffer] = root
             if len({id(tensor._storage) for x, tensor in members if x is tensor._array}) > 1:
-                memory.refusal = "it writes to memory that tensors share through fg.asarray"
-            found.update({id(array): self._tape.traced(array, memory) for array, _ in members})
+                origin.refusal = "it writes to memory that tensors share through fg.asarray"
+            found.update({id(array): self._tape.traced(array, origin) for array, _ in members})
         self._tape.of_tensors += found.values()
         return found
 
@@ -152,8 +138,9 @@ class _Inputs:
         if name == "_grad" and real is not None:
             if not isinstance(real, Tensor) or real._pattern is not None:
                 self._tape.give_up("a tensor has a sparse gradient from before the call")
-            self.gradients.append((tensor, key := []))
-            describe_tensor(real, key, [])
+            describe_tensor(real, key := list[Any](), [])
+            self.gradients.append((tensor, key))
+            self._given = None
             return self._standin(real)
         if name == "_node" and tensor._base is not None:
             return None  # A view derives it again.
@@ -176,12 +163,16 @@ class _Inputs:
 
     def _input(self, value: Any) -> Any:
         slot = next(self._count)
-        if value is None or (getattr(value, "dtype", None) == bool and is_all_true(value)):
+        if value is None or (hasattr(value, "base") and is_all_true(value)):
             return value
         if type(value) is np.ndarray and not value.flags.aligned:
             self._tape.give_up("an argument is not aligned in memory")
+        if self._given and id(value) in self._given:
+            return self._given[id(value)][1]
         tracer = self._tape.varying(value, "input")
         self.slots[tracer._origin.buffer] = slot
+        if self._given is not None and is_array(type(value)):
+            self._given[id(value)] = value, tracer
         return tracer
 
     def _standin(self, real: Tensor) -> Tensor:
@@ -189,21 +180,24 @@ class _Inputs:
         made = new_untracked(type(real), self._input(real._array), self._input(real._valid))
         made._pattern, made._layout, made._read_only = real._pattern, real._layout, real._read_only
         made._storage = Storage()
-        if real._unrounded is not None:
-            self._tape.give_up("it adds to a float16 gradient")
         self._tape.of_tensors.append(made._array)
-        self._standins.append((made, slot))
+        if self._given is not None:
+            made = self._given.setdefault(id(real), (real, made))[1]
+        if all(made is not other for other, _ in self._standins):
+            self._standins.append((made, slot))
         return made
 
     def results(self, returned: Any) -> Results:
         """Return what a replay is to give back, and to do to the tensors."""
         tape, shadows = self._tape, list(self._tape.shadows.values())
-        if any(standin._node is not None or standin._grad for standin, _ in self._standins):
+        if any(x._node is not None or x._grad is not None for x, _ in self._standins):
             tape.give_up("it gives an argument a history or a gradient")
+        if any(x._unrounded is not None for x, _ in self._standins):
+            tape.give_up("it adds to a float16 gradient")
         owners: dict[int, Any] = {id(x._storage): slot for x, slot in self._standins}
         owners |= {id(storage): tensor for storage, tensor in self._storages.values()}
         for param in tape.stepped:
-            param._storage.version -= 1
+            param._shared_storage().version -= 1
         storages = [x._storage for x, _ in self._standins]
         storages += [storage for storage, _ in self._storages.values()]
         writes = [(owners[id(x)], x.version) for x in storages if x and x.version]

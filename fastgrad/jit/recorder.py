@@ -1,9 +1,9 @@
-"""The tape as the library sees it: an array module, kernels, tensors and calls with side effects."""
+"""The tape as the library sees it: an array module, kernels, tensors and side effects."""
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from fastgrad.backend import Array
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.jit.numpy_calls import COPIES, NumpyTape
-from fastgrad.jit.steps import CHECKS, EFFECTS, Undo
+from fastgrad.jit.steps import CHECKS, EFFECTS, Kernel, Undo
 from fastgrad.jit.tape import Effects, saving
 from fastgrad.jit.templates import Shell, filled, leaves, mapped
 from fastgrad.jit.tracers import Traced, is_array
@@ -33,33 +33,22 @@ _OUTPUTS = {
 """What the kernels write to, unless that is `out`."""
 
 
-class Kernel(NamedTuple):
-    """Calls a kernel of a backend."""
+class _Kernels:
+    """A backend's kernels, whose calls are noted."""
 
-    module: Any
-    name: str
-
-    def __call__(self, *args: Any) -> Any:
-        result = getattr(self.module, self.name)(*args)
-        return None if callable(result) else result  # A `Repeat` is of no use to a replay.
-
-
-class _Kernels(NamedTuple):
-    tape: NumpyTape
-    module: Any
+    def __init__(self, tape: NumpyTape, module: Any) -> None:
+        self._tape, self._module = tape, module
 
     def __getattr__(self, name: str) -> Any:
-        def kernel(*args: Any) -> Any:
-            written = [args[i] for i in _output_positions(name)]
-            found: list[Traced] = []
-            values = mapped(functools.partial(self.tape.untrace, found), args)
-            if not any(map(self.tape.varies, found)) and not any(
-                isinstance(x, Traced) for x in written
-            ):
-                return self.tape.untraced(Kernel(self.module, name), *values)
-            return self.tape.write(Kernel(self.module, name), f"kernel {name}", args, {}, *written)
+        return functools.partial(self._call, Kernel(self._module, name))
 
-        return kernel
+    def _call(self, kernel: Kernel, *args: Any) -> Any:
+        tape, found = self._tape, list[Traced]()
+        values = mapped(functools.partial(tape.untrace, found), args)
+        written = [args[i] for i in _output_positions(kernel.name)]
+        if any(map(tape.varies, found)) or any(isinstance(x, Traced) for x in written):
+            return tape.write(kernel, f"kernel {kernel.name}", args, {}, *written)
+        return tape.untraced(kernel, *values)
 
 
 @functools.cache
@@ -109,13 +98,13 @@ class Recorder(NumpyTape):
         self.kernels = functools.partial(_Kernels, self)
         self._optimizers = optimizers
         self.shadows: dict[int, Any] = {}  # See `watching.py`.
-        self.of_tensors: list[Traced] = []  # The arrays of the tensors that it is given or reaches.
+        self.of_tensors: list[Any] = []  # The arrays of the tensors that it is given or reaches.
         self.stepped: list[Tensor] = []  # Once for each step, which counts its writes by itself.
 
     def as_array(self, data: Any, dtype: np.dtype[Any] | None) -> Any:
         """Return what holds tracers as an array, or else None."""
         if isinstance(data, Traced):
-            return library_of(data).asarray(data, dtype)
+            return library_of(cast(Array, data)).asarray(data, dtype)
         if any(isinstance(leaf, Traced) for leaf in leaves(data)):
             return self.library(np).array(data, dtype)
         return None
@@ -155,8 +144,8 @@ class Recorder(NumpyTape):
 
     def callback(self, function: Callable[..., Any], *args: Any) -> Any:
         """Note a call of the user's code, which may read any tensor that it reaches."""
-        inputs = [i for i, buffer in enumerate(self.buffers) if buffer.role == "input"]
-        return self.note(function, args, {}, "custom_vjp", Effects(reads=inputs, writes=[EFFECTS]))
+        effects = Effects(reads=self.buffers.inputs(), writes=[EFFECTS])
+        return self.note(function, args, {}, "custom_vjp", effects)
 
     def step(self, optimizer: Optimizer, grads: Any) -> None:
         """Note an optimizer's step, which on replay reads its options afresh."""
@@ -168,12 +157,9 @@ class Recorder(NumpyTape):
         grads = list(map(own_gradient, params)) if grads is None else grads
         buffers = [param._array._origin.buffer for param in params]
         save = functools.partial(_saving_optimizer, optimizer)
-        step, name = (
-            functools.partial(Optimizer.step, optimizer),
-            f"{type(optimizer).__name__}.step",
-        )
-        effects = Effects((), buffers, [EFFECTS, *buffers], save)
-        self.note(step, (mapped(_bare, grads),), {}, name, effects)
+        effects = Effects((), self.buffers.inputs(), [EFFECTS, *buffers], save)
+        step = functools.partial(Optimizer.step, optimizer)
+        self.note(step, (mapped(_bare, grads),), {}, f"{type(optimizer).__name__}.step", effects)
         for param, grad in zip(params, grads, strict=True):
             if grad is not None:
                 param._shared_storage().count_write()
@@ -204,10 +190,8 @@ def _bare(grad: Any) -> Any:
 
 
 def _values_of(tensor: Tensor) -> dict[str, Any]:
-    state = dict.fromkeys(("_node", "_base", "_storage", "_unwatched", "_grad"))
-    return state | {
-        name: getattr(tensor, name) for name in ("_array", "_valid", "_pattern", "_layout")
-    }
+    state = {name: getattr(tensor, name) for name in ("_array", "_valid", "_pattern", "_layout")}
+    return state | dict.fromkeys(("_node", "_base", "_storage", "_unwatched", "_grad"))
 
 
 def _next_key() -> np.uint64:

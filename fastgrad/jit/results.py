@@ -1,4 +1,4 @@
-"""What a replay gives back: the function's result, and the gradients and versions that it leaves."""
+"""What a replay leaves: the function's result, and tensors' gradients and versions."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ _ATTRIBUTES = "_layout _read_only _frozen _through _own_grad _covers _unrounded 
 
 
 class _NewTensor(NamedTuple):
-    """A tensor that the function has made. `beside` is another on the same memory, or its source."""
+    """A tensor that the function has made. `beside` is its source, or another on its memory."""
 
     kind: type[Tensor]
     array: Any
@@ -88,9 +88,10 @@ class Results:
         if tensor._is_tracked() and (is_view or node is None or node.edges is not None):
             self._tape.give_up("it returns a tracked tensor, which must stay differentiable")
         beside = self._template(tensor._source) if is_view else self._owners.get(id(storage))
-        if beside is None and self._tape.varies(tracer := self._tape.as_array(tensor._array, None)):
-            if self._tape.buffers[tracer._origin.buffer].role == "input":
-                self._tape.give_up("it returns a tensor on the memory of a plain argument")
+        array: Any = tensor._array
+        is_given = isinstance(array, Traced) and array._origin.buffer in self._tape.buffers.inputs()
+        if is_given and beside is None:
+            self._tape.give_up("it returns a tensor on the memory of a plain argument")
         attributes = {
             name: self._template(value)
             for name in _ATTRIBUTES.split()

@@ -4,6 +4,7 @@ Taking a view is no step, since a `Ref` says where the view lies. So views and w
 of their own: every pass sees only which memory a step reads and writes.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -51,6 +52,10 @@ class Ref(NamedTuple):
         shape, strides = self.shape, self.strides
         return self.laid_out(tuple([shape[i] for i in order]), tuple([strides[i] for i in order]))
 
+    def entries(self) -> list["Ref"]:
+        """Return a view of each entry, in C order."""
+        return [self.laid_out((), (), offset) for offset in offsets(self.shape, self.strides)]
+
     def meets(self, other: "Ref") -> bool:
         """Return whether the two views span some of the same memory."""
         if self.buffer != other.buffer:
@@ -70,6 +75,15 @@ def _stretched(shape: Shape, strides: Strides, target: Shape) -> Strides:
     return tuple(([0] * len(target) + own)[len(own) :])
 
 
+@functools.lru_cache(maxsize=1024)
+def offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
+    """Return how far each entry lies from the first, in C order."""
+    found = [0]
+    for n, stride in zip(shape, strides, strict=True):
+        found = [start + i * stride for start in found for i in range(n)]
+    return found
+
+
 class Buffer(NamedTuple):
     """A piece of memory, and the array that it was made for.
 
@@ -87,12 +101,19 @@ class Buffers(list[Buffer]):
 
     def __init__(self) -> None:
         self._constants: dict[Any, Ref] = {}
+        self._inputs: list[int] = []
 
     def add(self, array: Any, role: Any, on_device: bool, value: Array | None = None) -> Ref:
         """Add a buffer that is laid out like an array or a `Ref`."""
         whole = Ref(len(self), 0, array.shape, array.strides, array.dtype)
         self.append(Buffer(whole, role, on_device, value))
+        if role == "input":
+            self._inputs.append(whole.buffer)
         return whole
+
+    def inputs(self) -> list[int]:
+        """Return the buffers that belong to the caller."""
+        return self._inputs.copy()
 
     def temporary(self, shape: Shape, dtype: Any, on_device: bool) -> Ref:
         """Add a buffer in C order."""
@@ -110,6 +131,18 @@ class Buffers(list[Buffer]):
             copy = np.ndarray(values.shape, values.dtype, content, 0, values.strides)
             found = self._constants[key] = self.add(copy, "constant", on_device, copy)
         return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """Calls a kernel of a backend."""
+
+    module: Any
+    name: str
+
+    def __call__(self, *args: Any) -> Any:
+        result = getattr(self.module, self.name)(*args)
+        return None if callable(result) else result  # A `Repeat` is of no use to a replay.
 
 
 class Call(NamedTuple):

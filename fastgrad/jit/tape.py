@@ -182,7 +182,7 @@ class Tape:
         effects: Effects = PURE,
         gives_numbers: bool = False,
     ) -> Any:
-        """Make a call and note it. Python's numbers among its results are guarded, or else traced."""
+        """Make a call and note it. Python's numbers among its results are guarded, or traced."""
         found: list[Traced] = []
         untrace = functools.partial(self.untrace, found)
         values, named = mapped(untrace, args), options and mapped(untrace, options)

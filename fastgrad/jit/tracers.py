@@ -4,10 +4,11 @@ A tracer holds a real value, computes with it, and has the tape note each call. 
 `ndarray`, so no code can reach its values unseen: any other way to them ends in `Tape.read`.
 """
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -49,7 +50,8 @@ class Origin:
         return low <= address(array) < high
 
 
-class Method(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Method:
     """Calls an array's method."""
 
     name: str
@@ -133,6 +135,10 @@ def _is_operand(value: Any) -> bool:
     return issubclass(type(value), _OPERANDS) or is_array(type(value))
 
 
+def _is_numeric(value: Any) -> bool:
+    return _is_operand(value) and not isinstance(value, list | tuple)
+
+
 def is_array(kind: type) -> bool:
     """Return whether that is exactly the class of NumPy's arrays, or of the backend's."""
     return kind is np.ndarray or kind is untraced_library().ndarray
@@ -185,14 +191,14 @@ class TracedScalar(Traced):
         return TracedNumber(value, scalar._origin) if isinstance(scalar, Traced) else value
 
     def tolist(self) -> Any:
-        return [row.tolist() for row in self] if self.ndim else self.item()
+        return [self[i].tolist() for i in range(self.shape[0])] if self.ndim else self.item()
 
 
 class TracedArray(TracedScalar):
     """A NumPy or CuPy array."""
 
     __slots__ = ()
-    __hash__ = None
+    __hash__: Any = None
 
     @property
     def data(self) -> Any:
@@ -248,9 +254,8 @@ class TracedNumber(Traced):
     __slots__ = ()
 
     def _operate(self, ufunc: np.ufunc, python: Any, *operands: Any) -> Any:
-        if not all(map(_is_operand, operands)) or any(type(x) in (list, tuple) for x in operands):
-            if not any(isinstance(x, Tensor) for x in operands):
-                return python(*(self._tape.read(x) if x is self else x for x in operands))
+        if not all(isinstance(x, Tensor) or _is_numeric(x) for x in operands):
+            return python(*(self._tape.read(x) if x is self else x for x in operands))
         if not all(type(x) in (bool, int, float, TracedNumber) for x in operands):
             return Traced._operate(self, ufunc, python, *operands)
         return self._tape.arithmetic(ufunc, python, operands)

@@ -43,11 +43,11 @@ class Shadow:
 
 
 @functools.cache
-def _watched(kind: type) -> type:
+def _watched(kind: Any) -> type:
     def get(self: Tensor, name: str) -> Any:
-        if (tape := recording()) and (shadow := tape.shadows.get(id(self))):
-            if name in STATE or name in shadow.now:
-                return shadow.get(name)
+        shadow = (tape := recording()) and tape.shadows.get(id(self))
+        if shadow and (name in STATE or name in shadow.now):
+            return shadow.get(name)
         return kind if name == "__class__" else kind.__getattribute__(self, name)
 
     def put(self: Tensor, name: str, value: Any) -> None:
@@ -62,7 +62,7 @@ def _watched(kind: type) -> type:
 
 
 @contextlib.contextmanager
-def watched(tensors: Sequence[Tensor]) -> Iterator[None]:
+def watched(tensors: Sequence[Any]) -> Iterator[None]:
     """Give these tensors their subclass for a while."""
     with lock:
         for tensor in tensors:

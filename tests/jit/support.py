@@ -27,7 +27,8 @@ def assert_alike(actual, expected, rtol=1e-9, atol=1e-11):
             (ours, mask), (theirs, wanted) = map(values_and_mask, (ours, theirs))
             assert_equal(mask, wanted)
         if hasattr(theirs, "dtype") or type(theirs) is float:
-            assert get(ours).dtype == (dtype := get(theirs).dtype)
+            dtype = get(theirs).dtype
+            assert get(ours).dtype == dtype
             slack = 16 * np.finfo(dtype).eps if dtype.kind == "f" else 0
             assert_close(ours, theirs, max(rtol, slack), max(atol, slack))
         else:

@@ -88,7 +88,7 @@ def test_a_bounded_number_of_recordings_are_kept_and_recording_backs_off(capsys)
 
     for n in range(300):
         assert f(np.zeros(1), n) == n
-    assert len(f._entries) <= 32
+    assert len(f._recordings.entries) <= 32
     assert runs_of(capsys) < 300 + 30  # A recording runs it twice.
     assert "has had to record too often" in f.explain(np.zeros(1), 299)
 
@@ -108,6 +108,12 @@ def test_writes_to_arguments_and_their_overlap(size):
         jitted = fg.jit(f)
         for ours, theirs in list(zip(pairs() * 2, pairs() * 2, strict=True))[first:]:
             assert_alike((jitted(*ours), *ours), (f(*theirs), *theirs))
+
+
+def test_an_argument_that_comes_twice_is_one_object():
+    jitted = fg.jit(lambda a, b: a + (a is b))
+    for a, b in (np.ones(1), np.ones(1)), (fg.ones(1), fg.ones(1)):
+        assert [jitted(a, other).item() for other in (b, a, b, a)] == [1, 2, 1, 2]
 
 
 def test_a_read_only_argument_is_not_written():
@@ -300,6 +306,8 @@ READERS = {
     "a positional out": lambda x: (y := x.copy(), y.cumsum(0, None, y))[0],
     "trim_zeros": lambda x: np.trim_zeros(np.maximum(x, 0)),
     "a tensor's bool": lambda x: x if fg.asarray(x)[0] > 0 else -x,
+    "type": lambda x: x * (type(x) is np.ndarray),
+    "isinstance": lambda x: x * isinstance(x, np.ndarray) * isinstance(x[0].item(), float),
     "numpy.ma": lambda x: np.ma.masked_less(x, 0).filled(9),
 }
 

@@ -18,6 +18,8 @@ from fastgrad.backend import Array, lock
 from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.device.tracing import recording
 
+LATE = "The device reported this after the call that caused it."
+
 _pending: collections.deque[tuple[Any, Array, Callable[[], None]]] = collections.deque()
 
 
@@ -66,8 +68,12 @@ def settle(wait: bool = True) -> None:
             arrival, verdicts, complain = _pending.popleft()
             if wait:
                 arrival.synchronize()
-            if not verdicts.all():
-                complain()
+            try:
+                if not verdicts.all():
+                    complain()
+            except Exception as error:
+                error.add_note(LATE)
+                raise
 
 
 @atexit.register

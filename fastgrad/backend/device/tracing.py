@@ -23,4 +23,4 @@ class Tracer:
 
 
 class Unrecordable(BaseException):
-    """Ends a recording, so that the function runs as it is. Its own `except` must not catch this."""
+    """Ends a recording, so that the function runs as it is. Its `except` must not catch this."""

@@ -1,1 +1,1 @@
-"""From the calls on a tape to loops, in this order: lower, simplify, fuse, flatten."""
+"""From the calls on a tape to fused loops and scalar steps. `plan.py` has the order."""

@@ -52,7 +52,8 @@ def _product(factors: list[Expr]) -> Expr:
 def _eliminated(a: Matrix, b: Matrix) -> tuple[Matrix, Expr, list[Expr]]:
     """Gaussian elimination with partial pivoting. Return the rows, and their order's sign."""
     n, rows = len(a), [left + right for left, right in zip(a, b, strict=True)]
-    sign, sound = as_expr(1, np.float64), []
+    sign: Any = as_expr(1, np.float64)
+    sound = []
     for k in range(n):
         for i in range(k + 1, n):
             swaps = abs(rows[i][k]) > abs(rows[k][k])

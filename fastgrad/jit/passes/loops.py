@@ -12,7 +12,7 @@ from fastgrad.backend import Shape
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import untraced_library
 from fastgrad.backend.layout.memory import memory_order
-from fastgrad.jit.steps import CHECKS, Buffers, Call, Loop, Ref, Step
+from fastgrad.jit.steps import Buffers, Call, Loop, Ref, Step
 from fastgrad.kernels.expression import Function, ancestors, variable
 from fastgrad.kernels.formulas.elementary import can_render
 
@@ -84,11 +84,10 @@ class Loops:
             raise Unsupported
         loop = self._loop(formula, out, out, operands, dtypes)
         (target,) = loop.outs
-        for ref in loop.inputs:
-            if ref.buffer == out.buffer and ref != target and ref.meets(target):
-                if not is_small(loop, self.buffers):  # Those read everything before they write.
-                    apart = self.map(formula, self.temporary(out), *operands, dtypes=dtypes)
-                    return self.map(same, out, apart)
+        overlaps = any(ref.meets(target) and ref != target for ref in loop.inputs)
+        if overlaps and not is_small(loop, self.buffers):  # Those read all before they write.
+            apart = self.map(formula, self.temporary(out), *operands, dtypes=dtypes)
+            return self.map(same, out, apart)
         self.steps.append(loop)
         return out
 
@@ -146,7 +145,7 @@ class Loops:
             raise Unsupported
         moved = self.buffers.temporary((), operand.dtype, True)
         args = operand._replace(kind="array"), untraced_library()
-        effects = frozenset({operand.buffer, CHECKS}), frozenset({moved.buffer})
+        effects = (operand.buffer,), (moved.buffer,)
         self.steps.append(Call(to_library, args, {}, moved, *effects, "upload"))
         return moved
 

@@ -15,8 +15,7 @@ from fastgrad.backend.launch import products
 from fastgrad.backend.layout.memory import dense_strides
 from fastgrad.jit.passes.factorizations import MOST, factorization
 from fastgrad.jit.passes.loops import FEW, FEW_TERMS, Loops, Unsupported, same
-from fastgrad.jit.recorder import Kernel
-from fastgrad.jit.steps import Buffers, Call, Check, Loop, Ref, Step
+from fastgrad.jit.steps import Buffers, Call, Check, Kernel, Loop, Ref, Step
 from fastgrad.jit.templates import leaves, mapped, refs_in
 from fastgrad.kernels.interface import Slices
 
@@ -140,7 +139,7 @@ def _reduction(
     out = _aligned(call.result, x.shape, axes)
     if name in ("max", "min"):
         _require(x.size <= FEW and out.size == 1 and not loops.buffers[x.buffer].on_device)
-        first, *rest = _entries(x)
+        first, *rest = x.entries()
         loops.map(same, out, first)
         for entry in rest:
             loops.map(np.maximum if name == "max" else np.minimum, out, out, entry)
@@ -233,7 +232,7 @@ def _matmul(loops: Loops, call: Call, a: Any, b: Any, *more: Any, **others: Any)
     a, b = (x if x.dtype == dtype else loops.map(same, _like(loops, x, dtype), x) for x in (a, b))
     a, b, out = (x.broadcast((math.prod(out.shape[:-2]), *x.shape[-2:])) for x in (a, b, out))
     out = out._replace(strides=dense_strides(out.shape, dtype.itemsize))
-    kernel, reads = Kernel(reference_kernels(), "matmul"), frozenset({a.buffer, b.buffer})
+    kernel, reads = Kernel(reference_kernels(), "matmul"), (a.buffer, b.buffer)
     loops.steps.append(
         Call(kernel, (a, b, None, out), {}, None, reads, call.writes, "kernel matmul")
     )
@@ -255,7 +254,8 @@ def _einsum(loops: Loops, call: Call, text: Any, *operands: Any, **others: Any) 
     def aligned(ref: Ref, own: str) -> Ref:
         _require(len(set(own)) == len(own))
         axes = dict(zip(own, zip(ref.shape, ref.strides, strict=True), strict=True))
-        return ref.laid_out(*zip(*(axes.get(label, (1, 0)) for label in labels), strict=True))
+        shape, strides = zip(*(axes.get(label, (1, 0)) for label in labels), strict=True)
+        return ref.laid_out(shape, strides)
 
     _require(labels)
     out, factors = aligned(call.result, result), list(map(aligned, operands, terms))
@@ -264,18 +264,7 @@ def _einsum(loops: Loops, call: Call, text: Any, *operands: Any, **others: Any) 
     loops.sum(_product, out, *factors, dtypes=[out.dtype] * len(factors))
 
 
-def _entries(ref: Ref) -> list[Ref]:
-    """Return a view of each entry, in C order."""
-    return [ref.laid_out((), (), offset) for offset in offsets(ref.shape, ref.strides)]
-
-
-@functools.lru_cache(maxsize=1024)
-def offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
-    """Return how far each entry lies from the first, in C order."""
-    found = [0]
-    for n, stride in zip(shape, strides, strict=True):
-        found = [start + i * stride for start in found for i in range(n)]
-    return found
+# Small matrices.
 
 
 @_rule("inv", "solve", "det", "slogdet", "cholesky")
@@ -289,7 +278,7 @@ def _factorize(loops: Loops, call: Call, *matrices: Any, **others: Any) -> None:
     _require(a.dtype.char in "fd" and a.dtype.isnative)
     columns = sum(b.size for b in matrices[1:]) // a.shape[0]
     ok = loops.temporary(outs[0], _BOOL, ())
-    inputs, outs = ([entry for x in refs for entry in _entries(x)] for refs in (matrices, outs))
+    inputs, outs = ([entry for x in refs for entry in x.entries()] for refs in (matrices, outs))
     function = factorization(call.name, a.shape[0], columns, a.dtype)
     loops.steps += Loop(function, inputs, [*outs, ok], ()), Check(ok, "a matrix is nearly singular")
 
@@ -314,7 +303,7 @@ def _join(loops: Loops, call: Call, parts: Any, axis: Any = 0, *more: Any, **oth
 def _numbered(sources: list[Any], leaf: Any) -> Any:
     """Return an array of the places in `sources` to which a leaf's entries are added."""
     _require(type(leaf) is not Ref or leaf.size <= FEW_TERMS)
-    entries = _entries(leaf) if type(leaf) is Ref else [leaf]
+    entries = leaf.entries() if type(leaf) is Ref else [leaf]
     sources += entries
     return np.arange(len(sources) - len(entries), len(sources)).reshape(getattr(leaf, "shape", ()))
 
@@ -329,7 +318,7 @@ def _move(loops: Loops, call: Call, data: Any, *args: Any, **options: Any) -> No
     numbers = mapped(functools.partial(_numbered, sources), data)
     moved = np.array(numbers) if call.name == "array" else call.function(numbers, *args, **options)
     _require("dtype" not in options)
-    for place, number in zip(_entries(out), np.ravel(moved).tolist(), strict=True):
+    for place, number in zip(out.entries(), np.ravel(moved).tolist(), strict=True):
         loops.map(same, place, sources[number], dtypes=[out.dtype])
 
 

@@ -1,8 +1,12 @@
 """Passes that only drop or reorder steps."""
 
+import functools
+import itertools
+import math
 from collections.abc import Collection, Sequence
 
-from fastgrad.backend.layout.memory import is_dense
+from fastgrad.backend import Shape
+from fastgrad.backend.layout.memory import Strides, reach
 from fastgrad.jit.steps import CHECKS, Buffers, Call, Loop, Ref, Step
 from fastgrad.jit.templates import mapped
 from fastgrad.kernels.expression import Function, ancestors
@@ -10,24 +14,21 @@ from fastgrad.kernels.expression import Function, ancestors
 
 def covers(ref: Ref, buffers: Buffers) -> bool:
     """Return whether a loop's output is all of its buffer."""
-    whole = buffers[ref.buffer].whole
-    size = whole.dtype.itemsize * whole.size
-    if ref.offset or 0 in ref.strides:
-        return not ref.offset and ref.span() == (0, size) and _is_solid(ref)
-    return ref.size * ref.dtype.itemsize == size and _is_solid(ref)
+    return _is_solid(ref.shape, ref.strides, ref.dtype.itemsize) and (
+        ref == (whole := buffers[ref.buffer].whole) or ref.span() == whole.span()
+    )
 
 
-def _is_solid(ref: Ref) -> bool:
-    axes = [(n, stride) for n, stride in zip(ref.shape, ref.strides, strict=True) if stride]
-    if not axes:
-        return True
-    shape, strides = zip(*axes, strict=True)
-    return min(strides) == ref.dtype.itemsize and is_dense(shape, strides)
+@functools.lru_cache(maxsize=1024)
+def _is_solid(shape: Shape, strides: Strides, itemsize: int) -> bool:
+    """Return whether a view leaves out no byte within its span."""
+    low, high = reach(shape, strides)
+    return high - low + itemsize == itemsize * math.prod(itertools.compress(shape, strides))
 
 
 def prune(steps: Sequence[Step], buffers: Buffers, results: Collection[int]) -> list[Step]:
-    """Drop the loops, and those of their outputs, that nothing reads. A call stays: it may raise."""
-    live, kept = {*results, *(i for i, x in enumerate(buffers) if x.role == "input")}, []
+    """Drop the loops, and their outputs, that nothing reads. A call stays, as it may raise."""
+    live, kept = {*results, *buffers.inputs()}, []
     for step in reversed(steps):
         if isinstance(step, Loop):
             wanted = [i for i, out in enumerate(step.outs) if out.buffer in live]
@@ -88,8 +89,8 @@ def postpone_writes(steps: Sequence[Step], buffers: Buffers) -> list[Step]:
 
     A check that fails then seldom finds anything to undo.
     """
-    inputs = {i for i, buffer in enumerate(buffers) if buffer.role == "input"}
-    early, late, read, written = [], [], set[int](), set[int]()
+    inputs = set(buffers.inputs())
+    early, late, read, written = list[Step](), list[Step](), set[int](), set[int]()
     for step in steps:
         writes = step.writes
         if late or not inputs.isdisjoint(writes):
