@@ -1,11 +1,13 @@
 """Views and in-place writes, as operations on the base tensor whose memory they use.
 
 A view is known by its geometry alone: an offset, a shape and strides. A base's gradient has the
-base's own strides, so the same geometry finds the view's part of it, however the view was made.
+base's own strides, up to a common factor, so the same geometry finds the view's part of it, however
+the view was made.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, Protocol, cast
 
@@ -23,7 +25,7 @@ from fastgrad.ops.base import Op, Patch
 class Region(Op):
     """Where a view lies in its base. As an operation, it takes that view, under `mask` if given.
 
-    Its methods take any array with the base's strides, counted in entries: the dtype may differ.
+    Its methods take any array whose strides are in proportion to the base's, of any dtype.
     """
 
     name = "a view"
@@ -62,8 +64,9 @@ class Region(Op):
             yield (*key, ...)
 
     def _window(self, array: Array, shape: Shape) -> Array:
-        offset, strides, old, new = self.offset, self.strides, self.itemsize, array.itemsize
-        if new != old:
+        offset, strides = self.offset, self.strides
+        if array.strides != self.base_strides:
+            old, new = _pitch(array.shape, self.base_strides), _pitch(array.shape, array.strides)
             offset, strides = offset // old * new, resized(strides, old, new)
         if type(array) is np.ndarray and array.flags.forc:  # This is `window`, without the call.
             return np.ndarray(shape, array.dtype, array, offset, strides)
@@ -105,6 +108,19 @@ class Region(Op):
             self.add(mask, broadcast_mask(kept, self.shape))
         elif 0 not in self.shape:
             self._window(mask, self.distinct_shape if 0 in self.strides else self.shape).fill(True)
+
+
+def gradient_strides(array: Array) -> Shape:
+    """Return the least strides in proportion to these, so that a column's gradient has no gaps."""
+    if array.flags.c_contiguous:
+        return array.strides
+    return resized(array.strides, _pitch(array.shape, array.strides), array.itemsize)
+
+
+@functools.lru_cache(1024)
+def _pitch(shape: Shape, strides: Shape) -> int:
+    """Return the most bytes that divide the distance between any two entries."""
+    return math.gcd(*(stride for n, stride in zip(shape, strides, strict=True) if n > 1)) or 1
 
 
 @functools.lru_cache(1024)

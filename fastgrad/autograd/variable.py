@@ -17,7 +17,7 @@ from fastgrad.autograd.graph import RowPatch, walk
 from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.mode import mode, require_outside_private_step
 from fastgrad.autograd.node import Edge, Node, ViewNode
-from fastgrad.autograd.regions import Indexer, Overwrite, Region, assign
+from fastgrad.autograd.regions import Indexer, Overwrite, Region, assign, gradient_strides
 from fastgrad.autograd.storage import Saved, Storage
 from fastgrad.backend import Array
 from fastgrad.backend.device.arrays import is_writable
@@ -230,6 +230,7 @@ class Variable:
             self._become_base_beside(self)
         # Graphs that were built before a pause in tracking still lead here.
         self._node = self._leaf = self._leaf or Node(self, self._array, None, ())
+        self._node.strides = gradient_strides(self._array)
         self._accumulates = True
 
     def _stop_tracking(self) -> None:
@@ -294,25 +295,36 @@ class Variable:
             view = view._source
         return view._base is not None
 
-    def _seeded(self, seed: Array, known: Array | None = None) -> tuple[Node, Array, GradMasks]:
+    def _seeded(
+        self, seed: Array, known: Array | None = None, *, borrow: bool = False
+    ) -> tuple[Node, Array, GradMasks]:
         """Return the root, seed and masks for `walk`, given this variable's gradient `seed`.
 
-        The seed is broadcast and copied, and counts only where the mask `known` holds.
+        The seed is broadcast, and counts only where the mask `known` holds. It is copied, unless
+        `borrow` is set and it will do as it is.
         """
         root, valid = self._required_history(), mask_and(self._valid, known)
-        seed = seed.astype(root.dtype, copy=False)
-        seed = root.buffer(seed, owned=False) if valid is None else select(valid, seed)
+        seed, borrow = seed.astype(root.dtype, copy=False), borrow and seed.shape == root.shape
+        seed = root.buffer(seed, borrow) if valid is None else select(valid, seed)
         return root, seed, GradMasks(root, valid)
 
-    def _gradients(
-        self, seed: Array, known: Array | None, *, retain_graph: bool, keep_all: bool
-    ) -> list[tuple[Self, Array | list[RowPatch], Array | None]]:
-        """Run a backward pass.
 
-        Return (variable, gradient, the mask that it came through) for each that keeps a gradient.
-        A leaf's row-sparse gradient is a separate item, after the dense ones.
+class Pass:
+    """A backward pass from a variable, which it does not keep alive. It never writes to `seed`."""
+
+    def __init__(self, root: Variable, seed: Array, known: Array | None) -> None:
+        seed = seed.view()  # Operations take the same object for the same values.
+        self._start = root._seeded(seed, known, borrow=True)
+        self._owned, self._holder = self._start[1] is not seed, weakref.ref(root._grad_holder())
+
+    def run(
+        self, retain_graph: bool, keep_all: bool
+    ) -> tuple[list[tuple[Any, Array, Array | None]], list[tuple[Any, list[RowPatch]]]]:
+        """Return the dense gradients and the row-sparse ones, each after its variable.
+
+        A dense one is followed by the mask that it came through. The others may lie in the seed.
         """
-        own_holder, holders = self._grad_holder(), {}
+        own_holder, holders = self._holder(), {}
 
         def wanted(node: Node) -> bool:
             owner = node.owner()
@@ -321,12 +333,11 @@ class Variable:
             holders[node] = owner
             return owner._holds_gradient_of(node)
 
-        root, seed, masks = self._seeded(seed, known)
+        root, seed, masks = self._start
         rows: dict[Node, list[RowPatch]] = {}
-        found = walk(root, seed, masks, wanted, free=not retain_graph, owned=True, rows=rows)
+        found = walk(root, seed, masks, wanted, free=not retain_graph, owned=self._owned, rows=rows)
         dense = [(holders[node], grad, masks.cover(node)) for node, grad in found.items()]
-        sparse = [(holders[node], parts, None) for node, parts in rows.items() if wanted(node)]
-        return [*dense, *sparse]
+        return dense, [(holders[node], parts) for node, parts in rows.items() if wanted(node)]
 
 
 def new_untracked(kind: type[V], array: Array, valid: Array | None = None) -> V:

@@ -1,7 +1,7 @@
 """Operations that give one result for each group of entries."""
 
 import math
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from fastgrad.backend import Array, Shape, cached_property
 from fastgrad.backend.device.arrays import as_array, to_host
 from fastgrad.backend.device.choice import library, library_of
 from fastgrad.backend.groups.dense import AxisGroups, Groups
-from fastgrad.backend.groups.rescaling import Rescaled, gradient_in_range, reduce_in_range
+from fastgrad.backend.groups.rescaling import gradient_in_range, reduce_in_range
 from fastgrad.backend.launch.reduce import reduce_all, result_dtype
 from fastgrad.backend.layout.masks import mask_and
 from fastgrad.backend.layout.memory import broadcast
@@ -58,9 +58,13 @@ class GroupReduction(OverGroups):
 class Summary(GroupReduction):
     """A statistic that the kernels compute, such as "sum", "var" or "max"."""
 
-    def __init__(self, name: str, groups: Groups, found: Rescaled, fill: Any, ddof: float) -> None:
-        super().__init__(groups, found.counts, fill, ddof)
-        self.name, self._scales = name, found.scales
+    _scales: Array | None = None  # Of groups whose squares would have left the range.
+
+    def __init__(
+        self, name: str, groups: Groups, counts: Any, fill: Any = 0, ddof: float = 0
+    ) -> None:
+        super().__init__(groups, counts, fill, ddof)
+        self.name = name
         self.fresh = self.drops or name not in ("sum", "mean")
 
     @staticmethod
@@ -69,7 +73,9 @@ class Summary(GroupReduction):
     ) -> tuple["Summary", Array]:
         """Return the operation and its result. One pass also finds the counts for the gradient."""
         found = reduce_in_range(name, groups, x, fill, ddof, count=True)
-        return Summary(name, groups, found, fill, ddof), found.values
+        op = Summary(name, groups, found.counts, fill, ddof)
+        op._scales = found.scales
+        return op, found.values
 
     def forward(self, x: Array) -> Array:
         return reduce_in_range(self.name, self.groups, x, self.fill, self.ddof, count=False).values
@@ -94,7 +100,7 @@ class Total(Summary):
     groups: AxisGroups
 
     def __init__(self, name: str, groups: AxisGroups) -> None:
-        super().__init__(name, groups, cast(Any, Rescaled)(None, groups.length, None), 0, 0)
+        super().__init__(name, groups, groups.length)
         self._aligned = tuple(1 if i in groups.axes else n for i, n in enumerate(groups.shape))
 
     def forward(self, x: Array) -> Array:

@@ -85,7 +85,9 @@ class Attributes:
         its own gradient, and with `retain_grads` so does every other in the graph, until it next
         enters a recorded computation.
         """
-        gradients.backward(self, grad, retain_graph, retain_grads)
+        backward = gradients.start(self, grad)
+        del self  # If nobody else holds it, it dies here, and needs no copy of the seed to keep.
+        gradients.finish(backward, retain_graph, retain_grads)
 
     @property
     def grad(self: Any) -> Tensor | None:

@@ -1,8 +1,8 @@
 """How `.grad` is received, read and assigned.
 
 A gradient is stored on its "holder": the tensor itself, or for most views their base. It has the
-holder's strides, so a view's gradient is the same view of it. The exception is a row-sparse
-gradient, from a sparse embedding, which is made dense only when something needs that.
+holder's strides, up to a common factor, so a view's gradient is the same view of it. The exception
+is a row-sparse gradient, from a sparse embedding, which is made dense only when that is needed.
 """
 
 from typing import Any, cast
@@ -11,14 +11,15 @@ import numpy as np
 
 from fastgrad.autograd.graph import RowPatch
 from fastgrad.autograd.mode import require_outside_grad
-from fastgrad.autograd.regions import Region
+from fastgrad.autograd.regions import Region, gradient_strides
+from fastgrad.autograd.variable import Pass
 from fastgrad.backend import Array, lock
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.launch.gather import summed_rows
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import broadcast_mask, mask_or
-from fastgrad.backend.layout.memory import overlaps_itself, zeros_like_strided, zeros_strided
+from fastgrad.backend.layout.memory import overlaps_itself, resized, zeros_strided
 from fastgrad.backend.sparse.pattern import RowPattern, first_of_runs
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.dispatch import as_tensor, is_sparse, zero_filled
@@ -55,8 +56,8 @@ class _RowSums:
         return self._parts[0]
 
 
-def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> None:
-    """Run a pass from `root`, and only then change any `.grad`."""
+def start(root: Tensor, grad: Any) -> Pass:
+    """Return the pass from `root`, whose gradient is `grad`."""
     require_outside_grad("backward")
     if root._pattern is not None and left_out_zeros(root) and not is_sparse(grad):
         root = root.copy()  # The seed would reach those zeros too.
@@ -69,13 +70,18 @@ def backward(root: Tensor, grad: Any, retain_graph: bool, keep_all: bool) -> Non
         given = _lined_up(given, root)
         seed = zero_filled(given)._array if given.dtype != root.dtype else given._array
         known = None if given._valid is None else broadcast_mask(given._valid, root._array.shape)
-    found = root._gradients(seed, known, retain_graph=retain_graph, keep_all=keep_all)
+    return Pass(root, seed, known)
+
+
+def finish(backward: Pass, retain_graph: bool, keep_all: bool) -> None:
+    """Run a pass, and only then change any `.grad`, of which one may be the seed."""
+    dense, patches = backward.run(retain_graph, keep_all)
+    sparse = [(leaf, *_summed(parts, len(leaf._array))) for leaf, parts in patches]
     with lock:  # Separate graphs may share a leaf.
-        for holder, incoming, cover in found:
-            if isinstance(incoming, list):
-                _receive_rows(holder, incoming)
-            else:
-                holder._receive(incoming, cover)
+        for holder, incoming, cover in dense:
+            holder._receive(incoming, cover)
+        for leaf, rows, values in sparse:
+            _receive_rows(leaf, rows, values)
 
 
 def _one(dtype: np.dtype[Any]) -> Array:
@@ -117,10 +123,13 @@ def _sum_so_far(grad: Tensor) -> Array:
     return np.where(unrounded.astype(np.float16) == grad._array, unrounded, grad._array)
 
 
-def _receive_rows(leaf: Tensor, patches: list[RowPatch]) -> None:
-    earlier: Any = leaf._grad if leaf._accumulates else None
+def _summed(patches: list[RowPatch], count: int) -> RowPatch:
     rows, values = map(np.concatenate, zip(*patches, strict=True)) if patches[1:] else patches[0]
-    rows, values = summed_rows(rows, values, len(leaf._array))
+    return summed_rows(rows, values, count)
+
+
+def _receive_rows(leaf: Tensor, rows: Array, values: Array) -> None:
+    earlier: Any = leaf._grad if leaf._accumulates else None
     if earlier is None:
         leaf._grad = _row_sparse(leaf, rows, values)
         return
@@ -166,12 +175,18 @@ def _laid_out(holder: Tensor, grad: Tensor, cover: Array | None) -> Tensor:
     """Store and return `grad` in the holder's layout and mask, or under `cover` if it has none."""
     holder._grad = grad
     if grad._pattern is not holder._pattern:
-        holder._grad = holder._sibling(zeros_like_strided(holder._array))
+        holder._grad = holder._sibling(_zeros(holder._array, holder.dtype))
         holder._grad._array[...] = grad.to_dense()._array
     elif holder._valid is None and grad._valid is not cover:
         holder._grad = holder._sibling(grad._array, cover)
         holder._grad._become_base_beside(grad)
     return holder._grad
+
+
+def _zeros(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Return a gradient or a mask for these values, laid out so that their views apply to it."""
+    strides = resized(gradient_strides(values), values.itemsize, dtype.itemsize)
+    return zeros_strided(library(), values.shape, strides, dtype)
 
 
 def current(tensor: Tensor) -> Tensor | None:
@@ -190,8 +205,7 @@ def current(tensor: Tensor) -> Tensor | None:
     grad._become_view_of(whole)
     grad._read_only = overlaps_itself(tensor._array)
     if valid is None and whole._valid is not None:
-        steps = tuple(stride // region.itemsize for stride in region.base_strides)
-        valid = zeros_strided(library(), whole._valid.shape, steps, np.dtype(bool))
+        valid = _zeros(holder._array, np.dtype(bool))
         valid[...] = whole._valid
         valid = region.forward(valid)
     return with_layout(grad, valid, tensor._pattern, tensor.layout)
@@ -209,7 +223,7 @@ def assign(tensor: Tensor, values: Tensor) -> None:
     array = zero_filled(_lined_up(values, tensor))._array
     array = array.copy() if tensor._valid is None else select(tensor._valid, array)
     if holder is tensor or holder._grad is None:
-        whole = holder._grad = holder._sibling(zeros_like_strided(holder._array))
+        whole = holder._grad = holder._sibling(_zeros(holder._array, holder.dtype))
     else:
         whole = _laid_out(holder, _stored(holder), None)
         whole._shared_storage().count_write()

@@ -16,7 +16,6 @@ from fastgrad.backend import STATISTICS, Array, Shape
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.groups.render import GroupRenderer
-from fastgrad.backend.groups.rescaling import Rescaled
 from fastgrad.backend.groups.sparse import ZeroFilledGroups
 from fastgrad.backend.layout.masks import is_surely_full
 from fastgrad.ops.base import Op, Patch, pull_back
@@ -183,7 +182,7 @@ def _(op: SingularValues, step: Step, grad: Tensor, a: Any) -> Any:
 def _spread(groups: Groups, step: Step, result: Tensor) -> Tensor:
     """Give each valid entry its group's result, and the others zero."""
     # That is the VJP of a sum, which needs none of the forward pass's results.
-    total = Summary("sum", groups, cast(Any, Rescaled)(None, None, None), 0, 0)
+    total = Summary("sum", groups, None)
     return evaluate(Adjoint(total, step), result)
 
 

@@ -44,6 +44,58 @@ def test_the_seed_is_checked_and_never_aliased():
     assert_equal(x.grad, [2, 2, 2])
 
 
+@pytest.mark.parametrize("form", [lambda x: x + x, lambda x: +x, lambda x: x[::-1], fg.nn.ReLU()])
+def test_a_result_that_nobody_holds_leaves_the_seed_alone(form):
+    x, seed = leaf(), fg.tensor([1.0, 2.0, 3.0], float)
+    form(x).backward(seed)
+    x.grad *= 0
+    assert_equal(seed, [1, 2, 3])
+
+
+def test_only_a_result_that_is_held_gets_a_copy_of_the_seed(monkeypatch):
+    copies, buffer = [], Node.buffer
+
+    def counted(node, array, owned):
+        result = buffer(node, array, owned)
+        copies.append(result is not array)
+        return result
+
+    monkeypatch.setattr(Node, "buffer", counted)
+    x, seed = leaf(), fg.tensor([1.0, 2.0, 3.0], float)
+    (x * 2).backward(seed)
+    assert not any(copies)
+    y = x * 2
+    y.backward(seed)
+    seed[...] = 0
+    assert sum(copies) == 1
+    assert_equal(y.grad, [1, 2, 3])
+
+
+def test_the_seed_may_be_a_gradient_that_the_pass_adds_to():
+    x, table = leaf([[1.0], [2.0]]), leaf([[3.0], [4.0]])
+    x.grad = [[1.0], [2.0]]
+    (x + fg.nn.functional.embedding([1, 0], table, sparse=True)).backward(x.grad)
+    assert_equal(x.grad, [[2], [4]])
+    assert_equal(table.grad.to_dense(), [[2], [1]])
+
+
+@pytest.mark.parametrize("key", [np.s_[:, :, 1], np.s_[::-1, ::-1, 0], np.s_[:, :1, 2]])
+def test_a_leaf_with_even_gaps_gets_a_gradient_without_them(key):
+    x = fg.ones((4, 2, 50), float)[key].requires_grad_()
+    expected, view = np.full(x.shape, 2.0), x[1::2, 0]
+    expected[1::2, 0] += [3, 4]
+    expected[2, 0] += 5
+    loss = (x * x).sum() + (view * np.array([3, 4])).sum() + 5 * x[2, 0]
+    loss.backward(retain_graph=True)
+    held = x.grad
+    loss.backward()
+    assert_equal(held, 2 * expected)
+    assert_equal(view.grad, 2 * expected[1::2, 0])
+    assert max(map(abs, held.data.strides)) <= 2 * x.itemsize
+    view.grad = [7.0, 8.0]
+    assert_equal(held[1::2, 0], [7, 8])
+
+
 def test_gradients_do_not_share_memory():
     a, b = leaf(), leaf()
     total = a + b

@@ -16,9 +16,7 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape, address
 
-LEAST = 1 << 16
-"""Malloc keeps smaller blocks by itself."""
-
+_LEAST = 1 << 16  # Malloc keeps smaller blocks by itself.
 _LARGE, _MOST_SPARE, _LINE = 1 << 25, 1 << 27, 64
 
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=8)
@@ -30,7 +28,7 @@ _lent: dict[int, tuple[Any, Any]] = {}  # By its id, a weak reference to an arra
 def empty(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
     """Return an uninitialised array, on a cache line if it is long. CuPy has a pool of its own."""
     size = (count := math.prod(shape)) * dtype.itemsize
-    if size < LEAST or library is not np or (size >= _LARGE and not hasattr(mmap, "MADV_FREE")):
+    if size < _LEAST or library is not np or (size >= _LARGE and not hasattr(mmap, "MADV_FREE")):
         return library.empty(shape, dtype)
     block: Any = _take_medium(size) if size < _LARGE else _take(size)
     flat = np.frombuffer(block, dtype, count)  # Every view keeps this array alive.
