@@ -44,8 +44,8 @@ class _Grid(NamedTuple):
     height: Any
     width: Any
     terms: Any
-    chunk_height: Any
-    chunk_width: Any
+    down: Any  # Chunks.
+    across: Any
     depth: Any
 
 
@@ -62,9 +62,6 @@ def matmul(a: Array, b: Array, bias: Array | None, out: Array) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _grid(stack: int, height: int, width: int, terms: int, itemsize: int, workers: int) -> _Grid:
-    def part(total: int, parts: int, unit: int) -> int:
-        return -(-total // (parts * unit)) * unit
-
     # Each chunk packs its own factors, so the fewer and squarer the better.
     across, down = -(-width * itemsize // _ROW_BYTES), -(-height // 1024)
     while stack * across * down < 8 * workers and stack * across * down % workers:
@@ -72,8 +69,15 @@ def _grid(stack: int, height: int, width: int, terms: int, itemsize: int, worker
             down += 1
         else:
             across += 1
-    chunk = part(height, down, _ROWS), part(width, across, 2 * WIDTH)
-    return _Grid(stack, height, width, terms, *chunk, part(terms, -(-terms // _DEPTH), 8))
+    stretches = -(-terms // _DEPTH)
+    down, depth = min(down, -(-height // _ROWS)), -(-terms // (stretches * 8)) * 8
+    return _Grid(stack, height, width, terms, down, across, depth)
+
+
+def _part(number: Value, parts: Value, total: Value, unit: int) -> tuple[Value, Value]:
+    """Return the ends of one of `parts` runs of whole units, which differ by a unit at most."""
+    units = (total + (unit - 1)) // unit
+    return units * number // parts * unit, smaller(units * (number + 1) // parts * unit, total)
 
 
 class _Factor(NamedTuple):
@@ -146,18 +150,16 @@ def _matmul(
     grid, (a_next, a_down, a_along, b_next, b_down, b_along) = _Grid(*sizes[:7]), sizes[7:]
     tile, left = _Tile(out.dtype, is_narrow), Pointer.on_stack(out.dtype, _PANEL)
     right = (room + (-room.address & 63) + ticket[0] * _ROOM).view(out.dtype)
-    across = (grid.width + grid.chunk_width - 1) // grid.chunk_width
-    down = (grid.height + grid.chunk_height - 1) // grid.chunk_height
-    for chunk in claims(ticket, grid.stack * down * across):
-        matrix, top = chunk // (down * across), chunk // across % down * grid.chunk_height
-        start = chunk % across * grid.chunk_width
-        width = smaller(grid.chunk_width, grid.width - start)
+    for chunk in claims(ticket, grid.stack * grid.down * grid.across):
+        top, bottom = _part(chunk // grid.across % grid.down, grid.down, grid.height, _ROWS)
+        start, end = _part(chunk % grid.across, grid.across, grid.width, 2 * WIDTH)
+        matrix, width = chunk // (grid.down * grid.across), end - start
         rows = _Factor(a + matrix * a_next, a_down, a_along)
         columns = _Factor(b + matrix * b_next, b_along, b_down)
         for first in span(0, grid.terms, grid.depth):
             depth = smaller(grid.depth, grid.terms - first)
             columns.at(start, first).pack(right, depth, width, tile.panels)
-            for row in span(top, smaller(top + grid.chunk_height, grid.height), _ROWS):
+            for row in span(top, bottom, _ROWS):
                 height = smaller(grid.height - row, WIDTH)
                 rows.at(row, first).pack(left, depth, height, 1)
                 for j in span(0, width, tile.panels * WIDTH):

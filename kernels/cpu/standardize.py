@@ -80,8 +80,9 @@ class _Bundle(NamedTuple):
         return (_Column(*lanes, self.dtype) for lanes in run(first, last))
 
     def later(self, row: Value) -> Value:
-        """Return the same row of the next bundle."""
-        return row + (self.ends[1] - self.ends[0])
+        """Return the same row of the next bundle, which may be the next sample's first."""
+        size = self.channels if self.pixels is None else self.pixels * self.channels
+        return row + (where(self.ends[1] < self.channels, self.ends[1], size) - self.ends[0])
 
     def down(self, count: int, terms: Callable[[Value], Sequence[Value]]) -> Sequence[Value]:
         """Return the sums over the pixels of the `count` values that `terms(row)` gives."""
