@@ -54,17 +54,18 @@ def walk(
         op = node.op
         if op is None:
             continue
-        if op.consumes_grad and not (owned and grad.strides == node.strides):
+        consumes, size = op.consumes_grad, grad.size
+        if consumes and not (owned and grad.strides == node.strides):
             grad, owned = node.buffer(grad, owned), True
-        kept = masks.take(node, op) if op.consumes_grad or node in masks or not grad.size else None
+        kept = masks.take(node, op) if consumes or not size or (masks and node in masks) else None
         selective = kept is not None or op.drops
         edges = node.edges or node.live_edges()
-        rules = op.small_rules if grad.size <= small and grad.itemsize > 2 else ()
+        rules = op.small_rules if size <= small and not selective and grad.itemsize > 2 else None
         for index, parent, saved in edges:
             if parent.time < since:
                 continue
             shape, read = parent.shape, None
-            if rules and not selective and len(saved) < 2:  # The usual case, in the fewest calls.
+            if rules and len(saved) < 2:  # The usual case, in the fewest calls.
                 part = rules[index](grad, saved[0].get(op.name)) if saved else rules[index](grad)
             elif selective:
                 values = unpack(saved, op.name) if saved else ()
@@ -84,16 +85,16 @@ def walk(
                 masks.note(parent, op, read, total is None)
             if total is None:
                 heappush(queue, (-parent.time, parent))
-            if isinstance(part, Patch) or (total is not None and parent.dtype.itemsize == 2):
+            if type(part) is Patch or (total is not None and parent.dtype.itemsize == 2):
                 pending[parent] = parent.plus(total, part)
                 continue
             if part.shape != shape or part.dtype is not parent.dtype:
                 part = parent.unbroadcast(part)
             # What comes out 0-d may be an immutable NumPy scalar, so it is never owned.
             if total is None and part is grad:
-                pending[parent] = part, owned and (len(edges) == 1 or op.consumes_grad)
+                pending[parent] = part, owned and (consumes or len(edges) == 1)
             elif total is None:
-                pending[parent] = part, (part.base is None or op.fresh) and shape != ()
+                pending[parent] = part, (op.fresh or part.base is None) and shape != ()
             elif total[1]:
                 buffer = total[0]
                 buffer += part

@@ -70,7 +70,7 @@ class Module:
 
     def _members(self) -> Iterator[tuple[str, "Tensor | Module"]]:
         """Yield what this module holds at any depth, under every name, in PyTorch's order."""
-        yield from _members(vars(self), "", (self,))
+        return _members(vars(self), "", (id(self),))
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """Yield each parameter with its dotted name. A tied one comes once."""
@@ -135,18 +135,18 @@ class Module:
 
 
 def _members(
-    items: Mapping[Any, Any], prefix: str, ancestors: tuple[Any, ...]
+    items: Mapping[Any, Any], prefix: str, ancestors: tuple[int, ...]
 ) -> Iterator[tuple[str, Tensor | Module]]:
     for kind in (Parameter, Buffer):
-        yield from ((f"{prefix}{key}", t) for key, t in items.items() if isinstance(t, kind))
+        for key, item in items.items():
+            if isinstance(item, kind):
+                yield f"{prefix}{key}", item
     for key, item in items.items():
-        if any(item is ancestor for ancestor in ancestors):
+        if not isinstance(item, (Module, dict, list, tuple)) or id(item) in ancestors:
             continue
         if isinstance(item, Module):
             yield f"{prefix}{key}", item
             inner: Mapping[Any, Any] = vars(item)
-        elif isinstance(item, dict | list | tuple):
-            inner = item if isinstance(item, dict) else dict(enumerate(item))
         else:
-            continue
-        yield from _members(inner, f"{prefix}{key}.", (*ancestors, item))
+            inner = item if isinstance(item, dict) else dict(enumerate(item))
+        yield from _members(inner, f"{prefix}{key}.", (*ancestors, id(item)))

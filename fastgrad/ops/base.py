@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, final
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Scatterer(Protocol):
         """Set those entries of `mask` to True, or only the `kept` ones among them."""
 
 
+@final
 class Patch(NamedTuple):
     """A gradient or a mask that is zero outside `places`, and so costs only what it touches."""
 

@@ -13,6 +13,7 @@ import numpy as np
 from fastgrad.backend import STATISTICS, Array
 from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.groups.dense import AxisGroups, Groups
+from fastgrad.backend.launch.reduce import reduce_all
 
 _STEP = 2.0**600  # Brings the square of any entry beyond _FAR, or within 1 / _FAR, into range.
 _FAR = 2.0**300
@@ -96,7 +97,6 @@ def _scales(
 
 def norms(values: Array, axes: tuple[int, ...]) -> Array:
     """Return the Euclidean norms over `axes`, in float64."""
-    groups = AxisGroups(values.shape, axes)
     if values.dtype != np.float64:
-        return np.sqrt(groups.reduce("sum_squares", values).values)
-    return reduce_in_range("norm", groups, values, 0, 0, False).values
+        return np.sqrt(reduce_all("sum_squares", values, axes))
+    return reduce_in_range("norm", AxisGroups(values.shape, axes), values, 0, 0, False).values
