@@ -50,18 +50,21 @@ class _Grid(NamedTuple):
 
 
 def matmul(a: Array, b: Array, bias: Array | None, out: Array) -> None:
-    (stack, height, width), terms, size = out.shape, a.shape[2], out.itemsize
+    terms, size = a.shape[2], out.itemsize
     workers = threads.threads_for(out.nbytes * terms // 16)
-    grid = _grid(stack, height, width, terms, size, workers)
-    steps = [stride // size for stride in a.strides + b.strides]
+    table = _table(out.shape, terms, a.strides + b.strides, size, workers)
     bias = _NO_BIAS[size] if bias is None else bias
     if len(_scratch.room) < workers * _ROOM + 64:
         _scratch.room = np.empty(workers * _ROOM + 64, np.uint8)
-    launch(_matmul, (width <= WIDTH,), workers, _scratch.room, a, b, bias, out, *grid, *steps)
+    launch(_matmul, (out.shape[2] <= WIDTH,), workers, _scratch.room, table, a, b, bias, out)
 
 
 @functools.lru_cache(maxsize=256)
-def _grid(stack: int, height: int, width: int, terms: int, itemsize: int, workers: int) -> _Grid:
+def _table(
+    shape: tuple[int, ...], terms: int, strides: tuple[int, ...], itemsize: int, workers: int
+) -> Array:
+    """Return the `_Grid`, followed by the strides of `a` and `b` in entries."""
+    stack, height, width = shape
     # Each chunk packs its own factors, so the fewer and squarer the better.
     across, down = -(-width * itemsize // _ROW_BYTES), -(-height // 1024)
     while stack * across * down < 8 * workers and stack * across * down % workers:
@@ -71,7 +74,8 @@ def _grid(stack: int, height: int, width: int, terms: int, itemsize: int, worker
             across += 1
     stretches = -(-terms // _DEPTH)
     down, depth = min(down, -(-height // _ROWS)), -(-terms // (stretches * 8)) * 8
-    return _Grid(stack, height, width, terms, down, across, depth)
+    grid = _Grid(stack, height, width, terms, down, across, depth)
+    return np.array([*grid, *(stride // itemsize for stride in strides)], np.int64)
 
 
 def _part(number: Value, parts: Value, total: Value, unit: int) -> tuple[Value, Value]:
@@ -141,12 +145,13 @@ def _matmul(
     is_narrow: bool,
     ticket: Pointer,
     room: Pointer,
+    table: Pointer,
     a: Pointer,
     b: Pointer,
     bias: Pointer,
     out: Pointer,
-    *sizes: Value,
 ) -> None:
+    sizes = [table[i] for i in range(13)]
     grid, (a_next, a_down, a_along, b_next, b_down, b_along) = _Grid(*sizes[:7]), sizes[7:]
     tile, left = _Tile(out.dtype, is_narrow), Pointer.on_stack(out.dtype, _PANEL)
     right = (room + (-room.address & 63) + ticket[0] * _ROOM).view(out.dtype)
