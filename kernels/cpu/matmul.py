@@ -111,8 +111,8 @@ class _Tile:
         self.rows = min(vectors, _ROWS)
         self._totals = Pointer.on_stack(dtype, vectors * WIDTH)
 
-    def multiply(self, left: Pointer, right: Pointer, depth: Value) -> None:
-        """Add up a stretch of packed terms."""
+    def multiply(self, left: Pointer, right: Pointer, depth: Value, later: _Factor) -> None:
+        """Add up a stretch of packed terms, and meanwhile fetch some of what is packed `later`."""
         places = list(itertools.product(range(self.rows), range(self.panels)))
         sums = [Local(splat(left.dtype.type(0))) for _ in places]
 
@@ -122,6 +122,8 @@ class _Tile:
                 total.set(multiply_add((left + k * WIDTH)[i], lanes[j], total.get()))
 
         for turn in span(0, depth // _UNROLL):
+            for lane in 0, _ROWS // 2:
+                later.at(lane, turn * _UNROLL).start.prefetch(1)
             for k in range(_UNROLL):
                 add(turn * _UNROLL + k)
         for rest in span(depth & -_UNROLL, depth):
@@ -168,11 +170,13 @@ def _matmul(
                 height = smaller(grid.height - row, WIDTH)
                 rows.at(row, first).pack(left, depth, height, 1)
                 for j in span(0, width, tile.panels * WIDTH):
+                    number = j // (tile.panels * WIDTH)
+                    later = rows.at(row + _ROWS + number % (_ROWS // 2), first + number % _UNROLL)
                     for i in span(0, smaller(height, _ROWS), tile.rows):
                         target = out + (matrix * grid.height + row + i) * grid.width + start + j
                         for ahead in range(tile.rows):
                             (target + ahead * grid.width).prefetch(tile.panels * WIDTH)
-                        tile.multiply(left + i, right + j // WIDTH * _PANEL, depth)
+                        tile.multiply(left + i, right + j // WIDTH * _PANEL, depth, later)
                         extent = grid.width, height - i, width - j
                         tile.write(target, *extent, bias + start + j, first == 0)
 
