@@ -42,18 +42,10 @@ class Region(Op):
         self.whole = not (is_part or self.offset) and (
             (self.shape, self.strides) == (base.shape, self.base_strides)
         )
-        self.overlapping = () if view.flags.c_contiguous else _overlapping(self.shape, self.strides)
+        self.distinct_shape, self.overlapping = _repeats(self.shape, self.strides)
+        # Whether no entry of the base appears twice in the view.
+        self.is_one_to_one = not self.overlapping and self.distinct_shape == self.shape
         self.drops = is_part or mask is not None or not self.is_one_to_one
-
-    @property
-    def distinct_shape(self) -> Shape:
-        """The view's shape, with its broadcast axes cut to length 1."""
-        return tuple(n if s else min(n, 1) for n, s in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def is_one_to_one(self) -> bool:
-        """Whether no entry of the base appears twice in the view."""
-        return not self.overlapping and (0 not in self.strides or self.distinct_shape == self.shape)
 
     def _layers(self) -> Iterator[tuple[Any, ...]]:
         """Yield keys that cut the view, less its broadcast axes, into parts with no repeats."""
@@ -66,8 +58,8 @@ class Region(Op):
     def _window(self, array: Array, shape: Shape) -> Array:
         offset, strides = self.offset, self.strides
         if array.strides != self.base_strides:
-            old, new = _pitch(array.shape, self.base_strides), _pitch(array.shape, array.strides)
-            offset, strides = offset // old * new, resized(strides, old, new)
+            strides, old, new = _rescaled(strides, array.shape, self.base_strides, array.strides)
+            offset = offset // old * new
         if type(array) is np.ndarray and array.flags.forc:  # This is `window`, without the call.
             return np.ndarray(shape, array.dtype, array, offset, strides)
         return window(array, offset, shape, strides)
@@ -82,16 +74,14 @@ class Region(Op):
         return self.vjp(index, cast(Array, mask_and(kept, self.mask)), shape)
 
     def masked_vjp(
-        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+        self, index: int, grad: Array, kept: Any, shape: Shape, *saved: Array
     ) -> tuple[Array | Patch, Array | Patch | None]:
         if self.mask is not None and kept is not self.mask:
             grad, kept = select(self.mask, grad), mask_and(kept, self.mask)
-        return (grad, kept) if self.whole else (Patch(self, grad), Patch(self, cast(Array, kept)))
+        return (grad, kept) if self.whole else (Patch(self, grad), Patch(self, kept))
 
     def add(self, array: Array, values: Array) -> None:
-        shape = self.shape
-        if 0 in self.strides and self.distinct_shape != shape:
-            shape = self.distinct_shape
+        if (shape := self.distinct_shape) != self.shape:
             values = (any_to if values.dtype == bool else sum_to)(values, shape)
         if not values.size:
             return
@@ -107,7 +97,7 @@ class Region(Op):
         if kept is not None or self.overlapping:
             self.add(mask, broadcast_mask(kept, self.shape))
         elif 0 not in self.shape:
-            self._window(mask, self.distinct_shape if 0 in self.strides else self.shape).fill(True)
+            self._window(mask, self.distinct_shape).fill(True)
 
 
 def gradient_strides(array: Array) -> Shape:
@@ -117,13 +107,25 @@ def gradient_strides(array: Array) -> Shape:
     return resized(array.strides, _pitch(array.shape, array.strides), array.itemsize)
 
 
-@functools.lru_cache(1024)
 def _pitch(shape: Shape, strides: Shape) -> int:
     """Return the most bytes that divide the distance between any two entries."""
     return math.gcd(*(stride for n, stride in zip(shape, strides, strict=True) if n > 1)) or 1
 
 
 @functools.lru_cache(1024)
+def _rescaled(strides: Shape, shape: Shape, old: Shape, new: Shape) -> tuple[Shape, int, int]:
+    """Return a view's strides once its base's go from `old` to `new`, and the two pitches."""
+    pitches = _pitch(shape, old), _pitch(shape, new)
+    return resized(strides, *pitches), *pitches
+
+
+@functools.lru_cache(1024)
+def _repeats(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    """Return a view's shape with its broadcast axes cut to length 1, and `_overlapping`."""
+    distinct = tuple(n if s else min(n, 1) for n, s in zip(shape, strides, strict=True))
+    return distinct, () if 0 in shape else _overlapping(shape, strides)
+
+
 def _overlapping(shape: Shape, strides: Shape) -> Shape:
     """Return the axes to loop over so that no entry repeats in the rest, as for sliding windows.
 

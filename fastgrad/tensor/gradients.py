@@ -67,7 +67,8 @@ def start(root: Tensor, grad: Any) -> Pass:
         given = as_tensor(grad)
         if not broadcasts(given.shape, root.shape):
             raise ValueError(f"grad must have shape {root.shape}, but has {given.shape}.")
-        given = _lined_up(given, root)
+        if root._pattern is not None or not given._is_plain():
+            given = _lined_up(given, root)
         seed = zero_filled(given)._array if given.dtype != root.dtype else given._array
         known = None if given._valid is None else broadcast_mask(given._valid, root._array.shape)
     return Pass(root, seed, known)
