@@ -83,6 +83,17 @@ def _columns(n: int) -> Call:
     return call
 
 
+def _column_leaves(n: int) -> Call:
+    matrix = fg.ones((16, n), np.float32)
+
+    def call() -> None:
+        columns = [matrix[:, j].requires_grad_() for j in range(n)]
+        sum((column * column).sum() for column in columns).backward()
+        fg.optim.Adam(columns).step()
+
+    return call
+
+
 WORKLOADS = [
     ("masked var and backward, {:,} rows of 1,000", _variance, 800),
     ("CSR softmax and backward, {:,} rows of 20 entries", _softmax, 40_000),
@@ -93,6 +104,7 @@ WORKLOADS = [
     ("a sparse embedding's gradient, added up over {:,} passes", _accumulation, 50),
     ("{:,} CSR rows of 1,000 entries one by one, and backward", _sparse_rows, 100),
     ("a first step of Adam on {:,} columns of one matrix", _columns, 100),
+    ("the same on {:,} columns that are leaves of their own", _column_leaves, 100),
 ]
 
 

@@ -12,10 +12,11 @@ from .chunks import flat_chunks
 from .control import span
 from .jit import launch
 from .memory import Pointer
-from .values import Value
+from .runs import run
+from .values import Value, as_value, splat
 
 _BATCH = 8
-_AHEAD = 256  # Prefetch distance, in entries.
+_AHEAD = 1024  # Prefetch distance, in entries.
 _MOST_PARTS = 8
 _ENTRIES_FOR_A_TOTAL = 16  # With fewer, clearing and combining the totals would dominate.
 
@@ -33,7 +34,7 @@ def reduce(
     values, _, partition = segments
     parts = min(max(len(values) // (_ENTRIES_FOR_A_TOTAL * partition.count), 1), _MOST_PARTS)
     # Float64 has no wider type to absorb rounding, so its totals keep their errors beside them.
-    totals = np.zeros((parts, partition.count, 2 if values.itemsize == 8 else 1))
+    totals = np.empty((parts, partition.count, 2 if values.itemsize == 8 else 1))
     workers = min(threads.threads_for(4 * values.nbytes), parts)
     size = -(-len(values) // parts)
     launch(_add, (), workers, values, partition.labels, totals, partition.count, size)
@@ -61,6 +62,8 @@ def _add(
 
     for part, start, end in flat_chunks(ticket, values.size(), size):
         own, whole = totals + part * count * fields, end - (end - start) % _BATCH
+        for at, lanes in run(as_value(0), count * fields):  # This brings them into its cache too.
+            (own + at).store(splat(0.0), lanes)
         for i in span(start, whole, _BATCH):
             for array in values, labels:
                 (array + i + _AHEAD).prefetch(_BATCH)
