@@ -87,7 +87,7 @@ class Region(Op):
             return
         target = self._window(array, shape)
         if not self.overlapping:
-            np.add(target, ordered_like(target, values) if len(shape) > 1 else values, out=target)
+            target += ordered_like(target, values) if len(shape) > 1 else values
             return
         for key in self._layers():
             layer = target[key]
@@ -191,7 +191,7 @@ class Overwrite(Op):
         if index == 1:
             return place.copy() if self.entries is None else self.entries.forward(place)
         if self.entries is None:
-            place[...] = 0
+            place.fill(0)
         else:
             assign(place, self.entries, library_of(grad).zeros((), grad.dtype))
         return grad

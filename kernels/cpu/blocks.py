@@ -22,6 +22,7 @@ from .values import (
     Number,
     Value,
     as_value,
+    current,
     fence,
     fold_lanes,
     lane_numbers,
@@ -44,6 +45,18 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 def most_reads(dtype: np.dtype[Any]) -> int:
     """Return a block's length. A float64 sum has no wider type to absorb rounding, so is short."""
     return 16 if dtype.itemsize == 8 else _MOST_READS
+
+
+def _is_tally(fold: Expr) -> bool:
+    (term,) = fold.args
+    return fold.value[0] == "add" and term.op == "cast" and term.args[0].dtype == bool
+
+
+def _count(total: Value, flags: Value) -> Value:
+    """Add zeros and ones. AVX-512 takes one masked addition, if LLVM cannot see the 1."""
+    if not current.has_avx512:
+        return total + flags
+    return where(flags != 0, total + opaque(1, total.dtype), total)
 
 
 class Entries(NamedTuple):
@@ -96,10 +109,11 @@ class Block(abc.ABC):
         # Counting in lanes as wide as the values saves repacking the conditions.
         kinds = [self._flag_type if fold.dtype == np.int32 else fold.dtype for fold in folds]
         ways = [_COMBINE[fold.value[0]] for fold in folds]
+        steps = [_count if _is_tally(f) else way for f, way in zip(folds, ways, strict=True)]
         running = [Local(splat(k.type(f.value[1]))) for f, k in zip(folds, kinds, strict=True)]
         for _, entries, _ in self._pass():
-            for way, kind, total, term in zip(ways, kinds, running, terms(entries), strict=True):
-                total.set(way(total.get(), term.to(kind)))
+            for step, kind, total, term in zip(steps, kinds, running, terms(entries), strict=True):
+                total.set(step(total.get(), term.to(kind)))
         ends = zip(folds, ways, running, strict=True)
         return [self._per_slice(way, total.get()).to(fold.dtype) for fold, way, total in ends]
 
