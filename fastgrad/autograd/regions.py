@@ -1,11 +1,13 @@
 """Views and in-place writes, as operations on the base tensor whose memory they use.
 
 A view is known by its geometry alone: an offset, a shape and strides. A base's gradient has the
-base's own strides, so the same geometry finds the view's part of it, however the view was made.
+base's own strides, up to a common factor, so the same geometry finds the view's part of it, however
+the view was made.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, Protocol, cast
 
@@ -23,7 +25,7 @@ from fastgrad.ops.base import Op, Patch
 class Region(Op):
     """Where a view lies in its base. As an operation, it takes that view, under `mask` if given.
 
-    Its methods take any array with the base's strides, counted in entries: the dtype may differ.
+    Its methods take any array whose strides are in proportion to the base's, of any dtype.
     """
 
     name = "a view"
@@ -40,18 +42,10 @@ class Region(Op):
         self.whole = not (is_part or self.offset) and (
             (self.shape, self.strides) == (base.shape, self.base_strides)
         )
-        self.overlapping = () if view.flags.c_contiguous else _overlapping(self.shape, self.strides)
+        self.distinct_shape, self.overlapping = _repeats(self.shape, self.strides)
+        # Whether no entry of the base appears twice in the view.
+        self.is_one_to_one = not self.overlapping and self.distinct_shape == self.shape
         self.drops = is_part or mask is not None or not self.is_one_to_one
-
-    @property
-    def distinct_shape(self) -> Shape:
-        """The view's shape, with its broadcast axes cut to length 1."""
-        return tuple(n if s else min(n, 1) for n, s in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def is_one_to_one(self) -> bool:
-        """Whether no entry of the base appears twice in the view."""
-        return not self.overlapping and (0 not in self.strides or self.distinct_shape == self.shape)
 
     def _layers(self) -> Iterator[tuple[Any, ...]]:
         """Yield keys that cut the view, less its broadcast axes, into parts with no repeats."""
@@ -62,9 +56,10 @@ class Region(Op):
             yield (*key, ...)
 
     def _window(self, array: Array, shape: Shape) -> Array:
-        offset, strides, old, new = self.offset, self.strides, self.itemsize, array.itemsize
-        if new != old:
-            offset, strides = offset // old * new, resized(strides, old, new)
+        offset, strides = self.offset, self.strides
+        if array.strides != self.base_strides:
+            strides, old, new = _rescaled(strides, array.shape, self.base_strides, array.strides)
+            offset = offset // old * new
         if type(array) is np.ndarray and array.flags.forc:  # This is `window`, without the call.
             return np.ndarray(shape, array.dtype, array, offset, strides)
         return window(array, offset, shape, strides)
@@ -79,22 +74,20 @@ class Region(Op):
         return self.vjp(index, cast(Array, mask_and(kept, self.mask)), shape)
 
     def masked_vjp(
-        self, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
+        self, index: int, grad: Array, kept: Any, shape: Shape, *saved: Array
     ) -> tuple[Array | Patch, Array | Patch | None]:
         if self.mask is not None and kept is not self.mask:
             grad, kept = select(self.mask, grad), mask_and(kept, self.mask)
-        return (grad, kept) if self.whole else (Patch(self, grad), Patch(self, cast(Array, kept)))
+        return (grad, kept) if self.whole else (Patch(self, grad), Patch(self, kept))
 
     def add(self, array: Array, values: Array) -> None:
-        shape = self.shape
-        if 0 in self.strides and self.distinct_shape != shape:
-            shape = self.distinct_shape
+        if (shape := self.distinct_shape) != self.shape:
             values = (any_to if values.dtype == bool else sum_to)(values, shape)
         if not values.size:
             return
         target = self._window(array, shape)
         if not self.overlapping:
-            np.add(target, ordered_like(target, values) if len(shape) > 1 else values, out=target)
+            target += ordered_like(target, values) if len(shape) > 1 else values
             return
         for key in self._layers():
             layer = target[key]
@@ -104,10 +97,35 @@ class Region(Op):
         if kept is not None or self.overlapping:
             self.add(mask, broadcast_mask(kept, self.shape))
         elif 0 not in self.shape:
-            self._window(mask, self.distinct_shape if 0 in self.strides else self.shape).fill(True)
+            self._window(mask, self.distinct_shape).fill(True)
+
+
+def gradient_strides(array: Array) -> Shape:
+    """Return the least strides in proportion to these, so that a column's gradient has no gaps."""
+    if array.flags.c_contiguous:
+        return array.strides
+    return resized(array.strides, _pitch(array.shape, array.strides), array.itemsize)
+
+
+def _pitch(shape: Shape, strides: Shape) -> int:
+    """Return the most bytes that divide the distance between any two entries."""
+    return math.gcd(*(stride for n, stride in zip(shape, strides, strict=True) if n > 1)) or 1
 
 
 @functools.lru_cache(1024)
+def _rescaled(strides: Shape, shape: Shape, old: Shape, new: Shape) -> tuple[Shape, int, int]:
+    """Return a view's strides once its base's go from `old` to `new`, and the two pitches."""
+    pitches = _pitch(shape, old), _pitch(shape, new)
+    return resized(strides, *pitches), *pitches
+
+
+@functools.lru_cache(1024)
+def _repeats(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    """Return a view's shape with its broadcast axes cut to length 1, and `_overlapping`."""
+    distinct = tuple(n if s else min(n, 1) for n, s in zip(shape, strides, strict=True))
+    return distinct, () if 0 in shape else _overlapping(shape, strides)
+
+
 def _overlapping(shape: Shape, strides: Shape) -> Shape:
     """Return the axes to loop over so that no entry repeats in the rest, as for sliding windows.
 
@@ -173,7 +191,7 @@ class Overwrite(Op):
         if index == 1:
             return place.copy() if self.entries is None else self.entries.forward(place)
         if self.entries is None:
-            place[...] = 0
+            place.fill(0)
         else:
             assign(place, self.entries, library_of(grad).zeros((), grad.dtype))
         return grad

@@ -34,26 +34,26 @@ class _Grid(NamedTuple):
     height: Any
     width: Any
     terms: Any
-    chunk_height: Any
-    chunk_width: Any
+    down: Any  # Chunks.
+    across: Any
     depth: Any
 
 
 def matmul(a: Array, b: Array, bias: Array | None, out: Array) -> None:
-    (stack, height, width), terms, size = out.shape, a.shape[2], out.itemsize
+    terms, size = a.shape[2], out.itemsize
     workers = threads.threads_for(out.nbytes * terms // 16)
-    grid = _grid(stack, height, width, terms, size, workers)
-    steps = [stride // size for stride in a.strides + b.strides]
+    table = _table(out.shape, terms, a.strides + b.strides, size, workers)
     bias = _NO_BIAS[size] if bias is None else bias
     room = scratch(workers * _ROOM + 64)  # The panels are too large for a small stack.
-    launch(_matmul, (width <= WIDTH,), workers, room, a, b, bias, out, *grid, *steps)
+    launch(_matmul, (out.shape[2] <= WIDTH,), workers, room, table, a, b, bias, out)
 
 
 @functools.lru_cache(maxsize=256)
-def _grid(stack: int, height: int, width: int, terms: int, itemsize: int, workers: int) -> _Grid:
-    def part(total: int, parts: int, unit: int) -> int:
-        return -(-total // (parts * unit)) * unit
-
+def _table(
+    shape: tuple[int, ...], terms: int, strides: tuple[int, ...], itemsize: int, workers: int
+) -> Array:
+    """Return the `_Grid`, followed by the strides of `a` and `b` in entries."""
+    stack, height, width = shape
     # Each chunk packs its own factors, so the fewer and squarer the better.
     across, down = -(-width * itemsize // _ROW_BYTES), -(-height // 1024)
     while stack * across * down < 8 * workers and stack * across * down % workers:
@@ -61,8 +61,16 @@ def _grid(stack: int, height: int, width: int, terms: int, itemsize: int, worker
             down += 1
         else:
             across += 1
-    chunk = part(height, down, _ROWS), part(width, across, 2 * WIDTH)
-    return _Grid(stack, height, width, terms, *chunk, part(terms, -(-terms // _DEPTH), 8))
+    stretches = -(-terms // _DEPTH)
+    down, depth = min(down, -(-height // _ROWS)), -(-terms // (stretches * 8)) * 8
+    grid = _Grid(stack, height, width, terms, down, across, depth)
+    return np.array([*grid, *(stride // itemsize for stride in strides)], np.int64)
+
+
+def _part(number: Value, parts: Value, total: Value, unit: int) -> tuple[Value, Value]:
+    """Return the ends of one of `parts` runs of whole units, which differ by a unit at most."""
+    units = (total + (unit - 1)) // unit
+    return units * number // parts * unit, smaller(units * (number + 1) // parts * unit, total)
 
 
 class _Factor(NamedTuple):
@@ -92,8 +100,8 @@ class _Tile:
         self.rows = min(vectors, _ROWS)
         self._totals = Pointer.on_stack(dtype, vectors * WIDTH)
 
-    def multiply(self, left: Pointer, right: Pointer, depth: Value) -> None:
-        """Add up a stretch of packed terms."""
+    def multiply(self, left: Pointer, right: Pointer, depth: Value, later: _Factor) -> None:
+        """Add up a stretch of packed terms, and meanwhile fetch some of what is packed `later`."""
         places = list(itertools.product(range(self.rows), range(self.panels)))
         sums = [Local(splat(left.dtype.type(0))) for _ in places]
 
@@ -103,6 +111,8 @@ class _Tile:
                 total.set(multiply_add((left + k * WIDTH)[i], lanes[j], total.get()))
 
         for turn in span(0, depth // _UNROLL):
+            for lane in 0, _ROWS // 2:
+                later.at(lane, turn * _UNROLL).start.prefetch(1)
             for k in range(_UNROLL):
                 add(turn * _UNROLL + k)
         for rest in span(depth & -_UNROLL, depth):
@@ -126,35 +136,36 @@ def _matmul(
     is_narrow: bool,
     ticket: Pointer,
     room: Pointer,
+    table: Pointer,
     a: Pointer,
     b: Pointer,
     bias: Pointer,
     out: Pointer,
-    *sizes: Value,
 ) -> None:
+    sizes = [table[i] for i in range(13)]
     grid, (a_next, a_down, a_along, b_next, b_down, b_along) = _Grid(*sizes[:7]), sizes[7:]
     tile, left = _Tile(out.dtype, is_narrow), Pointer.on_stack(out.dtype, _PANEL)
     right = (room + (-room.address & 63) + ticket[0] * _ROOM).view(out.dtype)
-    across = (grid.width + grid.chunk_width - 1) // grid.chunk_width
-    down = (grid.height + grid.chunk_height - 1) // grid.chunk_height
-    for chunk in claims(ticket, grid.stack * down * across):
-        matrix, top = chunk // (down * across), chunk // across % down * grid.chunk_height
-        start = chunk % across * grid.chunk_width
-        width = smaller(grid.chunk_width, grid.width - start)
+    for chunk in claims(ticket, grid.stack * grid.down * grid.across):
+        top, bottom = _part(chunk // grid.across % grid.down, grid.down, grid.height, _ROWS)
+        start, end = _part(chunk % grid.across, grid.across, grid.width, 2 * WIDTH)
+        matrix, width = chunk // (grid.down * grid.across), end - start
         rows = _Factor(a + matrix * a_next, a_down, a_along)
         columns = _Factor(b + matrix * b_next, b_along, b_down)
         for first in span(0, grid.terms, grid.depth):
             depth = smaller(grid.depth, grid.terms - first)
             columns.at(start, first).pack(right, depth, width, tile.panels)
-            for row in span(top, smaller(top + grid.chunk_height, grid.height), _ROWS):
+            for row in span(top, bottom, _ROWS):
                 height = smaller(grid.height - row, WIDTH)
                 rows.at(row, first).pack(left, depth, height, 1)
                 for j in span(0, width, tile.panels * WIDTH):
+                    number = j // (tile.panels * WIDTH)
+                    later = rows.at(row + _ROWS + number % (_ROWS // 2), first + number % _UNROLL)
                     for i in span(0, smaller(height, _ROWS), tile.rows):
                         target = out + (matrix * grid.height + row + i) * grid.width + start + j
                         for ahead in range(tile.rows):
                             (target + ahead * grid.width).prefetch(tile.panels * WIDTH)
-                        tile.multiply(left + i, right + j // WIDTH * _PANEL, depth)
+                        tile.multiply(left + i, right + j // WIDTH * _PANEL, depth, later)
                         extent = grid.width, height - i, width - j
                         tile.write(target, *extent, bias + start + j, first == 0)
 

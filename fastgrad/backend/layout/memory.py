@@ -173,8 +173,3 @@ def is_dense(shape: Shape, strides: Strides) -> bool:
     return all(stride > 0 for stride, _ in axes) and all(
         outer == stride * n for (stride, n), (outer, _) in itertools.pairwise(axes)
     )
-
-
-def zeros_like_strided(array: Array) -> Array:
-    """Return zeros laid out exactly like `array`."""
-    return zeros_strided(library_of(array), array.shape, array.strides, array.dtype)
