@@ -1,11 +1,14 @@
 """Version counters, which catch in-place writes to the values that backward has saved."""
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from fastgrad.backend import Array, lock
 from fastgrad.backend.layout.memory import compact_copy
+
+_tick = itertools.count().__next__
 
 
 class Lock:
@@ -44,6 +47,7 @@ class Storage:
         reference = weakref.ref(saved, self.saved.discard)
         if saved.owner is not None:
             saved.owner, saved.storage, saved.version = None, self, self.version
+            saved.time = _tick()
             self.saved.add(reference)
             if self.handles or self.joined:
                 saved.array, saved.is_copy = compact_copy(saved.array), True
@@ -61,7 +65,7 @@ class Storage:
         copies: dict[int, tuple[Array, Array]] = {}
         references = [each for storage in self.joined or (self,) for each in tuple(storage.saved)]
         values = [saved for reference in references if (saved := reference()) is not None]
-        for saved in values:
+        for saved in sorted(values, key=lambda saved: saved.time):  # The same in every run.
             if not saved.is_copy:
                 array = saved.array
                 if id(array) not in copies:  # Holding the original keeps its id unique.
@@ -87,9 +91,10 @@ class Storage:
 class Saved:
     """A value kept for backward. If it can be overwritten, `storage` holds its version counter."""
 
-    __slots__ = ("__weakref__", "array", "is_copy", "lock", "owner", "storage", "version")
+    __slots__ = ("__weakref__", "array", "is_copy", "lock", "owner", "storage", "time", "version")
 
     version: int
+    time: int
     lock: Lock | None
 
     def __init__(self, array: Any, owner: weakref.ref[Any] | None = None) -> None:

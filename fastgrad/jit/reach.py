@@ -81,8 +81,7 @@ _is_passive = _any_of(r"abc.ABC typing enum fastgrad.(nn.module|optim|tensor|aut
 
 _REFLECTIVE = {"__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
 _UNWATCHABLE = {"inplace_version", "tofile", "__globals__", "__closure__", "f_globals", "f_locals"}
-_UNWATCHABLE |= {"type()"}
-_CLASS_OF = {"type": "type()", "__class__": "__class__"}
+_UNWATCHABLE |= {"type()"}  # It would tell a tracer from an array.
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__", "__match_args__"}
 _SPECIAL = {  # What Python, NumPy and enums look up on a class without the user's naming it.
     *(name for cls in (np.ndarray, float, int, dict, list) for name in dir(cls) if "__" in name),
@@ -325,6 +324,7 @@ class _Walk:
             self.enter(name, f"the module {name}")
             self.namespace(self.path, space, self.wanted(space) | {"__getattr__"}, self.reflects)
             return
+        self.may_draw |= name.startswith("scipy.")
         found = {key: space[key] for key in sorted(self.names & space.keys())}
         self.push_all((f"{self.path}.{key}", value) for key, value in found.items())
         data = {k for k, v in found.items() if not (callable(v) or type(v) is types.ModuleType)}
@@ -539,11 +539,9 @@ def _uses(code: types.CodeType) -> _Uses:
                     uses.imports.append(op.argval)
                 elif not re.search("ATTR|METHOD|IMPORT_FROM", op.opname):
                     uses.globals[op.argval] = None
-                # Unless it is just named, the class may be called, or be a tracer's.
-                if op.argval in ("type", "__class__"):
-                    uses.attributes.update(
-                        [] if following == "__name__" else [_CLASS_OF[op.argval]]
-                    )
+                if op.argval == "__class__" or (op.argval == "type" and "GLOBAL" in op.opname):
+                    use = op.argval.replace("type", "type()")  # To name a class is harmless.
+                    uses.attributes.update([] if following == "__name__" else [use])
                 elif not re.search("GLOBAL|NAME", op.opname):
                     uses.attributes.add(op.argval)
     uses.attributes.update(uses.strings if matches else ())  # As in `case Point(x=0)`.

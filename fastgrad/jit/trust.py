@@ -40,7 +40,7 @@ def trusted_trace(
         elif _agree(earlier, trace):
             return reached, trace
         else:
-            raise _refusal(function, "does not do the same twice, as if it drew random numbers")
+            raise Unrecordable("two runs on the same arguments did different things")
     raise Unrecordable("it keeps changing a cache")
 
 

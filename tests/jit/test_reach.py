@@ -119,7 +119,7 @@ CHANGES = [
     (G + "class A: p = classmethod(g)\nf = A.p", "k = 2", "k"),
     (G + "class A: __neg__ = g\nclass B(A): pass\nb = B(); f = lambda: -b", "k = 2", "k"),
     (G + "class A: __init__ = g\nf = lambda: A()", "k = 2", "k"),
-    (G + "class A: __init__ = g\na = A.__new__(A); f = lambda: type(a)()", "k = 2", "k"),
+    (G + "class A: __init__ = g\na = A.__new__(A); f = lambda: a.__class__()", "k = 2", "k"),
     (G + "class M(type): __len__ = g\nclass A(metaclass=M): pass\nf = lambda: len(A)", "k=2", "k"),
     ("class A: k = 1\na = A(); f = lambda: a.k", "A.k = 2", "A.k"),
     ("class A: k = 1\na = A(); f = lambda: a.k", "a.k = 2", "a.k"),

@@ -10,7 +10,7 @@ from fastgrad.jit.recorder import Recorder
 from tests.jit.support import assert_alike, assert_replayed, on_every_backend
 from tests.ops.table import TABLE
 from tests.ops.test_table_masked import MASKED, SPARSE, draw_masks, poisoned
-from tests.support import in_layout
+from tests.support import EMULATED, in_layout
 
 NOT_REPLAYED = "dropout", "nonzero"
 """The first seeds the random stream, and the second's shape depends on its values."""
@@ -43,7 +43,18 @@ def test_plain(rng, row, form):
 
 
 @pytest.mark.parametrize("row", on_every_backend(MASKED), ids=str)
-def test_gaps_in_other_places(rng, row, form):
+def test_gaps_in_other_places(rng, row):
+    check_masked(rng, row)
+
+
+@pytest.mark.parametrize("form", ["fused loops"], indirect=True)
+@pytest.mark.parametrize("row", on_every_backend(MASKED[::5]), ids=str)
+def test_gaps_in_fused_loops(rng, row, form):
+    """Each row compiles loops of its own, so this takes a sample."""
+    check_masked(rng, row)
+
+
+def check_masked(rng, row):
     def draw():
         arrays = row.inputs(rng)
         pairs = zip(arrays, draw_masks(rng, arrays, every=False), strict=True)
@@ -62,6 +73,28 @@ def test_sparse(rng, row):
         return pattern.with_values(first.sparse_mask(pattern.get_mask()).values()), *others
 
     check(row, draw)
+
+
+LARGE = {
+    "rows": lambda x: np.nanmean(np.tanh(x) * x[:, :1], axis=1),
+    "columns": lambda x: np.nansum((x - np.nanmean(x, 0)) ** 2, axis=0),
+    "a middle axis": lambda x: np.nansum(np.exp(x).reshape(30, 10, -1), axis=1),
+    "transposed": lambda x: np.nan_to_num(x.T[::-2]) @ np.nan_to_num(x[:, :40]),
+    "masked": lambda x: fg.masked_nan(x).softmax(1).std(0),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_enough_for_threads(rng, name, dtype):
+    shape = (300, 44) if EMULATED else (300, 700)
+    function = with_gradients(LARGE[name])
+    jitted = fg.jit(function)
+    for _ in range(2):
+        x = fg.tensor(np.where(rng.random(shape) < 0.3, np.nan, rng.normal(size=shape)), dtype)
+        tolerance = 1e3 * np.finfo(dtype).eps
+        assert_alike(jitted(x), function(x), tolerance, tolerance)
+    assert_replayed(jitted, x)
 
 
 def test_no_tracer_stays_behind_in_a_cache(rng):
