@@ -71,7 +71,7 @@ _is_inert = _any_of(r"""
     logging _?typing annotationlib pathlib re.Pattern numpy.dtypes numpy.[fi]info _abc fastgrad.ops
     _thread.(lock|RLock) _?ctypes.\w*CFuncPtr types.(GenericAlias|UnionType) _?struct.Struct
     builtins.(NoneType|NotImplementedType|ellipsis|range|code|\w+_descriptor)
-    _?collections._tuplegetter numba.(core|np|cuda)""")
+    _?collections._tuplegetter numba.(core|np|cuda) uarray._Function""")
 _is_compiled_function = _any_of(r".*\.\w*(function|ufunc|fortran|builtin_m|FunctionDispatcher)\w*")
 _has_no_contents = _any_of(r"""
     builtins.(object|bool|int|float|complex|str|bytes) decimal.Decimal datetime

@@ -119,7 +119,7 @@ COUNTED = """
 
 def test_a_step_launches_little():
     """The MLP's two transfers bring the verdicts on its labels and gradients, with no wait."""
-    assert run_python(COUNTED, FASTGRAD_BACKEND="cuda").splitlines() == ["2 0", "5 0", "53 2"]
+    assert run_python(COUNTED, FASTGRAD_BACKEND="cuda").splitlines() == ["2 0", "5 0", "50 2"]
 
 
 def test_a_fault_at_exit_fails_the_process():

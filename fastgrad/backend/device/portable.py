@@ -205,7 +205,6 @@ def running_product(rows: Array) -> Any:
     return imported("fastgrad.kernels.reference.statistics").running_product(rows)
 
 
-@_in_place_of(np.sign)
 def sign(x: Array) -> Array:
     """CuPy's accepts booleans, which NumPy's refuses."""
-    return np.sign(*_promoted(np.sign, x))
+    return np.sign(*_promoted(np.sign, x)) if on_device(x) else np.sign(x)
