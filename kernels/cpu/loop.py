@@ -24,12 +24,10 @@ from .memory import Pointer, first_lanes
 from .render import emit
 from .runs import claimed
 from .tiles import copy_strided
-from .values import WIDTH, Number, Value, fold_lanes, larger, smaller, splat, where
+from .values import WIDTH, Number, Value, fold_lanes, larger, shuffle, smaller, splat, where
 
 _CHUNK = 1 << 13  # Entries that a thread claims at once.
-_GATHERED = (
-    256  # The widest tile with a strided array, whose cache lines must last to the next row.
-)
+_GATHERED = 256  # The widest tile with a strided array, whose lines must stay cached for a row.
 _COLUMN_SUMS = 2048  # How many a tile keeps, in the L1 cache.
 _LEAST_ROWS = 32  # In a tile with column sums, or the pieces would be much of the traffic.
 _MOST_TERMS = 64  # Added one after another, if no wider type absorbs their rounding.
@@ -44,6 +42,7 @@ class _Form(NamedTuple):
     function: Function
     ndim: int
     kinds: tuple[Kind, ...]
+    lanes: int
 
     @property
     def widest(self) -> int:
@@ -94,7 +93,7 @@ def _plan(function: Function, shape: tuple[int, ...], *strides: tuple[int, ...])
         turned = zip(nodes, nest.steps, strict=True)
         strides = tuple((b * x.dtype.itemsize, a * x.dtype.itemsize) for x, (a, b) in turned)
         nest = nest_of(function, nest.shape[::-1], strides)
-    form = _Form(interned(function), len(nest.shape), nest.kinds)
+    form = _Form(interned(function), len(nest.shape), nest.kinds, _lanes(function, nest.shape[-1]))
     grid = _grid(form, math.prod(nest.shape[:-1]), nest.shape[-1])
 
     room, table, merges = 0, [*grid, *nest.shape], []
@@ -110,6 +109,12 @@ def _plan(function: Function, shape: tuple[int, ...], *strides: tuple[int, ...])
     work = grid.rows * max(grid.columns, WIDTH) * (sum(x.dtype.itemsize for x in streams) + cost)
     chunks = -(-grid.down * grid.across // grid.batch)
     return _Plan(kernel, words, work // 4, chunks, room, merges)
+
+
+def _lanes(function: Function, columns: int) -> int:
+    """Each step of a series waits for the last, so one register of float32 leaves a core idle."""
+    series = [node.dtype for node in ancestors(function.outputs) if node.op in FORMULAS]
+    return 2 * WIDTH if series and np.float64 not in series and columns >= _GATHERED else WIDTH
 
 
 def _is_better_down(shape: tuple[int, ...], cost: int, streams: int) -> bool:
@@ -283,7 +288,7 @@ def _loop(form: _Form, ticket: Pointer, table: Pointer, pieces: Pointer, *arrays
             for x in (*inputs, *outs):
                 x.row = x.array + sum(map(operator.mul, (*indices, left), x.steps))
                 x.start_row(tile)
-            _run_row(function, hoist(everywhere, Kind.BROADCAST), inputs, outs, tile.width)
+            _run_row(form, hoist(everywhere, Kind.BROADCAST), inputs, outs, tile.width)
             for out in outs:
                 out.end_row(tile, row)
         for out in outs:
@@ -303,28 +308,31 @@ def _rows(shape: list[Value], top: Value, end: Value) -> Iterator[tuple[Value, l
 
 
 def _run_row(
-    function: Function,
+    form: _Form,
     known: dict[Expr, Value],
     inputs: list[_Input],
     outs: list[_Operand],
     width: Value,
 ) -> None:
     """Only loads and stores have a second form for the row's end, which keeps compiling quick."""
-    streams = [x for x in inputs if x.kind in _STREAMS]
-    for at in span(0, width, WIDTH):
-        loaded = {x.node: Local(splat(x.node.dtype.type(0))) for x in streams}
-        for count in _whole_and_part(width - at):
+    streams, lanes = [x for x in inputs if x.kind in _STREAMS], form.lanes
+    for at in span(0, width, lanes):
+        loaded = {x.node: Local(splat(x.node.dtype.type(0), lanes)) for x in streams}
+        for count in _whole_and_part(width - at, lanes):
             for x in streams:
-                loaded[x.node].set(x.load(at, WIDTH, count))
-        entries = {node: lanes.get() for node, lanes in loaded.items()}
-        results = list(map(splat, interpret(function.outputs, known | entries, emit)))
-        for count in _whole_and_part(width - at):
-            for out, result in zip(outs, results, strict=True):
-                out.store(at, result, count)
+                loaded[x.node].set(x.load(at, lanes, count))
+        entries = {node: value.get() for node, value in loaded.items()}
+        results = [splat(x, lanes) for x in interpret(form.function.outputs, known | entries, emit)]
+        for count in _whole_and_part(width - at, lanes):
+            for (out, x), i in itertools.product(
+                zip(outs, results, strict=True), range(0, lanes, WIDTH)
+            ):
+                part = shuffle(x, x, range(i, i + WIDTH))
+                out.store(at + i, part, None if count is None else count - i)
 
 
-def _whole_and_part(count: Value) -> Iterator[Value | None]:
-    with either(count >= WIDTH, likely=True) as (whole, part):
+def _whole_and_part(count: Value, lanes: int) -> Iterator[Value | None]:
+    with either(count >= lanes, likely=True) as (whole, part):
         with whole:
             yield None
         with part:

@@ -13,7 +13,8 @@ from fastgrad.kernels.expression import Expr, Function, ancestors, as_expr, fenc
 _LOOKAHEAD = 48  # How many other steps may lie between two loops of a group.
 _MOST_LOOPS, _MOST_INPUTS = 64, 24  # Beyond these, compiling takes long and registers run out.
 _PRODUCTS = "multiply", "square", "deg2rad", "rad2deg"
-_COMPILED_IN = 0, 1, -1, 2, 0.5  # Other constants are arguments, so that they share a kernel.
+# Dividing by a power of two compiles to a product. Other constants are arguments, to share kernels.
+_COMPILED_IN = 0, 1, -1, 0.5, 2, 4, 8
 
 
 def fuse(steps: Sequence[Step], buffers: Buffers) -> list[Step]:
