@@ -324,10 +324,10 @@ def _run_row(
         entries = {node: value.get() for node, value in loaded.items()}
         results = [splat(x, lanes) for x in interpret(form.function.outputs, known | entries, emit)]
         for count in _whole_and_part(width - at, lanes):
-            for (out, x), i in itertools.product(
+            for (out, result), i in itertools.product(
                 zip(outs, results, strict=True), range(0, lanes, WIDTH)
             ):
-                part = shuffle(x, x, range(i, i + WIDTH))
+                part = shuffle(result, result, range(i, i + WIDTH))
                 out.store(at + i, part, None if count is None else count - i)
 
 
