@@ -1,11 +1,4 @@
-"""Masked reductions on plain arrays: arrays in, an array out, with no graph and no copy.
-
-`where` is the mask, True where valid, and broadcasts. Without it, NaNs are skipped. A
-`numpy.ma` array's own mask hides entries too. Each function runs where `data` lives.
-
-`fill` stands in for a result that has no valid entry. An integer result cannot hold the default
-NaN: if it needs a `fill` and has none, the call raises ValueError.
-"""
+"""Reductions, quantiles, softmax and running totals of plain arrays."""
 
 import math
 from typing import Any, Literal, Protocol
@@ -14,43 +7,16 @@ import numpy as np
 
 from fastgrad.backend import Array, Hidden
 from fastgrad.backend.device import checks
-from fastgrad.backend.device.arrays import plain_input, to_library
-from fastgrad.backend.device.choice import library_of, on_device
-from fastgrad.backend.device.gate import lined_up
+from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.groups.dense import AxisGroups
 from fastgrad.backend.groups.rescaling import reduce_in_range
 from fastgrad.backend.groups.shortcuts import known, remember
 from fastgrad.backend.launch.reduce import result_dtype
-from fastgrad.backend.layout.axes import Axis, broadcasts, degrees_of_freedom, reduced_axes
+from fastgrad.backend.layout.axes import Axis, degrees_of_freedom, reduced_axes
+from fastgrad.masked.arguments import check_fill, needs_fill, unwrapped, values_and_mask
 from fastgrad.ops.reductions import Quantile, Ranking, quantile_dtype, quantile_levels
 from fastgrad.ops.scans import Cumulative
 
-__all__ = [
-    "all",
-    "amax",
-    "amin",
-    "any",
-    "argmax",
-    "argmin",
-    "count",
-    "cumprod",
-    "cumsum",
-    "log_softmax",
-    "logsumexp",
-    "max",
-    "mean",
-    "median",
-    "min",
-    "norm",
-    "prod",
-    "quantile",
-    "softmax",
-    "std",
-    "sum",
-    "var",
-]
-
-_NUMBERS = int, float, np.integer, np.floating, np.bool_
 _ndarray, _empty = np.ndarray, np.empty
 
 
@@ -61,6 +27,7 @@ class _Reduction(Protocol):
         axis: Axis = None,
         *,
         where: Any = None,
+        skipna: bool = False,
         keepdims: bool = False,
         fill: Any = ...,
         **spellings: Any,
@@ -73,11 +40,12 @@ def _reduction(name: str, default_fill: float, meaning: str) -> _Reduction:
         axis: Axis = None,
         *,
         where: Any = None,
+        skipna: bool = False,
         keepdims: bool = False,
         fill: Any = default_fill,
         **spellings: Any,
     ) -> Array:
-        return _statistic(name, data, axis, where, keepdims, fill, 0, spellings)
+        return _statistic(name, data, axis, where, skipna, keepdims, fill, 0, spellings)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Return {meaning} over `axis`."
@@ -102,6 +70,7 @@ def var(
     axis: Axis = None,
     *,
     where: Any = None,
+    skipna: bool = False,
     keepdims: bool = False,
     fill: Any = math.nan,
     ddof: float = 0,
@@ -110,7 +79,7 @@ def var(
 ) -> Array:
     """Return the variance of the valid entries, or `fill` where there are `ddof` or fewer."""
     ddof = degrees_of_freedom(ddof, correction)
-    return _statistic("var", data, axis, where, keepdims, fill, ddof, spellings)
+    return _statistic("var", data, axis, where, skipna, keepdims, fill, ddof, spellings)
 
 
 def std(
@@ -118,6 +87,7 @@ def std(
     axis: Axis = None,
     *,
     where: Any = None,
+    skipna: bool = False,
     keepdims: bool = False,
     fill: Any = math.nan,
     ddof: float = 0,
@@ -126,7 +96,7 @@ def std(
 ) -> Array:
     """Return the square root of `var`, or `fill` where `ddof` or fewer entries are valid."""
     ddof = degrees_of_freedom(ddof, correction)
-    return _statistic("std", data, axis, where, keepdims, fill, ddof, spellings)
+    return _statistic("std", data, axis, where, skipna, keepdims, fill, ddof, spellings)
 
 
 def count(
@@ -134,18 +104,19 @@ def count(
     axis: Axis = None,
     *,
     where: Any = None,
+    skipna: bool = False,
     keepdims: bool = False,
     fill: int = 0,
     **spellings: Any,
 ) -> Array:
     """Return the number of valid entries over `axis`, or `fill` where there are none."""
-    if not _check_fill(fill, np.dtype(np.int64)):
+    if not check_fill(fill, np.dtype(np.int64)):
         raise ValueError("A count is an integer, which cannot hold fill=nan; pass an integer.")
-    values, mask = _values_and_mask(data, where)
+    values, mask = values_and_mask(data, where, skipna)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
     groups = AxisGroups(values.shape, axes, keepdims, mask)
     counts = library_of(values).asarray(groups.counts(values))
-    return _unwrapped(np.where(counts > 0, counts, int(fill)) if fill else counts)
+    return unwrapped(np.where(counts > 0, counts, int(fill)) if fill else counts)
 
 
 def median(
@@ -153,12 +124,15 @@ def median(
     axis: Axis = None,
     *,
     where: Any = None,
+    skipna: bool = False,
     keepdims: bool = False,
     fill: Any = math.nan,
     **spellings: Any,
 ) -> Array:
     """Return the median of the valid entries over `axis`."""
-    return quantile(data, 0.5, axis, where=where, keepdims=keepdims, fill=fill, **spellings)
+    return quantile(
+        data, 0.5, axis, where=where, skipna=skipna, keepdims=keepdims, fill=fill, **spellings
+    )
 
 
 def quantile(
@@ -167,53 +141,78 @@ def quantile(
     axis: Axis = None,
     *,
     where: Any = None,
+    skipna: bool = False,
     keepdims: bool = False,
     fill: Any = math.nan,
     **spellings: Any,
 ) -> Array:
     """Return the `q`-th quantile of the valid entries, interpolated. `q`'s axes come first."""
-    levels, (values, mask) = quantile_levels(q), _values_and_mask(data, where)
-    _check_fill(fill, np.dtype(float))
+    levels, (values, mask) = quantile_levels(q), values_and_mask(data, where, skipna)
+    check_fill(fill, np.dtype(float))
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
     groups, dtype = AxisGroups(values.shape, axes, keepdims, mask), quantile_dtype(values.dtype, q)
-    if dtype.kind != "f" and (_check_fill(fill, dtype) or groups.counts(values).all()):
+    if dtype.kind != "f" and (check_fill(fill, dtype) or groups.counts(values).all()):
         fill = fill if fill == fill else 0
         ends = [groups.reduce(end, values, fill).values for end in ("min", "max")]
-        return _unwrapped(np.stack(ends)[levels.astype(np.int64)])
+        return unwrapped(np.stack(ends)[levels.astype(np.int64)])
     values = values.astype(dtype, copy=False)
     ranking = Ranking(groups, values)
     out = np.empty_like(ranking.largest, shape=levels.shape + ranking.largest.shape)
     for place, level in np.ndenumerate(levels):
         out[place] = Quantile(float(level), ranking, groups, fill).forward(values)
-    return _unwrapped(out)
+    return unwrapped(out)
 
 
 def softmax(
-    data: Any, axis: int | None = None, *, where: Any = None, fill: Any = 0, **spellings: Any
+    data: Any,
+    axis: int | None = None,
+    *,
+    where: Any = None,
+    skipna: bool = False,
+    fill: Any = 0,
+    **spellings: Any,
 ) -> Array:
     """Return the softmax along `axis`, by default the last, and `fill` in the hidden places."""
-    return _softmax(False, data, axis, where, fill, spellings)
+    return _softmax(False, data, axis, where, skipna, fill, spellings)
 
 
 def log_softmax(
-    data: Any, axis: int | None = None, *, where: Any = None, fill: Any = math.nan, **spellings: Any
+    data: Any,
+    axis: int | None = None,
+    *,
+    where: Any = None,
+    skipna: bool = False,
+    fill: Any = math.nan,
+    **spellings: Any,
 ) -> Array:
     """Return the logarithm of `softmax`, and `fill` in the hidden places."""
-    return _softmax(True, data, axis, where, fill, spellings)
+    return _softmax(True, data, axis, where, skipna, fill, spellings)
 
 
 def cumsum(
-    data: Any, axis: int | None = None, *, where: Any = None, fill: Any = math.nan, **spellings: Any
+    data: Any,
+    axis: int | None = None,
+    *,
+    where: Any = None,
+    skipna: bool = False,
+    fill: Any = math.nan,
+    **spellings: Any,
 ) -> Array:
     """Return the running sum along `axis` or else flattened, and `fill` where hidden."""
-    return _cumulative("cumsum", data, axis, where, fill, spellings)
+    return _cumulative("cumsum", data, axis, where, skipna, fill, spellings)
 
 
 def cumprod(
-    data: Any, axis: int | None = None, *, where: Any = None, fill: Any = math.nan, **spellings: Any
+    data: Any,
+    axis: int | None = None,
+    *,
+    where: Any = None,
+    skipna: bool = False,
+    fill: Any = math.nan,
+    **spellings: Any,
 ) -> Array:
     """Return the running product along `axis` or else flattened, and `fill` where hidden."""
-    return _cumulative("cumprod", data, axis, where, fill, spellings)
+    return _cumulative("cumprod", data, axis, where, skipna, fill, spellings)
 
 
 def _statistic(
@@ -221,6 +220,7 @@ def _statistic(
     data: Any,
     axis: Axis,
     where: Any,
+    skipna: bool,
     keepdims: bool,
     fill: Any,
     ddof: float,
@@ -230,44 +230,52 @@ def _statistic(
     if type(data) is _ndarray and (type(axis) is int or axis is None) and not spellings:
         key = name, data.shape, data.strides, data.dtype, axis, not keepdims, id(fill), ddof
         if where is not None:
-            is_plain = type(where) is _ndarray
+            is_plain = type(where) is _ndarray and not skipna
             key = (key, where.shape, where.strides, where.dtype) if is_plain else None
         if shortcut := known.get(key):  # This is spelled out, as one more call would show.
             call, size, dtype, written, finish, _ = shortcut
             call.run(data, where, None, None, out := _empty(size, dtype), None, written)
             if finish is None or (out := finish(out)) is not None:
                 return out
-    values, mask = _values_and_mask(data, where)
+    values, mask = values_and_mask(data, where, skipna)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
-    fits = _check_fill(fill, result_dtype(name, values.dtype))
+    fits = check_fill(fill, result_dtype(name, values.dtype))
     groups = AxisGroups(values.shape, axes, keepdims, mask)
     if key and fits and values is data and (where is None or mask is where):
         remember(key, name, groups, values, fill, ddof)
     result, counts, _ = reduce_in_range(name, groups, values, fill if fits else 0, ddof, not fits)
     if not fits:
-        checks.require(counts.all(), _needs_fill)
-    return _unwrapped(result)
+        checks.require(counts.all(), needs_fill)
+    return unwrapped(result)
 
 
-def _softmax(log: bool, data: Any, axis: Axis, where: Any, fill: Any, spellings: Any) -> Array:
-    values, mask = _values_and_mask(data, where)
-    _check_fill(fill, np.dtype(float))
+def _softmax(
+    log: bool, data: Any, axis: Axis, where: Any, skipna: bool, fill: Any, spellings: Any
+) -> Array:
+    values, mask = values_and_mask(data, where, skipna)
+    check_fill(fill, np.dtype(float))
     axis = -1 if axis is None and spellings.get("dim") is None else axis
     return _along(values, mask, axis, spellings).softmax(values, log, fill)
 
 
 def _cumulative(
-    name: Literal["cumsum", "cumprod"], data: Any, axis: Axis, where: Any, fill: Any, spellings: Any
+    name: Literal["cumsum", "cumprod"],
+    data: Any,
+    axis: Axis,
+    where: Any,
+    skipna: bool,
+    fill: Any,
+    spellings: Any,
 ) -> Array:
-    values, mask = _values_and_mask(data, where)
+    values, mask = values_and_mask(data, where, skipna)
     valid: Any = values == values if mask is Hidden.NAN else mask
     if axis is None and spellings.get("dim") is None:
         values, valid = values.reshape(-1), valid.reshape(-1)
     groups = _along(values, valid, axis, spellings)
     result = Cumulative(name, groups).forward(values)
-    if _check_fill(fill, result.dtype):
+    if check_fill(fill, result.dtype):
         return groups.filled(result, fill)
-    checks.require(valid.all(), _needs_fill)
+    checks.require(valid.all(), needs_fill)
     return result
 
 
@@ -276,47 +284,3 @@ def _along(values: Array, mask: Array | Hidden, axis: Axis, spellings: Any) -> A
     if len(axes) != 1:
         raise ValueError(f"This function runs along one axis, but got {axes}; reshape first.")
     return AxisGroups(values.shape, axes, mask=mask)
-
-
-def _values_and_mask(data: Any, where: Any) -> tuple[Array, Array | Hidden]:
-    data, where = lined_up(data, where)
-    values, own_mask = _plain(data)
-    if where is None:
-        return values, Hidden.NAN if own_mask is None else own_mask & (values == values)
-    mask, present = _plain(where)
-    if mask.dtype != bool:
-        raise TypeError(f"where must be boolean, True where valid, but is {mask.dtype}.")
-    if not broadcasts(mask.shape, values.shape):
-        raise ValueError(f"where has shape {mask.shape}, which does not stretch to {values.shape}.")
-    xp = library_of(values)
-    mask = to_library(mask, xp)
-    for other in (present, own_mask):
-        mask = mask if other is None else mask & xp.asarray(other)
-    return values, mask if mask.shape == values.shape else np.broadcast_to(mask, values.shape)
-
-
-def _plain(data: Any) -> tuple[Array, Array | None]:
-    return plain_input(data, "A function of fastgrad.masked")
-
-
-def _check_fill(fill: Any, dtype: np.dtype[Any]) -> bool:
-    """Return whether `dtype` holds `fill`. Any misfit but NaN, which may go unused, raises."""
-    if not isinstance(fill, _NUMBERS):
-        raise TypeError(f"fill must be a number, not {type(fill).__name__}.")
-    if dtype.kind == "f" or fill != fill:
-        return dtype.kind == "f"
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if not (low <= fill <= high and fill == int(fill)):
-        raise ValueError(f"The result is {dtype}, which cannot hold fill={fill}; pass an integer.")
-    return True
-
-
-def _needs_fill() -> None:
-    raise ValueError(
-        "Some results have no valid entry, and an integer or boolean cannot be NaN; pass fill=."
-    )
-
-
-def _unwrapped(result: Array) -> Array:
-    """Turn a 0-d host array into a scalar, as NumPy's reductions do."""
-    return result if result.ndim or on_device(result) else result[()]

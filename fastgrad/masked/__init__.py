@@ -1,0 +1,59 @@
+"""Statistics of plain arrays with gaps: arrays in, an array out, with no graph and no copy.
+
+`where` is the mask, True where valid, and broadcasts. Without it, NaNs are skipped; with it, only
+if `skipna=True`. A `numpy.ma` array's own mask hides entries too. Each function runs where `data`
+lives.
+
+`fill` stands in for a result that has no valid entry. An integer result cannot hold the default
+NaN: if it needs a `fill` and has none, the call raises ValueError.
+"""
+
+from fastgrad.masked.reductions import (
+    all,
+    amax,
+    amin,
+    any,
+    argmax,
+    argmin,
+    count,
+    cumprod,
+    cumsum,
+    log_softmax,
+    logsumexp,
+    max,
+    mean,
+    median,
+    min,
+    norm,
+    prod,
+    quantile,
+    softmax,
+    std,
+    sum,
+    var,
+)
+
+__all__ = [
+    "all",
+    "amax",
+    "amin",
+    "any",
+    "argmax",
+    "argmin",
+    "count",
+    "cumprod",
+    "cumsum",
+    "log_softmax",
+    "logsumexp",
+    "max",
+    "mean",
+    "median",
+    "min",
+    "norm",
+    "prod",
+    "quantile",
+    "softmax",
+    "std",
+    "sum",
+    "var",
+]
