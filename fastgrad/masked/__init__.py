@@ -8,6 +8,8 @@ lives.
 NaN: if it needs a `fill` and has none, the call raises ValueError.
 """
 
+from fastgrad.masked.groups import group_reduce
+from fastgrad.masked.quantiles import median, quantile
 from fastgrad.masked.reductions import (
     all,
     amax,
@@ -22,11 +24,9 @@ from fastgrad.masked.reductions import (
     logsumexp,
     max,
     mean,
-    median,
     min,
     norm,
     prod,
-    quantile,
     softmax,
     std,
     sum,
@@ -43,6 +43,7 @@ __all__ = [
     "count",
     "cumprod",
     "cumsum",
+    "group_reduce",
     "log_softmax",
     "logsumexp",
     "max",

@@ -14,7 +14,6 @@ from fastgrad.backend.groups.shortcuts import known, remember
 from fastgrad.backend.launch.reduce import result_dtype
 from fastgrad.backend.layout.axes import Axis, degrees_of_freedom, reduced_axes
 from fastgrad.masked.arguments import check_fill, needs_fill, unwrapped, values_and_mask
-from fastgrad.ops.reductions import Quantile, Ranking, quantile_dtype, quantile_levels
 from fastgrad.ops.scans import Cumulative
 
 _ndarray, _empty = np.ndarray, np.empty
@@ -117,50 +116,6 @@ def count(
     groups = AxisGroups(values.shape, axes, keepdims, mask)
     counts = library_of(values).asarray(groups.counts(values))
     return unwrapped(np.where(counts > 0, counts, int(fill)) if fill else counts)
-
-
-def median(
-    data: Any,
-    axis: Axis = None,
-    *,
-    where: Any = None,
-    skipna: bool = False,
-    keepdims: bool = False,
-    fill: Any = math.nan,
-    **spellings: Any,
-) -> Array:
-    """Return the median of the valid entries over `axis`."""
-    return quantile(
-        data, 0.5, axis, where=where, skipna=skipna, keepdims=keepdims, fill=fill, **spellings
-    )
-
-
-def quantile(
-    data: Any,
-    q: Any,
-    axis: Axis = None,
-    *,
-    where: Any = None,
-    skipna: bool = False,
-    keepdims: bool = False,
-    fill: Any = math.nan,
-    **spellings: Any,
-) -> Array:
-    """Return the `q`-th quantile of the valid entries, interpolated. `q`'s axes come first."""
-    levels, (values, mask) = quantile_levels(q), values_and_mask(data, where, skipna)
-    check_fill(fill, np.dtype(float))
-    axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
-    groups, dtype = AxisGroups(values.shape, axes, keepdims, mask), quantile_dtype(values.dtype, q)
-    if dtype.kind != "f" and (check_fill(fill, dtype) or groups.counts(values).all()):
-        fill = fill if fill == fill else 0
-        ends = [groups.reduce(end, values, fill).values for end in ("min", "max")]
-        return unwrapped(np.stack(ends)[levels.astype(np.int64)])
-    values = values.astype(dtype, copy=False)
-    ranking = Ranking(groups, values)
-    out = np.empty_like(ranking.largest, shape=levels.shape + ranking.largest.shape)
-    for place, level in np.ndenumerate(levels):
-        out[place] = Quantile(float(level), ranking, groups, fill).forward(values)
-    return unwrapped(out)
 
 
 def softmax(

@@ -1,16 +1,14 @@
 """Operations that give one result for each group of entries."""
 
-import math
 from typing import Any, cast
 
 import numpy as np
 
 from fastgrad.backend import Array, Shape, cached_property
-from fastgrad.backend.device.arrays import WEAK_TYPES, as_array, to_host
 from fastgrad.backend.device.choice import library, library_of
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.groups.rescaling import Rescaled, gradient_in_range, reduce_in_range
-from fastgrad.backend.launch.reduce import reduce_all, result_dtype
+from fastgrad.backend.launch.reduce import reduce_all
 from fastgrad.backend.layout.masks import mask_and
 from fastgrad.backend.layout.memory import broadcast
 from fastgrad.ops.base import Op
@@ -106,62 +104,3 @@ class Total(Summary):
                 return super().vjp(index, grad, shape)
             grad = grad / self.counts
         return broadcast(library().asarray(grad).reshape(self._aligned), shape)
-
-
-def quantile_levels(q: Any, whole: float = 1) -> Array:
-    """Return `q / whole` as a host array of levels from 0 to 1."""
-    levels = to_host(as_array(q, np.float64))
-    if not ((levels >= 0) & (levels <= whole)).all():
-        raise ValueError(f"Quantiles must be in the range [0, {whole}], got {levels}.")
-    return levels / whole
-
-
-def quantile_dtype(dtype: np.dtype[Any], q: Any, whole: float = 1) -> np.dtype[Any]:
-    """Return the dtype of NumPy's quantile. Integers stay so only if `q` is an integer too."""
-    if dtype.kind == "b" or (type(q) in WEAK_TYPES and isinstance(q, float)):
-        return result_dtype("mean", dtype)
-    q = q if type(q) is int else to_host(as_array(q))
-    return (np.quantile if whole == 1 else np.percentile)(np.zeros(1, dtype), q).dtype
-
-
-class Ranking:
-    """Each group's valid values in rising order, which all of its quantiles share."""
-
-    def __init__(self, groups: Groups, values: Array) -> None:
-        values = values.astype(result_dtype("mean", values.dtype), copy=False)
-        self.largest, self.counts = groups.reduce("max", values, count=True)
-        self.sorted = groups.rowwise(np.sort, groups.filled(values, math.inf), pad=math.inf)
-
-
-class Quantile(GroupReduction):
-    """The `q`-th quantile, by linear interpolation. Equal entries share their gradient."""
-
-    name = "quantile"
-
-    def __init__(self, q: float, ranking: Ranking, groups: Groups, fill: Any = 0) -> None:
-        xp, largest = library_of(ranking.largest), ranking.largest
-        counts = np.broadcast_to(xp.asarray(ranking.counts), largest.shape)
-        super().__init__(groups, counts, fill, 0)
-        place = q * np.maximum(self.counts - 1, 0)
-        ranks = (xp.asarray(rank.astype(np.int64)) for rank in (np.floor(place), np.ceil(place)))
-        ends = (groups.pick(ranking.sorted, rank) for rank in ranks)
-        # A NaN sorts last, but spoils every quantile.
-        self.ends = [np.where(largest == largest, end, largest) for end in ends]
-        self.weights = 1 - place % 1, place % 1
-
-    @np.errstate(invalid="ignore")
-    def forward(self, x: Array) -> Array:
-        low, high = self.ends
-        between = np.where(low == high, low, self.weights[0] * low + self.weights[1] * high)
-        return np.where(self.valid, between, self.fill).astype(low.dtype)
-
-    def saves(self, index: int) -> tuple[int, ...]:
-        return (0,)
-
-    def group_vjp(self, groups: Groups, grad: Array, *saved: Array) -> Array:
-        total: Any = 0
-        for end, weight in zip(self.ends, self.weights, strict=True):
-            found, ties = groups.matches(saved[0], end)
-            per_tie = np.where(weight > 0, grad * weight / ties, 0)
-            total = total + np.where(found, groups.spread(per_tie), 0)
-        return total

@@ -3,15 +3,13 @@
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.layout.axes import Axis, named_axis
 from fastgrad.backend.layout.masks import broadcast_mask
-from fastgrad.backend.layout.memory import inverse_order
+from fastgrad.ops.quantiles import aligned_weights
 from fastgrad.ops.ufuncs import multiply
-from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply, is_masked, own_tensor
 from fastgrad.tensor.masked import intersect_masks
 from fastgrad.tensor.reductions import count, mean, sum
@@ -40,7 +38,7 @@ def average(
             return result
         return result, astype(count(x, axis, keepdims=keepdims), result.dtype)
     x = own_tensor(x)
-    weights = _aligned(own_tensor(weights), x.shape, axis)
+    weights = aligned_weights(own_tensor(weights), x.shape, axis)
     exact = (np.float64,) if x.dtype.kind != "f" else ()
     dtype = np.result_type(x.dtype, weights.dtype, *exact)
     weights = astype(weights, np.promote_types(dtype, np.float32), copy=False)
@@ -57,19 +55,6 @@ def average(
     if not returned:
         return result
     return result, astype(broadcast_to(total, result.shape), dtype)
-
-
-def _aligned(weights: Tensor, shape: tuple[int, ...], axis: Axis) -> Tensor:
-    """Return the weights with an axis for each of `shape`."""
-    if weights.shape == shape:
-        return weights
-    if axis is None:
-        raise TypeError(f"Weights of shape {weights.shape} for data of shape {shape} need an axis.")
-    axes = normalize_axis_tuple(axis, len(shape))
-    if weights.shape != (wanted := tuple(shape[i] for i in axes)):
-        raise ValueError(f"weights must have shape {shape} or {wanted}, but has {weights.shape}.")
-    lengths = [n if i in axes else 1 for i, n in enumerate(shape)]
-    return weights.transpose(inverse_order(axes)).reshape(lengths)
 
 
 def _weights_cancel() -> None:

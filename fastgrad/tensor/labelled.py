@@ -1,136 +1,143 @@
 """Reductions and softmax over the entries that share a label."""
 
 import math
-import operator
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from fastgrad.backend import Array, Shape
-from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.groups.labelled import LabelGroups
+from fastgrad.backend.groups.scattered import ScatteredGroups, checked_labels
 from fastgrad.backend.groups.sparse import SparseGroups
-from fastgrad.backend.layout.axes import degrees_of_freedom, named_axis
-from fastgrad.backend.layout.masks import broadcast_mask, is_surely_full, mask_and
+from fastgrad.backend.layout.axes import named_axis
+from fastgrad.backend.layout.masks import broadcast_mask, mask_and
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern, checked_shape, flat_positions
 from fastgrad.ops.base import takes_no_sparse
+from fastgrad.ops.grouping import Operation, bare_labels, checked_levels, labelled_axes
 from fastgrad.ops.scans import Softmax
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.dispatch import as_tensor, evaluate, is_masked, summarized, with_gaps
-from fastgrad.tensor.reducing import reduced
-from fastgrad.tensor.shapes import moveaxis
+from fastgrad.tensor.reducing import group_quantiles, reduced
+from fastgrad.tensor.shapes import moveaxis, reshape
 
 __all__ = ["group_reduce", "group_softmax"]
 
-_OPERATIONS = ("sum", "mean", "max", "min", "var", "std", "count")
+
+class _Labels(NamedTuple):
+    flat: Array  # -1 where a position is skipped.
+    groups: int
+    axes: tuple[int, ...]
 
 
 def group_reduce(
     x: Any,
     labels: Any,
-    op: Literal["sum", "mean", "max", "min", "var", "std", "count"],
+    op: Operation,
     *,
     num_groups: int | None = None,
-    axis: int = 0,
+    axis: int | tuple[int, ...] = 0,
     ddof: float = 0,
-    dim: int | None = None,
+    q: Any = None,
+    dim: int | tuple[int, ...] | None = None,
 ) -> Tensor:
     """Reduce the positions along `axis` that share a label, so that `axis` lists the groups.
 
-    Labels run from 0 to `num_groups - 1`, by default to the largest. Label -1 is skipped, and so
-    is a hidden one. The result is a MaskedTensor that hides empty groups; a count is plain.
+    Labels are whole numbers from 0 to `num_groups - 1`, by default to the largest, or a Categorical.
+    Label -1 is skipped, and so is a missing one. They may span several axes, which become one: those
+    of a tuple, or `axis` and the next ones. Positions, as from "argmax", then count in the labels'
+    C order. The axes of a quantile's `q` come first.
+
+    The result is a MaskedTensor that hides empty groups; a count is plain.
     """
-    axis = named_axis(axis, dim, 0)
-    if op not in _OPERATIONS:
-        raise ValueError(f"op must be one of {', '.join(_OPERATIONS)}, got {op!r}.")
-    if degrees_of_freedom(ddof, None) and op not in ("var", "std"):
-        raise TypeError(f'ddof is for "var" and "std", but op is {op!r}.')
-    x, axis = _entries(x, axis, "group_reduce")
-    labels, used, count = _labels(labels, x.shape[axis], num_groups)
-    if not count:  # The skipped positions need a group to be hidden in.
-        result = group_reduce(x, labels - 1, op, num_groups=1, axis=axis)
-        return moveaxis(moveaxis(result, axis, 0)[:0], 0, axis)
+    levels = checked_levels(op, ddof, q)
+    x, given = _arguments("group_reduce", x, labels, named_axis(axis, dim, 0), num_groups)
+    some = given._replace(groups=max(given.groups, 1))  # Skipped positions are hidden in a group.
+    groups: LabelGroups
     if x._pattern is None:
-        x, groups = _dense_groups(x, axis, Partition(count, labels), used)
+        (x, groups), positions = _dense_groups(x, some), None
     else:
-        places, valid, shape = _sparse_groups(x, x._pattern, axis, labels, used, count)
+        places, valid, shape, positions = _sparse_groups(x, x._pattern, some)
         groups = SparseGroups(places, valid, shape, sparse=len(shape) > 1)
-    if op == "count":
+    if levels:
+        result = group_quantiles(levels, x, groups, masked=True)
+    elif op == "count":
         result = with_layout(wrap(groups.counts(x._array)), None, groups.pattern)
+    elif op in ("first", "last"):
+        result = reduced(*summarized("max", _only_end(op, groups, x), x), masked=True)
     else:
         result = reduced(*summarized(op, groups, x, 0, ddof), masked=True)
-    return moveaxis(result, 0, axis) if axis and x._pattern is None else result
+        if op.startswith("arg") and positions is not None and positions.size:
+            result = result._sibling(positions[result._array].astype(np.int64))
+    lead = len(levels.shape) if levels else 0
+    axis = lead + min(given.axes)
+    result = moveaxis(result, lead, axis) if axis > lead and x._pattern is None else result
+    return result if given.groups else moveaxis(moveaxis(result, axis, 0)[:0], 0, axis)
 
 
 def group_softmax(x: Any, labels: Any, *, axis: int = 0, dim: int | None = None) -> Tensor:
     """Return the softmax among the positions along `axis` that share a label, as a MaskedTensor.
 
-    Positions whose label is -1, or hidden, are hidden.
+    Positions whose label is -1, or missing, are hidden.
     """
-    axis = named_axis(axis, dim, 0)
-    x, axis = _entries(x, axis, "group_softmax")
-    labels, used, count = _labels(labels, x.shape[axis], None)
-    count = max(count, 1)
+    x, given = _arguments("group_softmax", x, labels, named_axis(axis, dim, 0), None)
+    if len(given.axes) > 1:
+        raise ValueError(f"group_softmax runs along one axis, but got {given.axes}; reshape first.")
+    given, axis = given._replace(groups=max(given.groups, 1)), given.axes[0]
     if x._pattern is None:
-        x, groups = _dense_groups(x, axis, Partition(count, labels).economical(), used)
+        x, dense = _dense_groups(x, given)
+        places, valid, rest = dense.partition, dense.valid, dense.rest
     else:
-        places, valid, _ = _sparse_groups(x, x._pattern, axis, labels, used, count)
-        groups = LabelGroups(places.economical(), valid)
+        (places, valid, *_), rest = _sparse_groups(x, x._pattern, given), ()
+    groups = LabelGroups(places.economical(), valid, rest)
     valid = broadcast_mask(groups.valid, x._array.shape)
     result = with_layout(evaluate(Softmax(False, groups), x), valid, x._pattern, x.layout)
     return moveaxis(result, 0, axis) if axis and x._pattern is None else result
 
 
-def _entries(x: Any, axis: int, function: str) -> tuple[Tensor, int]:
-    x = as_tensor(unlabelled(x))
+def _arguments(
+    function: str, data: Any, labels: Any, axis: int | tuple[int, ...], count: int | None
+) -> tuple[Tensor, _Labels]:
+    x = as_tensor(unlabelled(data))
     if x._pattern is not None and not is_masked(x):
         raise takes_no_sparse(f"{function}, unless masked_tensor(sparse) hides the absent entries,")
-    return x, normalize_axis_index(axis, x.ndim)
+    numbers, count = bare_labels(labels, count)
+    given = as_tensor(with_gaps(numbers)).to_dense()
+    axes = labelled_axes(data, labels, axis, x.shape, given.shape)
+    return x, _Labels(*checked_labels(given._array, given._valid, count), axes)
 
 
-def _labels(labels: Any, n: int, count: int | None) -> tuple[Array, Array | None, int]:
-    """Return the labels clipped into range, a mask of those not skipped, and the group count."""
-    given = as_tensor(with_gaps(unlabelled(labels))).to_dense()
-    if given.dtype.kind not in "iu" and given.size:
-        raise TypeError(
-            f"labels must be integers, but are {given.dtype}; number them with "
-            "pandas.factorize(labels)[0], which gives -1 to the missing ones."
-        )
-    if given.shape != (n,):
-        raise ValueError(
-            f"labels must have shape ({n},), one for each position, not {given.shape}."
-        )
-    values = given._array if given._valid is None else np.where(given._valid, given._array, 0)
-    if count is None:
-        count = max(int(values.max()) + 1, 0) if n else 0
-    elif (count := operator.index(count)) < 0:
-        raise ValueError(f"num_groups cannot be negative, got {count}.")
-    checks.in_range(values, -1, count, f"a label among {count} groups")
-    used = mask_and(given._valid, library().asarray(values >= 0))
-    labels = np.clip(values.astype(np.int64), 0, max(count - 1, 0))
-    return labels, None if is_surely_full(used) else used, count
-
-
-def _dense_groups(
-    x: Tensor, axis: int, partition: Partition, used: Array | None
-) -> tuple[Tensor, LabelGroups]:
-    """Return `x` with `axis` first, and its groups."""
-    x = moveaxis(x, axis, 0) if axis else x
-    if used is not None:
-        used = broadcast_mask(used.reshape(-1, *[1] * (x.ndim - 1)), x.shape)
-    return x, LabelGroups(partition, mask_and(x._valid, used), x.shape[1:])
+def _dense_groups(x: Tensor, labels: _Labels) -> tuple[Tensor, ScatteredGroups]:
+    """Return `x` with the labelled axes first, as one, and its groups."""
+    flat, count, axes = labels
+    x = x if axes == (0,) else moveaxis(x, axes, tuple(range(len(axes))))
+    x = x if len(axes) == 1 else reshape(x, (len(flat), *x.shape[len(axes) :]))
+    return x, ScatteredGroups(flat, count, x._valid, x.shape[1:]).settled()
 
 
 def _sparse_groups(
-    x: Tensor, pattern: Pattern, axis: int, labels: Array, used: Array | None, count: int
-) -> tuple[Partition, Array | None, Shape]:
-    """Return the stored entries grouped by result position, their mask, and the result's shape."""
-    shape = checked_shape((*x.shape[:axis], count, *x.shape[axis + 1 :]))
-    along = pattern.coordinates(axis)
-    places = [labels[along] if i == axis else pattern.coordinates(i) for i in range(x.ndim)]
-    valid = mask_and(x._valid, None if used is None else used[along])
-    return Partition(math.prod(shape), flat_positions(places, shape)), valid, shape
+    x: Tensor, pattern: Pattern, labels: _Labels
+) -> tuple[Partition, Array | None, Shape, Array]:
+    """Group the stored entries by their place in the result.
+
+    Also return their mask, the result's shape, and their positions among the labels.
+    """
+    flat, count, axes = labels
+    rows = ScatteredGroups(flat, count, None, ()).settled()
+    along = flat_positions([*map(pattern.coordinates, axes)], tuple(x.shape[i] for i in axes))
+    kept = [i for i in range(x.ndim) if i == min(axes) or i not in axes]
+    shape = checked_shape(tuple(count if i in axes else x.shape[i] for i in kept))
+    places = [rows.labels[along] if i in axes else pattern.coordinates(i) for i in kept]
+    valid = mask_and(x._valid, None if rows.valid is None else rows.valid[along])
+    if list(axes) != sorted(axes):  # The entries would not be stored in the order of the labels.
+        raise ValueError(f"For a sparse tensor, axis must rise, not {axes}; transpose the labels.")
+    return Partition(math.prod(shape), flat_positions(places, shape)), valid, shape, along
+
+
+def _only_end(end: str, groups: LabelGroups, x: Tensor) -> LabelGroups:
+    """Return the groups with all but their "first" or "last" valid entry hidden."""
+    rows = groups.reduce(f"arg{end}", x._array, -1).values
+    numbers = library().arange(len(x._array)).reshape(-1, *[1] * len(groups.rest))
+    return groups.under(groups.spread(rows) == numbers)

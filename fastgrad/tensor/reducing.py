@@ -1,7 +1,7 @@
 """What the reductions share.
 
 `over` parses the arguments into `Groups`, which say which entries make up each result, and calls a
-`Compute` on them: `summary("sum")`, `quantiles(0.5)` or `counts`, for example.
+`Compute` on them: `summary("sum")` or `counts`, for example.
 """
 
 import functools
@@ -12,27 +12,21 @@ from typing import Any, Literal, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastgrad.backend import Hidden, Shape
+from fastgrad.backend import Array, Hidden, Shape
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.device.gate import lined_up, unlabelled
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch.reduce import result_of_nothing
-from fastgrad.backend.layout.axes import Axis, reduced_axes
-from fastgrad.backend.layout.masks import mask_and
+from fastgrad.backend.layout.axes import Axis, named_axis, reduced_axes
+from fastgrad.backend.layout.masks import broadcast_mask, mask_and
 from fastgrad.ops.base import takes_no_sparse
-from fastgrad.ops.reductions import (
-    GroupReduction,
-    Quantile,
-    Ranking,
-    Total,
-    quantile_dtype,
-    quantile_levels,
-)
+from fastgrad.ops.quantiles import Levels, Quantile, aligned_weights, brackets
+from fastgrad.ops.reductions import GroupReduction, Total
 from fastgrad.ops.scans import Cumulative, Scan, Softmax
 from fastgrad.tensor.core import Tensor, with_layout, wrap
-from fastgrad.tensor.dispatch import apply, as_tensor, evaluate, summarized
+from fastgrad.tensor.dispatch import apply, as_tensor, evaluate, plain_tensor, summarized
 from fastgrad.tensor.shapes import astype, ravel, stack
 from fastgrad.tensor.writes import write_out
 
@@ -146,29 +140,43 @@ def counts(x: Tensor, groups: Groups) -> Tensor:
     return with_layout(wrap(library().asarray(groups.counts(x._array))), None, groups.pattern)
 
 
-def quantiles(q: Any, whole: float = 1) -> Compute:
-    """Return the `Compute` for the quantiles `q / whole`. For percentiles, `whole` is 100."""
-    if getattr(q, "requires_grad", False):
-        raise TypeError("quantile has no gradient with respect to q; pass q.detach().")
-    levels = quantile_levels(q, whole)
+def quantiles(levels: Levels, weights: Any, x: Any, axis: Axis, **options: Any) -> Tensor:
+    """Take quantiles of `x` over `axis`. They are steps in the weights, which get no gradient."""
+    if weights is not None:
+        weights = plain_tensor(lined_up(x, weights)[1], "weights=")._array
+        weights = aligned_weights(weights, np.shape(x), named_axis(axis, options.get("dim")))
 
     def compute(x: Tensor, groups: Groups) -> Tensor:
-        x = astype(x, quantile_dtype(x.dtype, q, whole), copy=False)
         if x._valid is None and not groups.length:
             _require_strided("quantile", groups)
-        ranking, masked = Ranking(groups, x._array), x._valid is not None
+        return group_quantiles(levels, x, groups, x._valid is not None, weights)
 
-        def at(level: Any) -> Tensor:
-            if level.ndim:
-                return stack(list(map(at, level)))
-            if x.dtype.kind != "f":
-                return summary("max" if level else "min")(x, groups)
-            op = Quantile(float(level), ranking, groups, 0 if masked else math.nan)
-            return reduced(op, evaluate(op, x), masked)
+    return over(compute, x, axis, **options)
 
-        return at(levels)
 
-    return compute
+def group_quantiles(
+    levels: Levels, x: Tensor, groups: Groups, masked: bool, weights: Array | None = None
+) -> Tensor:
+    """Return each group's quantiles, with the axes of the levels first."""
+    if not levels.flat:
+        raise ValueError("q is empty; pass at least one quantile.")
+    x = astype(x, levels.dtype(x.dtype), copy=False)
+    found, is_float = brackets(levels, groups, x._array, weights), x.dtype.kind == "f"
+    if not (masked or is_float):
+        checks.require(found[0].counts.all(), _no_quantile)
+    if weights is not None:  # An entry of no weight takes no part in a tie.
+        groups = groups.under(mask_and(groups.valid, broadcast_mask(weights > 0, x.shape)))
+    ops = (Quantile(ends, groups, math.nan if is_float and not masked else 0) for ends in found)
+    results = (reduced(op, evaluate(op, x), masked) for op in ops)
+
+    def stacked(shape: Shape) -> Tensor:
+        return stack([stacked(shape[1:]) for _ in range(shape[0])]) if shape else next(results)
+
+    return stacked(levels.shape)
+
+
+def _no_quantile() -> None:
+    raise ValueError("An empty slice has no quantile, and an integer cannot be NaN; mask the data.")
 
 
 def _along(

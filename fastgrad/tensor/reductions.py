@@ -5,6 +5,7 @@ from typing import Any, Unpack
 from numpy.typing import DTypeLike
 
 from fastgrad.backend.layout.axes import Axis, degrees_of_freedom
+from fastgrad.ops.quantiles import Levels
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.reducing import (
     Keywords,
@@ -149,19 +150,45 @@ def logsumexp(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
     return over(summary("logsumexp"), x, axis, **options)
 
 
-def median(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
+def median(
+    x: Any,
+    axis: Axis = None,
+    *,
+    method: str = "linear",
+    weights: Any = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """Return the median over `axis`."""
-    return over(quantiles(0.5), x, axis, **options)
+    return quantiles(Levels(0.5, method), weights, x, axis, **options)
 
 
-def quantile(x: Any, q: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
-    """Return the `q`-th quantile over `axis`, interpolated linearly. `q`'s axes come first."""
-    return over(quantiles(q), x, axis, **options)
+def quantile(
+    x: Any,
+    q: Any,
+    axis: Axis = None,
+    *,
+    method: str = "linear",
+    weights: Any = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Return the `q`-th quantile over `axis`. `q`'s axes come first.
+
+    `method` and `weights` are as in `numpy.quantile`. Equal entries share their gradient.
+    """
+    return quantiles(Levels(q, method), weights, x, axis, **options)
 
 
-def percentile(x: Any, q: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
+def percentile(
+    x: Any,
+    q: Any,
+    axis: Axis = None,
+    *,
+    method: str = "linear",
+    weights: Any = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """Return `quantile(x, q / 100)`."""
-    return over(quantiles(q, 100), x, axis, **options)
+    return quantiles(Levels(q, method, 100), weights, x, axis, **options)
 
 
 def softmax(x: Any, axis: int | None = None, **options: Unpack[Options]) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 from numpy.typing import DTypeLike
 
 from fastgrad.backend.layout.axes import Axis, degrees_of_freedom
+from fastgrad.ops.quantiles import Levels
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.reducing import Keywords, Options, cumulative, over, quantiles, summary
 
@@ -99,19 +100,42 @@ def nanstd(
     return over(summary("std", ddof), x, axis, dtype=dtype, skip_nan=True, **options)
 
 
-def nanmedian(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
+def nanmedian(
+    x: Any,
+    axis: Axis = None,
+    *,
+    method: str = "linear",
+    weights: Any = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """Return `median` of the entries that are not NaN."""
-    return over(quantiles(0.5), x, axis, skip_nan=True, **options)
+    return quantiles(Levels(0.5, method), weights, x, axis, skip_nan=True, **options)
 
 
-def nanquantile(x: Any, q: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
+def nanquantile(
+    x: Any,
+    q: Any,
+    axis: Axis = None,
+    *,
+    method: str = "linear",
+    weights: Any = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """Return `quantile` of the entries that are not NaN."""
-    return over(quantiles(q), x, axis, skip_nan=True, **options)
+    return quantiles(Levels(q, method), weights, x, axis, skip_nan=True, **options)
 
 
-def nanpercentile(x: Any, q: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
+def nanpercentile(
+    x: Any,
+    q: Any,
+    axis: Axis = None,
+    *,
+    method: str = "linear",
+    weights: Any = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """Return `percentile` of the entries that are not NaN."""
-    return over(quantiles(q, 100), x, axis, skip_nan=True, **options)
+    return quantiles(Levels(q, method, 100), weights, x, axis, skip_nan=True, **options)
 
 
 def nancumsum(

@@ -28,8 +28,9 @@ from fastgrad.ops.linalg import Cholesky, Inverse, Selective, SingularValues
 from fastgrad.ops.movement import Concatenate, Movement, Stack
 from fastgrad.ops.multilinear import Product, Skipping
 from fastgrad.ops.products import Einsum, Linear, Matmul
+from fastgrad.ops.quantiles import Quantile
 from fastgrad.ops.rearranging import BinSums
-from fastgrad.ops.reductions import Quantile, Summary
+from fastgrad.ops.reductions import Summary
 from fastgrad.ops.scans import Cumulative, Softmax, cumprod_gradient, product_of_others
 from fastgrad.ops.sparse import Scatter, ZerosLeftOut
 from fastgrad.ops.ufuncs import cusp

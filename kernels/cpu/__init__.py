@@ -11,6 +11,7 @@ from .matvec import matvec
 from .noise import add_noise
 from .outer import outer
 from .products import sampled_product, sparse_product
+from .ranks import order_statistics
 from .reduce import reduce, reduce_gradient, select, softmax, softmax_gradient
 from .scan import cumsum
 from .standardize import standardize, standardize_gradient

@@ -4,9 +4,10 @@ import numpy as np
 
 from ..formulas import reducers
 from ..formulas.folds import Reduction
-from ..interface import Array, Repeat, Segments, Slices
+from ..interface import Array, Labelled, Repeat, Segments, Slices
 from . import scatter
 from .dense import reduce_slices
+from .labelled import reduce_labelled
 from .segments import reduce_segments
 from .states import Results
 
@@ -15,7 +16,7 @@ _NO_COUNTS = np.empty(0, np.int64)
 
 def reduce(
     statistic: str,
-    source: Slices | Segments,
+    source: Slices | Segments | Labelled,
     out: Array,
     counts: Array | None,
     fill: np.generic,
@@ -25,9 +26,11 @@ def reduce(
     results = Results(out, _NO_COUNTS if counts is None else counts, fill, float(ddof))
     if isinstance(source, Slices):
         return reduce_slices(reduction, source, results)
-    if scatter.suits(statistic, source):
+    if isinstance(source, Labelled):
+        reduce_labelled(reduction, source, results)
+    elif scatter.suits(statistic, source):
         scatter.reduce(statistic, source, out, counts, fill)
-    elif statistic in ("argmax", "argmin"):
+    elif statistic.startswith("arg"):
         reduce_segments(reduction, source, results._replace(fill=np.int64(-1)))
         values, _, partition = source
         ranks = np.minimum(out + partition.offsets[:-1].repeat(values.shape[1]), len(values) - 1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..formulas import reducers
 from ..formulas.folds import Reduction
-from ..interface import Array, Hidden, Segments, Slices, address, device_of
+from ..interface import Array, Hidden, Labelled, Segments, Slices, address, device_of
 from . import loader, plans
 from .segments import plan_segments
 from .slices import plan_slices
@@ -28,17 +28,18 @@ _SETTINGS = np.dtype([("fill", np.uint64), ("ddof", np.float64), ("hides_nan", n
 
 def reduce(
     statistic: str,
-    source: Slices | Segments,
+    source: Slices | Segments | Labelled,
     out: Array,
     counts: Array | None,
     fill: np.generic,
     ddof: float,
 ) -> None:
+    assert not isinstance(source, Labelled)
     values, mask, _ = source
     reducer = reducer_struct(reducers.STATISTICS[statistic].reduction(out.dtype), values.dtype)
     with device_of(out):
         plan, rows = _plan(source), None
-        if isinstance(source, Segments) and statistic in ("argmax", "argmin"):
+        if isinstance(source, Segments) and statistic.startswith("arg"):
             rows = source.partition.order
         addresses = address(out), 0 if counts is None else address(counts), plans.indices(rows)
         fill_bits = fill.view(f"i{out.itemsize}")

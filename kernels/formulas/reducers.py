@@ -277,6 +277,30 @@ _define_extreme("max", largest=True)
 _define_extreme("min", largest=False)
 
 
+def _define_end(name: str, is_last: bool) -> None:
+    """Define the position of the first or the last valid entry."""
+
+    class End(State):
+        position: Expr
+
+        @classmethod
+        def of(cls, block: Block) -> Self:
+            way, far = ("max", -1) if is_last else ("min", 2**31 - 1)
+            rank = block.fold(way, where(block.valid, block.rank, far), far)
+            return cls(block.size(), block.position(rank))
+
+        def merge(self, other: Self) -> "End":
+            is_nearer = _beats(other.position, self.position, is_last)
+            wins = (other.count > 0) & (is_nearer | (self.count == 0))
+            return End(self.count + other.count, where(wins, other.position, self.position))
+
+    statistic(name, End.of, lambda s, _: s.position, dtype=np.int64)
+
+
+_define_end("argfirst", is_last=False)
+_define_end("arglast", is_last=True)
+
+
 class Nonzeros(State):
     nonzeros: Expr
 

@@ -47,6 +47,28 @@ class Segments(NamedTuple):
     partition: Partition
 
 
+class Columns(NamedTuple):
+    """An array of shape (rows, outer, inner), whose last two indices name a column.
+
+    It has any strides, and so has `mask`, which has its shape; True means valid.
+    """
+
+    values: Array
+    mask: Array | Hidden
+
+
+class Labelled(NamedTuple):
+    """Segments as a user gives them, which only the host's kernels take.
+
+    Each row has one of the contiguous `labels`, of any integer dtype, and is skipped unless that is
+    in `range(count)`. A kernel may keep several states for each segment, so groups should be few.
+    """
+
+    columns: Columns
+    labels: Array
+    count: int  # type: ignore[assignment]
+
+
 Repeat: TypeAlias = Callable[..., None]
 """Makes a kernel's call again, with nothing left to plan, on slices that lie as the first ones did.
 
@@ -68,7 +90,7 @@ class ReduceKernels(Protocol):
     def reduce(
         self,
         statistic: str,
-        source: Slices | Segments,
+        source: Slices | Segments | Labelled,
         out: Array,
         counts: Array | None,
         fill: np.generic,
@@ -109,6 +131,17 @@ class ReduceKernels(Protocol):
 
         It is `y * (g - sum(g * y))`, or for the logarithm `g - exp(y) * sum(g)`, over the valid
         entries. `grad` and `out` are per-entry, in the values' dtype. The mask is not NAN.
+        """
+
+    def order_statistics(
+        self, columns: Columns, offsets: Array | None, ranks: Array, out: Array
+    ) -> None:
+        """Write the entries that would stand at `ranks` if each segment's valid ones were sorted.
+
+        Int64 `offsets` cut the rows into groups, or else they are one. NaN counts as hidden, and a
+        rank beyond the valid entries gives anything. `ranks` are int64, and like `out` a C-contiguous
+        stack of flat arrays. Each is the largest so far of its segment, or repeats an earlier one.
+        `out` is the narrowest of float32, float64, int64 and uint64 that is of the values' kind.
         """
 
     def select(self, slices: Slices, out: Array, fill: np.generic) -> Repeat | None:

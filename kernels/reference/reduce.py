@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from ..interface import Array, Hidden, Segments, Slices
-from .segments import batches
+from ..interface import Array, Hidden, Labelled, Segments, Slices
+from .segments import as_segments, batches
 from .statistics import derivative, log_softmax, total, value
 
 
 @np.errstate(all="ignore")
 def reduce(
     statistic: str,
-    source: Slices | Segments,
+    source: Slices | Segments | Labelled,
     out: Array,
     counts: Array | None,
     fill: np.generic,
     ddof: float,
 ) -> None:
+    source = as_segments(source) if isinstance(source, Labelled) else source
     if isinstance(source, Segments):
         result, count = _reduce_segments(statistic, source, fill, ddof)
     else:
@@ -38,7 +39,7 @@ def _reduce_segments(
     for batch, slices in batches(segments):
         result, count = results[batch.groups], counts[batch.groups]
         reduce(statistic, slices, result.reshape(-1), count.reshape(-1), fill, ddof)
-        if statistic in ("argmax", "argmin"):
+        if statistic.startswith("arg"):
             result = np.take_along_axis(batch.entries, np.where(count > 0, result, 0), 1)
         results[batch.groups], counts[batch.groups] = result, count
     return results.ravel(), counts.ravel()

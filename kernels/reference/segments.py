@@ -1,11 +1,12 @@
 """Segments, padded so that they can be treated as slices."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..interface import Array, Hidden, Segments, Slices
+from ..interface import Array, Hidden, Labelled, Segments, Slices
 
 
 class Batch(NamedTuple):
@@ -38,3 +39,14 @@ def batches(segments: Segments) -> Iterator[tuple[Batch, Slices]]:
         batch = Batch(groups, entries, real, np.empty_like(values))
         valid = True if isinstance(segments.mask, Hidden) else batch.gather(segments.mask)
         yield batch, Slices(values, np.broadcast_to(valid & real[:, None], values.shape), 2)
+
+
+def as_segments(source: Labelled) -> Segments:
+    """Sort the labels. The rows that they skip are in no group."""
+    (values, mask), labels, count = source
+    order = np.argsort(labels, kind="stable")
+    offsets = np.searchsorted(labels[order], np.arange(count + 1))
+    mask = values == values if mask is Hidden.NAN else mask
+    mask = mask if isinstance(mask, Hidden) else mask.reshape(len(labels), -1)
+    partition = SimpleNamespace(count=count, order=order, offsets=offsets)
+    return Segments(values.reshape(len(labels), -1), mask, partition)

@@ -35,6 +35,10 @@ def value(statistic: str, values: Array, valid: Array, ddof: float) -> Array:
             return extreme(statistic == "max", values, valid)[0]
         case "argmax" | "argmin":
             return extreme(statistic == "argmax", values, valid)[1].argmax(1)
+        case "argfirst":
+            return valid.argmax(1)
+        case "arglast":
+            return valid.shape[1] - 1 - valid[:, ::-1].argmax(1)
         case "all":
             return ((values != 0) | ~valid).all(1)
         case "any":

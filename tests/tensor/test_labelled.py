@@ -53,11 +53,11 @@ def test_no_position_in_any_group(labels, count):
     ("labels", "options", "error", "phrase"),
     [
         ([0, 1], {}, ValueError, r"shape \(3,\)"),
-        ([0.0, 1, 1], {}, TypeError, "integers"),
+        ([0.5, 1, 1], {}, ValueError, "whole numbers"),
         ([0, -2, 1], {}, IndexError, "out of bounds"),
         ([0, 2, 1], {"num_groups": 2}, IndexError, "out of bounds"),
         ([0, 0, 0], {"num_groups": -1}, ValueError, "negative"),
-        ([0, 0, 0], {"op": "median"}, ValueError, "sum, mean"),
+        ([0, 0, 0], {"op": "mode"}, ValueError, "sum, mean"),
         ([0, 0, 0], {"axis": 1}, np.exceptions.AxisError, "axis 1"),
     ],
 )

@@ -48,7 +48,7 @@ def test_a_missing_function_runs_on_untracked_values_only():
         (np.maximum.accumulate, "maximum.accumulate"),
         (lambda x: np.sum(x, initial=1), "sum with initial="),
         (lambda x: np.max(x, 0, None, False, 5), "max with initial="),
-        (lambda x: np.quantile(x, 0.5, 0, None, False, "lower"), "quantile with method="),
+        (lambda x: np.quantile(x, 0.5, 0, None, True), "quantile with overwrite_input="),
         (lambda x: np.hstack([x], casting="no"), "hstack with casting="),
         (lambda x: np.multiply.at(+x, [0], 2), "multiply.at"),
         (scipy.special.gamma, "(scipy.special.)?gamma"),

@@ -69,6 +69,19 @@ def unlabelled(data: Any) -> Any:
     return data.data if type(data) not in PLAIN_TYPES and _has_named_axes(data) else data
 
 
+def axis_names(data: Any) -> tuple[Any, ...]:
+    """Return xarray's names for the axes, or none for any other array."""
+    return tuple(data.dims) if _has_named_axes(data) else ()
+
+
+def coded(data: Any) -> tuple[Any, int | None]:
+    """Return a Categorical's codes and its number of categories; for the rest, `data` and None."""
+    if _is_pandas(data) and str(getattr(data, "dtype", "")) == "category":
+        values = getattr(data, "array", data)
+        return values.codes, len(values.categories)
+    return data, None
+
+
 def scalar_data(data: Any) -> Any:
     """Return what a DataArray with no axes holds, which may be a tensor; else `data`."""
     return data.data if _has_named_axes(data) and not data.ndim else data

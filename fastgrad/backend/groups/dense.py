@@ -10,10 +10,11 @@ import numpy as np
 
 from fastgrad.backend import Array, Hidden, Shape
 from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.launch.ranks import order_statistics
 from fastgrad.backend.launch.reduce import Reduced, reduce, reduce_all, reduce_gradient
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.launch.softmax import softmax, softmax_gradient
-from fastgrad.backend.layout.memory import broadcast, inverse_order
+from fastgrad.backend.layout.memory import broadcast, inverse_order, memory_order
 from fastgrad.backend.sparse.pattern import Pattern
 
 
@@ -89,8 +90,12 @@ class Groups(abc.ABC):
         """
 
     @abc.abstractmethod
-    def pick(self, values: Array, ranks: Array) -> Array:
-        """Return each group's `ranks`-th entry, in `rowwise`'s order; anything if it has none."""
+    def order_statistics(self, values: Array, ranks: Array) -> Array:
+        """Return the entries that would stand at `ranks` if each group's valid ones were sorted.
+
+        `ranks` is a stack of results. Each is the largest so far, or repeats an earlier one. A rank
+        beyond the valid numbers gives anything.
+        """
 
 
 class AxisGroups(Groups):
@@ -142,12 +147,10 @@ class AxisGroups(Groups):
         rows = function(*map(self._as_rows, entries))
         return rows.reshape([self.shape[axis] for axis in order]).transpose(inverse_order(order))
 
-    def pick(self, values: Array, ranks: Array) -> Array:
-        rows = self._as_rows(values)
-        if not rows.size:
-            return library_of(values).zeros(ranks.shape, values.dtype)
-        columns = ranks.reshape(*rows.shape[:-1], 1)
-        return np.take_along_axis(rows, columns, -1).reshape(ranks.shape)
+    def order_statistics(self, values: Array, ranks: Array) -> Array:
+        order = [*memory_order(values.strides, self.axes), *self._kept()]
+        mask = self.mask if isinstance(self.mask, Hidden) else self.mask.transpose(order)
+        return order_statistics(values.transpose(order), mask, len(self.axes), None, ranks)
 
     def _kept(self) -> list[int]:
         return [axis for axis in range(len(self.shape)) if axis not in self.axes]

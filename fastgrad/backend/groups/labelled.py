@@ -11,6 +11,7 @@ from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.groups.dense import Groups
 from fastgrad.backend.launch.gather import as_matrix, take
+from fastgrad.backend.launch.ranks import order_statistics
 from fastgrad.backend.launch.reduce import Reduced, narrowed, result_dtype, written_as
 from fastgrad.backend.layout.masks import is_all_true
 from fastgrad.backend.layout.slicing import kernels_by_size
@@ -35,9 +36,15 @@ class LabelGroups(Groups):
         self.shape = (partition.count, *rest) if shape is None else shape
         self.mask = Hidden.NOTHING if mask is None or is_all_true(mask) else mask
 
+    def _shown(self, values: Array) -> Array | None:
+        return self.valid
+
     def _segments(self, values: Array) -> interface.Segments:
-        mask = Hidden.NOTHING if self.valid is None else as_matrix(self.valid)
+        mask = Hidden.NOTHING if (valid := self._shown(values)) is None else as_matrix(valid)
         return interface.Segments(as_matrix(values), mask, self.partition)
+
+    def _source(self, values: Array) -> interface.Segments | interface.Labelled:
+        return self._segments(values)
 
     def reduce(
         self, statistic: str, values: Array, fill: Any = 0, ddof: float = 0, count: bool = False
@@ -48,7 +55,7 @@ class LabelGroups(Groups):
         if values.size:
             out, counts = xp.empty(size, fill.dtype), xp.empty(size, np.int64) if count else None
             kernels = kernels_by_size(values)
-            kernels.reduce(statistic, self._segments(values), out, counts, fill, ddof)
+            kernels.reduce(statistic, self._source(values), out, counts, fill, ddof)
         else:
             out, counts = xp.full(size, fill, fill.dtype), xp.zeros(size, np.int64)
         result = narrowed(out, dtype).reshape(self.shape)
@@ -99,11 +106,12 @@ class LabelGroups(Groups):
                 out[places[real]] = function(*rows)[real]
         return out
 
-    def pick(self, values: Array, ranks: Array) -> Array:
-        if not values.size:
-            return library_of(values).zeros(self.shape, values.dtype)
-        places = np.minimum(self.partition.offsets[:-1] + ranks.reshape(-1), values.size - 1)
-        return values[self.partition.entries(places)].reshape(self.shape)
+    def order_statistics(self, values: Array, ranks: Array) -> Array:
+        valid, order = self._shown(values), self.partition.order
+        if order is not None:
+            values, valid = take(values, order), None if valid is None else take(valid, order)
+        mask = Hidden.NOTHING if valid is None else valid
+        return order_statistics(values, mask, 1, self.partition.offsets, ranks)
 
 
 def _empty_like(values: Array) -> Array:

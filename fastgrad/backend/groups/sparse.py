@@ -133,12 +133,14 @@ class ZeroFilledGroups(SparseAxisGroups):
         found, ties = self.stored().matches(values, wanted)
         return found, ties + self.absent() * (wanted == 0)
 
-    def pick(self, values: Array, ranks: Array) -> Array:
-        """The values are sorted, so the absent zeros come after the negative ones."""
-        absent, negative = self.absent(), self.stored().under(None).reduce("sum", values < 0)[0]
-        stored_ranks = np.where(ranks < negative, ranks, np.maximum(ranks - absent, 0))
-        stored = super().pick(values, stored_ranks)
-        return np.where((negative <= ranks) & (ranks < negative + absent), 0, stored)
+    def order_statistics(self, values: Array, ranks: Array) -> Array:
+        """The absent zeros come after the negative entries."""
+        absent, negative = self.absent(), self.stored().reduce("sum", values < 0).values
+        stored_ranks = np.where(ranks < negative, ranks, np.maximum(ranks - absent, negative))
+        stored = super().order_statistics(values, stored_ranks)
+        return np.where(
+            (negative <= ranks) & (ranks < negative + absent), values.dtype.type(0), stored
+        )
 
 
 _WITH_ZERO = {"max": np.maximum, "min": np.minimum, "all": np.logical_and}

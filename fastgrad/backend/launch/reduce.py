@@ -90,7 +90,7 @@ def reduce_call(
     ddof: float,
 ) -> tuple[SliceCall, Array | None]:
     """Return the `slice_call` behind `reduce`."""
-    call, positions = (_reduce, statistic, ddof), statistic in ("argmax", "argmin")
+    call, positions = (_reduce, statistic, ddof), statistic.startswith("arg")
     return slice_call(call, axes, values, mask, keepdims=keepdims, c_order=positions)
 
 

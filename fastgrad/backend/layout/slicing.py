@@ -152,6 +152,15 @@ def plan_slices(
     )
 
 
+def as_columns(values: Array, mask: Array | Hidden, axes: int) -> interface.Columns:
+    """Join the first `axes` axes into rows, and the rest into two. Where it can, this is a view."""
+    strides = (values.strides,) if isinstance(mask, Hidden) else (values.strides, mask.strides)
+    *outer, inner = _merge(list(range(axes, values.ndim)), values.shape, strides)
+    shape = math.prod(values.shape[:axes]), math.prod(outer), inner
+    mask = mask if isinstance(mask, Hidden) else mask.reshape(shape)
+    return interface.Columns(values.reshape(shape), mask)
+
+
 def _merge(axes: list[int], shape: Shape, all_strides: tuple[Strides, ...]) -> Shape:
     """Return the lengths of `axes`, with neighbours joined where no array has a gap between."""
     lengths: list[int] = []
