@@ -24,9 +24,11 @@ from fastgrad.per_sample.grads import per_sample_grads as per_sample_grads
 from fastgrad.rng import *
 from fastgrad.tensor.average import *
 from fastgrad.tensor.core import Tensor as Tensor
+from fastgrad.tensor.covariance import *
 from fastgrad.tensor.creation import *
 from fastgrad.tensor.creation import tensor as tensor
 from fastgrad.tensor.elementwise import *
+from fastgrad.tensor.factorize import *
 from fastgrad.tensor.labelled import *
 from fastgrad.tensor.masked import *
 from fastgrad.tensor.products import *

@@ -8,6 +8,7 @@ lives.
 NaN: if it needs a `fill` and has none, the call raises ValueError.
 """
 
+from fastgrad.masked.covariance import corrcoef, cov
 from fastgrad.masked.groups import group_reduce
 from fastgrad.masked.quantiles import median, quantile
 from fastgrad.masked.reductions import (
@@ -40,7 +41,9 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "corrcoef",
     "count",
+    "cov",
     "cumprod",
     "cumsum",
     "group_reduce",

@@ -40,7 +40,7 @@ def checked_levels(op: str, ddof: float, q: Any) -> Levels | None:
 
 
 def bare_labels(labels: Any, count: int | None) -> tuple[Any, int | None]:
-    """Return labels as numbers without names, and their count, for which a Categorical has a default."""
+    """Return labels as bare numbers, and the number of groups if it is given or declared."""
     labels, categories = coded(unlabelled(labels))
     if getattr(getattr(labels, "dtype", None), "kind", "i") not in "iuf":
         raise not_labels(labels.dtype)

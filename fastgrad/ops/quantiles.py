@@ -50,7 +50,7 @@ _PLACES = _PICKING | {
 
 
 class Levels:
-    """The checked quantiles `q / whole`, and how they are defined. For percentiles, `whole` is 100."""
+    """The checked quantiles `q / whole`, and their method. For percentiles, `whole` is 100."""
 
     def __init__(self, q: Any, method: str = "linear", whole: float = 1) -> None:
         if getattr(q, "requires_grad", False):

@@ -5,6 +5,7 @@ import numpy as np
 from fastgrad.tensor import (
     average,
     core,
+    covariance,
     creation,
     elementwise,
     masked,
@@ -40,5 +41,6 @@ protocols.override_namesakes(
 protocols.override_namesakes(
     calculus, contractions, joining, padding, picking, repeating, ufunc_methods
 )
+protocols.override_namesakes(covariance)
 protocols.override_namesakes(linalg, within=np.linalg)
 protocols.override_namesakes(repeating, within=np.lib.stride_tricks)

@@ -45,10 +45,10 @@ def group_reduce(
 ) -> Tensor:
     """Reduce the positions along `axis` that share a label, so that `axis` lists the groups.
 
-    Labels are whole numbers from 0 to `num_groups - 1`, by default to the largest, or a Categorical.
-    Label -1 is skipped, and so is a missing one. They may span several axes, which become one: those
-    of a tuple, or `axis` and the next ones. Positions, as from "argmax", then count in the labels'
-    C order. The axes of a quantile's `q` come first.
+    Labels are a Categorical, or whole numbers from 0 to `num_groups - 1`, by default to the
+    largest. Label -1 is skipped, and so is a missing one. They may span several axes, which become
+    one: those of a tuple, or `axis` and the next ones. Positions, as from "argmax", then count in
+    the labels' C order. The axes of a quantile's `q` come first.
 
     The result is a MaskedTensor that hides empty groups; a count is plain.
     """

@@ -1,7 +1,7 @@
 """Runs any `Reduction` over rows with few labels, which it neither sorts nor copies.
 
-The rows are cut into *parts*, and the columns into *tiles*. A chunk is one part of one tile, and has
-a state of its own for each group and column, so threads never race. Neighbouring rows with one label
+The rows are cut into *parts*, and the columns into *tiles*. A chunk is one part of one tile, and
+has its own state for each group and column, so threads never race. Neighbouring rows with one label
 make a block. A second launch merges the parts in order.
 """
 
@@ -28,11 +28,12 @@ _TILE = 512  # The most columns in a tile.
 _DEPTH = 8  # Rows of a wide tile that are streamed at once.
 _ENOUGH_CHUNKS = 32
 _ROWS_FOR_A_STATE = 128  # With fewer, clearing and merging a further part's states would show.
+_BATCH = 4
 _AHEAD = 256  # Prefetch distance down a column, in rows.
 
 
 class _Grid(NamedTuple):
-    count: Any  # Of the groups. One more takes the rows that are skipped.
+    count: Any  # Of the groups. One more takes what is skipped.
     tile: Any
     tiles: Any
     part: Any
@@ -84,9 +85,26 @@ def _kernel(
         first = tile % in_a_row * size
         return tile // in_a_row, first, smaller(layout.inner - first, size)
 
-    def group_of(row: Value) -> Value:
-        label = labels[row].to(np.int64).view(np.uint64)
-        return smaller(label, grid.count.view(np.uint64)).view(np.int64)
+    def group_of(row: Value, valid: Value | None = None) -> Value:
+        label = labels[row].to(np.int64)
+        label = label if valid is None else label | valid.to(np.int64) - 1
+        return smaller(label.view(np.uint64), grid.count.view(np.uint64)).view(np.int64)
+
+    def scatter(chunk: Value, start: Value, batch: int, *column: Value) -> None:
+        """A hidden entry goes to the spare group, since choosing its state would take a branch."""
+        rows = [start + k for k in range(batch)]
+        entries = [_entry(layout.sources(hides_nan, False, row, *column)) for row in rows]
+        # Addresses come first, as a load may wait until those of all earlier stores are known.
+        groups = [group_of(row, valid) for row, (_, valid) in zip(rows, entries, strict=True)]
+        for row, (x, _), group in zip(rows, entries, groups, strict=True):
+            states(chunk, group, 0).merge(0, _state_of(reduction, x, as_value(True), row))
+
+    def run_end(row: Value, limit: Value) -> Value:
+        """Return the first row whose label is not that of `row`, or else `limit`."""
+        at, last, own = Local(row + 1), limit - 1, labels[row]
+        with repeat(lambda: (at.get() < limit) & (labels[smaller(at.get(), last)] == own)):
+            at.set(at.get() + 1)
+        return at.get()
 
     def summarize(chunk: Value) -> None:
         (outer, first, width), begin = locate(chunk // grid.parts), chunk % grid.parts * grid.part
@@ -97,21 +115,20 @@ def _kernel(
             for j in span(0, width, lanes):
                 states(chunk, group, j).set(0, list(map(splat, empty)) if across else empty)
         if not across:
-            for row in span(begin, end):
+            whole = end - (end - begin) % _BATCH
+            for row in span(begin, whole, _BATCH):
                 (labels + row + _AHEAD).prefetch(1)
-                entry = _entry(layout.sources(hides_nan, False, row, outer, first))
-                states(chunk, group_of(row), 0).merge(0, _state_of(reduction, *entry, row))
+                ahead = layout.sources(hides_nan, False, row + _AHEAD, outer, first)
+                ahead.values.start.prefetch(1)
+                scatter(chunk, row, _BATCH, outer, first)
+            for row in span(whole, end):
+                scatter(chunk, row, 1, outer, first)
             return
         reached = Local(begin)
         with repeat(lambda: reached.get() < end):
             row = reached.get()
-            group, limit = group_of(row), smaller(row + grid.depth, end)
-            with repeat(
-                lambda: (
-                    (reached.get() < limit) & (group_of(smaller(reached.get(), end - 1)) == group)
-                )
-            ):
-                reached.set(reached.get() + 1)
+            group = group_of(row)
+            reached.set(run_end(row, smaller(row + grid.depth, end)))
             for j in span(0, where(group < grid.count, width, 0), WIDTH):
                 sources = layout.sources(hides_nan, True, row, outer, first + j)
                 block = Across(sources, row, reached.get() - row, smaller(width - j, WIDTH))
@@ -138,8 +155,7 @@ def _kernel(
 
 def _entry(sources: Sources) -> tuple[Value, Value]:
     """Return the first entry, and whether it is valid."""
-    (start, stride, _, _), mask, _ = sources
-    (start + stride * _AHEAD).prefetch(1)
+    start, mask = sources.values.start, sources.mask
     x = smaller(start[0], 1) if start.dtype == bool else start[0]  # Any byte but 0 means True.
     if isinstance(mask, Operand):
         return x, mask.start[0] != 0

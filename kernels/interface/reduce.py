@@ -139,8 +139,8 @@ class ReduceKernels(Protocol):
         """Write the entries that would stand at `ranks` if each segment's valid ones were sorted.
 
         Int64 `offsets` cut the rows into groups, or else they are one. NaN counts as hidden, and a
-        rank beyond the valid entries gives anything. `ranks` are int64, and like `out` a C-contiguous
-        stack of flat arrays. Each is the largest so far of its segment, or repeats an earlier one.
+        rank beyond the valid entries gives anything. Int64 `ranks` and `out` are C-contiguous
+        stacks of flat arrays. A rank is its segment's largest so far, or repeats an earlier one.
         `out` is the narrowest of float32, float64, int64 and uint64 that is of the values' kind.
         """
 

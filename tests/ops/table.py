@@ -63,12 +63,15 @@ def cross_entropy(logits, labels):
     return -picked[:, 0]
 
 
-def grouped_row(op):
-    return own_row(
-        f"group_reduce: {op}",
-        lambda x: np.stack([getattr(np, op)(x[:, label == GROUPS], 1) for label in (0, 1)], 1),
-        ours=lambda x: fg.group_reduce(x, GROUPS, op, axis=1).filled(0),
-    )
+def grouped_row(op, reference=None, **options):
+    def by_group(x):
+        function = reference or getattr(np, op)
+        return np.stack([function(x[:, label == GROUPS], axis=1, **options) for label in (0, 1)], 1)
+
+    def ours(x):
+        return fg.group_reduce(x, GROUPS, op, axis=1, **options).filled(0)
+
+    return own_row(f"group_reduce: {op}", by_group, ours=ours)
 
 
 def group_softmax(x):
@@ -176,6 +179,8 @@ REDUCTIONS = [
     ),
     own_row("log_softmax: rows", lambda x: scipy.special.log_softmax(x, 1), ours=fg.log_softmax),
     numpy_row("cumsum: rows", lambda x: np.cumsum(x, 1)),
+    numpy_row("quantile: hazen", lambda x: np.quantile(x, 0.3, 1, method="hazen")),
+    numpy_row("quantile: nearest", lambda x: np.quantile(x, 0.3, 1, method="nearest")),
     numpy_row("quantile: several", lambda x: np.quantile(x, [0.2, 1.0], 1)),
     own_row("softmax", lambda x: scipy.special.softmax(x, -1), CUBE),
     own_row(
@@ -293,7 +298,21 @@ LOSSES = [
 ]
 
 LABELLED = [
-    *map(grouped_row, ("sum", "mean", "max", "min", "var", "std")),
+    *map(grouped_row, ("sum", "mean", "max", "min", "var", "std", "prod", "median")),
+    grouped_row("quantile", q=0.3),
+    grouped_row("first", lambda x, axis: x.take(0, axis)),
+    grouped_row("last", lambda x, axis: x.take(-1, axis)),
+    own_row(
+        "group_reduce: argmax",
+        lambda x: np.stack([np.where(label == GROUPS, x, -9).argmax(1) for label in (0, 1)], 1),
+        ours=lambda x: fg.group_reduce(x, GROUPS, "argmax", axis=1).filled(0),
+    ),
+    own_row(
+        "group_reduce: two axes",
+        lambda x: np.stack([x[:, label == LABEL_MAP].mean(1) for label in range(3)], 1),
+        CUBE,
+        ours=lambda x: fg.group_reduce(x, LABEL_MAP, "mean", axis=(1, 2)).filled(0),
+    ),
     own_row(
         "group_softmax",
         group_softmax,

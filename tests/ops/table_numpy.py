@@ -131,6 +131,12 @@ MOVERS = [
 
 # The others that take masked tensors.
 MASKED = [
+    numpy_row("cov", None, (4, 5)),
+    numpy_row("corrcoef", None, (4, 7)),
+    numpy_row(
+        "quantile: weighted",
+        lambda x: np.quantile(x, 0.4, 1, method="inverted_cdf", weights=[1, 3, 0.5, 2]),
+    ),
     numpy_row("sort", None, CUBE),
     numpy_row("sort: flattened", lambda x: np.sort(x, None)),
     numpy_row("argsort", lambda x: x.argsort(0, kind="stable")),
@@ -192,7 +198,6 @@ PLAIN = [
     *convolve_rows("correlate"),
     numpy_row("cross", None, (BATCH, 3), (3,)),
     numpy_row("cross: columns", lambda a, b: np.cross(a, b, axis=1), CUBE, (3, 3, 1)),
-    numpy_row("cov", None, (4, 5)),
     numpy_row(
         "cov: weighted",
         lambda x, y, w: np.cov(x, y, False, False, None, [1, 3, 2], w),
@@ -229,6 +234,7 @@ ROWS = [*MOVERS, *MASKED, *PLAIN]
 DENSE_ONLY = (
     *("split", "array_split", "hsplit", "dsplit", "repeat: counts", "roll: columns", "pad"),
     *("take: columns", "take_along_axis", "diag", "tri", "sliding", "sort", "argsort", "nonzero"),
+    *("cov", "corrcoef", "quantile: weighted"),
     *("trace", "diff", *(f"linalg.norm: vector {order}" for order in "013-i")),
 )
 

@@ -55,7 +55,8 @@ def _is_ours(data: object) -> bool:
     return on_device(data) or isinstance(data, Tracer)
 
 
-def _is_pandas(data: object) -> bool:
+def is_pandas(data: object) -> bool:
+    """Return whether `data` is a table, an index or an array of pandas's."""
     is_labelled = _is(data, "pandas", "DataFrame", "Series", "Index")
     return is_labelled or _is(data, "pandas.api.extensions", "ExtensionArray")
 
@@ -76,7 +77,7 @@ def axis_names(data: Any) -> tuple[Any, ...]:
 
 def coded(data: Any) -> tuple[Any, int | None]:
     """Return a Categorical's codes and its number of categories; for the rest, `data` and None."""
-    if _is_pandas(data) and str(getattr(data, "dtype", "")) == "category":
+    if is_pandas(data) and str(getattr(data, "dtype", "")) == "category":
         values = getattr(data, "array", data)
         return values.codes, len(values.categories)
     return data, None
@@ -129,7 +130,7 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
         return split_mask(inner)
     if _is(data, "dask.array", "Array"):
         return split_mask(data.compute())
-    if _is_pandas(data):
+    if is_pandas(data):
         return _from_pandas(data, nan)
     if _is(data, "pyarrow", "Array", "ChunkedArray") or _is(data, "polars", "Series"):
         return _from_arrow(data)

@@ -1,24 +1,19 @@
-"""Products that come down to `matmul` and `multiply`, and covariances."""
+"""Products that come down to `matmul` and `multiply`."""
 
 import math
 import operator
-import warnings
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
-from numpy.typing import DTypeLike
 
-from fastgrad.backend.device import checks
-from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor, plain_tensor
-from fastgrad.tensor.routines.joining import atleast_2d
-from fastgrad.tensor.shapes import astype, concatenate, moveaxis, ravel, stack
+from fastgrad.tensor.shapes import moveaxis, ravel, stack
 from fastgrad.tensor.writes import write_out
 
-__all__ = ["cov", "cross", "inner", "kron", "outer", "tensordot", "vdot"]
+__all__ = ["cross", "inner", "kron", "outer", "tensordot", "vdot"]
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
@@ -93,61 +88,3 @@ def cross(
     if len(a) == len(b) == 2:
         return component(0, 1)
     return stack([component(1, 2), component(2, 0), component(0, 1)], axisc)
-
-
-def cov(
-    m: Any,
-    y: Any = None,
-    rowvar: bool = True,
-    bias: bool = False,
-    ddof: int | None = None,
-    fweights: Any = None,
-    aweights: Any = None,
-    *,
-    dtype: DTypeLike | None = None,
-) -> Tensor:
-    """Return the covariances between rows, or between columns if not `rowvar`."""
-    if ddof is not None and ddof != int(ddof):
-        raise ValueError(f"ddof must be an integer, got {ddof}.")
-    ddof = int(not bias) if ddof is None else int(ddof)
-    tables = [plain_tensor(table, "cov") for table in ((unlabelled(m),) if y is None else (m, y))]
-    if any(table.ndim > 2 for table in tables):
-        raise ValueError("cov needs vectors or matrices; reshape the data first.")
-    tables = [t.T if t.ndim == 2 and not rowvar else atleast_2d(t) for t in tables]
-    x = tables[0] if y is None else concatenate(tables)
-    x = astype(x, np.float64 if dtype is None else dtype, copy=False)
-
-    repeats = _weights(fweights, x.shape[1], "fweights")
-    trust = _weights(aweights, x.shape[1], "aweights")
-    if repeats is not None:
-        checks.require((repeats._array % 1 == 0).all(), _fractional_repeats)
-    weights = trust if repeats is None else repeats if trust is None else repeats * trust
-    if weights is None:
-        centred = x - x.mean(1, keepdims=True)
-        if (freedom := x.shape[1] - ddof) <= 0:
-            warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=2)
-        result = centred @ centred.T / max(freedom, 0)
-    else:
-        total = weights.sum()
-        centred = x - (x @ weights / total)[:, None]
-        lost = ddof if trust is None else ddof * (weights @ trust) / total
-        result = centred @ (centred * weights).T / (total - lost).clip(0)
-    return astype(result, x.dtype, copy=False).squeeze()
-
-
-def _weights(given: Any, count: int, name: str) -> Tensor | None:
-    if given is None:
-        return None
-    weights = astype(plain_tensor(given, "cov"), np.float64, copy=False)
-    if weights.shape != (count,):
-        raise ValueError(f"{name} must have shape ({count},), but has shape {weights.shape}.")
-
-    def complain() -> None:
-        raise ValueError(f"{name} cannot be negative.")
-
-    checks.require(~(weights._array < 0).any(), complain)
-    return weights
-
-
-def _fractional_repeats() -> None:
-    raise TypeError("fweights counts observations, so it must hold integers; use aweights.")
