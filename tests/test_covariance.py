@@ -7,7 +7,13 @@ import pandas as pd
 import pytest
 
 import fastgrad as fg
-from tests.support import assert_close, assert_equal, assert_second_derivatives, put
+from tests.support import (
+    assert_close,
+    assert_equal,
+    assert_per_sample,
+    assert_second_derivatives,
+    put,
+)
 
 
 def pair_by_pair(name, x, valid, **options):
@@ -103,3 +109,11 @@ def test_bad_input(module):
         module.cov([1, 2], dtype=int)
     with pytest.raises(ValueError, match="different orders"):
         module.cov(pd.Series([1.0, 2]), pd.Series([1.0, 2])[::-1])
+
+
+@pytest.mark.parametrize("name", ["cov", "corrcoef"])
+def test_per_sample_gradients(rng, name):
+    x, valid = fg.tensor(rng.normal(size=(3, 9)), requires_grad=True), rng.random((3, 9)) < 0.8
+    matrix = getattr(fg, name)(fg.as_masked_tensor(x, valid)).filled(0)
+    losses = ((rng.normal(size=(4, 3)) @ matrix) ** 2).sum(1)
+    assert_per_sample(fg.per_sample_grads(losses, [x]), losses, [x])

@@ -60,7 +60,7 @@ VIEWS = [lambda a: a, np.asfortranarray, lambda a: np.repeat(a[::-1], 2, -1)[::-
 
 
 @pytest.mark.parametrize("op", ["var", "argmin", "last", "median"])
-@pytest.mark.parametrize("shape", [(1500, 2), (1100, 5), (70, 2, 19), (24, 530)], ids=str)
+@pytest.mark.parametrize("shape", [(1500, 2), (1100, 5), (70, 2, 19), (16, 515)], ids=str)
 def test_any_axis_and_strides_far_from_zero(rng, op, shape):
     values, valid = 1e9 + rng.integers(0, 99, shape) / 8, rng.random(shape) < 0.8
     labels = np.repeat(rng.choice([-1, 0, 1, 3], shape[0]), rng.choice([1, 1, 1, 20], shape[0]))

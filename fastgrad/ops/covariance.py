@@ -5,7 +5,6 @@ shares lie far from the centre, those sums cancel, so such pairs are done again 
 means. All is written in NumPy calls, which differentiate it when they are given tensors.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,15 +64,19 @@ def check_weights(weights: Array, count: int, name: str) -> None:
         raise ValueError(f"{name} must have shape ({count},), but has shape {weights.shape}.")
 
     def complain() -> None:
-        raise ValueError(f"{name} cannot be negative, infinite or NaN.")
+        raise ValueError(f"{name} cannot be negative.")
 
-    checks.require(((weights >= 0) & (weights < math.inf)).all(), complain)
+    checks.require(~(weights < 0).any(), complain)
     if name == "fweights":
         checks.require((np.floor(weights) == weights).all(), _fractional_repeats)
 
 
 def _fractional_repeats() -> None:
     raise TypeError("fweights counts observations, so it must hold integers; use aweights.")
+
+
+def _endless_weights() -> None:
+    raise ValueError("The weights must be finite; give an observation 0 to leave it out.")
 
 
 @np.errstate(all="ignore")
@@ -86,6 +89,8 @@ def pairwise(
     """
     bare, select, matmul = algebra
     weights = trust if repeats is None else repeats if trust is None else repeats * trust
+    if weights is not None:
+        checks.require(np.isfinite(bare(weights)).all(), _endless_weights)
     ordinary = valid & (bare(x) < _HUGE) & (bare(x) > -_HUGE)
     centre = reduce("mean", bare(x), ordinary, (1,), keepdims=True).values
     centred, shown = select(ordinary, x - centre), valid.astype(np.float64)

@@ -23,6 +23,7 @@ from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import as_tensor, own_tensor, plain_tensor, view_through
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.masked import as_masked_tensor
+from fastgrad.tensor.reductions import norm
 from fastgrad.tensor.shapes import astype, concatenate
 
 __all__ = ["corrcoef", "cov"]
@@ -81,9 +82,10 @@ def corrcoef(
     x = _variables(x, y, rowvar)
     if x._valid is not None:
         return _pairwise(x, x._valid, dtype, None)
-    joint = cov(x).reshape(len(x), len(x))
-    root = joint.diagonal().sqrt()
-    return astype((joint / root / root[:, None]).clip(-1, 1), real_dtype(dtype)).squeeze()
+    x = astype(x, np.float64, copy=False)
+    centred = x - x.mean(1, keepdims=True)
+    unit = centred / norm(centred, 1, keepdims=True)
+    return astype((unit @ unit.T).clip(-1, 1), real_dtype(dtype), copy=False).squeeze()
 
 
 def _variables(m: Any, y: Any, rowvar: bool) -> Tensor:

@@ -15,6 +15,7 @@ from fastgrad.autograd.regions import Overwrite, Region, assign
 from fastgrad.backend import STATISTICS, Array, Shape
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.groups.dense import AxisGroups, Groups
+from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.groups.render import GroupRenderer
 from fastgrad.backend.groups.rescaling import Rescaled
 from fastgrad.backend.groups.sparse import ZeroFilledGroups
@@ -199,11 +200,9 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
         return _rendered(op, groups, step, grad, x.astype(np.float64))
     spread = functools.partial(_spread, groups, step)
     if op.name == "prod":
-        if not isinstance(groups, AxisGroups):
+        if isinstance(groups, ZeroFilledGroups):
             return _once(op, step, grad, *saved)
-        factors = only(step.read, x, 1)
-        others: Tensor = groups.rowwise(product_of_others, factors, factors._array)
-        return spread(grad) * others
+        return spread(grad) * _others(groups, only(step.read, x, 1))
     result = summarized(op.name, groups, x, 0, op.ddof)[1]
     if op.name == "logsumexp":
         counted = x._array != -np.inf
@@ -218,6 +217,18 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
         return grad_x
     varies = op.counts > (op.name == "std")  # One entry's deviation stays 0.
     return grad_x + cusp(only(groups.spread((result._array == 0) & varies), x))
+
+
+def _others(groups: Groups, factors: Any) -> Any:
+    """Return for each factor the product of the others in its group."""
+    if not isinstance(groups, LabelGroups):
+        return groups.rowwise(product_of_others, factors, factors._array)
+    out = wrap(np.ones_like(factors._array))
+    for places, real in groups.padded():
+        rows: Any = only(real, np.moveaxis(factors[places], (0, 1), (-2, -1)), 1)
+        others = np.moveaxis(product_of_others(rows, rows._array), (-2, -1), (0, 1))
+        out[places[real]] = others[real]
+    return out
 
 
 def _rendered(op: Summary, groups: Groups, step: Step, grad: Tensor, x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from .memory import Pointer, claims, working_type
 from .render import emit
 from .runs import claimed
 from .states import Results, State, States
-from .values import WIDTH, Value, as_value, smaller, splat, where
+from .values import WIDTH, Value, as_value, opaque, smaller, splat, where
 
 _LEAST_ACROSS = 4  # Fewer columns are taken one at a time.
 _TILE = 512  # The most columns in a tile.
@@ -85,18 +85,19 @@ def _kernel(
         first = tile % in_a_row * size
         return tile // in_a_row, first, smaller(layout.inner - first, size)
 
-    def group_of(row: Value, valid: Value | None = None) -> Value:
-        label = labels[row].to(np.int64)
-        label = label if valid is None else label | valid.to(np.int64) - 1
-        return smaller(label.view(np.uint64), grid.count.view(np.uint64)).view(np.int64)
+    def group_of(label: Value) -> Value:
+        return smaller(label.to(np.int64).view(np.uint64), grid.count.view(np.uint64)).to(np.int64)
 
     def scatter(chunk: Value, start: Value, batch: int, *column: Value) -> None:
-        """A hidden entry goes to the spare group, since choosing its state would take a branch."""
-        rows = [start + k for k in range(batch)]
-        entries = [_entry(layout.sources(hides_nan, False, row, *column)) for row in rows]
+        """A hidden entry goes to the spare group as a 0. LLVM would make any choice a branch."""
+        entries = []
+        for row in (start + k for k in range(batch)):
+            x, valid = _entry(layout.sources(hides_nan, False, row, *column))
+            hidden, bits = valid.to(np.int64) - opaque(1, np.int64), f"i{x.dtype.itemsize}"
+            x = (x.view(bits) & ~hidden.to(bits)).view(x.dtype)
+            entries.append((group_of(labels[row].to(np.int64) | hidden), x, row))
         # Addresses come first, as a load may wait until those of all earlier stores are known.
-        groups = [group_of(row, valid) for row, (_, valid) in zip(rows, entries, strict=True)]
-        for row, (x, _), group in zip(rows, entries, groups, strict=True):
+        for group, x, row in entries:
             states(chunk, group, 0).merge(0, _state_of(reduction, x, as_value(True), row))
 
     def run_end(row: Value, limit: Value) -> Value:
@@ -127,7 +128,7 @@ def _kernel(
         reached = Local(begin)
         with repeat(lambda: reached.get() < end):
             row = reached.get()
-            group = group_of(row)
+            group = group_of(labels[row])
             reached.set(run_end(row, smaller(row + grid.depth, end)))
             for j in span(0, where(group < grid.count, width, 0), WIDTH):
                 sources = layout.sources(hides_nan, True, row, outer, first + j)

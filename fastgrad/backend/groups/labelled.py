@@ -1,7 +1,7 @@
 """Groups of entries given by a partition: what a sparse layout or a list of labels reduces."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -91,20 +91,24 @@ class LabelGroups(Groups):
         return take(result, self.partition.labels)
 
     def rowwise(self, function: Callable[..., Array], *entries: Any, pad: Any = 0) -> Any:
-        xp, offsets = library_of(entries[0]), self.partition.offsets
         dtype = function(*(values[:0, None] for values in entries)).dtype
-        out = xp.empty(self.partition.size, dtype)
+        out = library_of(entries[0]).empty(self.partition.size, dtype)
+        for places, real in self.padded():
+            rows = (np.where(real, x[places], x.dtype.type(pad)) for x in entries)
+            out[places[real]] = function(*rows)[real]
+        return out
+
+    def padded(self) -> Iterator[tuple[Array, Array]]:
+        """Yield matrices of entries' numbers, a group in each row, and which are not padding."""
+        offsets = self.partition.offsets
         lengths = np.diff(offsets)
         # Groups of like length make one matrix, so padding at most doubles them.
-        for bits in range(int(lengths.max()).bit_length() if out.size else 0):
+        for bits in range(int(lengths.max()).bit_length() if self.partition.size else 0):
             groups = np.flatnonzero(lengths >> bits == 1)
             if len(groups):
-                steps = xp.arange(int(lengths[groups].max()))
+                steps = library_of(offsets).arange(int(lengths[groups].max()))
                 real = steps < lengths[groups, None]
-                places = self.partition.entries(offsets[groups, None] + steps * real)
-                rows = (np.where(real, x[places], x.dtype.type(pad)) for x in entries)
-                out[places[real]] = function(*rows)[real]
-        return out
+                yield self.partition.entries(offsets[groups, None] + steps * real), real
 
     def order_statistics(self, values: Array, ranks: Array) -> Array:
         valid, order = self._shown(values), self.partition.order
