@@ -89,12 +89,11 @@ def _kernel(
         return smaller(label.to(np.int64).view(np.uint64), grid.count.view(np.uint64)).to(np.int64)
 
     def scatter(chunk: Value, start: Value, batch: int, *column: Value) -> None:
-        """A hidden entry goes to the spare group as a 0. LLVM would make any choice a branch."""
+        """A hidden entry goes to the spare group. LLVM would make any choice a branch."""
         entries = []
         for row in (start + k for k in range(batch)):
             x, valid = _entry(layout.sources(hides_nan, False, row, *column))
-            hidden, bits = valid.to(np.int64) - opaque(1, np.int64), f"i{x.dtype.itemsize}"
-            x = (x.view(bits) & ~hidden.to(bits)).view(x.dtype)
+            hidden = valid.to(np.int64) - opaque(1, np.int64)  # All ones, or 0.
             entries.append((group_of(labels[row].to(np.int64) | hidden), x, row))
         # Addresses come first, as a load may wait until those of all earlier stores are known.
         for group, x, row in entries:
