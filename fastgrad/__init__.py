@@ -10,6 +10,7 @@ from fastgrad import nn as nn
 from fastgrad import optim as optim
 from fastgrad import per_sample as per_sample
 from fastgrad import privacy as privacy
+from fastgrad.autograd.mode import intersecting_masks as intersecting_masks
 from fastgrad.autograd.mode import no_grad as no_grad
 from fastgrad.backend import get_num_threads as get_num_threads
 from fastgrad.backend import set_num_threads as set_num_threads

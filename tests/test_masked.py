@@ -10,6 +10,7 @@ from tests.support import assert_close, assert_equal, put, raises_by_next_downlo
 
 nan = np.nan
 DATA = np.array([[1, nan, 3], [nan, nan, nan]])
+ARGUMENTS = {"quantile": (0.3, 1)}
 
 
 @pytest.mark.parametrize("move", [np.array, put])
@@ -21,6 +22,15 @@ def test_nan_is_hidden_and_the_result_stays_where_the_data_lives(move, name, exp
     result = getattr(fg.masked, name)(move(DATA), 1)
     assert type(result) is type(move(DATA))
     assert_equal(result, expected)
+
+
+@pytest.mark.parametrize("name", fg.masked.__all__)
+def test_skipna_hides_nan_as_well_as_what_where_does(name):
+    data, where = put([[1, nan, 3, 9], [nan, 5, 2, 4]]), put([True, True, True, False])
+    function, args = getattr(fg.masked, name), ARGUMENTS.get(name, (1,))
+    function(data, *args, where=where)  # Its shortcut must not serve the next call.
+    expected = function(data, *args, where=where & (data == data))
+    assert_equal(function(data, *args, where=where, skipna=True), expected)
 
 
 def test_where_broadcasts_and_leaves_nan_valid():

@@ -1,9 +1,10 @@
-"""Whether operations are being recorded, thread by thread."""
+"""Whether operations are being recorded, and the other modes that each thread has."""
 
 import functools
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -17,6 +18,7 @@ class _Mode(threading.local):
         self.private = False  # Inside the loss function of a private step.
         self.lent: list[tuple[Any, Any]] = []  # Each `data` read in that loss: (array, its copy).
         self.drops_out = True  # Dropout is off while a privacy check compares two losses.
+        self.intersecting = 0  # How many `intersecting_masks` are open.
         self.outer: list[bool] = []  # What `recording` was before each open `no_grad`.
 
 
@@ -57,7 +59,27 @@ def require_outside_grad(function: str) -> None:
         )
 
 
-class no_grad:
+class _Scope(AbstractContextManager[None]):
+    """A context manager that is also a decorator."""
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if any(is_lazy(function) for is_lazy in lazy):
+            name = type(self).__name__
+            raise TypeError(
+                f"{name} cannot decorate a generator or a coroutine, whose body runs after the "
+                f"call has returned; use `with {name}():` inside it."
+            )
+
+        @functools.wraps(function)
+        def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
+            with self:
+                return function(*args, **kwargs)
+
+        return scoped
+
+
+class no_grad(_Scope):
     """Stop recording in this thread, as a context manager or a decorator.
 
     Results are untracked, and tracked leaves may be written to.
@@ -70,17 +92,15 @@ class no_grad:
     def __exit__(self, *_: object) -> None:
         mode.recording = mode.outer.pop()
 
-    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
-        if any(is_lazy(function) for is_lazy in lazy):
-            raise TypeError(
-                "no_grad cannot decorate a generator or a coroutine, whose body runs after the "
-                "call has returned; use `with no_grad():` inside it."
-            )
 
-        @functools.wraps(function)
-        def unrecorded(*args: P.args, **kwargs: P.kwargs) -> R:
-            with self:
-                return function(*args, **kwargs)
+class intersecting_masks(_Scope):
+    """Let operands of one shape differ in their masks, as a context manager or a decorator.
 
-        return unrecorded
+    In this thread, an elementwise result is then valid where all of its operands are.
+    """
+
+    def __enter__(self) -> None:
+        mode.intersecting += 1
+
+    def __exit__(self, *_: object) -> None:
+        mode.intersecting -= 1

@@ -22,17 +22,15 @@ from fastgrad.ops.base import Patch
 from fastgrad.ops.movement import Movement
 
 
-class Selection(Movement):
-    """The entries that `key` picks from an array of `shape`. As an operation, it reads them.
+class Key:
+    """An index into an array of `shape`, checked and taken apart.
 
-    `key` holds slices, None, an Ellipsis and at least one array; its integers are 0-d arrays.
-    The coordinates are copies, so later changes to the key's arrays do not matter.
+    `key` holds slices, None, an Ellipsis and arrays; its integers are 0-d arrays. `basic` is what
+    is left without the arrays, and they index `axes` of its result. `indices` are copies of them,
+    which broadcast to `picked`; in the result, those axes start at `position`.
     """
 
-    name = "indexing"
-    drops = True
-
-    def __init__(self, key: tuple[Any, ...], shape: Shape, *, for_writing: bool = False) -> None:
+    def __init__(self, key: tuple[Any, ...], shape: Shape, *, on_host: bool = False) -> None:
         basic: list[slice | None] = []  # Leaves whole the axes that the arrays index.
         self.axes: list[int] = []
         arrays_at, indices, lengths = [], [], []
@@ -46,8 +44,7 @@ class Selection(Movement):
                 axis += part is not None
             else:
                 arrays_at.append(position)
-                # A write must be refused before it starts, so check its indices on the host.
-                for index, n in _coordinates(to_host(part) if for_writing else part, shape, axis):
+                for index, n in _coordinates(to_host(part) if on_host else part, shape, axis):
                     self.axes.append(len(basic))
                     basic.append(slice(None) if _axes_taken(part) else None)
                     indices.append(index)
@@ -61,14 +58,25 @@ class Selection(Movement):
             shapes = ", ".join(str(index.shape) for index in indices)
             raise IndexError(f"Index arrays of shapes {shapes} do not broadcast.") from None
         # The picked axes stay where the arrays stood if those are neighbours, else they go first.
-        adjacent = arrays_at[-1] - arrays_at[0] + 1 == len(arrays_at)
-        self._position = self.axes[0] if adjacent else 0
-        indices = [np.broadcast_to(index, self.picked).reshape(-1) for index in indices]
+        adjacent = bool(arrays_at) and arrays_at[-1] - arrays_at[0] + 1 == len(arrays_at)
+        self.position = self.axes[0] if adjacent else 0
+        self.indices, self.lengths = tuple(indices), lengths
         self.unique = len(arrays_at) == 1 and key[arrays_at[0]].dtype == bool
-        self.lengths = lengths
+
+
+class Selection(Key, Movement):
+    """The entries that a `key` with at least one array picks. As an operation, it reads them."""
+
+    name = "indexing"
+    drops = True
+
+    def __init__(self, key: tuple[Any, ...], shape: Shape, *, for_writing: bool = False) -> None:
+        # A write must be refused before it starts, so its indices are checked on the host.
+        super().__init__(key, shape, on_host=for_writing)
+        indices = [np.broadcast_to(index, self.picked).reshape(-1) for index in self.indices]
         self.winners = None
         if for_writing and not self.unique:
-            winners = _last_occurrences(indices, lengths)
+            winners = _last_occurrences(indices, self.lengths)
             if len(winners) < len(indices[0]):
                 indices = [index[winners] for index in indices]
                 self.winners = to_library(winners, library())
@@ -78,7 +86,7 @@ class Selection(Movement):
         return np.moveaxis(array[self.basic], self.axes, range(len(self.axes)))
 
     def result_axes(self) -> range:
-        return range(self._position, self._position + len(self.picked))
+        return range(self.position, self.position + len(self.picked))
 
     def listed(self, values: Array) -> Array:
         """Rearrange values from the result's shape to one row for each coordinate."""
@@ -87,7 +95,7 @@ class Selection(Movement):
 
     def result_shape(self, array: Array) -> Shape:
         rest = self._front(array).shape[len(self.axes) :]
-        return rest[: self._position] + self.picked + rest[self._position :]
+        return rest[: self.position] + self.picked + rest[self.position :]
 
     def forward(self, array: Array) -> Array:
         """Read the entries; with `for_writing`, zeros stand in for writes that were overwritten."""

@@ -11,6 +11,7 @@ from fastgrad.autograd import sharing
 from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import read_only, to_host
+from fastgrad.backend.device.gate import called_by
 from fastgrad.backend.layout.memory import is_same_view
 from fastgrad.tensor import creation, dispatch, gradients, printing, protocols
 from fastgrad.tensor.core import Tensor
@@ -126,6 +127,9 @@ class Attributes:
     __format__ = printing.to_format
 
     def __reduce__(self: Any) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
+        # xarray deep-copies in order to sort or align, and a new leaf would cut the gradient there.
+        if called_by("xarray", "copy"):
+            return lambda: self.copy(), ()
         if not self.is_leaf:
             raise RuntimeError("Copying or pickling would lose this tensor's history; detach() it.")
         mask = None if self._valid is None else to_host(self._valid)

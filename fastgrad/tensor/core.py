@@ -12,8 +12,6 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-import sys
-import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -24,6 +22,7 @@ from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.autograd.variable import Variable, new_untracked
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import read_only, to_host
+from fastgrad.backend.device.gate import advice_for_xarray, called_by
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.sparse.pattern import Pattern
 
@@ -205,10 +204,10 @@ class Tensor(Variable, Methods):
                 "Converting a tracked tensor inside a function that grad is differentiating would "
                 f"lose its gradient. {_WAYS_TO_KEEP_IT}, say so with detach()."
             )
-        if implicitly and self._loses_gradient() and not _called_by_an_assertion():
+        if implicitly and self._loses_gradient() and not called_by("numpy.testing", "numpy"):
             raise TypeError(
                 "Converting a tracked tensor to plain values would lose its gradient. "
-                f"{_WAYS_TO_KEEP_IT}, say so with detach() or item()."
+                f"{_WAYS_TO_KEEP_IT}, say so with detach() or item().{advice_for_xarray()}"
             )
 
     def _values(self) -> NDArray[Any]:
@@ -272,14 +271,3 @@ def with_layout(
     if pattern is not None:
         new._layout = layout
     return new
-
-
-def _called_by_an_assertion() -> bool:
-    """Return whether `numpy.testing` asks for the values, with no user's code in between."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("numpy.testing"):
-            return True
-        if module.partition(".")[0] not in ("numpy", "fastgrad"):
-            break
-    return False

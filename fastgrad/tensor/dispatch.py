@@ -179,7 +179,7 @@ def _apply_to_any(op: Op, operands: list[Any]) -> Tensor:
     for value in operands:
         if is_sparse(value):
             return value._apply(op, operands)
-    if isinstance(op, Elementwise) and op.needs_equal_masks:
+    if isinstance(op, Elementwise) and op.needs_equal_masks and not mode.intersecting:
         for a, b in itertools.combinations(filter(is_masked, operands), 2):
             if a.shape == b.shape:
                 require_equal_masks(a._valid, b._valid)
@@ -195,7 +195,8 @@ def require_equal_masks(a: Array, b: Array) -> None:
 def masks_differ() -> None:
     raise ValueError(
         "Input masks must match. fg.intersect_masks(a, b) returns both under their common mask, "
-        "and filled(value) removes one."
+        "and filled(value) removes one. Inside `with fg.intersecting_masks():` a result is valid "
+        "where both operands are."
     )
 
 

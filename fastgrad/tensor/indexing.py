@@ -12,7 +12,7 @@ from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.indexing import Selection
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import apply, recorded, view
-from fastgrad.tensor.layouts.movement import rows
+from fastgrad.tensor.layouts.indexing import indexed
 from fastgrad.tensor.shapes import copy
 from fastgrad.tensor.writes import write
 
@@ -22,7 +22,7 @@ _BASIC = frozenset({int, slice, type(None), type(...)})
 def getitem(tensor: Any, key: Any) -> Tensor:
     key, basic = ((key,), True) if type(key) in _BASIC else _parse(key)
     if tensor._pattern is not None:
-        return rows(tensor, key)
+        return indexed(tensor, key, basic)
     if not basic:
         return apply(Selection(key, tensor.shape), tensor)
     if Ellipsis in key:

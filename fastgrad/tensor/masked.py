@@ -7,17 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastgrad.backend import Array
+from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import SCALAR_TYPES, to_host
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import is_scipy_sparse, lined_up
+from fastgrad.backend.device.gate import advice_for_xarray, is_scipy_sparse, lined_up
 from fastgrad.backend.layout.axes import broadcasts
-from fastgrad.backend.layout.masks import broadcast_mask, mask_and
+from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, mask_and
 from fastgrad.backend.layout.memory import compact, compact_copy
 from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops.elementwise import where
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.creation import asarray, shared
-from fastgrad.tensor.dispatch import as_tensor, evaluate, plain_tensor, view_through
+from fastgrad.tensor.dispatch import as_tensor, evaluate, own_tensor, view_through
 from fastgrad.tensor.layouts.lookup import at, looked_up, lookup_for, pattern_of, to_dense
 from fastgrad.tensor.shapes import broadcast_to
 
@@ -56,21 +57,23 @@ class MaskedTensor(Tensor):
         return with_layout(mask, None, self._pattern, self.layout)
 
     def filled(self, value: Any) -> Tensor:
-        """Return a plain, dense, differentiable tensor with `value` in the hidden places."""
+        """Return a plain, dense, differentiable tensor with `value` in the hidden places.
+
+        `value` may be masked too, if it is valid in those places.
+        """
+        dense: Any = self.to_dense()
         if type(value) not in SCALAR_TYPES:
-            value = plain_tensor(value, "filled")
+            value = own_tensor(value)
             if not broadcasts(value.shape, self.shape):
                 raise ValueError(f"A value of shape {value.shape} does not fit {self.shape}.")
-        dense: Any = self.to_dense()
+            value = value.to_dense()
+            if not is_all_true(value._valid):
+                checks.require((compact(dense._valid) | compact(value._valid)).all(), _both_hidden)
         return evaluate(where, wrap(dense._valid), dense, value)
 
     def keep(self, condition: Any) -> "MaskedTensor":
         """Return a view in which entries stay valid only where `condition` holds, and is valid."""
-        condition = as_tensor(condition)
-        _require_boolean(condition)
-        if not broadcasts(condition.shape, self.shape):
-            raise ValueError(f"A condition of shape {condition.shape} does not fit {self.shape}.")
-        return _under(self, mask_and(self._valid, _where_holds(condition, self)))
+        return _under(self, narrowed_mask(self, condition))
 
     def to_numpy_ma(self) -> "np.ma.MaskedArray[Any, Any]":
         """Return an untracked copy as a `numpy.ma` array, in whose mask True means hidden."""
@@ -90,7 +93,17 @@ class MaskedTensor(Tensor):
 
     def numpy(self) -> NDArray[Any]:
         """Raise TypeError: a plain array would expose the hidden values."""
-        raise TypeError("A plain array would lose the mask; use filled(value) or to_numpy_ma().")
+        raise TypeError(
+            "A plain array would lose the mask; use filled(value) or to_numpy_ma()."
+            + advice_for_xarray()
+        )
+
+
+def _both_hidden() -> None:
+    raise ValueError(
+        "The value is hidden in some of the places that it should fill. Fill it first, or keep "
+        "those places hidden with where(tensor.get_mask(), tensor, value)."
+    )
 
 
 def _under(tensor: Tensor, valid: Array) -> MaskedTensor:
@@ -98,6 +111,15 @@ def _under(tensor: Tensor, valid: Array) -> MaskedTensor:
     result = view_through(tensor, valid)
     result._covers = tensor.base is None
     return cast(MaskedTensor, with_layout(result, valid, tensor._pattern, tensor.layout))
+
+
+def narrowed_mask(tensor: Tensor, condition: Any) -> Array:
+    """Return the mask of `tensor`'s stored values, less those where `condition` does not hold."""
+    condition = as_tensor(condition)
+    _require_boolean(condition)
+    if not broadcasts(condition.shape, tensor.shape):
+        raise ValueError(f"A condition of shape {condition.shape} does not fit {tensor.shape}.")
+    return mask_and(tensor._valid, _where_holds(condition, tensor))
 
 
 def _where_holds(condition: Tensor, tensor: Tensor) -> Array:

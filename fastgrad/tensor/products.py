@@ -5,7 +5,9 @@ from typing import Any
 
 from fastgrad.autograd.mode import mode
 from fastgrad.backend import Array
-from fastgrad.backend.layout.masks import broadcast_mask, is_surely_full, mask_and
+from fastgrad.backend.launch.gather import take
+from fastgrad.backend.layout.axes import broadcasts
+from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, is_surely_full, mask_and
 from fastgrad.backend.layout.memory import compact, compact_copy, window
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.products import Einsum, Matmul
@@ -52,6 +54,7 @@ def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:
     """Return `a @ b` at the places where `mask` holds, as a MaskedTensor in the mask's layout.
 
     With a sparse mask, nothing else is computed. A MaskedTensor as `mask` gives its own mask.
+    The mask broadcasts, so that one matrix serves a stack of them, such as attention heads.
     """
     (a, b), mask = _tensors(a, b), as_tensor(mask)
     product = Matmul(a.shape, b.shape)
@@ -62,14 +65,20 @@ def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:
             f"A mask must be boolean, True where valid, but this is {mask.dtype}. For the places "
             "that a sparse tensor stores, pass masked_tensor(sparse)."
         )
-    if mask.shape != product.result_shape():
+    if not broadcasts(mask.shape, shape := product.result_shape()):
         raise ValueError(
-            f"The mask must have the product's shape, {product.result_shape()}, but has shape "
+            f"The mask must have the product's shape, {shape}, or broadcast to it, but has shape "
             f"{mask.shape}."
         )
     valid = mask._valid if mask.dtype != bool else mask_and(mask._valid, _copied_mask(mask))
-    if mask._pattern is not None:
-        return sparse.sampled(a, b, mask._pattern, valid, mask.layout)
+    if (pattern := mask._pattern) is not None:
+        if mask.shape != shape:
+            pattern, entries = pattern.stretched(shape)
+            valid = pattern.everything if is_all_true(valid) else take(valid, entries)
+        return sparse.sampled(
+            a, b, pattern, valid, mask.layout if len(shape) == 2 else "sparse_coo"
+        )
+    valid = broadcast_mask(valid, shape)
     result = sparse.skipping(product, a, b)
     if is_masked(a) or is_masked(b):
         valid = mask_and(valid, broadcast_mask(_has_terms(a, b), result.shape))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend.device.arrays import WEAK_TYPES, read_only, to_host
+from fastgrad.backend.device.gate import advice_for_xarray
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.tensor import elementwise, ufuncs
 from fastgrad.tensor.core import Tensor
@@ -49,7 +50,7 @@ def override_namesakes(*modules: ModuleType, within: ModuleType = np) -> None:
 def _parameters(function: Callable[..., Any]) -> tuple[int, frozenset[str]]:
     """Return how many arguments one of fastgrad's functions takes by position, and its keywords."""
     spec = inspect.getfullargspec(inspect.unwrap(function))
-    options = ("keepdims", "dtype", "out") if spec.varkw else ()  # Only reductions take **options.
+    options = ("keepdims", "where", "dtype", "out") if spec.varkw else ()  # Those of a reduction.
     count = sys.maxsize if spec.varargs else len(spec.args)
     return count, frozenset((*spec.args, *spec.kwonlyargs, *options))
 
@@ -137,6 +138,7 @@ def _on_raw_data(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
             raise TypeError(
                 f"fastgrad has no {name}, and NumPy's would lose this tensor's gradient or mask. "
                 "If that is what you want, pass tensor.detach() or masked.filled(value)."
+                + advice_for_xarray()
             )
         return read_only(to_host(value._array))
 

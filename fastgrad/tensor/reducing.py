@@ -15,13 +15,14 @@ from numpy.typing import DTypeLike
 from fastgrad.backend import Hidden, Shape
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.device.gate import lined_up, unlabelled
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch.reduce import result_of_nothing
 from fastgrad.backend.layout.axes import Axis, reduced_axes
 from fastgrad.backend.layout.masks import mask_and
 from fastgrad.ops.base import takes_no_sparse
+from fastgrad.ops.elementwise import where as choose
 from fastgrad.ops.reductions import (
     GroupReduction,
     Quantile,
@@ -31,18 +32,27 @@ from fastgrad.ops.reductions import (
     quantile_levels,
 )
 from fastgrad.ops.scans import Cumulative, Scan, Softmax
+from fastgrad.ops.ufuncs import maximum, minimum
 from fastgrad.tensor.core import Tensor, with_layout, wrap
-from fastgrad.tensor.dispatch import apply, as_tensor, evaluate, summarized
+from fastgrad.tensor.creation import full
+from fastgrad.tensor.dispatch import apply, as_tensor, evaluate, plain_tensor, summarized
+from fastgrad.tensor.masked import narrowed_mask
 from fastgrad.tensor.shapes import astype, ravel, stack
 from fastgrad.tensor.writes import write_out
 
 Compute: TypeAlias = Callable[[Tensor, Groups], Tensor]
 
+_EXTREMES = "max", "min", "argmax", "argmin"
+
 
 class Keywords(TypedDict, total=False):
-    """The keywords that every reduction takes. `dim` and `keepdim` are other spellings."""
+    """The keywords that every reduction takes. `dim` and `keepdim` are other spellings.
+
+    Only the entries at which `where` holds count. It broadcasts.
+    """
 
     keepdims: bool
+    where: Any
     out: Any
     dim: Axis
     keepdim: bool
@@ -60,13 +70,22 @@ def over(
     axis: Axis,
     *,
     skip_nan: bool = False,
+    where: Any = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
     **spellings: Any,
 ) -> Tensor:
     """Reduce `x` over `axis`."""
-    x = as_tensor(unlabelled(x))
+    x, where = (unlabelled(x), None) if where is None or where is True else lined_up(x, where)
+    x = as_tensor(x)
     groups = x._groups(*reduced_axes(x.ndim, axis, **spellings))
+    if where is not None:
+        if x._pattern is not None and x._valid is None:
+            raise takes_no_sparse("where=, unless masked_tensor(sparse) hides the absent entries,")
+        groups = groups.under(valid := narrowed_mask(x, where))
+        if dtype is not None:  # Casting an entry that is left out could warn.
+            kept = evaluate(choose, wrap(valid), x, x.dtype.type(0).item())
+            x = with_layout(kept, x._valid, x._pattern)
     return _finished(compute(*_converted(x, groups, dtype, skip_nan)), dtype, out)
 
 
@@ -91,7 +110,8 @@ def _converted(
     """Return `x` in `dtype`, and its groups, which with `skip_nan` leave out the NaN entries."""
     if skip_nan and x.dtype.kind == "f":
         keeps_nan = dtype is None or np.dtype(dtype).kind == "f"
-        if keeps_nan and x._is_plain() and not x.requires_grad:  # A gradient needs a mask.
+        is_bare = x._is_plain() and groups.valid is None
+        if keeps_nan and is_bare and not x.requires_grad:  # A gradient needs a mask.
             groups = groups.under(Hidden.NAN)
         else:
             groups = groups.under(mask_and(groups.valid, library().asarray(x._array == x._array)))
@@ -120,18 +140,38 @@ def summary(name: str, ddof: float = 0) -> Compute:
             return reduced(*summarized(name, groups, x, 0, ddof), masked=True)
         if groups.length <= ddof or name == "logsumexp":
             _require_strided(name, groups)
-        if not groups.length and name in ("max", "min", "argmax", "argmin"):
+        if not groups.length and name in _EXTREMES:
             raise ValueError(f"A zero-size slice has no {name}; check the size first.")
         op, result = summarized(name, groups, x, result_of_nothing(name, x.dtype), ddof)
-        if name in ("argmax", "argmin") and groups.mask is not Hidden.NOTHING:
-            checks.require(op.valid.all(), _all_nan)
+        if name in _EXTREMES and result.dtype.kind != "f" and groups.mask is not Hidden.NOTHING:
+            checks.require(op.valid.all(), _nothing_left)
         return reduced(op, result, masked=False)
 
     return compute
 
 
-def _all_nan() -> None:
-    raise ValueError("All-NaN slice encountered; masked_nan(x).argmax() hides such slices instead.")
+def _nothing_left() -> None:
+    raise ValueError(
+        "All-NaN slice encountered, or one that where= leaves empty, and an integer result cannot "
+        "be NaN. A masked tensor, such as masked_nan(x), hides such slices instead."
+    )
+
+
+def extreme(name: Literal["max", "min"], initial: Any) -> Compute:
+    """Return the `Compute` for the largest or the smallest entry. `initial` counts as one."""
+
+    def compute(x: Tensor, groups: Groups) -> Tensor:
+        if np.ndim(initial):
+            raise ValueError(f"initial must be one number, but has shape {np.shape(initial)}.")
+        if x._valid is None:
+            _require_strided(f"{name} with initial=", groups)
+        start = plain_tensor(full((), initial, x.dtype), "initial=")
+        op, result = summarized(name, groups, x)
+        result = reduced(op, result, masked=x._valid is not None)
+        best = apply(maximum if name == "max" else minimum, result, start)
+        return best if x._valid is not None else apply(choose, wrap(op.valid), best, start)
+
+    return summary(name) if initial is None else compute
 
 
 def _require_strided(name: str, groups: Groups) -> None:

@@ -11,6 +11,7 @@ from fastgrad.tensor.reducing import (
     Options,
     counts,
     cumulative,
+    extreme,
     over,
     quantiles,
     softmaxes,
@@ -100,14 +101,14 @@ def prod(
     return over(summary("prod"), x, axis, dtype=dtype, **options)
 
 
-def max(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
-    """Return the largest entry over `axis`. Ties share the gradient equally."""
-    return over(summary("max"), x, axis, **options)
+def max(x: Any, axis: Axis = None, *, initial: Any = None, **options: Unpack[Options]) -> Tensor:
+    """Return the largest entry over `axis`, or `initial` if larger. Ties share the gradient."""
+    return over(extreme("max", initial), x, axis, **options)
 
 
-def min(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
-    """Return the smallest entry over `axis`. Ties share the gradient equally."""
-    return over(summary("min"), x, axis, **options)
+def min(x: Any, axis: Axis = None, *, initial: Any = None, **options: Unpack[Options]) -> Tensor:
+    """Return the smallest entry over `axis`, or `initial` if smaller. Ties share the gradient."""
+    return over(extreme("min", initial), x, axis, **options)
 
 
 amax, amin = max, min

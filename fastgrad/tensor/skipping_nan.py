@@ -10,7 +10,15 @@ from numpy.typing import DTypeLike
 
 from fastgrad.backend.layout.axes import Axis, degrees_of_freedom
 from fastgrad.tensor.core import Tensor
-from fastgrad.tensor.reducing import Keywords, Options, cumulative, over, quantiles, summary
+from fastgrad.tensor.reducing import (
+    Keywords,
+    Options,
+    cumulative,
+    extreme,
+    over,
+    quantiles,
+    summary,
+)
 
 __all__ = [
     "nanargmax",
@@ -51,14 +59,14 @@ def nanprod(
     return over(summary("prod"), x, axis, dtype=dtype, skip_nan=True, **options)
 
 
-def nanmax(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
+def nanmax(x: Any, axis: Axis = None, *, initial: Any = None, **options: Unpack[Options]) -> Tensor:
     """Return `max` of the entries that are not NaN."""
-    return over(summary("max"), x, axis, skip_nan=True, **options)
+    return over(extreme("max", initial), x, axis, skip_nan=True, **options)
 
 
-def nanmin(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
+def nanmin(x: Any, axis: Axis = None, *, initial: Any = None, **options: Unpack[Options]) -> Tensor:
     """Return `min` of the entries that are not NaN."""
-    return over(summary("min"), x, axis, skip_nan=True, **options)
+    return over(extreme("min", initial), x, axis, skip_nan=True, **options)
 
 
 def nanargmax(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:

@@ -142,6 +142,8 @@ ELEMENTWISE = [
 ]
 
 REDUCTIONS = [
+    numpy_row("mean: where", lambda x: np.mean(x, 1, where=CHECKERED)),
+    numpy_row("max: where, initial", lambda x: np.max(x, 1, where=CHECKERED, initial=0.25)),
     *(row for name in ("sum", "mean", "prod", "max", "min", "median") for row in over_axes(name)),
     *over_axes("var"),
     *over_axes("std", ddof=1),
@@ -328,6 +330,13 @@ LAYOUTS = [
             (2, 4),
         )
         for layout, to in CONVERSIONS.items()
+    ),
+    layout_row(
+        "masked_matmul: a stack",
+        lambda a, b: fg.masked_matmul(a, b, fg.tensor(CHECKERED).to_sparse_csr()).filled(0),
+        lambda a, b: a @ b * CHECKERED,
+        (BATCH, BATCH, 2),
+        (2, 4),
     ),
 ]
 

@@ -41,13 +41,13 @@ def test_promotion_is_numpy_2s():
 def test_a_missing_function_runs_on_untracked_values_only():
     assert_equal(np.unique(leaf().detach()), [1, 3])
     assert_equal(np.where(leaf() > 2)[0], [0, 2])
-    assert_equal(np.sum(leaf().detach(), where=[True, False, True]), 6)
+    assert_equal(np.sum(leaf().detach(), initial=-1), 6)
     for call, name in [
         (np.unique, "unique"),
         (np.linalg.pinv, "linalg.pinv"),
         (np.maximum.accumulate, "maximum.accumulate"),
         (lambda x: np.sum(x, initial=1), "sum with initial="),
-        (lambda x: np.max(x, 0, None, False, 5), "max with initial="),
+        (lambda x: np.prod(x, 0, None, None, False, 5), "prod with initial="),
         (lambda x: np.quantile(x, 0.5, 0, None, False, "lower"), "quantile with method="),
         (lambda x: np.hstack([x], casting="no"), "hstack with casting="),
         (lambda x: np.multiply.at(+x, [0], 2), "multiply.at"),

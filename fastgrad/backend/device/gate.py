@@ -6,6 +6,7 @@ refused, never stripped. No library is imported here: one that is not loaded has
 
 import itertools
 import sys
+import traceback
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -72,6 +73,27 @@ def unlabelled(data: Any) -> Any:
 def scalar_data(data: Any) -> Any:
     """Return what a DataArray with no axes holds, which may be a tensor; else `data`."""
     return data.data if _has_named_axes(data) and not data.ndim else data
+
+
+def called_by(module: str, *through: str) -> bool:
+    """Return whether `module` made this call, with only fastgrad and those packages in between."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_globals.get("__name__", "")
+        if name.startswith(module):
+            return True
+        if name.partition(".")[0] not in ("fastgrad", *through):
+            break
+    return False
+
+
+def advice_for_xarray() -> str:
+    """Return what to add to a refusal, if it is xarray that hands a tensor to compiled code."""
+    if not called_by("xarray.computation.rolling", "numbagg", "numba", "numpy"):
+        return ""
+    return (
+        " For xarray's rolling, call xarray.set_options(use_bottleneck=False, use_numbagg=False), "
+        "or use fg.rolling."
+    )
 
 
 def require_one_order(*arrays: Any) -> None:

@@ -42,6 +42,7 @@ class Pattern:
         """`known` maps axes to `by(axes)`: for all axes together, or else for each single one."""
         self.shape, self.nnz, self._partitions = shape, nnz, known
         self._transposes: dict[Shape, tuple[Pattern, Array]] = {}
+        self._stack: tuple[Pattern, Array] | None = None
 
     @classmethod
     def from_positions(cls, shape: Shape, positions: Array) -> Pattern:
@@ -140,6 +141,26 @@ class Pattern:
             else:
                 self._transposes[axes] = in_order(shape, self._derive(axes).labels)
         return self._transposes[axes]
+
+    def stretched(self, shape: Shape) -> tuple[Pattern, Array]:
+        """Return the pattern broadcast to `shape`, and which entry each of its entries repeats.
+
+        The last one over a stack of matrices is kept, as every step of a loop asks for it again.
+        """
+        if self._stack is not None and self._stack[0].shape == shape:
+            return self._stack
+        xp, lead = untraced_library(), len(shape) - len(self.shape)
+        positions, copies = xp.zeros((self.nnz, 1), np.int64), 1
+        for axis, n in enumerate(checked_shape(shape), -lead):
+            stored = axis >= 0 and self.shape[axis] == n
+            along = self.coordinates(axis)[:, None, None] if stored else xp.arange(n)
+            copies *= 1 if stored else n
+            positions = (positions[:, :, None] * n + along).reshape(self.nnz, copies)
+        pattern, order = in_order(shape, positions.reshape(-1))
+        found = pattern, (order // max(copies, 1)).astype(index_dtype(self.nnz))
+        if shape[-2:] == self.shape[-2:]:
+            self._stack = found
+        return found
 
 
 class RowPattern(Pattern):

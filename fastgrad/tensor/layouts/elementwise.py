@@ -43,7 +43,7 @@ def elementwise(op: Elementwise, operands: list[Any]) -> Tensor:
     tensors = [x for x in operands if type(x) not in SCALAR_TYPES]
     shape = np.broadcast_shapes(*(x.shape for x in tensors))
     masked = list(filter(is_masked, tensors))
-    if op.needs_equal_masks:
+    if op.needs_equal_masks and not mode.intersecting:
         for a, b in itertools.combinations(masked, 2):
             if a.shape == b.shape:
                 _require_equal_masks(a, b)

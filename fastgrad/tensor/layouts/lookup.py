@@ -14,7 +14,7 @@ from fastgrad.ops.sparse import Lookup, Pick, Scatter, ZerosLeftOut
 from fastgrad.tensor.core import Tensor, with_layout
 from fastgrad.tensor.dispatch import evaluate, run, view, view_through
 
-_FEW = 8  # Sorting one entry in so many costs about as much as a pass over all.
+FEW = 8  # Sorting one entry in so many costs about as much as a pass over all.
 
 
 def pattern_of(tensor: Tensor) -> Pattern:
@@ -31,7 +31,7 @@ def placed(values: Tensor, pattern: Pattern, layout: str) -> Tensor:
 
 def picked(tensor: Tensor, entries: Array, *, unique: bool) -> Tensor:
     """Return a list of some of a sparse tensor's stored entries."""
-    kind = Pick if max(len(entries) * _FEW, SMALL) < len(tensor._array) else Lookup
+    kind = Pick if max(len(entries) * FEW, SMALL) < len(tensor._array) else Lookup
     return run(kind(Partition(len(tensor._array), entries), unique=unique), tensor)
 
 

@@ -12,13 +12,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fastgrad.backend import Array, Shape
-from fastgrad.backend.device import checks
-from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern, checked_shape, in_order
-from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.movement import Concatenate
 from fastgrad.tensor.core import Tensor
@@ -29,13 +26,6 @@ from fastgrad.tensor.layouts.lookup import pattern_of, picked, placed, to_dense
 def _read_only_sparse(values: Tensor, pattern: Pattern, source: Tensor) -> Tensor:
     values._read_only = True
     return placed(values, pattern, source.layout)
-
-
-def _moved(x: Tensor, shape: Shape, positions: Array, entries: Array | None = None) -> Tensor:
-    """Return the tensor that has `x`'s entries, or those listed, at new flat positions."""
-    pattern, order = in_order(checked_shape(shape), positions)
-    values = picked(x, order if entries is None else entries[order], unique=entries is None)
-    return _read_only_sparse(values, pattern, x)
 
 
 def reshape(x: Tensor, shape: Shape, order: str = "C") -> Tensor:
@@ -66,7 +56,8 @@ def rearrange(x: Tensor, function: Callable[[Array], Array]) -> Tensor:
     for axis, backwards in moved:
         along, n = pattern.coordinates(axis), x.shape[axis]
         positions = positions * n + (n - 1 - along if backwards else along)
-    return _moved(x, seen.shape, positions)
+    pattern, order = in_order(seen.shape, positions)
+    return _read_only_sparse(picked(x, order, unique=True), pattern, x)
 
 
 def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
@@ -74,15 +65,8 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
         return x
     if not broadcasts(x.shape, checked_shape(shape)):
         raise ValueError(f"The shape {x.shape} cannot be broadcast to {shape}.")
-    xp, pattern, lead = library(), pattern_of(x), len(shape) - x.ndim
-    positions = xp.zeros((pattern.nnz, 1), np.int64)
-    for axis, n in enumerate(shape, -lead):
-        stored = axis >= 0 and x.shape[axis] == n
-        along = pattern.coordinates(axis)[:, None, None] if stored else xp.arange(n)
-        positions = positions[:, :, None] * n + along
-        positions = positions.reshape(pattern.nnz, math.prod(positions.shape[1:]))
-    entries = np.broadcast_to(xp.arange(pattern.nnz)[:, None], positions.shape)
-    return _moved(x, shape, positions.reshape(-1), entries.reshape(-1))
+    pattern, entries = pattern_of(x).stretched(shape)
+    return _read_only_sparse(picked(x, entries, unique=False), pattern, x)
 
 
 def concatenate(parts: Sequence[Any], axis: int) -> Tensor:
@@ -105,30 +89,6 @@ def concatenate(parts: Sequence[Any], axis: int) -> Tensor:
     return placed(picked(joined, order, unique=True), pattern, parts[0].layout)
 
 
-def rows(x: Tensor, key: tuple[Any, ...]) -> Tensor:
-    """Index along the first axis. In `key`, integers are Python's unless there is an array."""
-    whole = [part is ... or (isinstance(part, slice) and part == slice(None)) for part in key]
-    if all(whole) and len(key) <= max(x.ndim, 1):
-        return reshape(x, x.shape)
-    if not x.ndim or key[0] is None or whole[0] or not all(whole[1:]) or len(key) > x.ndim:
-        raise takes_no_sparse("Indexing other than by rows")
-    if isinstance(key[0], slice):
-        return _sliced(x, range(len(x))[key[0]])
-    index = to_library(np.asarray(key[0]) if isinstance(key[0], int) else key[0], library())
-    if index.dtype == bool:
-        if index.shape != x.shape[:1]:
-            raise takes_no_sparse(f"A boolean index of shape {index.shape}")
-        index = np.flatnonzero(index)
-    if index.dtype.kind not in "iu":
-        raise IndexError(f"An index array must hold integers or booleans, not {index.dtype}.")
-    checks.in_range(index, -len(x), len(x), f"axis 0 with size {len(x)}")
-    wanted = index.reshape(-1).astype(np.int64) % max(len(x), 1)
-    places, entries = entries_of(pattern_of(x).coordinates(0), wanted)
-    result = _with_rows(x, index.shape, places, entries)
-    result._read_only = isinstance(key[0], int)
-    return result
-
-
 def entries_of(labels: Array, wanted: Array) -> tuple[Array, Array]:
     """Return arrays `i, j` of all the pairs with `wanted[i] == labels[j]`. `labels` is sorted."""
     xp, wanted = library(), wanted.astype(labels.dtype)
@@ -137,22 +97,3 @@ def entries_of(labels: Array, wanted: Array) -> tuple[Array, Array]:
     offsets[1:] = (ends - starts).cumsum()
     places = Partition.from_offsets(offsets, int(offsets[-1])).labels
     return places, xp.arange(len(places)) + (starts - offsets[:-1])[places]
-
-
-def _sliced(x: Tensor, chosen: range) -> Tensor:
-    xp, labels = library(), pattern_of(x).coordinates(0)
-    if not chosen:
-        return _with_rows(x, (0,), labels[:0], labels[:0])
-    ends = xp.asarray((min(chosen[0], chosen[-1]), max(chosen[0], chosen[-1])), labels.dtype)
-    first, last = xp.searchsorted(labels, ends)[0], xp.searchsorted(labels, ends, "right")[1]
-    entries = xp.arange(int(first), int(last))
-    steps = labels[entries].astype(np.int64) - chosen.start
-    hit = steps % chosen.step == 0
-    return _with_rows(x, (len(chosen),), steps[hit] // chosen.step, entries[hit])
-
-
-def _with_rows(x: Tensor, shape: Shape, rows: Array, entries: Array) -> Tensor:
-    """Move stored entry `entries[i]` of `x` to row `rows[i]`. `shape` replaces the first axis."""
-    inner = max(math.prod(x.shape[1:]), 1)
-    within = pattern_of(x).positions[entries].astype(np.int64) % inner
-    return _moved(x, shape + x.shape[1:], rows.astype(np.int64) * inner + within, entries)

@@ -76,10 +76,12 @@ def _reduce(
     dtype: DTypeLike | None = None,
     out: Any = None,
     keepdims: bool = False,
+    *,
+    where: Any = None,
 ) -> Tensor:
     """Combine the entries along `axis` with the function."""
     axis = None if axis == 0 and not np.ndim(array) else axis
-    return reduction(array, axis, dtype=dtype, out=out, keepdims=keepdims)
+    return reduction(array, axis, dtype=dtype, out=out, keepdims=keepdims, where=where)
 
 
 def _accumulate(

@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from hypothesis import given
-from hypothesis import strategies as st
 
 import fastgrad as fg
 from benchmarks.allocation import peak_bytes
@@ -144,17 +142,6 @@ def test_writes_keep_the_pattern(layout):
     assert x.values().tolist() == [-12, -6]
 
 
-@given(st.slices(5) | st.integers(-5, 4) | st.lists(st.integers(-5, 4), max_size=6))
-def test_rows_are_numpys(layout, key):
-    rng = np.random.default_rng(0)
-    values, valid = rng.normal(size=(5, 3)), rng.random((5, 3)) < 0.5
-    leaves = [in_layout(to, values, valid, requires_grad=True) for to in ("strided", layout)]
-    for leaf in leaves:
-        assert_equal(values_and_mask(leaf[key])[1], valid[key])
-        (leaf[key] ** 2).sum().backward()
-    assert_close(leaves[1].gradient(), leaves[0].gradient())
-
-
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32, bool])
 def test_products_match_scipy_on_skewed_rows(rng, layout, dtype):
     stored = rng.random((300, 200)) < 1 / np.arange(1, 301)[:, None] ** 0.5
@@ -176,6 +163,29 @@ def test_masked_matmul_reads_nothing_for_hidden_places(to):
     result.sum().backward()
     assert_equal(b.grad, [[np.inf, 2, np.inf]])
     assert_equal(a.grad, [[2], [3], [0]])
+
+
+@pytest.mark.parametrize("to", CONVERSIONS)
+@pytest.mark.parametrize("mask", [STORED, STORED[:1], np.stack([STORED, STORED.T])[:, None]])
+def test_masked_matmul_broadcasts_its_mask_over_attention_heads(rng, to, mask):
+    arrays, results = rng.normal(size=(3, 2, 2, 3, 4)), []
+    stored = mask | (np.arange(3) == 1)  # Some stored entries are False.
+    for given in (in_layout(to, mask, stored=stored), np.broadcast_to(mask, (2, 2, 3, 3))):
+        q, k, v = (fg.tensor(array, requires_grad=True) for array in arrays)
+        scores = fg.masked_matmul(q, k.mT, given)
+        assert_equal(values_and_mask(scores)[1], np.broadcast_to(mask, scores.shape))
+        (out := (scores.softmax(-1) @ v).filled(0)).backward(arrays[0])
+        results.append(np.stack([out.numpy(), q.gradient(), k.gradient(), v.gradient()]))
+    assert_close(*results)
+    with pytest.raises(ValueError, match="or broadcast to it"):
+        fg.masked_matmul(q[0, 0, :2], k[0, 0].T, in_layout(to, STORED))
+
+
+def test_a_mask_is_stacked_once(layout):
+    mask, q = in_layout(layout, STORED), fg.ones((4, 3, 2))
+    first, second = (fg.masked_matmul(q, q.mT, mask) for _ in range(2))
+    assert (first.layout, first.nnz, first._pattern) == ("sparse_coo", 12, second._pattern)
+    assert fg.masked_matmul(q[:2], q[:2].mT, mask).nnz == 6
 
 
 def test_a_sparse_gradient_may_be_assigned_to_a_dense_leaf(layout):

@@ -1,0 +1,96 @@
+"""A DataArray that holds a tensor keeps its gradient and its mask, or raises."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import fastgrad as fg
+from tests.support import assert_close, assert_equal
+
+TIMES = pd.date_range("2000-01-20", periods=8, freq="5D")
+VALUES = np.random.default_rng(0).normal(size=(8, 2))
+VALID = np.array([[0, 1, 0, 1, 1, 1, 0, 1], [1, 1, 1, 0, 1, 1, 1, 1]], bool).T
+WEIGHTS = xr.DataArray([1.0, 3], dims="site")
+
+CALLS = {
+    "arithmetic": lambda a: np.exp(a.T * WEIGHTS - a.mean("time")),
+    "diff": lambda a: a.diff("time"),
+    "sum": lambda a: a.sum("time"),
+    "std": lambda a: a.std("time", ddof=1),
+    "max": lambda a: a.max("site"),
+    "quantile": lambda a: a.quantile([0.3, 0.5], "time"),
+    "count": lambda a: a.sum() / a.count("time"),
+    "weighted": lambda a: a.weighted(WEIGHTS).mean("site"),
+    "groupby": lambda a: a.groupby("time.month").mean(),
+    "anomalies": lambda a: a.groupby("time.month") - a.groupby("time.month").mean(),
+    "resample": lambda a: a.resample(time="15D").max(),
+    "rolling mean": lambda a: a.rolling(time=3, min_periods=2, center=True).mean(),
+    "rolling var": lambda a: a.rolling(time=3).var(),
+    "coarsen": lambda a: a.coarsen(time=2).mean(),
+    "where": lambda a: a.where(a > 0),
+    "where, dropping": lambda a: a.where(WEIGHTS > 1, drop=True),
+    "concat": lambda a: xr.concat([a, a.roll(time=1)], "site"),
+    "sortby": lambda a: a.sortby("time", ascending=False),
+    "copy": lambda a: a.copy() * (a * 2).copy(),
+}
+
+
+def labelled(data):
+    return xr.DataArray(data, {"time": TIMES}, ("time", "site"))
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("masked", [False, True])
+def test_values_and_gradients_are_those_of_xarray_on_nan(rng, call, masked):
+    gaps, step = np.where(VALID, VALUES, np.nan), 1e-6 * rng.normal(size=VALUES.shape)
+    w = fg.tensor(np.where(VALID, VALUES, 999) if masked else gaps, requires_grad=True)
+    with xr.set_options(use_bottleneck=False, use_numbagg=False), fg.intersecting_masks():
+        expected, above, below = (call(labelled(gaps + by)) for by in (0, step, -step))
+        found = call(labelled(fg.as_masked_tensor(w, VALID) if masked else w))
+    assert found.dims == expected.dims
+    assert isinstance(found.data, fg.MaskedTensor) == masked
+    result = found.data.filled(np.nan) if masked else found.data
+    assert_close(result, expected.values)
+    np.nansum(result).backward()
+    assert_close((w.gradient() * step).sum(), np.nansum(above - below) / 2, 1e-6)
+    assert not w.gradient()[~VALID].any()
+
+
+@pytest.mark.parametrize("op", ["mean", "std"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_xarrays_compiled_windows_are_refused_with_the_way_out(op, masked):
+    pytest.importorskip("bottleneck")
+    a = labelled(fg.masked_nan(VALUES) if masked else fg.tensor(VALUES, requires_grad=True))
+    with xr.set_options(use_bottleneck=True), pytest.raises(TypeError, match="use_bottleneck"):
+        getattr(a.rolling(time=3), op)()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda a: a.values, lambda a: a.to_pandas(), lambda a: a.groupby("time.month").first()],
+)
+def test_what_needs_plain_values_is_refused(call):
+    for data in (fg.masked_nan(VALUES), fg.tensor(VALUES, requires_grad=True)):
+        with pytest.raises(TypeError, match=r"would lose (the mask|its gradient)"):
+            call(labelled(data))
+
+
+def test_only_xarrays_deep_copy_is_differentiable():
+    w = fg.tensor(VALUES, requires_grad=True)
+    assert copy.deepcopy(w).is_leaf
+    copied = labelled(w).copy().data
+    assert not np.shares_memory(copied, w)
+    copied.backward()
+    assert_equal(w.grad, np.ones(w.shape))
+
+
+def test_a_dataarray_as_where_is_lined_up_by_name():
+    a = labelled(fg.tensor(VALUES, requires_grad=True))
+    total = fg.sum(a, where=a.time.dt.month == 1)
+    assert total.requires_grad
+    assert_close(total, VALUES[:3].sum())
+    with pytest.raises(TypeError, match="lines up by name"):
+        a.data.sum(where=WEIGHTS > 1)
