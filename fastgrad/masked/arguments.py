@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array, Hidden
+from fastgrad.backend import Array, Hidden, Shape
 from fastgrad.backend.device.arrays import plain_input, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import lined_up
@@ -16,14 +16,11 @@ _NUMBERS = int, float, np.integer, np.floating, np.bool_
 def values_and_mask(data: Any, where: Any, skipna: bool = False) -> tuple[Array, Array | Hidden]:
     """Return the bare values, and a mask of their shape or else that NaN hides."""
     data, where = lined_up(data, where)
-    values, own_mask = _plain(data)
+    values, own_mask = plain(data)
     if where is None:
         return values, Hidden.NAN if own_mask is None else own_mask & (values == values)
-    mask, present = _plain(where)
-    if mask.dtype != bool:
-        raise TypeError(f"where must be boolean, True where valid, but is {mask.dtype}.")
-    if not broadcasts(mask.shape, values.shape):
-        raise ValueError(f"where has shape {mask.shape}, which does not stretch to {values.shape}.")
+    mask, present = plain(where)
+    require_fitting_mask(mask, values.shape)
     xp = library_of(values)
     mask = to_library(mask, xp)
     numbers = values == values if skipna and values.dtype.kind == "f" else None
@@ -32,7 +29,16 @@ def values_and_mask(data: Any, where: Any, skipna: bool = False) -> tuple[Array,
     return values, mask if mask.shape == values.shape else np.broadcast_to(mask, values.shape)
 
 
-def _plain(data: Any) -> tuple[Array, Array | None]:
+def require_fitting_mask(mask: Any, shape: Shape) -> None:
+    """Raise unless `mask` can be the `where` of data of that shape."""
+    if mask.dtype != bool:
+        raise TypeError(f"where must be boolean, True where valid, but is {mask.dtype}.")
+    if not broadcasts(mask.shape, shape):
+        raise ValueError(f"where has shape {mask.shape}, which does not stretch to {shape}.")
+
+
+def plain(data: Any) -> tuple[Array, Array | None]:
+    """Return the values and any mask of its own that an argument has."""
     return plain_input(data, "A function of fastgrad.masked")
 
 

@@ -1,5 +1,6 @@
 """Reductions, quantiles, softmax and running totals of plain arrays."""
 
+import functools
 import math
 from typing import Any, Literal, Protocol
 
@@ -13,6 +14,7 @@ from fastgrad.backend.groups.rescaling import reduce_in_range
 from fastgrad.backend.groups.shortcuts import known, remember
 from fastgrad.backend.launch.reduce import result_dtype
 from fastgrad.backend.layout.axes import Axis, degrees_of_freedom, reduced_axes
+from fastgrad.masked import chunked
 from fastgrad.masked.arguments import check_fill, needs_fill, unwrapped, values_and_mask
 from fastgrad.ops.reductions import Quantile, Ranking, quantile_dtype, quantile_levels
 from fastgrad.ops.scans import Cumulative
@@ -112,6 +114,8 @@ def count(
     """Return the number of valid entries over `axis`, or `fill` where there are none."""
     if not check_fill(fill, np.dtype(np.int64)):
         raise ValueError("A count is an integer, which cannot hold fill=nan; pass an integer.")
+    if chunked.is_lazy(data):
+        return chunked.statistic("count", data, axis, where, skipna, keepdims, fill, 0, spellings)
     values, mask = values_and_mask(data, where, skipna)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
     groups = AxisGroups(values.shape, axes, keepdims, mask)
@@ -147,6 +151,9 @@ def quantile(
     **spellings: Any,
 ) -> Array:
     """Return the `q`-th quantile of the valid entries, interpolated. `q`'s axes come first."""
+    if chunked.is_lazy(data):
+        function = functools.partial(quantile, q=q, skipna=skipna, fill=fill)
+        return chunked.quantile(function, data, axis, where, keepdims, spellings)
     levels, (values, mask) = quantile_levels(q), values_and_mask(data, where, skipna)
     check_fill(fill, np.dtype(float))
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
@@ -237,6 +244,8 @@ def _statistic(
             call.run(data, where, None, None, out := _empty(size, dtype), None, written)
             if finish is None or (out := finish(out)) is not None:
                 return out
+    if chunked.is_lazy(data):
+        return chunked.statistic(name, data, axis, where, skipna, keepdims, fill, ddof, spellings)
     values, mask = values_and_mask(data, where, skipna)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
     fits = check_fill(fill, result_dtype(name, values.dtype))

@@ -47,6 +47,11 @@ def is_scipy_sparse(data: object) -> bool:
     return _is(data, "scipy.sparse", "sparray", "spmatrix")
 
 
+def is_dask(data: object) -> bool:
+    """Return whether `data` is a Dask array."""
+    return _is(data, "dask.array", "Array")
+
+
 def is_matrix(data: object) -> bool:
     """Return whether `*` means a matrix product for `data`."""
     return isinstance(data, np.matrix) or _is(data, "scipy.sparse", "spmatrix")
@@ -136,7 +141,7 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
         return _from_list(data, nan)
     if (inner := scalar_data(data)) is not data:
         return split_mask(inner)
-    if _is(data, "dask.array", "Array"):
+    if is_dask(data):
         return split_mask(data.compute())
     if _is_pandas(data):
         return _from_pandas(data, nan)

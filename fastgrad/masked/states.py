@@ -1,0 +1,92 @@
+"""What is known of each group after one chunk of an array, and how such states merge.
+
+States are host arrays of records, which Dask can join and send. A state's `value` is a statistic
+of its `count` entries, so that merging states is one more reduction by the same kernels.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastgrad.backend import Array, Shape
+from fastgrad.backend.device.arrays import to_host
+from fastgrad.backend.groups.dense import AxisGroups, Groups
+from fastgrad.backend.groups.rescaling import reduce_in_range
+from fastgrad.masked.arguments import check_fill, needs_fill
+
+_SPREADS = "var", "std"
+_EXTREMES = {"argmax": "max", "argmin": "min"}
+
+
+def _records(**fields: Array) -> Array:
+    """Join arrays of one shape. Floats widen, so that merging adds no rounding of note."""
+    arrays = {name: np.asarray(to_host(field)) for name, field in fields.items()}
+    kinds = [(name, float if x.dtype.kind == "f" else x.dtype) for name, x in arrays.items()]
+    out = np.empty(arrays["count"].shape, np.dtype(kinds, align=True))
+    for name, array in arrays.items():
+        out[name] = array
+    return out
+
+
+def _reduced(name: str, groups: Groups, values: Array) -> Array:
+    return reduce_in_range(name, groups, values, 0, 0, False).values
+
+
+@np.errstate(all="ignore")
+def summarize(name: str, groups: Groups, x: Array, locate: Callable[[Array], Array]) -> Array:
+    """Return each group's state. `locate` turns a position in the chunk into one in the whole."""
+    if name == "count":
+        return _records(count=(count := groups.counts(x)), value=count)
+    if x.dtype.kind == "f" and (x.dtype == np.float16 or name == "prod"):
+        x = x.astype(np.float64, copy=False)  # A chunk's result may not fit where the whole does.
+    value, count, _ = reduce_in_range(
+        "std" if name in _SPREADS else _EXTREMES.get(name, name), groups, x, 0, 0, True
+    )
+    count = np.broadcast_to(count if isinstance(count, int) else to_host(count), value.shape)
+    if name in _SPREADS:
+        # The mean is `centre + drift`, in two parts so that data far from zero loses nothing.
+        centre = _reduced("mean", groups, x)
+        drift = _reduced("mean", groups, x - groups.spread(centre))
+        return _records(count=count, value=value, centre=centre, drift=drift)
+    if name in _EXTREMES:
+        position = locate(to_host(_reduced(name, groups, x)))
+        return _records(count=count, value=value, position=position)
+    return _records(count=count, value=to_host(value) * count if name == "mean" else value)
+
+
+@np.errstate(all="ignore")
+def merge(name: str, states: Array, axis: Shape, keepdims: bool) -> Array:
+    """Merge states over `axis`, as Dask's tree reduction asks."""
+    counts, values = states["count"], states["value"]
+    groups = AxisGroups(states.shape, axis, keepdims, np.asarray(counts > 0))
+    count = counts.sum(axis, keepdims=keepdims)
+    if name in _SPREADS:
+        centre = _reduced("max", groups, states["centre"])
+        means = states["centre"] - groups.spread(centre) + states["drift"]
+        drift = _reduced("sum", groups, means * counts) / np.maximum(count, 1)
+        # The variance is the mean of those within the chunks and of that between them.
+        spreads = np.hypot(values, means - groups.spread(drift))
+        value = _reduced("norm", groups, spreads * np.sqrt(counts / groups.spread(count)))
+        return _records(count=count, value=value, centre=centre, drift=drift)
+    if name in _EXTREMES:
+        value = _reduced(_EXTREMES[name], groups, values)
+        holders = groups.under(groups.matches(values, value)[0])
+        position = _reduced("min", holders, states["position"])
+        return _records(count=count, value=value, position=position)
+    value = _reduced("sum" if name in ("mean", "count") else name, groups, values)
+    return _records(count=count, value=value)
+
+
+@np.errstate(all="ignore")
+def finish(name: str, dtype: np.dtype[Any], fill: Any, ddof: float, states: Array) -> Array:
+    """Return the statistic of each state, or `fill` if it has no more than `ddof` entries."""
+    count, result = states["count"], states["position" if name in _EXTREMES else "value"]
+    if name in _SPREADS:
+        result = (result * np.sqrt(count / (count - ddof))) ** (2 if name == "var" else 1)
+    result = np.array(result / count if name == "mean" else result, dtype)
+    if (too_few := count <= ddof).any():
+        if not check_fill(fill, dtype):
+            needs_fill()
+        result[too_few] = fill
+    return result
