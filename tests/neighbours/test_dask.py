@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastgrad as fg
+from tests.support import run_python
 
 NAMES = "sum mean prod var std max min argmax argmin all any norm logsumexp count"
 DATA = np.array([[1, np.nan, 3, 8], [np.nan] * 4, [5, 2, 2, np.nan]])
