@@ -16,6 +16,7 @@ CPU = (
     "reduce",
     "reduce_gradient",
     "shapes",
+    "series",
     "small",
     "sparse",
     "wngrad",

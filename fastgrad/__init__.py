@@ -38,6 +38,7 @@ from fastgrad.tensor.routines.padding import *
 from fastgrad.tensor.routines.picking import *
 from fastgrad.tensor.routines.repeating import *
 from fastgrad.tensor.routines.ufunc_methods import *
+from fastgrad.tensor.series import *
 from fastgrad.tensor.shapes import *
 from fastgrad.tensor.skipping_nan import *
 from fastgrad.tensor.sparse.classes import SparseTensor as SparseTensor

@@ -32,6 +32,7 @@ from fastgrad.masked.reductions import (
     sum,
     var,
 )
+from fastgrad.masked.series import ewm, fill_gaps, rolling
 
 __all__ = [
     "all",
@@ -43,6 +44,8 @@ __all__ = [
     "count",
     "cumprod",
     "cumsum",
+    "ewm",
+    "fill_gaps",
     "log_softmax",
     "logsumexp",
     "max",
@@ -52,6 +55,7 @@ __all__ = [
     "norm",
     "prod",
     "quantile",
+    "rolling",
     "softmax",
     "std",
     "sum",

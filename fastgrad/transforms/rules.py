@@ -31,6 +31,7 @@ from fastgrad.ops.products import Einsum, Linear, Matmul
 from fastgrad.ops.rearranging import BinSums
 from fastgrad.ops.reductions import Quantile, Summary
 from fastgrad.ops.scans import Cumulative, Softmax, cumprod_gradient, product_of_others
+from fastgrad.ops.series import Recurrence, Series
 from fastgrad.ops.sparse import Scatter, ZerosLeftOut
 from fastgrad.ops.ufuncs import cusp
 from fastgrad.ops.windows import Pool
@@ -251,3 +252,11 @@ def _(op: Cumulative, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
     if not isinstance(op.groups, AxisGroups):
         return _once(op, step, grad, *saved)
     return op.groups.rowwise(cumprod_gradient, grad, only(step.read, saved[0], 1))
+
+
+@differentiable_vjp.register
+def _(op: Series, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    return cast(Tensor, op.gradient(grad, step.kept, step.read, *saved))
+
+
+differentiable_vjp.register(Recurrence, _as_written)

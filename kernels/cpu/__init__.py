@@ -8,11 +8,13 @@ from .elementwise import elementwise
 from .loop import fused_loop
 from .matmul import matmul
 from .matvec import matvec
+from .medians import rolling_median
 from .noise import add_noise
 from .outer import outer
 from .products import sampled_product, sparse_product
 from .reduce import reduce, reduce_gradient, select, softmax, softmax_gradient
 from .scan import cumsum
 from .standardize import standardize, standardize_gradient
+from .series import rolling, running
 from .update import update_table
 from .windows import window_max, window_sum

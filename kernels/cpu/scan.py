@@ -96,12 +96,12 @@ def _along(
         running = Local(splat(_NOTHING, _ABREAST))
         for i in span(0, shared, _ABREAST):
             places = [first + (1 - _ABREAST - i if reverse else i) for first in firsts]
-            square = _transposed([(x + place).load(_ABREAST) for place in places])
+            square = transposed([(x + place).load(_ABREAST) for place in places])
             for k in range(_ABREAST)[:: -1 if reverse else 1]:
                 square[k] = running.get() + square[k]
                 running.set(square[k])
             if out:
-                for place, sums, start in zip(places, _transposed(square), starts, strict=True):
+                for place, sums, start in zip(places, transposed(square), starts, strict=True):
                     _write(out + place, sums + start, None, infinite)
         totals.store(running.get())
         for lane in span(0, smaller(cut.total - group * _ABREAST, _ABREAST)):
@@ -115,7 +115,7 @@ def _along(
                 before[slot + 1] = total.get()
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
+def transposed(rows: list[Value]) -> list[Value]:
     """Transpose a square, by swapping the two off-diagonal quarters of ever larger blocks."""
     size = len(rows)
     for bit in (1 << n for n in range(size.bit_length() - 1)):

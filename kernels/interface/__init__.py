@@ -24,6 +24,7 @@ from .noise import NoiseKernels
 from .noise import Stream as Stream
 from .reduce import *
 from .reduce import ReduceKernels
+from .series import SeriesKernels
 from .sparse import *
 from .sparse import SparseKernels
 from .update import *
@@ -31,7 +32,14 @@ from .update import UpdateKernels
 
 
 class Kernels(
-    LayerKernels, LoopKernels, NoiseKernels, ReduceKernels, SparseKernels, UpdateKernels, Protocol
+    LayerKernels,
+    LoopKernels,
+    NoiseKernels,
+    ReduceKernels,
+    SeriesKernels,
+    SparseKernels,
+    UpdateKernels,
+    Protocol,
 ):
     """Implemented by the `reference`, `cpu` and `cuda` packages."""
 
