@@ -208,13 +208,13 @@ class Rolling(Series):
             if not is_array(x):  # One entry's deviation stays 0.
                 is_flat = counted & (_bare(std) == 0) & (self._count(self.window) > 1)
                 corner = cusp(_only(self.reach(is_flat), x))
-        mean = _only(counted, bind(x, self._like("mean")))
+        mean = _only(counted, bind(x, self._mean()))
         return x * self._spread(grad) - self._spread(grad * mean) + corner
 
-    def _like(self, statistic: str) -> Self:
-        other = copy.copy(self)
-        other.statistic = statistic
-        return other
+    def _mean(self) -> Self:
+        mean = copy.copy(self)
+        mean.statistic, mean.ddof = "mean", 0
+        return mean
 
     def _spread(self, grad: Any) -> Any:
         """Give each entry the sum over the windows that hold it."""

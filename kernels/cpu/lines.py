@@ -4,7 +4,7 @@ Lines that run down columns are neighbours in memory, and are read where they li
 transposed into a thread's own room a *leg* at a time, and their results transposed back.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +61,7 @@ class Leg(NamedTuple):
     column: Value  # Of the first lane, in its task.
     number: Value  # Of the first lane's piece, in the order (outer, pieces, inner).
     used: Value  # How many lanes have a piece of their own.
+    prefetch: Callable[[Value], None]  # Spreads the wait for memory over the steps.
 
     def entry(self, step: Value) -> list[Value]:
         """Return whether there is an entry, its mask, its position and its inputs."""
@@ -73,16 +74,11 @@ class Leg(NamedTuple):
 
     def write(self, step: Value, results: Sequence[Value]) -> None:
         for out, result in zip(self.arrays.outs, results, strict=True):
-            self._place(out, step).store(splat(result, self.lanes), self.count)
+            (out + step * self.stride).store(splat(result, self.lanes), self.count)
+        self.prefetch(step)
 
     def _read(self, array: Pointer, step: Value) -> Value:
-        return self._place(array, step).load(self.lanes, self.count)
-
-    def _place(self, array: Pointer, step: Value) -> Pointer:
-        place = array + step * self.stride
-        if self.count is not None:
-            (place + _AHEAD).prefetch(1)
-        return place
+        return (array + step * self.stride).load(self.lanes, self.count)
 
 
 def _parts(size: Value, leg: Value, reverse: Value) -> Iterator[tuple[Value, Value, Value]]:
@@ -109,7 +105,12 @@ def down_columns(
                     [out + first for out in arrays.outs],
                 )
                 count = smaller(cut.inner - left - column, lanes)
-                own = is_first, column, number * cut.inner + left + column, count
+
+                def prefetch(step: Value, moved: Arrays = moved) -> None:
+                    for array in *moved.inputs, *moved.outs:
+                        (array + step * cut.inner + _AHEAD).prefetch(1)
+
+                own = is_first, column, number * cut.inner + left + column, count, prefetch
                 yield Leg(moved, cut.inner, lanes, count, start + at, cut.length, steps, *own)
 
 
@@ -138,7 +139,16 @@ def along_rows(
                 early = [place - cut.back for place in places]
                 _stage(source, cut.outer * cut.length, early, cut.back + steps + cut.ahead, stage)
             position, used = starts.load(ABREAST) + at, smaller(total - number, ABREAST)
-            rest = steps, is_first, as_value(0), number, used
+
+            def prefetch(step: Value, at: Value = at) -> None:
+                """Fetch one row's next entries: those that this leg writes, and the next reads."""
+                place = firsts[step & ABREAST - 1] + at + (step & -ABREAST)
+                for out in arrays.outs:
+                    (out + place).prefetch(1)
+                for x in arrays.inputs:
+                    (x + place + cut.leg * (1 - 2 * reverse)).prefetch(1)
+
+            rest = steps, is_first, as_value(0), number, used, prefetch
             yield Leg(moved, ABREAST, ABREAST, None, position, cut.length, *rest)
             left = [where(used > k, cut.length - starts[k] - at, 0) for k in range(ABREAST)]
             counts = [smaller(steps, count) for count in left]

@@ -23,7 +23,8 @@ from .render import render
 from .values import Number, Value, as_value, smaller, splat, where
 
 _PIECE = 4000  # Steps. At a power of two, pieces would compete for the same lines of the cache.
-_ROW_LEG, _COLUMN_LEG = 256, 16  # Steps.
+_ROW_LEG, _COLUMN_LEG = 256, 64  # Steps.
+_CARRIED = STRIP + ABREAST  # The room for each field of running states, likewise.
 _MOST_KEPT = 1 << 22  # Bytes of scratch memory that outlive a call.
 
 
@@ -67,9 +68,9 @@ def running(
     cut = outer, length, inner, pieces, piece, form.leg(), 0, 0, strip
     totals = np.empty(fields * outer * pieces * inner if pieces > 1 else 0, np.int64)
     if pieces > 1:
-        _launch(_total, form, cut, fields * STRIP, reverse, totals, mask, out, inputs, numbers)
+        _launch(_total, form, cut, fields * _CARRIED, reverse, totals, mask, out, inputs, numbers)
         launch(_accumulate, (sweep,), 1, totals, outer, pieces, inner, int(reverse))
-    _launch(_run, form, cut, fields * STRIP, reverse, totals, mask, out, inputs, numbers)
+    _launch(_run, form, cut, fields * _CARRIED, reverse, totals, mask, out, inputs, numbers)
 
 
 def room_for(workers: int, words: int) -> Array:
@@ -200,7 +201,7 @@ def _roll(form: _Form, *args: Any) -> None:
 
 def _run(form: _Form, *args: Any, writes: bool = True) -> None:
     call, sweep, lanes = _Call(form, *args), form.sweep, form.lanes
-    cut, carried = call.cut, _States(sweep, call.room, STRIP)
+    cut, carried = call.cut, _States(sweep, call.room, _CARRIED)
     totals = _States(sweep, call.totals, cut.outer * cut.pieces * cut.inner)
     for leg in call.legs(writes * len(sweep.finish.outputs)):
         state = _State(sweep, lanes)

@@ -197,7 +197,7 @@ def _std_vjp(s: Moments, ddof: Expr, grad: Expr, x: Expr) -> Expr:
     return s.deviation(x, scale, (s.count > ddof) & (s.spread() != 0))
 
 
-statistic("var", Moments.of, Moments.variance, _var_vjp, degree=2, cost=2)
+statistic("var", Moments.of, lambda s, ddof: s.variance(ddof), _var_vjp, degree=2, cost=2)
 statistic("std", Moments.of, lambda s, ddof: np.sqrt(s.variance(ddof)), _std_vjp, degree=1, cost=2)
 
 

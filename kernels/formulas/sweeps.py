@@ -82,17 +82,68 @@ class _Alone(Block):
         return self.rank
 
 
+class _Total(State):
+    """A `Sum` of so few entries that its rounding errors are not worth keeping."""
+
+    total: Expr
+
+    @classmethod
+    def of(cls, block: Block) -> Self:
+        return cls(block.size(), block.sum(block.x))
+
+    def merge(self, other: Self) -> "_Total":
+        return _Total(self.count + other.count, self.total + other.total)
+
+    def value(self) -> Expr:
+        return self.total
+
+
+class _Deviations(State):
+    """`Moments` of so few entries that the first can be the centre.
+
+    Then `squares` is at most `count + 1` times the spread, so that no more than that cancels.
+    """
+
+    centre: Expr
+    drift: Expr
+    squares: Expr
+
+    @classmethod
+    def of(cls, block: Block) -> Self:
+        nothing = as_expr(-0.0, np.float64)  # Adding it takes no instruction.
+        return cls(block.size(), block.sum(block.x), nothing, nothing)
+
+    def merge(self, other: Self) -> "_Deviations":
+        centre = where(self.count > 0, self.centre, other.centre)
+        move = other.centre - centre
+        drift = other.drift + other.count * move
+        squares = self.squares + other.squares + move * (other.drift + drift)
+        return _Deviations(self.count + other.count, centre, self.drift + drift, squares)
+
+    def variance(self, ddof: Expr) -> Expr:
+        scaled = larger(self.count * self.squares - self.drift * self.drift, 0)
+        return scaled / (self.count * (self.count - ddof))
+
+
+SHORT = 512
+"""The longest window that takes those two states, which are twice as fast as the reducers' own."""
+
+_OF_SHORT = {"sum": _Total, "mean": _Total, "var": _Deviations, "std": _Deviations}
+
+
 @functools.cache
-def statistic(name: str, dtype: DType) -> Sweep:
+def statistic(name: str, dtype: DType, is_short: bool) -> Sweep:
     """Return a reducer's sweep. Its numbers are the least count, `fill` for fewer, and `ddof`.
 
     A position is counted from the entry that gets the result.
     """
     reduction: Any = STATISTICS[name].value
+    kind: Any = _OF_SHORT.get(name) if is_short else None
+    summarize = kind.of if kind else reduction.summarize
 
     def start(entry: Entry, *numbers: Expr) -> Any:
         (x,) = entry.inputs
-        return reduction.summarize(_Alone(x, x, entry.valid, entry.position))
+        return summarize(_Alone(x, x, entry.valid, entry.position))
 
     def finish(state: State, entry: Entry, least: Expr, fill: Expr, ddof: Expr) -> tuple[Expr]:
         result = reduction.result(state, ddof)

@@ -7,12 +7,14 @@ import shutil
 import numpy as np
 import pytest
 
+from fastgrad import masked
 from fastgrad.backend import STATISTICS
 from fastgrad.backend.groups.dense import AxisGroups
 from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch import gather, layers, norms
 from fastgrad.backend.launch.convolve import Direct
 from fastgrad.backend.launch.select import select
+from fastgrad.backend.launch.series import Lines, Window
 from fastgrad.backend.launch.windows import Slide, Windows
 from fastgrad.backend.sparse import products
 from fastgrad.backend.sparse.partition import Partition
@@ -92,6 +94,16 @@ def call_layers(x):
     windows.spread(*windows.max(windows.sum(x)))
 
 
+def call_series(x):
+    for op in ("mean", "var", "median", "count"):
+        masked.rolling(x, 3, op)
+    masked.rolling(x, 600, "std")
+    masked.ewm(x, 0.5, "std")
+    masked.fill_gaps(x, "linear")
+    for op in ("max", "median"):
+        Lines(x, 0).sources(op, x, Window(2, 0), 1)
+
+
 def call_loops():
     for dtype, shape in ("f4", (99, 600)), ("f8", (9, 11, 600)):
         inputs, outs = test_loop.likelihood_arrays(np.random.default_rng(0), shape, dtype)
@@ -113,6 +125,7 @@ def launches():
             outer(*[put(np.zeros((1, 1, 1), dtype))] * 2)
             cuda.add_noise(put(np.zeros(1, dtype)), interface.Stream((0,) * 8), 1.0, 1.0)
         call_loops()
+        call_series(put(np.zeros(1000, "f4")))
         for dtypes, update in itertools.product(DTYPES, UPDATES.values()):
             param, grad = (put(np.zeros((1, 1), dtype)) for dtype in dtypes)
             target = interface.Target(param, [], put([1.0]), grad.strides)

@@ -7,7 +7,7 @@ import scipy.special
 
 import fastgrad as fg
 from fastgrad.nn import functional
-from tests.ops import table_layers, table_numpy
+from tests.ops import table_layers, table_numpy, table_series
 from tests.ops.rows import BATCH, CUBE, MATRIX, Row, each, numpy_row, own_row
 from tests.support import CONVERSIONS
 
@@ -336,6 +336,7 @@ LAYERS = [*ACTIVATIONS, *LOSSES, *(Row(*row) for row in table_layers.OTHERS)]
 
 TABLE = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *PRODUCTS, *MOVEMENT, *LAYOUTS, *LAYERS]
 TABLE += table_numpy.ROWS
+TABLE += table_series.ROWS
 DIFFERENTIABLE = [
     row
     for row in TABLE

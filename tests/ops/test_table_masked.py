@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
-from tests.ops import table_numpy
+from tests.ops import table_numpy, table_series
 from tests.ops.table import (
     ACTIVATIONS,
     DIFFERENTIABLE,
@@ -33,8 +33,10 @@ def without(rows, *prefixes):
 MATRIX_PRODUCTS = without(PRODUCTS, "einsum", "dot: stacks")
 MOVERS = [*without(MOVEMENT, "assignment", "broadcast_to: shared"), *table_numpy.MOVERS]
 MASKED = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *MATRIX_PRODUCTS, *MOVERS, *table_numpy.MASKED]
+MASKED += table_series.ROWS
 NOT_BY_ROWS = ("slices", "new axis", "scalar", "arrays apart", "boolean")
 DENSE_ONLY = ("diagonal", *(f"indexing: {label}" for label in NOT_BY_ROWS), "ravel: strided")
+DENSE_ONLY += ("rolling", "ewm", "fill_gaps")
 SPARSE = without(MASKED, *DENSE_ONLY, *table_numpy.DENSE_ONLY)
 POISONS = (np.nan, np.inf, -np.inf, 1e308, -1e308, 0)
 
@@ -252,7 +254,7 @@ def test_a_plain_sparse_tensor_acts_as_its_dense_form_or_refuses(rng, row):
         assert_close(*pair)
 
 
-ABSORB_NAN = ("nan", "fmax", "fmin")
+ABSORB_NAN = ("nan", "fmax", "fmin", "fill_gaps")
 
 
 @pytest.mark.parametrize(

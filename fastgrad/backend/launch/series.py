@@ -57,7 +57,7 @@ class Lines:
         if name == "median":
             out = self._medians(real, window, least, fill, self._room(1, real.dtype))
         else:
-            sweep = sweeps.statistic(name, real.dtype)
+            sweep = sweeps.statistic(name, real.dtype, sum(self._clipped(window)) < sweeps.SHORT)
             out = self._rolled(sweep, [real], window, (least, fill, ddof), real.dtype)
         return self._result(out, x)
 
@@ -67,7 +67,7 @@ class Lines:
         if name == "median":
             out = self._medians(real, window, least, 0, self._room(2, _INTEGER))
         else:
-            sweep = sweeps.statistic(f"arg{name}", real.dtype)
+            sweep = sweeps.statistic(f"arg{name}", real.dtype, True)
             out = self._rolled(sweep, [real], window, (least, 0, 0), _INTEGER)
         return [self._restored(out[i]) for i in range(len(out))]
 
