@@ -8,6 +8,9 @@ lives.
 NaN: if it needs a `fill` and has none, the call raises ValueError.
 """
 
+from fastgrad.masked.covariance import corrcoef, cov
+from fastgrad.masked.groups import group_reduce
+from fastgrad.masked.quantiles import median, quantile
 from fastgrad.masked.reductions import (
     all,
     amax,
@@ -22,11 +25,9 @@ from fastgrad.masked.reductions import (
     logsumexp,
     max,
     mean,
-    median,
     min,
     norm,
     prod,
-    quantile,
     softmax,
     std,
     sum,
@@ -41,11 +42,14 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "corrcoef",
     "count",
+    "cov",
     "cumprod",
     "cumsum",
     "ewm",
     "fill_gaps",
+    "group_reduce",
     "log_softmax",
     "logsumexp",
     "max",

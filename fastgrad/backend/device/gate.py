@@ -61,7 +61,8 @@ def _is_ours(data: object) -> bool:
     return on_device(data) or isinstance(data, Tracer)
 
 
-def _is_pandas(data: object) -> bool:
+def is_pandas(data: object) -> bool:
+    """Return whether `data` is a table, an index or an array of pandas's."""
     is_labelled = _is(data, "pandas", "DataFrame", "Series", "Index")
     return is_labelled or _is(data, "pandas.api.extensions", "ExtensionArray")
 
@@ -73,6 +74,19 @@ def _has_named_axes(data: object) -> bool:
 def unlabelled(data: Any) -> Any:
     """Strip xarray's axis names from a function's only array, which has nothing to align with."""
     return data.data if type(data) not in PLAIN_TYPES and _has_named_axes(data) else data
+
+
+def axis_names(data: Any) -> tuple[Any, ...]:
+    """Return xarray's names for the axes, or none for any other array."""
+    return tuple(data.dims) if _has_named_axes(data) else ()
+
+
+def coded(data: Any) -> tuple[Any, int | None]:
+    """Return a Categorical's codes and its number of categories; for the rest, `data` and None."""
+    if is_pandas(data) and str(getattr(data, "dtype", "")) == "category":
+        values = getattr(data, "array", data)
+        return values.codes, len(values.categories)
+    return data, None
 
 
 def scalar_data(data: Any) -> Any:
@@ -143,7 +157,7 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
         return split_mask(inner)
     if is_dask(data):
         return split_mask(data.compute())
-    if _is_pandas(data):
+    if is_pandas(data):
         return _from_pandas(data, nan)
     if _is(data, "pyarrow", "Array", "ChunkedArray") or _is(data, "polars", "Series"):
         return _from_arrow(data)
