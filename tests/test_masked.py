@@ -10,7 +10,15 @@ from tests.support import assert_close, assert_equal, put, raises_by_next_downlo
 
 nan = np.nan
 DATA = np.array([[1, nan, 3], [nan, nan, nan]])
-ARGUMENTS = {"quantile": (0.3, 1)}
+ARGUMENTS = {
+    "corrcoef": (),
+    "cov": (),
+    "ewm": (0.5,),
+    "fill_gaps": ("forward",),
+    "group_reduce": ([0, 0], "mean"),
+    "quantile": (0.3, 1),
+    "rolling": (2, "sum"),
+}
 
 
 @pytest.mark.parametrize("move", [np.array, put])

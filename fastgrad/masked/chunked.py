@@ -14,10 +14,10 @@ from fastgrad.backend import Array, Shape, imported
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.gate import is_dask, lined_up, unlabelled
 from fastgrad.backend.groups.dense import AxisGroups
-from fastgrad.backend.launch.reduce import result_dtype
-from fastgrad.backend.layout.axes import Axis, reduced_axes
+from fastgrad.backend.layout.axes import Axis, named_axis, reduced_axes
 from fastgrad.masked import states
 from fastgrad.masked.arguments import check_fill, plain, require_fitting_mask, values_and_mask
+from fastgrad.ops.quantiles import aligned_weights
 
 Lazy = Any
 
@@ -84,7 +84,7 @@ def merged(
     name: str, each: Lazy, axes: Shape, keepdims: bool, entries: Any, fill: Any, ddof: float
 ) -> Lazy:
     """Return the statistic of `entries`, a dtype, from the states of each chunk along `axes`."""
-    dtype = np.dtype(np.int64) if name == "count" else result_dtype(name, np.dtype(entries.name))
+    dtype = states.final_dtype(name, np.dtype(entries.name))
     check_fill(fill, dtype)
     merge = functools.partial(states.merge, name)
     whole = imported("dask.array").reduction(
@@ -124,27 +124,30 @@ def quantile(
     data: Any,
     axis: Axis,
     where: Any,
+    weights: Any,
     keepdims: bool,
     spellings: Any,
 ) -> Lazy:
-    """Return `function(data, axis=, where=, keepdims=)`, whose result may have new axes first."""
+    """Return the quantiles that `function` finds in each chunk. Their levels' axes come first."""
+    weights = None if weights is None else as_lazy(lined_up(data, weights)[1])
     data, where = blocks(data, where)
     axes, keepdims = reduced_axes(data.ndim, axis, keepdims=keepdims, **spellings)
     require_one_chunk(data, axes)
-    function = functools.partial(function, axis=axes, keepdims=True)
-    meta = np.asarray(function(sample(data)))
+    if weights is not None:
+        weights = aligned_weights(weights, data.shape, named_axis(axis, spellings.get("dim")))
+        weights = chunked_like(weights, data)
+    function = functools.partial(_quantile, functools.partial(function, axis=axes, keepdims=True))
+    meta = function(sample(data), None, None if weights is None else sample(weights))
     levels = meta.shape[: meta.ndim - data.ndim]
-    chunks = *((n,) for n in levels), *((1,) if i in axes else c for i, c in enumerate(data.chunks))
-    result = imported("dask.array").map_blocks(
-        functools.partial(_on_chunk, function),
-        data,
-        where,
-        chunks=chunks,
-        new_axis=list(range(len(levels))),
-        meta=meta,
-        token="masked-quantile",
-    )
+    chunks = *levels, *((1,) if i in axes else c for i, c in enumerate(data.chunks))
+    first = list(range(len(levels)))
+    result = data.map_blocks(function, where, weights, chunks=chunks, new_axis=first, meta=meta)
     return result if keepdims else result.squeeze(tuple(len(levels) + axis for axis in axes))
+
+
+def _quantile(function: Callable[..., Array], data: Any, where: Any, weights: Any) -> Array:
+    weights = None if weights is None else np.broadcast_to(weights, data.shape)
+    return np.asarray(to_host(function(data, where=where, weights=weights)))
 
 
 def require_one_chunk(data: Lazy, axes: Shape) -> None:
@@ -155,5 +158,21 @@ def require_one_chunk(data: Lazy, axes: Shape) -> None:
         )
 
 
+def overlapping(
+    function: Callable[..., Array], data: Lazy, where: Lazy | None, axis: int, reach: Shape
+) -> Lazy:
+    """Apply a `function` whose every result reads `reach` entries back and ahead along `axis`."""
+    overlap, n = imported("dask.array.overlap"), data.shape[axis]
+    function = functools.partial(_on_chunk, function)
+    meta = function(sample(data), None)
+    if data.numblocks[axis] == 1:
+        return data.map_blocks(function, where, meta=meta)
+    depth = {axis: tuple(min(side, n) for side in reach)}
+    if where is not None and where.shape[axis] == n:
+        where = overlap.overlap(where, depth, "none")
+    result = overlap.overlap(data, depth, "none").map_blocks(function, where, meta=meta)
+    return overlap.trim_overlap(result, depth, "none")
+
+
 def _on_chunk(function: Callable[..., Array], data: Any, where: Any) -> Array:
-    return np.asarray(to_host(function(data, where=where)))
+    return to_host(function(data, where=where))

@@ -1,5 +1,6 @@
 """Medians and other quantiles of plain arrays."""
 
+import functools
 import math
 from typing import Any
 
@@ -12,6 +13,7 @@ from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.device.gate import lined_up
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.layout.axes import Axis, named_axis, reduced_axes
+from fastgrad.masked import chunked
 from fastgrad.masked.arguments import check_fill, needs_fill, unwrapped, values_and_mask
 from fastgrad.ops.quantiles import Levels, Quantile, aligned_weights, brackets
 
@@ -38,6 +40,9 @@ def quantile(
 
     `method` and `weights` are as in `numpy.quantile`.
     """
+    if chunked.is_lazy(data):
+        function = functools.partial(quantile, q=q, method=method, skipna=skipna, fill=fill)
+        return chunked.quantile(function, data, axis, where, weights, keepdims, spellings)
     levels, (values, mask) = Levels(q, method), values_and_mask(data, where, skipna)
     axes, keepdims = reduced_axes(values.ndim, axis, keepdims=keepdims, **spellings)
     if weights is not None:

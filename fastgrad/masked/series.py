@@ -1,5 +1,6 @@
 """Rolling windows, exponential weights and filled gaps. Each result has the shape of `data`."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from fastgrad.backend import Array, Hidden
 from fastgrad.backend.device import checks
 from fastgrad.backend.launch.select import select
+from fastgrad.masked import chunked
 from fastgrad.masked.arguments import check_fill, needs_fill, values_and_mask
 from fastgrad.ops.series import Ewm, FillGaps, Rolling, along
 
@@ -31,6 +33,12 @@ def rolling(
     `min_count` valid entries, by default `window`, gets `fill`. With `center`, it reaches
     `(window - 1) // 2` entries ahead. Counts, and the results for integers, are float64.
     """
+    if chunked.is_lazy(data):
+        data, where = chunked.blocks(data, where)
+        options: Any = {"min_count": min_count, "center": center, "ddof": ddof, "fill": fill}
+        plan = Rolling(along(data.shape, axis, None), window=window, op=op, **options)
+        each = functools.partial(rolling, window=window, op=op, axis=axis, skipna=skipna, **options)
+        return chunked.overlapping(each, data, where, plan.axis, plan.window)
     values, mask = values_and_mask(data, where, skipna)
     check_fill(fill, np.dtype(float))
     groups = along(values.shape, axis, mask)

@@ -13,10 +13,12 @@ from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.groups.rescaling import reduce_in_range
+from fastgrad.backend.launch.reduce import result_dtype
 from fastgrad.masked.arguments import check_fill, needs_fill
 
 _SPREADS = "var", "std"
 _EXTREMES = {"argmax": "max", "argmin": "min"}
+_ENDS = {"first": "min", "last": "max"}  # Which position holds each.
 
 
 def _records(**fields: Array) -> Array:
@@ -38,6 +40,10 @@ def summarize(name: str, groups: Groups, x: Array, locate: Callable[[Array], Arr
     """Return each group's state. `locate` turns a position in the chunk into one in the whole."""
     if name == "count":
         return _records(count=(count := groups.counts(x)), value=count)
+    if name in _ENDS:  # Only labels ask for these, and they group the first axis.
+        rows, count = groups.reduce(f"arg{name}", x, count=True)
+        value = np.take_along_axis(x, rows, 0) if x.size else rows.astype(x.dtype)
+        return _records(count=count, value=value, position=locate(to_host(rows)))
     if x.dtype.kind == "f" and (x.dtype == np.float16 or name == "prod"):
         x = x.astype(np.float64, copy=False)  # A chunk's result may not fit where the whole does.
     value, count, _ = reduce_in_range(
@@ -74,8 +80,19 @@ def merge(name: str, states: Array, axis: Shape, keepdims: bool) -> Array:
         holders = groups.under(groups.matches(values, value)[0])
         position = _reduced("min", holders, states["position"])
         return _records(count=count, value=value, position=position)
+    if name in _ENDS:
+        position = _reduced(_ENDS[name], groups, states["position"])
+        holders = groups.under(groups.matches(states["position"], position)[0])
+        return _records(count=count, value=_reduced("max", holders, values), position=position)
     value = _reduced("sum" if name in ("mean", "count") else name, groups, values)
     return _records(count=count, value=value)
+
+
+def final_dtype(name: str, entries: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype of a statistic of such entries."""
+    if name == "count":
+        return np.dtype(np.int64)
+    return entries if name in _ENDS else result_dtype(name, entries)
 
 
 @np.errstate(all="ignore")

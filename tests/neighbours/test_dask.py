@@ -1,18 +1,23 @@
 """`fastgrad.masked` on Dask arrays: lazy, and the same as in memory."""
 
+from typing import get_args
+
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastgrad as fg
+from fastgrad.ops.grouping import Operation
 from tests.support import run_python
 
 NAMES = "sum mean prod var std max min argmax argmin all any norm logsumexp count"
 DATA = np.array([[1, np.nan, 3, 8], [np.nan] * 4, [5, 2, 2, np.nan]])
+FEWER = settings(max_examples=settings().max_examples // 3)  # Each builds many graphs.
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -44,7 +49,7 @@ def cases(draw, least_rank=0):
         for special, share in (np.nan, draw(st.sampled_from([0, 0.3, 0.9]))), (np.inf, 0.02):
             values[rng.random(shape) < share] = special
     if draw(st.booleans()) and shape:
-        values = np.ma.array(values, mask=rng.random(shape) < 0.3)
+        values = np.ma.array(values, mask=rng.random(shape) < 0.3, fill_value=0)
     cuts = ([0, *sorted(rng.integers(0, n + 1, rng.integers(3))), n] for n in shape)
     chunks = tuple(tuple(np.diff(cut).tolist()) for cut in cuts)
     mask_shape = draw(st.sampled_from([shape, shape[1:], shape[:1] + (1,) * (len(shape) - 1)]))
@@ -57,6 +62,7 @@ def tolerance(values):
     return {"e": 1e-3, "f": 1e-6}.get(values.dtype.char, 1e-12)
 
 
+@FEWER
 @given(cases(), st.data())
 def test_reductions_are_those_in_memory(case, data):
     values, lazy, options = case
@@ -70,6 +76,52 @@ def test_reductions_are_those_in_memory(case, data):
         with np.errstate(all="ignore"):
             expected = function(values, **options, **extra)
         assert_same(function(lazy, **options, **extra), expected, tolerance(values))
+
+
+@FEWER
+@given(cases(least_rank=1), st.data())
+def test_rolling_is_that_in_memory(case, data):
+    values, lazy, options = case
+    window = data.draw(st.sampled_from([1, 2, 3, 4, 12]))
+    op = data.draw(st.sampled_from(["sum", "mean", "std", "max", "median", "count"]))
+    options |= {
+        "axis": data.draw(st.integers(-values.ndim, 0)),
+        "min_count": data.draw(st.sampled_from([None, 1, 1])),
+        "center": data.draw(st.booleans()),
+    }
+    found, expected = (fg.masked.rolling(x, window, op, **options) for x in (lazy, values))
+    assert_same(found, expected, tolerance(values))
+
+
+@FEWER
+@given(cases(least_rank=1), st.data())
+def test_group_reductions_are_those_in_memory(case, data):
+    values, lazy, options = case
+    axes = tuple(data.draw(st.lists(st.integers(0, values.ndim - 1), min_size=1, unique=True)))
+    count = data.draw(st.sampled_from([3, 3, 1, 0]))
+    labels = np.random.default_rng(0).integers(-1, count, [values.shape[axis] for axis in axes])
+    options |= {"axis": axes, "fill": 1, "num_groups": count}
+    as_given = data.draw(st.sampled_from([labels, da.from_array(labels, 2)]))
+    for op in data.draw(st.permutations(get_args(Operation)))[:4]:
+        extra = {"var": {"ddof": 1}, "quantile": {"q": [0.25, 1.0]}}.get(op, {})
+        with np.errstate(all="ignore"):
+            expected = fg.masked.group_reduce(values, labels, op, **options, **extra)
+        whole = lazy.rechunk(dict.fromkeys(axes, -1)) if op in ("median", "quantile") else lazy
+        found = fg.masked.group_reduce(whole, as_given, op, **options, **extra)
+        assert_same(found, expected, tolerance(values))
+
+
+def test_labels_may_be_a_categorical_or_a_coordinate():
+    data = xr.DataArray(DATA, {"y": [1, 0, 1, 1]}, ("x", "y")).chunk(y=3)
+    expected = fg.masked.group_reduce(DATA, [1, 0, 1, 1], "mean", axis=1)
+    for labels in (data.y, pd.Categorical(["b", "a", "b", "b"])):
+        assert_same(fg.masked.group_reduce(data, labels, "mean", axis=1), expected)
+
+
+def test_quantiles_take_weights():
+    options = {"method": "inverted_cdf", "weights": [1, 1, 5, 2]}
+    found = fg.masked.quantile(da.from_array(DATA, (2, 4)), 0.3, 1, **options)
+    assert_same(found, fg.masked.quantile(DATA, 0.3, 1, **options))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +164,13 @@ def test_dataarrays_and_lazy_masks():
 
 def test_nothing_is_computed_until_asked_but_bad_arguments_raise_at_once():
     lazy = da.from_delayed(dask.delayed(lambda: 1 / 0)(), (3, 4), float)
-    for result in (fg.masked.std(lazy, where=lazy > 0), fg.masked.median(lazy)):
+    labels, group_reduce = lazy[:, 0], fg.masked.group_reduce
+    for result in (
+        fg.masked.std(lazy, where=lazy > 0),
+        fg.masked.median(lazy),
+        fg.masked.rolling(lazy.rechunk(2), 2, "sum"),
+        group_reduce(lazy, labels, "sum", num_groups=2),
+    ):
         with pytest.raises(ZeroDivisionError):
             result.compute()
     for error, message, call in [
@@ -123,6 +181,10 @@ def test_nothing_is_computed_until_asked_but_bad_arguments_raise_at_once():
         (ValueError, "between|range|0 to 1", lambda: fg.masked.quantile(lazy, 2)),
         (TypeError, "complex", lambda: fg.masked.sum(lazy.astype(complex))),
         (ValueError, "compute_chunk_sizes", lambda: fg.masked.sum(lazy[lazy > 0])),
+        (ValueError, "window must be", lambda: fg.masked.rolling(lazy, 0, "sum")),
+        (TypeError, "pass num_groups", lambda: group_reduce(lazy, labels, "sum")),
+        (IndexError, "a label", lambda: group_reduce(lazy, [0, 1, -2], "sum")),
+        (ValueError, "rechunk", lambda: group_reduce(lazy.rechunk(2), [0, 1, 1], "median")),
     ]:
         with pytest.raises(error, match=message):
             call()
