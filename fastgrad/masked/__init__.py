@@ -2,7 +2,7 @@
 
 `where` is the mask, True where valid, and broadcasts. Without it, NaNs are skipped; with it, only
 if `skipna=True`. A `numpy.ma` array's own mask hides entries too. Each function runs where `data`
-lives.
+lives. Given a Dask array, the reductions, `rolling` and `group_reduce` return a lazy one.
 
 `fill` stands in for a result that has no valid entry. An integer result cannot hold the default
 NaN: if it needs a `fill` and has none, the call raises ValueError.
@@ -33,6 +33,7 @@ from fastgrad.masked.reductions import (
     sum,
     var,
 )
+from fastgrad.masked.series import ewm, fill_gaps, rolling
 
 __all__ = [
     "all",
@@ -46,6 +47,8 @@ __all__ = [
     "cov",
     "cumprod",
     "cumsum",
+    "ewm",
+    "fill_gaps",
     "group_reduce",
     "log_softmax",
     "logsumexp",
@@ -56,6 +59,7 @@ __all__ = [
     "norm",
     "prod",
     "quantile",
+    "rolling",
     "softmax",
     "std",
     "sum",

@@ -7,7 +7,7 @@ import scipy.special
 
 import fastgrad as fg
 from fastgrad.nn import functional
-from tests.ops import table_layers, table_numpy
+from tests.ops import table_layers, table_numpy, table_series
 from tests.ops.rows import BATCH, CUBE, MATRIX, Row, each, numpy_row, own_row
 from tests.support import CONVERSIONS
 
@@ -145,6 +145,8 @@ ELEMENTWISE = [
 ]
 
 REDUCTIONS = [
+    numpy_row("mean: where", lambda x: np.mean(x, 1, where=CHECKERED)),
+    numpy_row("max: where, initial", lambda x: np.max(x, 1, where=CHECKERED, initial=0.25)),
     *(row for name in ("sum", "mean", "prod", "max", "min", "median") for row in over_axes(name)),
     *over_axes("var"),
     *over_axes("std", ddof=1),
@@ -348,6 +350,13 @@ LAYOUTS = [
         )
         for layout, to in CONVERSIONS.items()
     ),
+    layout_row(
+        "masked_matmul: a stack",
+        lambda a, b: fg.masked_matmul(a, b, fg.tensor(CHECKERED).to_sparse_csr()).filled(0),
+        lambda a, b: a @ b * CHECKERED,
+        (BATCH, BATCH, 2),
+        (2, 4),
+    ),
 ]
 
 ACTIVATIONS = [Row(*row) for row in table_layers.ACTIVATIONS]
@@ -355,6 +364,7 @@ LAYERS = [*ACTIVATIONS, *LOSSES, *(Row(*row) for row in table_layers.OTHERS)]
 
 TABLE = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *PRODUCTS, *MOVEMENT, *LAYOUTS, *LAYERS]
 TABLE += table_numpy.ROWS
+TABLE += table_series.ROWS
 DIFFERENTIABLE = [
     row
     for row in TABLE

@@ -6,6 +6,7 @@ refused, never stripped. No library is imported here: one that is not loaded has
 
 import itertools
 import sys
+import traceback
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,6 +45,11 @@ def is_numpy_ma(data: object) -> bool:
 def is_scipy_sparse(data: object) -> bool:
     """Return whether `data` is a SciPy sparse array or matrix."""
     return _is(data, "scipy.sparse", "sparray", "spmatrix")
+
+
+def is_dask(data: object) -> bool:
+    """Return whether `data` is a Dask array."""
+    return _is(data, "dask.array", "Array")
 
 
 def is_matrix(data: object) -> bool:
@@ -88,6 +94,27 @@ def scalar_data(data: Any) -> Any:
     return data.data if _has_named_axes(data) and not data.ndim else data
 
 
+def called_by(module: str, *through: str) -> bool:
+    """Return whether `module` made this call, with only fastgrad and those packages in between."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_globals.get("__name__", "")
+        if name.startswith(module):
+            return True
+        if name.partition(".")[0] not in ("fastgrad", *through):
+            break
+    return False
+
+
+def advice_for_xarray() -> str:
+    """Return what to add to a refusal, if it is xarray that hands a tensor to compiled code."""
+    if not called_by("xarray.computation.rolling", "numbagg", "numba", "numpy"):
+        return ""
+    return (
+        " For xarray's rolling, call xarray.set_options(use_bottleneck=False, use_numbagg=False), "
+        "or use fg.rolling."
+    )
+
+
 def require_one_order(*arrays: Any) -> None:
     """Refuse to pair pandas objects by position, where pandas would pair them otherwise."""
     labelled = [x for x in arrays if _is(x, "pandas", "DataFrame", "Series")]
@@ -128,7 +155,7 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
         return _from_list(data, nan)
     if (inner := scalar_data(data)) is not data:
         return split_mask(inner)
-    if _is(data, "dask.array", "Array"):
+    if is_dask(data):
         return split_mask(data.compute())
     if is_pandas(data):
         return _from_pandas(data, nan)
