@@ -19,6 +19,8 @@ CPU = (
     "series",
     "small",
     "sparse",
+    "picking",
+    "chunked",
     "wngrad",
     "adam",
     "outer",
