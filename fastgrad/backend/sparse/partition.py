@@ -73,9 +73,14 @@ class Partition:
         labels, inverse = np.unique(self.labels, return_inverse=True)
         return Partition(len(labels), inverse, is_sorted=self.is_sorted), labels
 
+    @property
+    def is_compact(self) -> bool:
+        """Whether a number for each group takes little more room than one for each entry."""
+        return self.count <= 4 * self.size + 1024
+
     def economical(self) -> "Partition":
         """Return the same grouping, without its empty groups if they far outnumber the entries."""
-        return self if self.count <= 4 * self.size + 1024 else self.occupied[0]
+        return self if self.is_compact else self.occupied[0]
 
     def entries(self, ranks: Array) -> Array:
         """Return the entries that stand at these ranks when they are listed group by group."""

@@ -12,6 +12,8 @@ import numpy as np
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.gather import take
+from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern, checked_shape, flat_positions, in_order
 from fastgrad.ops.indexing import Key
 from fastgrad.tensor.core import Tensor
@@ -47,7 +49,7 @@ def indexed(x: Tensor, key: tuple[Any, ...], is_basic: bool) -> Tensor:
     else:
         entries = positions = library().zeros(0, np.int64)
     pattern, order = in_order(shape, positions)
-    result = placed(picked(x, entries[order], unique=is_basic), pattern, x.layout)
+    result = placed(picked(x, take(entries, order), unique=is_basic), pattern, x.layout)
     result._read_only = is_basic
     return result
 
@@ -110,21 +112,25 @@ def _found(pattern: Pattern, lists: list[_Listed], slices: list[_Sliced]) -> tup
         slices = [other for other in slices if other is not lead]
     if lists:
         places, entries = _looked_up(pattern, lists[0])
-        positions = lists[0].offsets[places]
+        positions = take(lists[0].offsets, places)
     else:
         entries, positions = xp.arange(pattern.nnz), xp.zeros(pattern.nnz, np.int64)
     for axes, labels, offsets in lists[1:]:
-        order = np.argsort(labels)
-        hits, places = entries_of(labels[order], pattern.by(axes).labels[entries])
-        entries, positions = entries[hits], positions[hits] + offsets[order[places]]
-    for axis, chosen, stride in slices:
-        steps = pattern.coordinates(axis)[entries].astype(np.int64)
-        if chosen != range(pattern.shape[axis]):
-            gaps = steps - chosen.start
-            steps = gaps // chosen.step
-            hits = np.flatnonzero((gaps % chosen.step == 0) & (steps >= 0) & (steps < len(chosen)))
-            entries, positions, steps = entries[hits], positions[hits], steps[hits]
-        positions += steps * stride
+        order, own = np.argsort(labels), pattern.by(axes)
+        wanted = Partition(own.count, labels[order], is_sorted=True)
+        hits, places = entries_of(wanted, take(own.labels, entries))
+        entries, positions = take(entries, hits), take(positions, hits) + offsets[order][places]
+    # The narrowest slice goes first, and leaves the others least to do.
+    for axis, chosen, stride in sorted(slices, key=lambda s: len(s.chosen) / pattern.shape[s.axis]):
+        along = take(pattern.coordinates(axis), entries)
+        if len(chosen) < pattern.shape[axis]:
+            low, high = sorted((chosen[0], chosen[-1]))
+            inside = (along >= low) & (along <= high)
+            if abs(chosen.step) > 1:
+                inside &= (along - low) % abs(chosen.step) == 0
+            hits = np.flatnonzero(inside)
+            entries, positions, along = (take(x, hits) for x in (entries, positions, along))
+        positions += ((along - chosen.start) // chosen.step).astype(np.int64) * stride
     return entries, positions
 
 
@@ -138,8 +144,8 @@ def _looked_up(pattern: Pattern, wanted: _Listed) -> tuple[Array, Array]:
     """Return arrays `i, j` of all the pairs in which entry `j` has the `i`-th wanted label."""
     first = tuple(range(len(wanted.axes)))
     if wanted.axes == first:
-        return entries_of(pattern.by(first).labels, wanted.labels)
+        return entries_of(pattern.by(first), wanted.labels)
     others = (axis for axis in range(len(pattern.shape)) if axis not in wanted.axes)
     moved, order = pattern.transposed((*wanted.axes, *others))
-    places, entries = entries_of(moved.by(first).labels, wanted.labels)
-    return places, order[entries]
+    places, entries = entries_of(moved.by(first), wanted.labels)
+    return places, take(order, entries)

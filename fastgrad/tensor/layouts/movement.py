@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.gather import take
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern, checked_shape, in_order
@@ -89,11 +90,18 @@ def concatenate(parts: Sequence[Any], axis: int) -> Tensor:
     return placed(picked(joined, order, unique=True), pattern, parts[0].layout)
 
 
-def entries_of(labels: Array, wanted: Array) -> tuple[Array, Array]:
-    """Return arrays `i, j` of all the pairs with `wanted[i] == labels[j]`. `labels` is sorted."""
-    xp, wanted = library(), wanted.astype(labels.dtype)
-    starts, ends = (np.searchsorted(labels, wanted, side) for side in ("left", "right"))
+def entries_of(groups: Partition, wanted: Array) -> tuple[Array, Array]:
+    """Return arrays `i, j` of all pairs with `wanted[i] == groups.labels[j]`, which is sorted."""
+    xp = library()
+    if groups.is_compact:
+        starts, ends = groups.offsets[wanted], groups.offsets[1:][wanted]
+    else:
+        order = np.argsort(wanted)  # Searches in order find their way in the cache.
+        starts, ends = xp.empty((2, len(wanted)), np.int64)
+        rising = wanted[order].astype(groups.labels.dtype)
+        starts[order] = np.searchsorted(groups.labels, rising)
+        ends[order] = np.searchsorted(groups.labels, rising, "right")
     offsets = xp.zeros(len(wanted) + 1, np.int64)
     offsets[1:] = (ends - starts).cumsum()
     places = Partition.from_offsets(offsets, int(offsets[-1])).labels
-    return places, xp.arange(len(places)) + (starts - offsets[:-1])[places]
+    return places, xp.arange(len(places)) + take(starts - offsets[:-1], places)

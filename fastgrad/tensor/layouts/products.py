@@ -72,7 +72,7 @@ def _times_sparse(a: Tensor, b: Tensor) -> Tensor:
     a, b = (broadcast_to(x, stack + x.shape[-2:]) for x in (a, b))
     left, right, n = pattern_of(a), pattern_of(b), b.shape[-1]
     shape, (*lead, row, column) = checked_shape((*a.shape[:-1], n)), range(a.ndim)
-    firsts, seconds = entries_of(right.by((*lead, row)).labels, left.by((*lead, column)).labels)
+    firsts, seconds = entries_of(right.by((*lead, row)), left.by((*lead, column)).labels)
     terms = run(multiply, picked(a, firsts, unique=False), picked(b, seconds, unique=False))
     positions = left.by((*lead, row)).labels[firsts].astype(np.int64) * n
     places = Partition(math.prod(shape), positions + right.coordinates(column)[seconds])
