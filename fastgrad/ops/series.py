@@ -33,8 +33,12 @@ def along(shape: Shape, axis: int, mask: Any) -> AxisGroups:
     return AxisGroups(shape, reduced_axes(len(shape), axis)[0], mask=mask)
 
 
+def _is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return _is_real(value) and isinstance(value, numbers.Integral)
 
 
 def _entries(name: str, value: Any, least: int) -> int:
@@ -236,15 +240,17 @@ class Ewm(Series):
 
     def __init__(self, groups: AxisGroups, fill: float, alpha: float, op: str) -> None:
         super().__init__(groups, fill)
-        if not isinstance(alpha, numbers.Real) or isinstance(alpha, bool):
+        if not _is_real(alpha):
             raise TypeError(f"alpha must be a number, but got {type(alpha).__name__}.")
         if not 0 < float(alpha) <= 1:
             raise ValueError(
                 f"alpha must be above 0 and at most 1, but got {alpha}. For a span, pass "
                 "2 / (span + 1)."
             )
-        self.statistic, self.decay = _one_of("op", op, ("mean", "var", "std")), 1 - float(alpha)
-        self.name, self.least = f"ewm {op}", 1 if op == "mean" else 2 if self.decay else math.inf
+        self.statistic: str = _one_of("op", op, ("mean", "var", "std"))
+        self.decay: float = 1 - float(alpha)
+        self.least: float = 1 if op == "mean" else 2 if self.decay else math.inf
+        self.name = f"ewm {op}"
 
     def forward(self, x: Array) -> Array:
         lines = self._lines(x)

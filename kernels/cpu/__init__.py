@@ -14,7 +14,7 @@ from .outer import outer
 from .products import sampled_product, sparse_product
 from .reduce import reduce, reduce_gradient, select, softmax, softmax_gradient
 from .scan import cumsum
-from .standardize import standardize, standardize_gradient
 from .series import rolling, running
+from .standardize import standardize, standardize_gradient
 from .update import update_table
 from .windows import window_max, window_sum

@@ -53,7 +53,7 @@ class Leg(NamedTuple):
     arrays: Arrays
     stride: Number  # From one step to the next.
     lanes: int
-    count: Value | None  # How many lanes are in memory, unless all are.
+    stored: Value | None  # How many lanes are in memory, unless all are.
     position: Value  # Of step 0 in its line.
     length: Value  # Of a line.
     steps: Value
@@ -67,18 +67,18 @@ class Leg(NamedTuple):
         """Return whether there is an entry, its mask, its position and its inputs."""
         position = self.position + step
         exists = position.view(np.uint64) < self.length.view(np.uint64)
-        if self.count is not None:  # Stay inside the arrays.
+        if self.stored is not None:  # Stay inside the arrays.
             step = larger(smaller(position, self.length - 1), 0) - self.position
         mask = self._read(self.arrays.mask, step) != 0 if self.arrays.mask else as_value(True)
         return [exists, mask, position, *(self._read(x, step) for x in self.arrays.inputs)]
 
     def write(self, step: Value, results: Sequence[Value]) -> None:
         for out, result in zip(self.arrays.outs, results, strict=True):
-            (out + step * self.stride).store(splat(result, self.lanes), self.count)
+            (out + step * self.stride).store(splat(result, self.lanes), self.stored)
         self.prefetch(step)
 
     def _read(self, array: Pointer, step: Value) -> Value:
-        return (array + step * self.stride).load(self.lanes, self.count)
+        return (array + step * self.stride).load(self.lanes, self.stored)
 
 
 def _parts(size: Value, leg: Value, reverse: Value) -> Iterator[tuple[Value, Value, Value]]:
@@ -129,10 +129,10 @@ def along_rows(
     starts, firsts = (Pointer.on_stack(np.int64, ABREAST) for _ in range(2))
     for group in claimed(ticket, (total + ABREAST - 1) // ABREAST, cut.batch):
         number = group * ABREAST
-        for lane in span(0, ABREAST):  # The last group fills up with repeats of its last piece.
-            own = smaller(number + lane, total - 1)
-            starts[lane] = start = own % cut.pieces * cut.piece
-            firsts[lane] = own // cut.pieces * cut.length + start
+        for i in span(0, ABREAST):  # The last group fills up with repeats of its last piece.
+            own = smaller(number + i, total - 1)
+            starts[i] = start = own % cut.pieces * cut.piece
+            firsts[i] = own // cut.pieces * cut.length + start
         for at, steps, is_first in _parts(cut.piece, cut.leg, reverse):
             places = [firsts[lane] + at for lane in range(ABREAST)]
             for source, stage in zip(sources, stages, strict=False):

@@ -86,10 +86,10 @@ def _medians(
             _place(nodes, leaves, slot.get(), key, is_low)
             excess = lows.get() - highs.get()  # The lower half has the odd one.
             with when(excess.view(np.uint64) > 1):
-                half = (falls := excess < 0).to(int)
-                _place(nodes, leaves, root[2 + half], ~root[half], falls)
-                lows.set(lows.get() + 2 * half - 1)
-                highs.set(highs.get() - 2 * half + 1)
+                fuller = (falls := excess < 0).to(int)
+                _place(nodes, leaves, root[2 + fuller], ~root[fuller], falls)
+                lows.set(lows.get() + 2 * fuller - 1)
+                highs.set(highs.get() - 2 * fuller + 1)
             with when(i - ahead >= start):
                 is_enough, has_nan = lows.get() + highs.get() >= least, i - last_nan.get() < window
                 is_odd, to = lows.get() > highs.get(), out + first + (i - ahead) * inner

@@ -3,8 +3,8 @@
 For a rolling window the line is cut into blocks of that many entries. Each window is then a suffix
 of one block and a prefix of the next, so it costs three merges whatever its size.
 
-A running state is taken in order. Where there are too few lines to fill the lanes, they are cut into
-pieces: one pass totals those, and a second starts each from the merged totals before it.
+A running state is taken in order. Where there are too few lines to fill the lanes, they are cut
+into pieces: one pass totals those, and a second starts each from the merged totals before it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +25,7 @@ from .values import Number, Value, as_value, smaller, splat, where
 _PIECE = 4000  # Steps. At a power of two, pieces would compete for the same lines of the cache.
 _ROW_LEG, _COLUMN_LEG = 256, 64  # Steps.
 _CARRIED = STRIP + ABREAST  # The room for each field of running states, likewise.
+_HUGE = 1 << 16  # A longer window takes a single lane, as eight would multiply its room.
 _MOST_KEPT = 1 << 22  # Bytes of scratch memory that outlive a call.
 
 
@@ -41,8 +42,7 @@ def rolling(
     pieces = -(-length // (_PIECE if inner == 1 else _PIECE // 16))
     piece = min(-(-length // (pieces * window)) * window, length)
     pieces = -(-length // piece)
-    # Empty lanes would multiply the room that a huge window takes.
-    is_lonely = window > _PIECE and (outer * pieces if inner == 1 else inner) < ABREAST // 2
+    is_lonely = window > _HUGE and inner < ABREAST // 2
     form = _Form(sweep, len(inputs), inner == 1 and not is_lonely, 1 if is_lonely else ABREAST)
     leg = max(form.leg() // window, 1) * window
     cut = outer, length, inner, pieces, piece, leg, back, ahead, STRIP
@@ -74,13 +74,13 @@ def running(
 
 
 def room_for(workers: int, words: int) -> Array:
-    """Return scratch memory with this many words for each thread, from the start of a cache line."""
+    """Return scratch memory with this many words for each thread."""
     nbytes = 8 * workers * words + 64
     return scratch(nbytes) if nbytes <= _MOST_KEPT else np.empty(nbytes, np.uint8)
 
 
 def own_room(ticket: Pointer, room: Pointer, words: Value) -> Pointer:
-    """Return this thread's part of `room_for`."""
+    """Return this thread's part of `room_for`, which starts on a cache line."""
     return (room + (-room.address & 63)).view(np.int64) + ticket[0] * words
 
 
@@ -122,7 +122,7 @@ class _States(NamedTuple):
 
     sweep: Sweep
     memory: Pointer
-    size: Number
+    size: Value | int
 
     def get(self, index: Number, lanes: int | None, count: Value | None = None) -> list[Value]:
         return [place.load(lanes, count) for place in self._places(index)]

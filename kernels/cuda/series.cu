@@ -36,7 +36,8 @@ struct Entry {
     bool exists;
 
     __device__ Entry(const Lines& lines, Index first, Index i)
-        : lines(lines), position(i), at(first + i * lines.inner), exists(0 <= i && i < lines.length) {}
+        : lines(lines), position(i), at(first + i * lines.inner),
+          exists(0 <= i && i < lines.length) {}
 
     __device__ bool shown() const { return exists && (!lines.mask || lines.mask[at]); }
 
@@ -60,7 +61,7 @@ template <typename Sweep> __device__ Sweep nothing(const Lines& lines) {
     return state_of<Sweep>(Entry(lines, 0, -1));
 }
 
-// A piece is as long as the window, so each window is a suffix of one piece and a prefix of the next.
+// A piece is as long as a window, which is then a suffix of one piece and a prefix of the next.
 template <typename Sweep, typename T>
 __global__ void __launch_bounds__(BLOCK)
     rolling(const Lines lines, Stored<Sweep>* __restrict__ suffixes, T* __restrict__ out) {
@@ -88,7 +89,8 @@ __global__ void __launch_bounds__(BLOCK)
 // the pieces before each, or are null if there is only one.
 template <typename Sweep, typename T>
 __global__ void __launch_bounds__(BLOCK)
-    running(const Lines lines, Stored<Sweep>* __restrict__ totals, T* __restrict__ out, int reverse) {
+    running(const Lines lines, Stored<Sweep>* __restrict__ totals, T* __restrict__ out,
+            int reverse) {
     const Index task = thread_in_grid();
     if (task >= lines.tasks()) return;
     const Piece piece(lines);
@@ -128,7 +130,8 @@ struct Node {
 __device__ inline Index flipped(Index bits) { return bits ^ (bits >> 63 & EMPTY); }
 
 // Puts a key in one half's leaf, empties the other's, and returns the root.
-__device__ inline Node place(Node* nodes, Index stride, Index leaves, Index slot, Index key, bool is_low) {
+__device__ inline Node place(Node* nodes, Index stride, Index leaves, Index slot, Index key,
+                             bool is_low) {
     Node own = {{{is_low ? key : EMPTY, is_low ? EMPTY : key}}, {{slot, slot}}};
     for (Index node = leaves + slot; node > 1; node >>= 1) {
         nodes[node * stride] = own;
@@ -144,7 +147,8 @@ __device__ inline Node place(Node* nodes, Index stride, Index leaves, Index slot
 template <typename T, typename Out>
 __global__ void __launch_bounds__(BLOCK)
     rolling_median(const Lines lines, Node* trees, Out* __restrict__ out, Index leaves) {
-    const Index task = thread_in_grid(), tasks = lines.tasks(), window = lines.back + lines.ahead + 1;
+    const Index task = thread_in_grid(), tasks = lines.tasks();
+    const Index window = lines.back + lines.ahead + 1;
     if (task >= tasks) return;
     const Piece piece(lines);
     Node *nodes = trees + task, root = {{{EMPTY, EMPTY}}, {{0, 0}}};
@@ -163,17 +167,20 @@ __global__ void __launch_bounds__(BLOCK)
         root = place(nodes, tasks, leaves, slot, !valid ? EMPTY : is_low ? ~key : key, is_low);
         if (const bool falls = lows < highs; falls || lows > highs + 1) {
             const Index moved = falls ? root.slots.at[1] : root.slots.at[0];
-            root = place(nodes, tasks, leaves, moved, ~(falls ? root.keys.at[1] : root.keys.at[0]), falls);
+            const Index top = falls ? root.keys.at[1] : root.keys.at[0];
+            root = place(nodes, tasks, leaves, moved, ~top, falls);
             lows += falls ? 1 : -1, highs -= falls ? 1 : -1;
         }
         if (i - lines.ahead >= piece.start) {
-            const bool is_enough = lows + highs >= lines.numbers[1], has_nan = i - last_nan < window;
+            const bool is_enough = lows + highs >= lines.numbers[1];
+            const bool has_nan = i - last_nan < window;
             Out* to = out + (entry.at - lines.ahead * lines.inner);
             if constexpr (Out(0.5) == 0) {
                 #pragma unroll
                 for (int k = 0; k < 2; ++k) {
                     const Index middle = k && lows == highs ? root.slots.at[1] : root.slots.at[0];
-                    const Index age = has_nan ? i - last_nan : slot - middle + (middle > slot) * window;
+                    Index age = slot - middle + (middle > slot) * window;
+                    if (has_nan) age = i - last_nan;
                     to[k * lines.size()] = is_enough ? lines.ahead - age : 0;
                 }
             } else {

@@ -179,7 +179,7 @@ class _Weights(State):
     @classmethod
     def of(cls, entry: Entry, decay: Expr, *rest: Expr) -> Self:
         count, decay = _count(entry), where(entry.exists, decay, 1)
-        return cls(count, count, decay, np.ones_like(decay), where(entry.valid, 1, decay), *rest)
+        return cls(count, count, decay, as_expr(1, np.float64), where(entry.valid, 1, decay), *rest)
 
     def joined(self, other: Self, least_decay: float) -> tuple[list[Expr], Expr]:
         """Return the merged fields of this class, and the part of the weight that is `self`'s."""
@@ -194,7 +194,7 @@ class _Weights(State):
 
 def _between(a: Expr, b: Expr, part: Expr) -> Expr:
     """Return the point that lies `part` of the way from `a` to `b`. An infinite end prevails."""
-    return where(np.isfinite(a) & np.isfinite(b), a + (b - a) * part, a + b)
+    return where((abs(a) < math.inf) & (abs(b) < math.inf), a + (b - a) * part, a + b)
 
 
 class _WeightedMean(_Weights):
@@ -275,9 +275,10 @@ def latest(dtype: DType, with_age: bool = False) -> Sweep:
 
 @functools.cache
 def interpolation(dtype: DType) -> Sweep:
-    """Return the point on the line from the last valid entry to the next. It has `latest`'s numbers.
+    """Return the point on the line from the last valid entry to the next.
 
-    Its further inputs are that next entry and how far ahead it is, or NaN if there is none.
+    Its further inputs are that next entry and how far ahead it is, or NaN if there is none. Its
+    numbers are those of `latest`.
     """
 
     def finish(state: _Latest, entry: Entry, limit: Expr, fill: Expr) -> tuple[Expr]:

@@ -36,6 +36,7 @@ SOURCES = sorted(path.name for path in cuda.loader.FOLDER.glob("*.cu"))
 WITHOUT_PACKS = re.compile(
     r"""finish | add_pieces< | gather< | expand<  # They read a few states or offsets.
     | add_noise<float  # A thread's entries come in pairs.
+    | rolling<  # A thread walks its line entry by entry, and a count's state is 8 bytes.
     | convolve_vectors<  # Each output's terms start one entry further on.
     | \w+<GatheringWalk | move_rows<(?!uint4)  # Each entry has a row of its own.
     | \w+<SliceWalk<(\w*\ ?(char|short)|__half),\ true  # Four slices of these are under 16 bytes.

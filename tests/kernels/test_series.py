@@ -41,9 +41,9 @@ def test_rolling(rng, shape, op, window, center):
     agrees(lambda x: fg.masked.rolling(x, window, op, **options), with_gaps(rng, shape))
 
 
-@pytest.mark.parametrize(("op", "window"), [("var", 600), ("sum", 4100), ("sum", 10**30)])
+@pytest.mark.parametrize(("op", "window"), [("var", 600), ("sum", 66_000), ("sum", 10**30)])
 def test_long_windows(rng, op, window):
-    agrees(lambda x: fg.masked.rolling(x, window, op, min_count=1), with_gaps(rng, (1, 8101)))
+    agrees(lambda x: fg.masked.rolling(x, window, op, min_count=1), with_gaps(rng, (1, 70_001)))
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

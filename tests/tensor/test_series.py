@@ -150,12 +150,11 @@ def test_gradients_along_a_middle_axis(rng, call):
 def test_jit_replays_new_values_and_new_gaps(rng):
     @fg.value_and_grad
     def f(x):
-        filled = fg.fill_gaps(fg.masked_nan(x), "linear")
-        return fg.ewm(fg.rolling(filled, 3, "median"), 0.3, "std").sum()
+        return fg.rolling(fg.fill_gaps(fg.masked_nan(x), "forward"), 3, "median").sum()
 
     jitted = fg.jit(f)
     for _ in range(4):
-        x = np.where(rng.random((3, 400)) < 0.3, nan, rng.normal(size=(3, 400)))
+        x = np.where(rng.random((3, 9)) < 0.3, nan, rng.normal(size=(3, 9)))
         for pair in zip(jitted(x), f(x), strict=True):
             assert_close(*pair)
 

@@ -62,7 +62,7 @@ class Lines:
         return self._result(out, x)
 
     def sources(self, name: str, x: Array, window: Window, least: int) -> list[Array]:
-        """Return how far ahead each window's "max" or "min" lies, or both entries of its "median"."""
+        """Return how far ahead a window's "max" or "min" lies, or both entries of its "median"."""
         real = self._real(x)
         if name == "median":
             out = self._medians(real, window, least, 0, self._room(2, _INTEGER))

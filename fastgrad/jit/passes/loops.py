@@ -27,9 +27,7 @@ class Unsupported(Exception):
 def is_small(loop: Loop, buffers: Buffers) -> bool:
     """Return whether a loop becomes scalar steps, and not a kernel."""
     if (size := math.prod(loop.shape)) > FEW:
-        sizes = (
-            math.prod(itertools.compress(x.shape, x.strides)) for x in (*loop.inputs, *loop.outs)
-        )
+        sizes = (math.prod(itertools.compress(x.shape, x.strides)) for x in (*loop.inputs, *loop.outs))
         if size > FEW_TERMS or max(sizes) > FEW:
             return False
     for ref in (*loop.inputs, *loop.outs):
