@@ -99,6 +99,8 @@ def _contenders(work: Workload, x: Any) -> Calls:
 def row_of(work: Workload) -> str:
     rng = np.random.default_rng(0)
     x = np.where(rng.random(work.shape) < 0.2, np.nan, rng.normal(size=work.shape))
+    # Before a line's second valid entry, numbagg's weighted deviation can be a number.
+    np.moveaxis(x, work.axis, 0)[:2] = rng.normal(size=(2, *work.shape[1:]))
     contenders = _contenders(work, x)
     expected = contenders["fastgrad"]()
     as_table = (expected.T if work.axis else expected).reshape(x.shape[work.axis], -1)

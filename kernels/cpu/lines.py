@@ -17,7 +17,7 @@ from .values import Number, Value, as_value, larger, smaller, splat, where
 
 ABREAST = 8
 STRIP = 512  # The most columns in one task.
-_AHEAD = 4 * ABREAST  # How far along a row to prefetch: a leg has more rows than the CPU follows.
+_AHEAD = 4 * ABREAST  # Columns. A leg has more rows than the CPU would prefetch by itself.
 
 
 class Cut(NamedTuple):
@@ -107,8 +107,12 @@ def down_columns(
                 count = smaller(cut.inner - left - column, lanes)
 
                 def prefetch(step: Value, moved: Arrays = moved) -> None:
-                    for array in *moved.inputs, *moved.outs:
-                        (array + step * cut.inner + _AHEAD).prefetch(1)
+                    """Fetch what a step reads and writes, for columns that come soon."""
+                    reads = [
+                        (x, step + far) for x in moved.inputs for far in (-cut.back, cut.ahead)
+                    ]
+                    for array, row in reads + [(out, step) for out in moved.outs]:
+                        (array + row * cut.inner + _AHEAD).prefetch(1)
 
                 own = is_first, column, number * cut.inner + left + column, count, prefetch
                 yield Leg(moved, cut.inner, lanes, count, start + at, cut.length, steps, *own)
