@@ -17,6 +17,7 @@ CPU = (
     "reduce_gradient",
     "shapes",
     "series",
+    "groups",
     "small",
     "sparse",
     "wngrad",

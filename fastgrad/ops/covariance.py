@@ -103,6 +103,7 @@ def pairwise(
     lost = ddof if trust is None else ddof * sums(trust * shown) / divisor
     freedom = total - (1 if ddof is None else lost)
     is_defined = (bare(freedom) > bare(total) * 2.0**-48) & (bare(total) > 0)
+    is_defined = is_defined & is_defined.T  # Rounding need not be symmetric.
     drift, squares = sums(centred), sums(centred * centred)
     mean = drift / divisor
     spread, joint = squares - mean * drift, sums(centred, centred) - mean * drift.T
@@ -115,7 +116,7 @@ def pairwise(
         joint = joint / (root * root.T)
     joint = _redone(algebra, joint, is_defined & ~is_sound, x, valid, weights, ddof is None)
     result = np.clip(joint, -1, 1) if ddof is None else joint / select(is_defined, freedom, 1)
-    return (result + result.T) / 2, is_defined & is_defined.T  # Rounding need not be symmetric.
+    return (result + result.T) / 2, is_defined
 
 
 def _redone(
@@ -123,9 +124,9 @@ def _redone(
 ) -> Any:
     """Replace some sums of products, or if `scaled` correlations, by ones from the definition."""
     bare, select, _ = algebra
-    firsts, seconds = np.nonzero(np.triu(pairs))
-    if not len(firsts):
+    if not pairs.any():
         return joint
+    firsts, seconds = np.nonzero(np.triu(pairs))
 
     def total(terms: Any) -> Any:
         return (terms if weights is None else weights * terms).sum(1, keepdims=True)

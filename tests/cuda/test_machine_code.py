@@ -36,6 +36,7 @@ SOURCES = sorted(path.name for path in cuda.loader.FOLDER.glob("*.cu"))
 WITHOUT_PACKS = re.compile(
     r"""finish | add_pieces< | gather< | expand<  # They read a few states or offsets.
     | add_noise<float  # A thread's entries come in pairs.
+    | order_statistics<  # A lane reads every 32nd entry, of any stride.
     | convolve_vectors<  # Each output's terms start one entry further on.
     | \w+<GatheringWalk | move_rows<(?!uint4)  # Each entry has a row of its own.
     | \w+<SliceWalk<(\w*\ ?(char|short)|__half),\ true  # Four slices of these are under 16 bytes.
@@ -47,6 +48,7 @@ WITH_FEW_RESULTS = ("update<measure", "update<wngrad_growth", "reduce<", "compre
 
 def call_reductions(values):
     select(values == 0, values)
+    AxisGroups(values.shape, (0,)).order_statistics(values, put(np.zeros((1, 64), int)))
     rows = Partition.from_offsets(put([0, len(values)]), len(values))
     for groups, entries in [
         *(
@@ -152,7 +154,7 @@ def test_kernels_stay_in_registers_and_move_16_bytes(launches, file, architectur
 
     reading = [name for name in names if not WITHOUT_PACKS.match(name)]
     writing = [name for name in reading if not name.startswith(WITH_FEW_RESULTS)]
-    assert reading
+    assert reading or file == "ranks.cu"
     assert [name for name in reading if not kernels[name].has_128_bit_loads] == []
     assert [name for name in writing if not kernels[name].has_128_bit_stores] == []
 
