@@ -19,18 +19,18 @@ from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.reductions import GroupReduction
 
 
-def _continuous(alpha: float, beta: float) -> Callable[[Array, Array], Array]:
+def _continuous(alpha: float, beta: float) -> Callable[[Array, float], Array]:
     return lambda n, q: n * q + (alpha + q * (1 - alpha - beta)) - 1
 
 
-def _closest(n: Array, q: Array) -> Array:
+def _closest(n: Array, q: float) -> Array:
     place = n * q - 1 - 0.5
     return np.where(place == 2 * np.floor(place / 2) + 1, place, np.floor(place) + 1)
 
 
 # Where the quantile `q` lies among `n` sorted entries, rounded exactly as in NumPy. Most are the
 # definitions of Hyndman and Fan. The first few always pick one entry.
-_PICKING: dict[str, Callable[[Array, Array], Array]] = {
+_PICKING: dict[str, Callable[[Array, float], Array]] = {
     "inverted_cdf": lambda n, q: np.ceil(n * q - 1),
     "closest_observation": _closest,
     "lower": lambda n, q: np.floor((n - 1) * q),

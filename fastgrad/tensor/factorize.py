@@ -52,7 +52,7 @@ def _factorized(key: Any) -> tuple[Labels, NDArray[Any]]:
     values = to_host(values)
     valid = np.ones(values.shape, bool) if valid is None else valid
     if values.dtype.kind in "OT":
-        return _hashed(np.where(valid, values.astype(object), None))
+        return _hashed(np.where(valid, values.astype(object), np.nan))
     return _numbered(values, valid & (values == values))
 
 

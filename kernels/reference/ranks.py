@@ -12,7 +12,7 @@ def order_statistics(columns: Columns, offsets: Array | None, ranks: Array, out:
     valid = values == values if isinstance(mask, Hidden) else mask & (values == values)
     top = out.dtype.type(math.inf if out.dtype.kind == "f" else np.iinfo(out.dtype).max)
     keys = np.where(valid, values.astype(out.dtype), top).reshape(len(values), -1)
-    places = ranks.reshape(len(ranks), -1, keys.shape[1])
+    places: Array = ranks.reshape(len(ranks), -1, keys.shape[1])
     if offsets is None:
         keys = np.sort(keys, 0)
     else:

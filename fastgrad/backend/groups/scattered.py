@@ -34,7 +34,7 @@ class ScatteredGroups(LabelGroups):
         self.mask = Hidden.NOTHING if mask is None or is_full else mask
 
     @cached_property
-    def partition(self) -> Partition:  # type: ignore[override]
+    def partition(self) -> Partition:
         labels = self.labels.astype(index_dtype(self.count), copy=False)
         return Partition(self.count, np.clip(labels, 0, max(self.count - 1, 0)))
 
