@@ -1,6 +1,6 @@
 """Dask arrays in, a lazy one out. Dask's own tree reductions and overlaps do the distributing.
 
-Each function here is first tried on a `sample`, so that a bad argument raises at the call.
+Each chunk's function is first tried on a `sample`, so that a bad argument raises at the call.
 """
 
 import functools
