@@ -74,9 +74,12 @@ def run(team: Value, workers: Value, job: Value, frame: Value) -> None:
 def serve(ticket: Any, team: Pointer, number: Value) -> None:
     """Be member `number` for ever. For member 0, only prepare the team for `run`."""
     me = team + number * _WORDS
-    me[_BELL] = bell = Value(call_c("PyThread_allocate_lock", WORD), np.int64)
-    call_c("PyThread_acquire_lock", INT32, bell, INT32(1))
     with when(number == 0):
+        # A member that allocated its own would crash if `tracemalloc` were stopped meanwhile.
+        for member in span(0, MOST):
+            bell = Value(call_c("PyThread_allocate_lock", WORD), np.int64)
+            call_c("PyThread_acquire_lock", INT32, bell, INT32(1))
+            (team + member * _WORDS)[_BELL] = bell
         team[_LEAD] = function_of_words("lead", 4, _lead)
     with repeat(lambda: number > 0):
         _wait(me, lambda: (me + _STATE).read() == _OFFERED)
