@@ -22,7 +22,7 @@ from fastgrad.tensor.writes import write_out
 
 __all__ = ["bincount"]
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "add": reductions.sum,
     "multiply": reductions.prod,
     "maximum": reductions.max,
