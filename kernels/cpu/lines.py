@@ -170,9 +170,9 @@ def _stage(source: Pointer, size: Value, places: list[Value], steps: Value, to: 
                 for k, lanes in enumerate(transposed(rows)):
                     (to + (i + k) * ABREAST).store(lanes)
             with outside:
-                for k in span(i, i + ABREAST):
+                for j in span(i, i + ABREAST):
                     for lane, place in enumerate(places):
-                        to[k * ABREAST + lane] = source[larger(smaller(place + k, size - 1), 0)]
+                        to[j * ABREAST + lane] = source[larger(smaller(place + j, size - 1), 0)]
 
 
 def _unstage(

@@ -157,6 +157,7 @@ def test_jit_replays_new_values_and_new_gaps(rng):
         x = np.where(rng.random((3, 9)) < 0.3, nan, rng.normal(size=(3, 9)))
         for pair in zip(jitted(x), f(x), strict=True):
             assert_close(*pair)
+    assert "is replayed" in jitted.explain(x)
 
 
 def test_integers_are_filled_exactly_or_need_a_fill():
