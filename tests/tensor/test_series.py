@@ -147,6 +147,7 @@ def test_gradients_along_a_middle_axis(rng, call):
     assert_close(gradients[0], get(gradients[1]).mT)
 
 
+@pytest.mark.skipif(fg.get_backend() == "numpy", reason="the reference replays nothing")
 def test_jit_replays_new_values_and_new_gaps(rng):
     @fg.value_and_grad
     def f(x):
