@@ -59,6 +59,8 @@ def call_reductions(values):
         (LabelGroups(rows, rest=values.shape[1:]), values),
     ]:
         for statistic in STATISTICS:
+            if statistic in ("argfirst", "arglast") and values.dtype.kind != "f":
+                continue  # They read an entry only to see whether it is NaN.
             result = groups.reduce(statistic, entries).values
         if values.dtype.kind == "f":
             groups.softmax_gradient(groups.softmax(entries, False, 0), entries, False)
