@@ -97,6 +97,15 @@ def test_inf_and_nan_stay_in_their_groups(rng, op, count):
     assert_close(result, by_definition(values, valid, labels, count, op, fill).astype(float))
 
 
+def test_many_quantiles_of_each_group(rng):
+    values, labels = rng.normal(size=(1100, 2)), rng.choice([-1, 0, 2], 1100)
+    levels = np.linspace(1, 0, 12).reshape(3, 4)
+    expected = np.full((3, 4, 3, 2), np.nan)
+    for label in 0, 2:
+        expected[:, :, label] = np.quantile(values[labels == label], levels, 0)
+    assert_close(fg.masked.group_reduce(put(values), labels, "quantile", q=levels), expected)
+
+
 def test_squares_out_of_range(rng):
     values, labels = rng.normal(size=1100), rng.integers(-1, 2, 1100)
     expected = [values[labels == 0].std() * 1e200, values[labels == 1].std() * 1e-200]

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias, get_args
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastgrad.backend import Shape
-from fastgrad.backend.device.gate import axis_names, coded, require_one_order, unlabelled
+from fastgrad.backend.device.gate import axis_names, coded, is_pandas, require_one_order, unlabelled
 from fastgrad.backend.groups.scattered import not_labels
 from fastgrad.backend.layout.axes import degrees_of_freedom
 from fastgrad.ops.quantiles import Levels
@@ -63,7 +63,5 @@ def labelled_axes(
     names, spanned = axis_names(data), axis_names(labels)
     if names and spanned and spanned != tuple(names[i] for i in axes):
         raise ValueError(f"The labels lie along {spanned}, but axis is {axes} among {names}.")
-    require_one_order(
-        getattr(data, "T", data) if len(shape) == 2 and axes == (0,) else data, labels
-    )
+    require_one_order(data.T if is_pandas(data) and axes == (0,) else data, labels)
     return axes
