@@ -20,6 +20,8 @@ CPU = (
     "groups",
     "small",
     "sparse",
+    "picking",
+    "chunked",
     "wngrad",
     "adam",
     "outer",
