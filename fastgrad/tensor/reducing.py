@@ -72,10 +72,12 @@ def over(
     """Reduce `x` over `axis`."""
     x, where = (unlabelled(x), None) if where is None or where is True else lined_up(x, where)
     x = as_tensor(x)
+    if where is not None and x._pattern is not None and x._valid is None:
+        if (where := as_tensor(where)).shape != x.shape or where._pattern is not None:
+            raise takes_no_sparse("where=, unless masked_tensor(sparse) hides the absent entries,")
+        x = x.to_dense()  # As beside any dense operand of its shape.
     groups = x._groups(*reduced_axes(x.ndim, axis, **spellings))
     if where is not None:
-        if x._pattern is not None and x._valid is None:
-            raise takes_no_sparse("where=, unless masked_tensor(sparse) hides the absent entries,")
         groups = groups.under(valid := narrowed_mask(x, where))
         if dtype is not None:  # Casting an entry that is left out could warn.
             kept = evaluate(choose, wrap(valid), x, x.dtype.type(0).item())

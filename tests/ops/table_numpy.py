@@ -232,8 +232,7 @@ PLAIN = [
 ROWS = [*MOVERS, *MASKED, *PLAIN]
 
 DENSE_ONLY = (
-    *("split", "array_split", "hsplit", "dsplit", "repeat: counts", "roll: columns", "pad"),
-    *("take: columns", "take_along_axis", "diag", "tri", "sliding", "sort", "argsort", "nonzero"),
+    *("pad", "take_along_axis", "diag", "tri", "sliding", "sort", "argsort", "nonzero"),
     *("cov", "corrcoef", "quantile: weighted"),
     *("trace", "diff", *(f"linalg.norm: vector {order}" for order in "013-i")),
 )

@@ -34,9 +34,7 @@ MATRIX_PRODUCTS = without(PRODUCTS, "einsum", "dot: stacks")
 MOVERS = [*without(MOVEMENT, "assignment", "broadcast_to: shared"), *table_numpy.MOVERS]
 MASKED = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *MATRIX_PRODUCTS, *MOVERS, *table_numpy.MASKED]
 MASKED += table_series.ROWS
-NOT_BY_ROWS = ("slices", "new axis", "scalar", "arrays apart", "boolean")
-DENSE_ONLY = ("diagonal", *(f"indexing: {label}" for label in NOT_BY_ROWS), "ravel: strided")
-DENSE_ONLY += ("rolling", "ewm", "fill_gaps")
+DENSE_ONLY = ("diagonal", "rolling", "ewm", "fill_gaps")
 SPARSE = without(MASKED, *DENSE_ONLY, *table_numpy.DENSE_ONLY)
 POISONS = (np.nan, np.inf, -np.inf, 1e308, -1e308, 0)
 

@@ -80,7 +80,7 @@ def test_what_has_no_answer_is_refused():
         (TypeError, "must be boolean", lambda: x.sum(where=x)),
         (ValueError, "does not fit", lambda: x[0].sum(where=WHERE)),
         (ValueError, "one number", lambda: x.max(0, initial=[1, 2, 3, 4])),
-        (TypeError, "masked_tensor", lambda: x.to_sparse().sum(where=WHERE)),
+        (TypeError, "masked_tensor", lambda: x.to_sparse().sum(where=WHERE[0])),
         (TypeError, "no argument named where", lambda: x.cumsum(1, where=WHERE)),
     ]:
         with pytest.raises(error, match=message):
