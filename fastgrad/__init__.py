@@ -10,6 +10,7 @@ from fastgrad import nn as nn
 from fastgrad import optim as optim
 from fastgrad import per_sample as per_sample
 from fastgrad import privacy as privacy
+from fastgrad.autograd.mode import intersecting_masks as intersecting_masks
 from fastgrad.autograd.mode import no_grad as no_grad
 from fastgrad.backend import get_num_threads as get_num_threads
 from fastgrad.backend import set_num_threads as set_num_threads
@@ -24,9 +25,11 @@ from fastgrad.per_sample.grads import per_sample_grads as per_sample_grads
 from fastgrad.rng import *
 from fastgrad.tensor.average import *
 from fastgrad.tensor.core import Tensor as Tensor
+from fastgrad.tensor.covariance import *
 from fastgrad.tensor.creation import *
 from fastgrad.tensor.creation import tensor as tensor
 from fastgrad.tensor.elementwise import *
+from fastgrad.tensor.factorize import *
 from fastgrad.tensor.labelled import *
 from fastgrad.tensor.masked import *
 from fastgrad.tensor.products import *
@@ -38,6 +41,7 @@ from fastgrad.tensor.routines.padding import *
 from fastgrad.tensor.routines.picking import *
 from fastgrad.tensor.routines.repeating import *
 from fastgrad.tensor.routines.ufunc_methods import *
+from fastgrad.tensor.series import *
 from fastgrad.tensor.shapes import *
 from fastgrad.tensor.skipping_nan import *
 from fastgrad.tensor.sparse.classes import SparseTensor as SparseTensor

@@ -36,7 +36,8 @@ class Same:
 
 def key_and_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
     """Return what picks a call's recording, and the values that the replay is given."""
-    key: list[Any] = [mode.recording, mode.differentiating, mode.drops_out, *np.geterr().values()]
+    key: list[Any] = [mode.recording, mode.differentiating, mode.drops_out, not mode.intersecting]
+    key += np.geterr().values()
     inputs: list[Any] = []
     _describe(args, key, inputs)
     if kwargs:

@@ -15,6 +15,7 @@ from fastgrad.autograd.regions import Overwrite, Region, assign
 from fastgrad.backend import STATISTICS, Array, Shape
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.groups.dense import AxisGroups, Groups
+from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.groups.render import GroupRenderer
 from fastgrad.backend.groups.sparse import ZeroFilledGroups
 from fastgrad.backend.layout.masks import is_surely_full
@@ -27,9 +28,11 @@ from fastgrad.ops.linalg import Cholesky, Inverse, Selective, SingularValues
 from fastgrad.ops.movement import Concatenate, Movement, Stack
 from fastgrad.ops.multilinear import Product, Skipping
 from fastgrad.ops.products import Einsum, Linear, Matmul
+from fastgrad.ops.quantiles import Quantile
 from fastgrad.ops.rearranging import BinSums
-from fastgrad.ops.reductions import Quantile, Summary
+from fastgrad.ops.reductions import Summary
 from fastgrad.ops.scans import Cumulative, Softmax, cumprod_gradient, product_of_others
+from fastgrad.ops.series import Recurrence, Series
 from fastgrad.ops.sparse import Scatter, ZerosLeftOut
 from fastgrad.ops.ufuncs import cusp
 from fastgrad.ops.windows import Pool
@@ -197,11 +200,9 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
         return _rendered(op, groups, step, grad, x.astype(np.float64))
     spread = functools.partial(_spread, groups, step)
     if op.name == "prod":
-        if not isinstance(groups, AxisGroups):
+        if isinstance(groups, ZeroFilledGroups):
             return _once(op, step, grad, *saved)
-        factors = only(step.read, x, 1)
-        others: Tensor = groups.rowwise(product_of_others, factors, factors._array)
-        return spread(grad) * others
+        return spread(grad) * _others(groups, only(step.read, x, 1))
     result = summarized(op.name, groups, x, 0, op.ddof)[1]
     if op.name == "logsumexp":
         counted = x._array != -np.inf
@@ -216,6 +217,18 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
         return grad_x
     varies = op.counts > (op.name == "std")  # One entry's deviation stays 0.
     return grad_x + cusp(only(groups.spread((result._array == 0) & varies), x))
+
+
+def _others(groups: Groups, factors: Any) -> Any:
+    """Return for each factor the product of the others in its group."""
+    if not isinstance(groups, LabelGroups):
+        return groups.rowwise(product_of_others, factors, factors._array)
+    out = wrap(np.ones_like(factors._array))
+    for places, real in groups.padded():
+        rows: Any = only(real, np.moveaxis(factors[places], (0, 1), (-2, -1)), 1)
+        others = np.moveaxis(product_of_others(rows, rows._array), (-2, -1), (0, 1))
+        out[places[real]] = others[real]
+    return out
 
 
 def _rendered(op: Summary, groups: Groups, step: Step, grad: Tensor, x: Tensor) -> Tensor:
@@ -250,3 +263,11 @@ def _(op: Cumulative, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
     if not isinstance(op.groups, AxisGroups):
         return _once(op, step, grad, *saved)
     return op.groups.rowwise(cumprod_gradient, grad, only(step.read, saved[0], 1))
+
+
+@differentiable_vjp.register
+def _(op: Series, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+    return cast(Tensor, op.gradient(grad, step.kept, step.read, *saved))
+
+
+differentiable_vjp.register(Recurrence, _as_written)

@@ -324,11 +324,10 @@ def _run_row(
         entries = {node: value.get() for node, value in loaded.items()}
         results = [splat(x, lanes) for x in interpret(form.function.outputs, known | entries, emit)]
         for count in _whole_and_part(width - at, lanes):
-            for (out, result), i in itertools.product(
-                zip(outs, results, strict=True), range(0, lanes, WIDTH)
-            ):
-                part = shuffle(result, result, range(i, i + WIDTH))
-                out.store(at + i, part, None if count is None else count - i)
+            for out, result in zip(outs, results, strict=True):
+                for i in range(0, lanes, WIDTH):
+                    part = shuffle(result, result, range(i, i + WIDTH))
+                    out.store(at + i, part, None if count is None else count - i)
 
 
 def _whole_and_part(count: Value, lanes: int) -> Iterator[Value | None]:

@@ -7,12 +7,14 @@ import shutil
 import numpy as np
 import pytest
 
+from fastgrad import masked
 from fastgrad.backend import STATISTICS
 from fastgrad.backend.groups.dense import AxisGroups
 from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.launch import gather, layers, norms
 from fastgrad.backend.launch.convolve import Direct
 from fastgrad.backend.launch.select import select
+from fastgrad.backend.launch.series import Lines, Window
 from fastgrad.backend.launch.windows import Slide, Windows
 from fastgrad.backend.sparse import products
 from fastgrad.backend.sparse.partition import Partition
@@ -34,6 +36,8 @@ SOURCES = sorted(path.name for path in cuda.loader.FOLDER.glob("*.cu"))
 WITHOUT_PACKS = re.compile(
     r"""finish | add_pieces< | gather< | expand<  # They read a few states or offsets.
     | add_noise<float  # A thread's entries come in pairs.
+    | rolling<  # A thread walks its line entry by entry, and a count's state is 8 bytes.
+    | order_statistics<  # A lane reads every 32nd entry, of any stride.
     | convolve_vectors<  # Each output's terms start one entry further on.
     | \w+<GatheringWalk | move_rows<(?!uint4)  # Each entry has a row of its own.
     | \w+<SliceWalk<(\w*\ ?(char|short)|__half),\ true  # Four slices of these are under 16 bytes.
@@ -45,6 +49,7 @@ WITH_FEW_RESULTS = ("update<measure", "update<wngrad_growth", "reduce<", "compre
 
 def call_reductions(values):
     select(values == 0, values)
+    AxisGroups(values.shape, (0,)).order_statistics(values, put(np.zeros((1, 64), int)))
     rows = Partition.from_offsets(put([0, len(values)]), len(values))
     for groups, entries in [
         *(
@@ -55,6 +60,8 @@ def call_reductions(values):
         (LabelGroups(rows, rest=values.shape[1:]), values),
     ]:
         for statistic in STATISTICS:
+            if statistic in ("argfirst", "arglast") and values.dtype.kind != "f":
+                continue  # They read an entry only to see whether it is NaN.
             result = groups.reduce(statistic, entries).values
         if values.dtype.kind == "f":
             groups.softmax_gradient(groups.softmax(entries, False, 0), entries, False)
@@ -92,6 +99,16 @@ def call_layers(x):
     windows.spread(*windows.max(windows.sum(x)))
 
 
+def call_series(x):
+    for op in ("mean", "var", "median", "count"):
+        masked.rolling(x, 3, op)
+    masked.rolling(x, 600, "std")
+    masked.ewm(x, 0.5, "std")
+    masked.fill_gaps(x, "linear")
+    for op in ("max", "median"):
+        Lines(x, 0).sources(op, x, Window(2, 0), 1)
+
+
 def call_loops():
     for dtype, shape in ("f4", (99, 600)), ("f8", (9, 11, 600)):
         inputs, outs = test_loop.likelihood_arrays(np.random.default_rng(0), shape, dtype)
@@ -113,6 +130,7 @@ def launches():
             outer(*[put(np.zeros((1, 1, 1), dtype))] * 2)
             cuda.add_noise(put(np.zeros(1, dtype)), interface.Stream((0,) * 8), 1.0, 1.0)
         call_loops()
+        call_series(put(np.zeros(1000, "f4")))
         for dtypes, update in itertools.product(DTYPES, UPDATES.values()):
             param, grad = (put(np.zeros((1, 1), dtype)) for dtype in dtypes)
             target = interface.Target(param, [], put([1.0]), grad.strides)
@@ -139,7 +157,7 @@ def test_kernels_stay_in_registers_and_move_16_bytes(launches, file, architectur
 
     reading = [name for name in names if not WITHOUT_PACKS.match(name)]
     writing = [name for name in reading if not name.startswith(WITH_FEW_RESULTS)]
-    assert reading
+    assert reading or file == "ranks.cu"
     assert [name for name in reading if not kernels[name].has_128_bit_loads] == []
     assert [name for name in writing if not kernels[name].has_128_bit_stores] == []
 

@@ -12,7 +12,7 @@ import pytest
 
 import fastgrad as fg
 from tests.jit.support import assert_alike, assert_replayed, recorded, runs_of
-from tests.support import assert_close, assert_equal, get
+from tests.support import assert_close, assert_equal, get, raises_by_next_download
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -347,6 +347,15 @@ def test_an_error_that_the_function_catches_is_a_branch_too():
         jitted = fg.jit(f)
         for a in order * 2:
             assert_equal(jitted(a), f(a))
+
+
+def test_whether_masks_intersect_picks_the_recording():
+    a, b = (fg.masked_tensor(np.ones(2), np.array(mask)) for mask in ([True, False], [True, True]))
+    jitted = fg.jit(lambda a, b: (a + b).sum())
+    with fg.intersecting_masks():
+        assert jitted(a, b).item() == 2
+    with raises_by_next_download(ValueError, "masks must match"):
+        jitted(a, b)
 
 
 def test_numpys_settings_to_raise_are_followed():

@@ -6,6 +6,7 @@ refused, never stripped. No library is imported here: one that is not loaded has
 
 import itertools
 import sys
+import traceback
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,6 +47,11 @@ def is_scipy_sparse(data: object) -> bool:
     return _is(data, "scipy.sparse", "sparray", "spmatrix")
 
 
+def is_dask(data: object) -> bool:
+    """Return whether `data` is a Dask array."""
+    return _is(data, "dask.array", "Array")
+
+
 def is_matrix(data: object) -> bool:
     """Return whether `*` means a matrix product for `data`."""
     return isinstance(data, np.matrix) or _is(data, "scipy.sparse", "spmatrix")
@@ -55,7 +61,8 @@ def _is_ours(data: object) -> bool:
     return on_device(data) or isinstance(data, Tracer)
 
 
-def _is_pandas(data: object) -> bool:
+def is_pandas(data: object) -> bool:
+    """Return whether `data` is a table, an index or an array of pandas's."""
     is_labelled = _is(data, "pandas", "DataFrame", "Series", "Index")
     return is_labelled or _is(data, "pandas.api.extensions", "ExtensionArray")
 
@@ -69,9 +76,43 @@ def unlabelled(data: Any) -> Any:
     return data.data if type(data) not in PLAIN_TYPES and _has_named_axes(data) else data
 
 
+def axis_names(data: Any) -> tuple[Any, ...]:
+    """Return xarray's names for the axes, or none for any other array."""
+    return tuple(data.dims) if _has_named_axes(data) else ()
+
+
+def coded(data: Any) -> tuple[Any, int | None]:
+    """Return a Categorical's codes and its number of categories; for the rest, `data` and None."""
+    if is_pandas(data) and str(getattr(data, "dtype", "")) == "category":
+        values = getattr(data, "array", data)
+        return values.codes, len(values.categories)
+    return data, None
+
+
 def scalar_data(data: Any) -> Any:
     """Return what a DataArray with no axes holds, which may be a tensor; else `data`."""
     return data.data if _has_named_axes(data) and not data.ndim else data
+
+
+def called_by(module: str, *through: str) -> bool:
+    """Return whether `module` made this call, with only fastgrad and those packages in between."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_globals.get("__name__", "")
+        if name.startswith(module):
+            return True
+        if name.partition(".")[0] not in ("fastgrad", *through):
+            break
+    return False
+
+
+def advice_for_xarray() -> str:
+    """Return what to add to a refusal, if it is xarray that hands a tensor to compiled code."""
+    if not called_by("xarray.computation.rolling", "numbagg", "numba", "numpy"):
+        return ""
+    return (
+        " For xarray's rolling, call xarray.set_options(use_bottleneck=False, use_numbagg=False), "
+        "or use fg.rolling."
+    )
 
 
 def require_one_order(*arrays: Any) -> None:
@@ -114,9 +155,9 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
         return _from_list(data, nan)
     if (inner := scalar_data(data)) is not data:
         return split_mask(inner)
-    if _is(data, "dask.array", "Array"):
+    if is_dask(data):
         return split_mask(data.compute())
-    if _is_pandas(data):
+    if is_pandas(data):
         return _from_pandas(data, nan)
     if _is(data, "pyarrow", "Array", "ChunkedArray") or _is(data, "polars", "Series"):
         return _from_arrow(data)

@@ -22,7 +22,7 @@ from fastgrad.tensor.writes import write_out
 
 __all__ = ["bincount"]
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "add": reductions.sum,
     "multiply": reductions.prod,
     "maximum": reductions.max,
@@ -76,10 +76,12 @@ def _reduce(
     dtype: DTypeLike | None = None,
     out: Any = None,
     keepdims: bool = False,
+    *,
+    where: Any = None,
 ) -> Tensor:
     """Combine the entries along `axis` with the function."""
     axis = None if axis == 0 and not np.ndim(array) else axis
-    return reduction(array, axis, dtype=dtype, out=out, keepdims=keepdims)
+    return reduction(array, axis, dtype=dtype, out=out, keepdims=keepdims, where=where)
 
 
 def _accumulate(
