@@ -106,7 +106,7 @@ def _release(slots: Sequence[int], memory: list[Any]) -> None:
 
 def _calling(call: Call, memory: Memory) -> Builder:
     """Return the action that makes a call again, and takes over the arrays that it returns."""
-    function = np.errstate(**call.errors)(call.function) if call.errors else call.function
+    function = call.function
     args, kwargs = builder(call.args, memory.builder), builder(call.kwargs, memory.builder)
     if call.result is None:
         return lambda slots: function(*args(slots), **kwargs(slots))

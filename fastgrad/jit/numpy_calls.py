@@ -31,6 +31,7 @@ _LAYOUT_ONLY = _names("""
     can_cast empty_like full_like iscomplexobj isrealobj ndim ones_like result_type shape size
     zeros_like
 """)
+_TAKE_FUNCTIONS = _names("apply_along_axis apply_over_axes fromfunction piecewise")
 _WRITE_TO_FIRST = _names("copyto fill_diagonal place put put_along_axis putmask")
 
 
@@ -42,6 +43,10 @@ class NumpyTape(Tape):
     ) -> Any:
         """Make a call of one of NumPy's functions, or of an array's method."""
         first: Any = args[0] if args else None
+        if name in _TAKE_FUNCTIONS or (
+            name == "pad" and any(map(callable, (*args, *options.values())))
+        ):
+            self.give_up(f"numpy.{name} calls Python's code, which would have to run again")
         if name in _VIEWS and isinstance(first, Traced):
             if name.startswith("atleast") and len(args) > 1:
                 return tuple(map(function, args))

@@ -81,7 +81,7 @@ _is_passive = _any_of(r"abc.ABC typing enum fastgrad.(nn.module|optim|tensor|aut
 
 _REFLECTIVE = {"__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
 _UNWATCHABLE = {"inplace_version", "tofile", "__globals__", "__closure__", "f_globals", "f_locals"}
-_UNWATCHABLE |= {"type()"}  # It would tell a tracer from an array.
+_UNWATCHABLE |= {"type()", "writeable"}  # A tracer would give its own, or the first call's.
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__", "__match_args__"}
 _SPECIAL = {  # What Python, NumPy and enums look up on a class without the user's naming it.
     *(name for cls in (np.ndarray, float, int, dict, list) for name in dir(cls) if "__" in name),
@@ -110,6 +110,8 @@ class Reach(Snapshot):
     def __init__(self, walk: "_Walk", obstacle: str | None) -> None:
         super().__init__(*(([], []) if obstacle else (walk.watches, walk.effects)))
         self.tensors, self.optimizers, self.obstacle = walk.tensors, walk.optimizers, obstacle
+        watched = [watch.array for watch in walk.watches if isinstance(watch, Bytes)]
+        self.arrays = [np.asarray(x) for x in watched if issubclass(type(x), np.ndarray)]
         self._reached = walk.seen  # So that what was reached weakly stays.
 
 
@@ -140,6 +142,7 @@ class _Walk:
         self.tensors: list[Tensor] = []
         self.optimizers: list[Optimizer] = []
         self.seen: dict[int, Any] = {}
+        self.stored: set[str] = set()
         self.classes: set[tuple[int, bool]] = set()
         self.globals: dict[int, tuple[Any, Kind, set[str]]] = {}
         self.queue: deque[tuple[str, Any, str]] = deque()
@@ -158,7 +161,8 @@ class _Walk:
         if named := self.names & _UNWATCHABLE:
             raise _Obstacle(f"it uses `{min(named)}`")
         for space, kind, names in self.globals.values():
-            self.watches.append(Namespace("", kind, space, names, False))
+            self.watches.append(watch := Namespace("", kind, space, names, False))
+            watch.is_foreign = self.is_never_stored
         if self.may_draw:  # Otherwise a draw there is another thread's.
             self.stream("the global generator of `numpy.random`", np.random.mtrand._rand)
             self.stream("the global generator of `random`", vars(random)["_inst"])
@@ -196,8 +200,13 @@ class _Walk:
         self, path: str, space: Any, names: set[str], closed: bool = False, cls: Any = None
     ) -> Namespace:
         self.watches.append(watch := Namespace(f"{path}.", self.kind, space, names, closed, cls))
+        watch.is_foreign = self.is_never_stored
         self.push_all((f"{path}.{name}", value) for name, value in watch.saved.items())
         return watch
+
+    def is_never_stored(self, name: str) -> bool:
+        """Return whether no reached code can assign to a global or attribute of that name."""
+        return not (self.reflects or name in self.stored or name == "training" or name[:1] == "_")
 
     def screen(self, name: str) -> None:
         """Stop at trusted code that depends on more than its arguments, and note reflection."""
@@ -210,6 +219,7 @@ class _Walk:
     def visit(self, value: Any) -> None:
         cls = type(value)
         name, base = _name(cls), next(filter(_is_native, _mro(cls)))
+        self.may_draw |= name.startswith("scipy")
         if cls is types.FunctionType:
             self.function(value)
         elif issubclass(cls, type):
@@ -273,6 +283,7 @@ class _Walk:
         name, uses = function.__code__.co_name, _uses(function.__code__)
         # What is being constructed has had all its constructors visited.
         self.names |= uses.attributes - (_CONSTRUCTORS if name in _CONSTRUCTORS else set())
+        self.stored |= uses.stored
         for text in uses.strings:
             self.text(text)
         for part in ("__code__", "__defaults__", "__kwdefaults__"):
@@ -402,8 +413,10 @@ class _Walk:
         elif base is weakref.ref:
             self.push(f"{path}()", weakref.ref.__call__(value))
         elif name == "functools._lru_cache_wrapper":
-            size = Value(Change(f"the cache of `{path}`", "cache"), lambda: value.cache_info()[3])
-            self.watches.append(size)
+            change = Change(f"the cache of `{path}`", "cache")
+            self.watches.append(Value(change, lambda: value.cache_info().currsize))
+            misses = Value(change, lambda: value.cache_info().misses, lambda _: value.cache_clear())
+            self.effects.append(misses)
             for part in gc.get_referents(value):  # The function, and the results that it keeps.
                 held = part.values() if type(part) is dict else [part]
                 self.push_all((path, x) for x in held if "_lru_list" not in _name(type(x)))
@@ -515,12 +528,13 @@ class _Uses(NamedTuple):
     attributes: set[str]
     imports: list[str]
     strings: list[str]
+    stored: set[str]
 
 
 @functools.lru_cache(maxsize=1024)
 def _uses(code: types.CodeType) -> _Uses:
     """Return what `code` and the code inside it name. An unknown opcode counts as naming both."""
-    uses, matches = _Uses({}, set(), [], []), False
+    uses, matches = _Uses({}, set(), [], [], set()), False
     constants: list[Any] = [code]
     for constant in constants:
         if type(constant) is str:
@@ -535,6 +549,8 @@ def _uses(code: types.CodeType) -> _Uses:
             for op, following in zip_longest(ops, [op.argval for op in ops[1:]]):
                 if op.opcode not in dis.hasname:
                     continue
+                if op.opname.startswith(("STORE", "DELETE")):
+                    uses.stored.add(op.argval)
                 if op.opname == "IMPORT_NAME":
                     uses.imports.append(op.argval)
                 elif not re.search("ATTR|METHOD|IMPORT_FROM", op.opname):

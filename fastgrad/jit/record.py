@@ -16,13 +16,14 @@ from fastgrad.backend.device.tracing import Unrecordable
 from fastgrad.backend.layout.masks import is_all_true
 from fastgrad.backend.layout.memory import span_of, window
 from fastgrad.jit.arguments import describe_tensor, is_input
+from fastgrad.jit.reach import Reach
 from fastgrad.jit.recorder import Recorder
 from fastgrad.jit.results import Results
 from fastgrad.jit.steps import Buffers, Call
+from fastgrad.jit.tape import STRICT, are_only_warnings
 from fastgrad.jit.templates import Slot, mapped
 from fastgrad.jit.tracers import Traced, is_array
 from fastgrad.jit.watching import Shadow, watched, with_families
-from fastgrad.optim.base import Optimizer
 from fastgrad.tensor.core import Tensor
 
 
@@ -36,6 +37,7 @@ class Trace(NamedTuple):
     buffers: Buffers
     slots: dict[int, int]  # The slot of each buffer that comes with a call.
     fixed: dict[int, Array]  # The memory of each buffer that belongs to a reached tensor.
+    plain: list[Array]  # The plain arrays that it reaches, and takes for constants.
     guards: list[tuple[Tensor, str, Any]]  # Attributes that must stay the same objects.
     gradients: list[tuple[Tensor, list[Any]]]  # Whose `.grad` is an input, with its key.
     results: Results
@@ -45,27 +47,25 @@ class ArgumentChanged(Exception):
     """The function has changed a list or a dict that it was given."""
 
 
-def record(
-    function: Callable[..., Any],
-    arguments: tuple[tuple[Any, ...], dict[str, Any]],
-    tensors: Sequence[Tensor],
-    optimizers: Sequence[Optimizer],
-) -> Trace:
+def record(function: Callable[..., Any], arguments: Any, reached: Reach) -> Trace:
     """Run `function` on tracers, and leave no mark on any array or tensor.
 
     Raise `Unrecordable` if a replay could not do what it did, or if it raises.
     """
+    if not are_only_warnings(np.geterr()):
+        raise Unrecordable(STRICT)
     checks.settle()
-    tape = Recorder(optimizers)
-    tensors = with_families(tensors)
+    tape = Recorder(reached.optimizers)
+    tensors = with_families(reached.tensors)
     inputs = _Inputs(tape, tensors)
     try:
-        with tape.undo, watched(tensors), tape.running(), np.errstate(**_quiet()):
+        with tape.undo, watched(tensors), tape.running(), np.errstate(all="ignore"):
             args, options = mapped(inputs.argument, arguments)
             before = _contents((args, options))
             returned = function(*args, **options)
             if _contents((args, options)) != before:
                 raise ArgumentChanged
+            tape.finish()
             results = inputs.results(returned)
             tape.untraced(checks.settle)
     except ArgumentChanged:
@@ -77,12 +77,8 @@ def record(
         raise Unrecordable(tape.obstacle or reason) from error
     if tape.obstacle:
         raise Unrecordable(tape.obstacle)
-    slots, fixed = inputs.slots, inputs.fixed
-    return Trace(tape.steps, tape.buffers, slots, fixed, inputs.guards, inputs.gradients, results)
-
-
-def _quiet() -> Any:
-    return {name: how if how == "raise" else "ignore" for name, how in np.geterr().items()}
+    given = inputs.slots, inputs.fixed, reached.arrays, inputs.guards, inputs.gradients
+    return Trace(tape.steps, tape.buffers, *given, results)
 
 
 def _contents(value: Any) -> Any:

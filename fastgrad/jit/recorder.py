@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -12,12 +12,13 @@ from fastgrad.backend import Array
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.jit.numpy_calls import COPIES, NumpyTape
+from fastgrad.jit.reach import Reach, reach
 from fastgrad.jit.steps import CHECKS, EFFECTS, Kernel, Undo
 from fastgrad.jit.tape import Effects, saving
 from fastgrad.jit.templates import Shell, filled, leaves, mapped
 from fastgrad.jit.tracers import Traced, is_array
 from fastgrad.kernels.interface import Kernels
-from fastgrad.optim.base import Optimizer, own_gradient
+from fastgrad.optim.base import Optimizer, contents_of, own_gradient
 from fastgrad.tensor.core import Tensor
 
 _OUTPUTS = {
@@ -71,14 +72,14 @@ class _Library:
             return functools.partial(self._converted, function, name)
         return lambda *args, **options: self.tape.numpy(function, name, args, options)
 
-    def empty(self, *args: Any) -> Any:
-        made = self.tape.traced(self.module.zeros(*args))
-        made._origin.is_blank = True
+    def empty(self, *args: Any, **options: Any) -> Any:
+        made = self.zeros(*args, **options)
+        made._origin.is_blank = not self.tape.varies(made)
         return made
 
-    def full(self, shape: Any, value: Any, dtype: Any) -> Any:
-        made = self.empty(shape, dtype)
-        made[...] = value
+    def full(self, shape: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
+        made = self.empty(shape, np.result_type(fill_value) if dtype is None else dtype, **options)
+        made[...] = fill_value
         return made
 
     def _converted(self, function: Any, name: str, data: Any, *args: Any) -> Any:
@@ -96,7 +97,8 @@ class Recorder(NumpyTape):
         super().__init__()
         self.library = functools.cache(functools.partial(_Library, self))
         self.kernels = functools.partial(_Kernels, self)
-        self._optimizers = optimizers
+        self._options = {id(x): contents_of(x.param_groups) for x in optimizers}
+        self._callbacks: dict[Any, Reach] = {}
         self.shadows: dict[int, Any] = {}  # See `watching.py`.
         self.of_tensors: list[Any] = []  # The arrays of the tensors that it is given or reaches.
         self.stepped: list[Tensor] = []  # Once for each step, which counts its writes by itself.
@@ -143,15 +145,42 @@ class Recorder(NumpyTape):
         self.note(require, args, {}, "a check on the device", Effects(writes=[CHECKS, EFFECTS]))
 
     def callback(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Note a call of the user's code, which may read any tensor that it reaches."""
+        """Note a call that runs the user's code among `args`, which a replay will run again.
+
+        By then the function has returned, so what that code reaches must stay as it is now.
+        """
+        parts = [x for x in leaves(args) if not isinstance(x, Traced) and not is_array(type(x))]
+        key = tuple(map(id, parts))
+        if key not in self._callbacks:
+            self._callbacks[key] = self.untraced(reach, parts)
+        self._check_callbacks([self._callbacks[key]])
         effects = Effects(reads=self.buffers.inputs(), writes=[EFFECTS])
-        return self.note(function, args, {}, "custom_vjp", effects)
+        result = self.note(function, args, {}, "custom_vjp", effects)
+        self._check_callbacks([self._callbacks[key]])
+        return result
+
+    def _check_callbacks(self, reaches: Iterable[Reach]) -> None:
+        for reached in reaches:
+            if reached.obstacle or not self.untraced(reached.holds):
+                self.give_up("a custom_vjp's closure changes, or holds an array of the function's")
+            if any(
+                "_grad" in self.shadows[id(x)].changes()
+                for x in reached.tensors
+                if id(x) in self.shadows
+            ):
+                self.give_up("a custom_vjp reaches a tensor whose gradient changes")
+
+    def finish(self) -> None:
+        super().finish()
+        self._check_callbacks(self._callbacks.values())
 
     def step(self, optimizer: Optimizer, grads: Any) -> None:
         """Note an optimizer's step, which on replay reads its options afresh."""
         params = optimizer._params
-        if not any(optimizer is own for own in self._optimizers):
+        if (options := self._options.get(id(optimizer))) is None:
             self.give_up("it makes its own optimizer")
+        if list(map(id, options)) != list(map(id, contents_of(optimizer.param_groups))):
+            self.give_up("it changes its optimizer's options")
         if not all(isinstance(param, Tensor) for param in params):
             self.give_up("its optimizer has parameters that are not tensors")
         grads = list(map(own_gradient, params)) if grads is None else grads

@@ -45,6 +45,7 @@ class Replay:
             for b in (given if a in trace.slots else trace.slots)
             if a != b
         }
+        self._plain = trace.plain
 
         actions, self._undos, self._may_undo = Actions(memory, registers), list[Undo](), False
         last_risk = max((i for i, step in enumerate(steps) if _may_fail(step)), default=-1)
@@ -91,6 +92,8 @@ class Replay:
         for slot in self._written:
             if not is_writable(memory[slot]):
                 raise Unfit("it writes to an array that is read-only")
+            if any(may_overlap(memory[slot], array) for array in self._plain):
+                raise Unfit("it writes to memory that it also reaches as a plain array")
         for a, b in self._pairs:
             if may_overlap(memory[a], memory[b]):
                 raise Unfit("it writes to memory that two of its arrays share")

@@ -14,14 +14,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Kind = Literal["python", "draw", "array", "cache"]
+Kind = Literal["python", "draw", "array", "cache", "foreign"]
 MISSING: Any = object()
 _END = (object(),)  # Follows each container's items, so that a change of length shows.
 _UNSET = AttributeError, LookupError, TypeError, ValueError  # An empty slot or cell; a new class.
 
 
 class Change(NamedTuple):
-    """What changed: the user's state, a random generator, a bare array, or a library's cache."""
+    """What changed: the user's state, a random generator, a bare array, or a cache.
+
+    A "foreign" change is to the user's state too, but the function has no code to make it.
+    """
 
     path: str
     kind: Kind
@@ -65,6 +68,7 @@ class Namespace(Watch):
         self, prefix: str, kind: Kind, space: Any, names: set[str], closed: bool, cls: Any = None
     ) -> None:
         self.prefix, self.kind, self.space, self.cls = prefix, kind, space, cls
+        self.is_foreign: Callable[[str], bool] = lambda name: False
         self.lazy: set[str] = set()  # The names of cached properties.
         keys = dict.keys(space)
         self.saved = {name: value for name, value in dict.items(space) if name in names}
@@ -87,8 +91,11 @@ class Namespace(Watch):
             old, now = self.saved.get(name, MISSING), dict.get(self.space, name, MISSING)
             if name in gone or not _same(old, now):
                 lazy = name in self.lazy or name == "__slotnames__" or type(now) is ModuleType
-                kind = "cache" if lazy and old is MISSING else self.kind
-                yield Change(f"`{self.prefix}{name}`", kind), partial(self._put, name, old)
+                kind: Kind = "cache" if lazy and old is MISSING else self.kind
+                kind = "foreign" if kind == "python" and self.is_foreign(name) else kind
+                stays = kind == "foreign" or (kind == "cache" and type(now) is ModuleType)
+                undo = (lambda: None) if stays else partial(self._put, name, old)
+                yield Change(f"`{self.prefix}{name}`", kind), undo
         if self.keys is not None and not (new or gone) and keys != self.keys:
             yield Change(f"the order of `{self.prefix}__dict__`", self.kind), lambda: None
 
@@ -231,11 +238,10 @@ class Snapshot:
         return _gravest([*self._watches, *self._effects])
 
     def restore(self) -> None:
-        """Undo every change that can be undone. Caches stay filled."""
-        for change, undo in list(_changes([*self._watches, *self._effects])):
-            if change.kind != "cache":
-                with contextlib.suppress(Exception):
-                    undo()
+        """Undo what the function has changed. A cache is emptied, since it may hold tracers."""
+        for _, undo in list(_changes([*self._watches, *self._effects])):
+            with contextlib.suppress(Exception):
+                undo()
 
 
 def item_path(path: str, key: Any) -> str:
@@ -249,7 +255,7 @@ def _changes(watches: Iterable[Watch]) -> Changes:
 
 def _gravest(watches: Iterable[Watch]) -> Change | None:
     changes = (change for change, _ in _changes(watches))
-    return min(changes, key=lambda change: change.kind == "cache", default=None)
+    return min(changes, key=lambda change: change.kind in ("cache", "foreign"), default=None)
 
 
 def _or_missing(read: Callable[[], Any]) -> Any:

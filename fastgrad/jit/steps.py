@@ -148,8 +148,8 @@ class Kernel:
 class Call(NamedTuple):
     """A call as it was made. Its arguments and its result are templates: see `templates.py`.
 
-    `name` is set for what the passes may know: NumPy's calls, and kernels. `errors` are NumPy's
-    settings if one of them raises. If it has a side effect, `save` returns how to undo that.
+    `name` is set for what the passes may know: NumPy's calls, and kernels. If it has a side effect,
+    `save` returns how to undo that.
     """
 
     function: Callable[..., Any]
@@ -159,7 +159,6 @@ class Call(NamedTuple):
     reads: Collection[int]
     writes: Collection[int]
     name: str = ""
-    errors: dict[str, Any] | None = None
     save: Callable[[], Undo] | None = None
 
 

@@ -7,7 +7,7 @@ the inputs, the tape notes a guard, which ends any replay that meets another val
 import contextlib
 import functools
 import operator
-import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,12 +18,15 @@ from fastgrad.backend.device.arrays import is_writable, read_only, to_host
 from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.device.tracing import TAPE, Unrecordable
 from fastgrad.backend.layout.memory import compact
+from fastgrad.jit.frames import is_printing, where
 from fastgrad.jit.steps import CHECKS, Buffers, Call, Kind, Ref, Undo, expect
 from fastgrad.jit.templates import HOLDERS, Shell, filled, leaves, mapped
 from fastgrad.jit.tracers import Origin, Traced, TracedArray, TracedNumber, TracedScalar, is_array
 
 _KINDS: dict[type, Kind] = {TracedArray: "array", TracedScalar: "scalar", TracedNumber: "number"}
 _ATOMS = frozenset({int, float, bool, str, slice, type(None), type(...)})
+_LENIENT = frozenset({"ignore", "warn"})
+STRICT = "NumPy is set to raise or to call on floating-point errors"
 _UNSEEN = "it writes to a plain array that is not an argument"
 
 
@@ -52,11 +55,19 @@ class Tape:
         self.obstacle: str | None = None
         self.has_printed = False
         self.undo = contextlib.ExitStack()
+        self.is_finished = False
         self._saved: set[Any] = set()
+        self._lent: list[tuple[Array, Array]] = []  # What NumPy was given, and a copy.
+        self._first_filter = warnings.filters[:1]
+
+    def finish(self) -> None:
+        """Check what can be checked only once the function has returned."""
+        if any(lent.tobytes() != copy.tobytes() for lent, copy in self._lent):
+            self.give_up("it writes to an array that it has passed to numpy.asarray")
 
     def give_up(self, reason: str) -> NoReturn:
         """End the recording. `reason` completes "the function runs as it is, because"."""
-        self.obstacle = self.obstacle or f"{reason}{_where()}"
+        self.obstacle = self.obstacle or f"{reason}{where()}"
         raise Unrecordable(reason)
 
     @contextlib.contextmanager
@@ -67,6 +78,7 @@ class Tape:
             yield
         finally:
             TAPE.reset(token)
+            self.is_finished = True
 
     def untraced(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         """Make a call of which the tape sees nothing."""
@@ -138,7 +150,14 @@ class Tape:
         """Note `target[...] = source`, which has been done."""
         args = target, ..., source
         reads, writes = (source.buffer, target.buffer), (target.buffer,)
-        self.steps.append(Call(operator.setitem, args, {}, None, reads, writes, "assign"))
+        self._add(Call(operator.setitem, args, {}, None, reads, writes, "assign"))
+
+    def _add(self, call: Call) -> None:
+        if not are_only_warnings(np.geterr()):
+            self.give_up(STRICT)
+        if warnings.filters[:1] != self._first_filter and warnings.filters[0][0] == "error":
+            self.give_up("it turns warnings into errors")
+        self.steps.append(call)
 
     def template(self, leaf: Any) -> Any:
         """Return what stands for one argument of a call."""
@@ -200,7 +219,7 @@ class Tape:
             result = self.untraced(function, *values, **named)
         except Exception as error:
             if is_step:  # The function may catch it, which is a branch that no guard covers.
-                self.obstacle = self.obstacle or f"it raises {type(error).__name__}{_where()}"
+                self.obstacle = self.obstacle or f"it raises {type(error).__name__}{where()}"
             raise
         result = mapped(
             functools.partial(self._adopt, found, written, is_step, gives_numbers), result
@@ -214,10 +233,8 @@ class Tape:
             used = [
                 x.buffer for x in leaves((args, options) if options else args) if type(x) is Ref
             ]
-            errors: Any = np.geterr()
-            rest = name, errors if "raise" in errors.values() else None, effects.save
             reads = [CHECKS, *effects.reads, *used]
-            self.steps.append(Call(function, args, options, expected, reads, writes, *rest))
+            self._add(Call(function, args, options, expected, reads, writes, name, effects.save))
         return result
 
     def _adopt(
@@ -271,21 +288,28 @@ class Tape:
             return self.read(self.call(to_host, tracer))
         if tracer._origin.buffer is not None:
             seen, copy = self.ref(tracer)._replace(kind="array"), self._constant(value)
-            args = seen, copy, f"a value that Python reads{_where()} has changed"
+            args = seen, copy, f"a value that Python reads{where()} has changed"
             reads = seen.buffer, copy.buffer
             self.steps.append(Call(expect, args, {}, None, reads, (CHECKS,), "expect"))
         if type(value) is not np.ndarray:
             return value
+        lent = value.copy("K")  # Compiled code may write even to a read-only array.
         if shares:
             tracer._origin.refusal = "it writes to an array that it has passed to numpy.asarray"
-        return read_only(value)
+            self._lent.append((lent, lent.copy("K")))
+        return lent
 
     def text(self, function: Callable[..., str], *args: Any) -> str:
-        """Return a value as text. That is guarded too, unless its reader may be `print`."""
-        if "print" not in _users_frame().f_code.co_names:
+        """Return a value as text. That is guarded too, unless it is an argument of `print`."""
+        if not is_printing():
             return str(self.call(function, *args))
         self.has_printed = True
         return str(self.untraced(function, *self.values(args)))
+
+
+def are_only_warnings(errors: Any) -> bool:
+    """Return whether NumPy's settings let a computation go on, whatever its values."""
+    return _LENIENT.issuperset(errors.values())
 
 
 def saving(array: Array) -> Undo:
@@ -309,15 +333,3 @@ def _holds_tracers(value: Any) -> bool:
     return isinstance(value, HOLDERS) and any(
         isinstance(leaf, Traced) or _holds_tracers(leaf) for leaf in leaves(vars(value))
     )
-
-
-def _users_frame() -> Any:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fastgrad.", "numpy.")):
-        frame = frame.f_back
-    return frame
-
-
-def _where() -> str:
-    frame = _users_frame()
-    return f" (line {frame.f_lineno} of {frame.f_code.co_name})"

@@ -8,18 +8,19 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fastgrad.backend import Array, address
 from fastgrad.backend.device.arrays import SCALAR_TYPES, WEAK_TYPES
-from fastgrad.backend.device.choice import untraced_library
+from fastgrad.backend.device.choice import library_of, untraced_library
 from fastgrad.backend.device.gate import PLAIN_TYPES
 from fastgrad.backend.device.tracing import Tracer, Unrecordable, recording
 from fastgrad.backend.layout.memory import span_of
 from fastgrad.tensor.core import Tensor
 
+_MAKERS = {"arange", "empty", "eye", "full", "identity", "ones", "tri", "zeros"}
 _IN_PLACE_METHODS = {"partition", "put", "sort"}
 _BASIC = frozenset({int, slice, type(None), type(...)})
 _OPERANDS = Tracer, int, float, complex, np.generic, list, tuple
@@ -85,6 +86,11 @@ class Traced(Tracer):
     @property
     def _tape(self) -> Any:
         if (tape := self._origin.tape) is not recording():
+            if tape.is_finished:
+                raise RuntimeError(
+                    "This array stood in for another while fg.jit recorded a function, and "
+                    "something has kept it. Return it from the function instead."
+                )
             tape.give_up(
                 "an array is used by another thread, or by a callback that was not given it"
             )
@@ -113,6 +119,8 @@ class Traced(Tracer):
         written = args[:1] if method == "at" else options.get("out", ())
         if not all(map(_is_operand, (*args, *written))):
             return NotImplemented
+        if ufunc.__name__.endswith("(vectorized)"):
+            self._tape.give_up("it calls a ufunc that is made of Python's code")
         if method == "__call__":
             return self._tape.write(ufunc, ufunc.__name__, args, options, *written)
         name = f"{ufunc.__name__}.{method}"
@@ -121,13 +129,21 @@ class Traced(Tracer):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if not all(issubclass(kind, Tracer) or is_array(kind) for kind in types):
             return NotImplemented
-        return self._tape.numpy(function, function.__name__, args, options)
+        if (name := function.__name__) in _MAKERS:  # It was given `like=`.
+            return getattr(library_of(cast(Array, self)), name)(*args, **options)
+        return self._tape.numpy(function, name, args, options)
 
     def _operate(self, ufunc: np.ufunc, python: Any, *operands: Any) -> Any:
         if not all(map(_is_operand, operands)):
             if not any(isinstance(x, Tensor) for x in operands):  # Reflected, it might differ.
                 self._tape.give_up("it combines an array with another library's, or with an object")
             return NotImplemented
+        if (
+            ufunc is np.power
+            and isinstance(operands[0], np.ndarray)
+            and operands[0].dtype.kind == "b"
+        ):
+            return self._tape.call(python, *operands)  # For booleans, `**` is not `power`.
         return self._tape.note(ufunc, operands, {}, ufunc.__name__)
 
 
@@ -254,6 +270,8 @@ class TracedNumber(Traced):
     __slots__ = ()
 
     def _operate(self, ufunc: np.ufunc, python: Any, *operands: Any) -> Any:
+        if self._origin.tape.is_finished:  # A library has kept it, as the key of a cache.
+            return python(*(x._value if x is self else x for x in operands))
         if not all(isinstance(x, Tensor) or _is_numeric(x) for x in operands):
             return python(*(self._tape.read(x) if x is self else x for x in operands))
         if not all(type(x) in (bool, int, float, TracedNumber) for x in operands):

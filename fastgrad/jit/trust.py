@@ -9,39 +9,35 @@ from fastgrad.jit.arguments import objects_among
 from fastgrad.jit.reach import Reach, reach
 from fastgrad.jit.record import ArgumentChanged, Trace, record
 
-_MOST_RUNS = 4  # The first may fill caches.
-
 
 def trusted_trace(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Reach, Trace]:
     """Return what the function reaches, and its trace. Raise `Unrecordable`, or refuse it."""
-    reached = earlier = None
-    for _ in range(_MOST_RUNS):
-        reached = reached or reach(function, objects_among(args, kwargs))
-        if reached.obstacle:
-            raise Unrecordable(reached.obstacle)
-        try:
-            trace = record(function, (args, kwargs), reached.tensors, reached.optimizers)
-        except ArgumentChanged:
-            raise _refusal(function, "changes a list or a dict that it is given") from None
-        finally:
-            change = reached.effect()
-            reached.restore()
-            if change and change.kind in ("python", "draw"):
-                verb = "draws from" if change.kind == "draw" else "changes"
-                raise _refusal(function, f"{verb} {change.path}") from None
-        if change and change.kind == "array":
-            raise Unrecordable(f"it writes to {change.path}, a plain array that is no argument")
-        if change:
-            reached = earlier = None
-        elif earlier is None:
-            earlier = trace
-        elif _agree(earlier, trace):
-            return reached, trace
-        else:
-            raise Unrecordable("two runs on the same arguments did different things")
-    raise Unrecordable("it keeps changing a cache")
+    reached = reach(function, objects_among(args, kwargs))
+    if reached.obstacle:
+        raise Unrecordable(reached.obstacle)
+    first, second = (_without_a_mark(function, (args, kwargs), reached) for _ in range(2))
+    if not _agree(first, second):
+        raise Unrecordable("two runs on the same arguments did different things")
+    return reached, first
+
+
+def _without_a_mark(function: Callable[..., Any], arguments: Any, reached: Reach) -> Trace:
+    try:
+        trace = record(function, arguments, reached)
+    except ArgumentChanged:
+        raise _refusal(function, "changes a list or a dict that it is given") from None
+    finally:  # If it was cut short, it may have had no time to put something back.
+        change = reached.effect()
+        reached.restore()
+    if change is None:
+        return trace
+    if change.kind in ("python", "draw"):
+        verb = "draws from" if change.kind == "draw" else "changes"
+        raise _refusal(function, f"{verb} {change.path}")
+    # Running it as it is fills a cache with real values, for the next recording.
+    raise Unrecordable(f"{change.path} changes while it runs")
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -29,7 +29,9 @@ class _Settings(NamedTuple):
     configs: list[Config]
     members: Sequence[Member]
     policy: Policy
-    source: list[Any]  # The `_contents` that they came from, or none if those could change unseen.
+    source: list[
+        Any
+    ]  # The `contents_of` that they came from, or none if those could change unseen.
 
 
 class Optimizer:
@@ -96,7 +98,7 @@ class Optimizer:
 
     def _settings(self) -> _Settings:
         """Return the options, checked again if any has changed, and create the state they need."""
-        contents = [self.check_finite, *_contents(self.param_groups)]
+        contents = [self.check_finite, *contents_of(self.param_groups)]
         if self._last_settings and _are_the_same(contents, self._last_settings.source):
             return self._last_settings
         if not _are_the_same(self._listed(), self._params):
@@ -197,7 +199,7 @@ def options_in(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
 
 
-def _contents(groups: Sequence[Group]) -> list[Any]:
+def contents_of(groups: Sequence[Group]) -> list[Any]:
     """Return the objects in the groups and in their lists, of which an edit replaces some."""
     contents: list[Any] = []
     for group in groups:
@@ -210,7 +212,7 @@ def _contents(groups: Sequence[Group]) -> list[Any]:
 
 
 def _is_watchable(group: Group) -> bool:
-    """Return whether the options can change only in ways that `_contents` shows."""
+    """Return whether the options can change only in ways that `contents_of` shows."""
     for name, value in group.items():
         if type(value) in _IMMUTABLE or (name == "params" and type(value) is list):
             continue

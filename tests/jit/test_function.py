@@ -2,15 +2,20 @@
 
 import collections
 import copy
+import functools
 import os
 import pickle
 import threading
 import types
+import warnings
 
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.stats
 
 import fastgrad as fg
+from fastgrad.jit.tape import Tape
 from tests.jit.support import assert_alike, assert_replayed, recorded, runs_of
 from tests.support import assert_close, assert_equal, get, raises_by_next_download
 
@@ -270,8 +275,6 @@ def test_jitted_functions_nest_and_may_be_methods():
 
 
 def test_custom_vjp_and_what_has_no_compiled_form_are_replayed_as_calls(rng):
-    import scipy.linalg
-
     expm = fg.custom_vjp(
         scipy.linalg.expm, lambda g, out, a: scipy.linalg.expm_frechet(a.T, g, compute_expm=False)
     )
@@ -308,6 +311,11 @@ READERS = {
     "a tensor's bool": lambda x: x if fg.asarray(x)[0] > 0 else -x,
     "type": lambda x: x * (type(x) is np.ndarray),
     "isinstance": lambda x: x * isinstance(x, np.ndarray) * isinstance(x[0].item(), float),
+    "a key beside print": lambda x: print() if x is None else {f"{x[0]}": 0} == {"1.0": 0},
+    "a callback's closure": lambda x: [np.apply_along_axis(lambda v: v**k, 0, x) for k in (1, 2)],  # noqa: B023
+    "BLAS in place": lambda x: (y := x + 1, scipy.linalg.blas.daxpy(x, y))[0],
+    "keywords": lambda x: np.sum(a=x) + np.stack(arrays=[x, x]) + np.tile(A=x, reps=1),
+    "a squared boolean": lambda x: (x > 0) ** 2,
     "numpy.ma": lambda x: np.ma.masked_less(x, 0).filled(9),
 }
 
@@ -426,8 +434,13 @@ def _global_draws():
     return (lambda x: x + np.random.normal()), "draws from .*random", lambda: True  # noqa: NPY002
 
 
+def _scipys_draws():
+    coin = scipy.stats.bernoulli
+    return (lambda x: x * coin.rvs(0.99)), "draws from .*random", lambda: True
+
+
 @recorded
-@pytest.mark.parametrize("make", [_counter, _log, _draws, _global_draws])
+@pytest.mark.parametrize("make", [_counter, _log, _draws, _global_draws, _scipys_draws])
 def test_a_function_that_changes_state_or_draws_is_refused_and_leaves_no_mark(make):
     f, cause, is_unchanged = make()
     jitted, x = fg.jit(lambda x: (x.fill(5), f(x))), np.zeros(2)
@@ -458,6 +471,80 @@ def test_what_cannot_be_watched_runs_as_it_is():
         assert "runs as it is, because" in jitted.explain(np.ones(1))
 
 
+def test_a_custom_operation_sees_its_closure_as_it_was():
+    def scaled(x):
+        for k in 2.0, 3.0:
+            x = fg.custom_vjp(lambda x: x * k, lambda g, out, x: g)(x)  # noqa: B023
+        return x
+
+    def counted(x):
+        seen = {}
+        y = fg.custom_vjp(lambda x: seen.update(n=int((x > 0).sum())) or x, lambda g, out, x: g)(x)
+        return y.sum() / seen["n"]
+
+    for f in scaled, counted:
+        jitted = fg.jit(f)
+        for x in fg.tensor([1.0, 1]), fg.tensor([3.0, -1]):
+            assert_alike(jitted(x), f(x))
+
+
+def test_caches_are_filled_with_real_values():
+    @functools.lru_cache
+    def table(n):
+        return fg.arange(n) * 2.0
+
+    class Model:
+        @functools.cached_property
+        def mask(self):
+            return fg.tril(fg.ones((3, 3)))
+
+    model = Model()
+
+    def f(x):
+        return model.mask @ (x * table(3))
+
+    jitted = fg.jit(f)
+    for each in jitted, f, jitted, jitted:
+        assert_equal(each(fg.ones(3)), [0.0, 2.0, 6.0])
+    assert_replayed(jitted, fg.ones(3))
+
+
+def test_a_write_shows_in_a_plain_array_on_the_same_memory():
+    reached = np.ones(3)
+
+    @fg.jit
+    def f(x):
+        x += 1
+        return x - reached
+
+    assert (f(np.ones(3))[0], f(reached)[0]) == (1, 0)
+
+
+def test_an_array_that_is_made_like_an_argument_takes_writes():
+    @fg.jit
+    def f(x):
+        out = np.empty((2, 2), like=x)
+        out[0], out[1] = x, np.full(2, x[0], like=x)
+        return out
+
+    for x in np.eye(2):
+        assert_equal(f(x), [x, [x[0]] * 2])
+    assert_replayed(f, x)
+
+
+def test_a_warning_that_the_function_catches_is_a_branch_too():
+    def f(x):
+        with warnings.catch_warnings(), np.errstate(all="warn"):
+            warnings.simplefilter("error")
+            try:
+                return np.log(x)
+            except RuntimeWarning:
+                return x
+
+    jitted = fg.jit(f)
+    assert [jitted(np.array(x)) for x in (1.0, 0.0)] == [0, 0]
+
+
 # Threads and processes.
 
 
@@ -477,6 +564,19 @@ def test_results_have_the_same_bits_on_any_number_of_threads(rng):
     assert_alike(results[0], fg.value_and_grad(robust)(theta, table))
     for result in results[1:]:
         assert (result[0], result[1].tobytes()) == (results[0][0], results[0][1].tobytes())
+
+
+@recorded
+def test_what_another_thread_sets_during_a_recording_stays(monkeypatch):
+    class Config:
+        scale = 1.0
+
+    def note(*args, original=Tape.note, **options):
+        Config.scale = 5.0
+        return original(*args, **options)
+
+    monkeypatch.setattr(Tape, "note", note)
+    assert (fg.jit(lambda x: x * Config.scale)(np.ones(1)), Config.scale) == (5, 5)
 
 
 def test_calls_from_several_threads_are_safe():

@@ -27,13 +27,13 @@ def with_gradients(operation):
     return run
 
 
-def check(row, draw):
+def check(row, draw, is_replayed=True):
     function = with_gradients(row.ours)
     jitted = fg.jit(function)
     jitted(*draw())
     tensors = draw()
     assert_alike(jitted(*tensors), function(*tensors))
-    if row.name not in NOT_REPLAYED:
+    if is_replayed and row.name not in NOT_REPLAYED:
         assert_replayed(jitted, *tensors)
 
 
@@ -72,7 +72,8 @@ def test_sparse(rng, row):
         first, *others = map(fg.tensor, row.inputs(rng))
         return pattern.with_values(first.sparse_mask(pattern.get_mask()).values()), *others
 
-    check(row, draw)
+    # CuPy cannot index a pattern's arrays by tracers, so there some of these run as they are.
+    check(row, draw, is_replayed=fg.get_backend() == "cpu")
 
 
 LARGE = {

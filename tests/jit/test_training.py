@@ -103,6 +103,20 @@ def test_changes_to_the_model_are_followed(name):
     assert_same_history("step", between=CHANGES[name], dropout=0.5)
 
 
+def test_a_rate_that_the_function_sets_and_puts_back_is_used():
+    w = fg.tensor([1.0], requires_grad=True)
+    optimizer = fg.optim.SGD([w], lr=0.125)
+
+    @fg.jit
+    def step():
+        optimizer.lr = 0.5
+        optimizer.step([np.ones(1)])
+        optimizer.lr = 0.125
+
+    step(), step()
+    assert_equal(w, [0.0])
+
+
 def test_a_rate_that_the_function_reads_is_guarded():
     optimizer = Run().optimizer
     jitted = fg.jit(lambda x: x * optimizer.lr)

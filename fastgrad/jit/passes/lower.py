@@ -31,13 +31,9 @@ def lower(calls: Sequence[Call], buffers: Buffers) -> list[Step]:
     for call in calls:
         start, is_ufunc = len(loops.steps), type(call.function) is np.ufunc
         rule = _RULES.get(call.name, _ufunc if is_ufunc else None)
-        first = max(call.writes, default=-1)
+        on_device = any(buffer >= 0 and buffers[buffer].on_device for buffer in call.writes)
         try:
-            if (
-                rule is None
-                or call.errors
-                or (first >= 0 and buffers[first].on_device) != wants_device
-            ):
+            if rule is None or not call.args or on_device != wants_device:
                 raise Unsupported
             rule(loops, call, *call.args, **call.kwargs)
         except Unsupported:
