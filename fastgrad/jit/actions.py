@@ -12,9 +12,10 @@ import numpy as np
 
 from fastgrad.backend import Array, imported
 from fastgrad.backend.device.choice import get_backend, kernels_for, library_of
+from fastgrad.backend.layout.memory import dense_strides
 from fastgrad.jit.memory import Memory, maker
 from fastgrad.jit.passes.schedule import Run
-from fastgrad.jit.steps import Call, Diverged, Kernel, Loop, Ref
+from fastgrad.jit.steps import Call, Diverged, Kernel, Loop, Ref, expect
 from fastgrad.jit.templates import Builder, builder, leaves, mapped, refs_in
 from fastgrad.kernels.expression import interned
 from fastgrad.kernels.interface import Segments
@@ -35,10 +36,12 @@ class Actions:
             self._add_run(step)
         elif isinstance(step, Loop):
             self._add_kernel("fused_loop", (interned(step.function), step.inputs, step.outs))
-        elif isinstance(step.function, Kernel) and is_native(step):
+        elif not is_native(step):
+            self.add_python(_calling(step, self._memory))
+        elif isinstance(step.function, Kernel):
             self._add_kernel(step.function.name, step.args)
         else:
-            self.add_python(_calling(step, self._memory))
+            self._add_guard(*step.args)
         if expiring:
             self.add_python(functools.partial(_release, expiring))
 
@@ -63,6 +66,15 @@ class Actions:
         given = mapped(lambda leaf: found[leaf] if type(leaf) is Ref else leaf, args)
         self._native().launch(lambda: getattr(kernels_for(views[0]), name)(*given), moving)
 
+    def _add_guard(self, values: Ref, expected: Ref, cause: str) -> None:
+        (copy,), _ = self._memory.standins([expected])
+        self._native().same(
+            self._memory.slots[values.buffer], values.offset, copy, self._number(cause)
+        )
+
+    def _number(self, cause: str) -> int:
+        return self._causes.setdefault(cause, len(self._causes))
+
     def _add_run(self, run: Run) -> None:
         (operation, rows), program = run, self._native()
         if operation.function:
@@ -70,7 +82,7 @@ class Actions:
             return
         rows = rows.copy()
         if operation.name == "check":
-            rows[1::2] = [self._causes.setdefault(x, len(self._causes)) for x in rows[1::2]]
+            rows[1::2] = map(self._number, rows[1::2])
             program.checks(rows)
         else:
             rows[1::3] = map(self._memory.slots.__getitem__, rows[1::3])
@@ -79,7 +91,12 @@ class Actions:
 
 def is_native(call: Call) -> bool:
     """Return whether a program can make this call without Python."""
-    if not isinstance(call.function, Kernel) or get_backend() != "cpu":
+    if get_backend() != "cpu":
+        return False
+    if call.function is expect:
+        values = call.args[0]
+        return bool(values.strides == dense_strides(values.shape, values.dtype.itemsize))
+    if not isinstance(call.function, Kernel):
         return False
     takes_arrays = all(ref.kind == "array" for ref in refs_in(call.args))
     is_dense = Segments not in map(type, call.args)
