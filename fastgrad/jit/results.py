@@ -89,8 +89,7 @@ class Results:
             self._tape.give_up("it returns a tracked tensor, which must stay differentiable")
         beside = self._template(tensor._source) if is_view else self._owners.get(id(storage))
         array: Any = tensor._array
-        is_given = isinstance(array, Traced) and array._origin.buffer in self._tape.buffers.inputs()
-        if is_given and beside is None:
+        if beside is None and isinstance(array, Traced) and self._tape.is_given(array):
             self._tape.give_up("it returns a tensor on the memory of a plain argument")
         attributes = {
             name: self._template(value)

@@ -115,6 +115,11 @@ class Tape:
         """Return whether a replay may find other values there."""
         return tracer._origin.buffer is not None
 
+    def is_given(self, tracer: Traced) -> bool:
+        """Return whether a tracer lies in the caller's memory."""
+        buffer = tracer._origin.buffer
+        return buffer is not None and self.buffers[buffer].role == "input"
+
     def ref(self, tracer: Traced) -> Ref:
         """Return the view that a tracer stands for. Of a constant, that is a copy."""
         origin, value, kind = tracer._origin, tracer._value, _KINDS[type(tracer)]

@@ -6,6 +6,7 @@ A tracer holds a real value, computes with it, and has the tape note each call. 
 
 import dataclasses
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, cast
@@ -119,12 +120,13 @@ class Traced(Tracer):
         written = args[:1] if method == "at" else options.get("out", ())
         if not all(map(_is_operand, (*args, *written))):
             return NotImplemented
-        if ufunc.__name__.endswith("(vectorized)"):
+        if (name := ufunc.__name__).endswith("(vectorized)"):
             self._tape.give_up("it calls a ufunc that is made of Python's code")
+        libraries = np, sys.modules.get("scipy.special")  # Another's may share a name with theirs.
+        name = name if any(getattr(x, name, None) is ufunc for x in libraries) else f"ufunc {name}"
         if method == "__call__":
-            return self._tape.write(ufunc, ufunc.__name__, args, options, *written)
-        name = f"{ufunc.__name__}.{method}"
-        return self._tape.write(getattr(ufunc, method), name, args, options, *written)
+            return self._tape.write(ufunc, name, args, options, *written)
+        return self._tape.write(getattr(ufunc, method), f"{name}.{method}", args, options, *written)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if not all(issubclass(kind, Tracer) or is_array(kind) for kind in types):
@@ -245,6 +247,8 @@ class TracedArray(TracedScalar):
         self[...] = value
 
     def setflags(self, write: bool) -> None:
+        if self._value is self._origin.root and self._tape.is_given(self):
+            self._tape.give_up("it sets the flags of an array that it is given")
         self._value.setflags(write=write)
 
 

@@ -9,6 +9,7 @@ import threading
 import types
 import warnings
 
+import numba
 import numpy as np
 import pytest
 import scipy.linalg
@@ -17,7 +18,7 @@ import scipy.stats
 import fastgrad as fg
 from fastgrad.jit.tape import Tape
 from tests.jit.support import assert_alike, assert_replayed, recorded, runs_of
-from tests.support import assert_close, assert_equal, get, raises_by_next_download
+from tests.support import assert_close, assert_equal, get, raises_by_next_download, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -286,6 +287,15 @@ def test_custom_vjp_and_what_has_no_compiled_form_are_replayed_as_calls(rng):
     for a in rng.normal(size=(2, 3, 3)):
         assert_alike(jitted(a), f(a))
     assert_replayed(jitted, a)
+
+
+@pytest.mark.own_process
+def test_a_ufunc_is_not_taken_for_its_namesake():
+    @numba.vectorize(["float64(float64)"])
+    def square(x):
+        return x + 1
+
+    assert fg.jit(lambda x: square(x))(np.array([3.0])) == 4
 
 
 # Branches, and other values that Python sees.
@@ -634,8 +644,6 @@ def test_explain_lists_loops_and_calls_and_why_it_recorded_again():
 
 @pytest.mark.own_process
 def test_under_the_numpy_backend_the_function_simply_runs():
-    from tests.support import run_python
-
     code = """
         import fastgrad as fg
         calls = []

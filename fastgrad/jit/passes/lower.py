@@ -29,7 +29,8 @@ def lower(calls: Sequence[Call], buffers: Buffers) -> list[Step]:
     """Return steps that do what `calls` do."""
     loops, wants_device = Loops(buffers), get_backend() == "cuda"
     for call in calls:
-        start, is_ufunc = len(loops.steps), type(call.function) is np.ufunc
+        start = len(loops.steps)
+        is_ufunc = type(call.function) is np.ufunc and call.name == call.function.__name__
         rule = _RULES.get(call.name, _ufunc if is_ufunc else None)
         on_device = any(buffer >= 0 and buffers[buffer].on_device for buffer in call.writes)
         try:

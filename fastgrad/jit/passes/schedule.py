@@ -80,19 +80,30 @@ class Schedule:
 
     def _as_multiply_add(self, i: int, name: str, dtype: np.dtype[Any]) -> None:
         """Most steps are exactly `a * b + c`, and with one operation for all, runs grow long."""
-        if name not in ("add", "subtract", "multiply", "negative"):
-            return
         one, minus_one, zero = self._numbers[dtype]
         x, y = self._nodes[i][1], self._nodes[i][-1]
-        args = {"add": (x, one, y), "subtract": (y, minus_one, x), "multiply": (x, y, zero)}.get(
-            name, (x, minus_one, zero)
-        )
-        for term, other in ((x, y), (y, x)) if name == "add" else ():
-            inner = self._nodes[term]
-            if self._uses[term] == 1 and inner[0] and inner[0].name in ("multiply", "negative"):
-                args, self._uses[term] = (*(*inner[1:], minus_one)[:2], other), 0
-                break
+        match name:
+            case "multiply":
+                args = x, y, zero
+            case "negative":
+                args = x, minus_one, zero
+            case "subtract":
+                args = y, minus_one, x
+            case "add":
+                args = (
+                    self._product(x, y, minus_one) or self._product(y, x, minus_one) or (x, one, y)
+                )
+            case _:
+                return
         self._nodes[i] = operation_named("fma", dtype, dtype, dtype, dtype), *args
+
+    def _product(self, term: int, other: int, minus_one: int) -> tuple[int, int, int] | None:
+        """Return the arguments of `term + other`, if `term` is a product that has no other use."""
+        operation, *factors = self._nodes[term]
+        if self._uses[term] > 1 or not operation or operation.name not in ("multiply", "negative"):
+            return None
+        self._uses[term] = 0
+        return factors[0], factors[1] if operation.name == "multiply" else minus_one, other
 
     def _runs(self) -> list[tuple[Operation | None, list[int]]]:
         """Put each step into the first run of its operation that is not before its arguments."""
@@ -133,11 +144,8 @@ class Schedule:
     def finished(self) -> tuple[list[Step | Run], Array]:
         """Return the steps and the registers. Going back, a register is free where it is set."""
         constants = self._graph.constants
-        registers, free, count = (
-            {i: n for n, i in enumerate(constants)},
-            list[int](),
-            len(constants),
-        )
+        registers = {node: register for register, node in enumerate(constants)}
+        free, count = list[int](), len(constants)
         steps: list[Step | Run] = []
         for operation, members in reversed(self._runs()):
             if operation is None:
