@@ -2,7 +2,7 @@
 
 `where` is the mask, True where valid, and broadcasts. Without it, NaNs are skipped; with it, only
 if `skipna=True`. A `numpy.ma` array's own mask hides entries too. Each function runs where `data`
-lives. Given a Dask array, the reductions, `rolling` and `group_reduce` return a lazy one.
+lives. Given a Dask array, all but `cov` and `corrcoef` return a lazy one.
 
 `fill` stands in for a result that has no valid entry. An integer result cannot hold the default
 NaN: if it needs a `fill` and has none, the call raises ValueError.

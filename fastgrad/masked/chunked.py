@@ -174,5 +174,22 @@ def overlapping(
     return overlap.trim_overlap(result, depth, "none")
 
 
+def by_lines(function: Callable[..., Array], data: Any, where: Any, axis: Any) -> Lazy:
+    """Apply a `function` that needs whole lines along `axis`, or with None, the flattened array."""
+    data, where = blocks(data, where)
+    function = functools.partial(_on_chunk, function)
+    meta = function(sample(data), None)
+    if axis is None:
+        where = None if where is None else np.broadcast_to(where, data.shape).rechunk(-1).ravel()
+        data, axis = data.rechunk(-1).ravel(), 0
+    (axis,), _ = reduced_axes(data.ndim, axis)
+    if data.numblocks[axis] > 1:
+        others = "auto" if data.size else -1
+        data = data.rechunk([-1 if i == axis else others for i in range(data.ndim)])
+    return data.map_blocks(
+        function, None if where is None else chunked_like(where, data), meta=meta
+    )
+
+
 def _on_chunk(function: Callable[..., Array], data: Any, where: Any) -> Array:
     return to_host(function(data, where=where))

@@ -1,5 +1,6 @@
 """Reductions, quantiles, softmax and running totals of plain arrays."""
 
+import functools
 import math
 from typing import Any, Literal, Protocol
 
@@ -12,7 +13,7 @@ from fastgrad.backend.groups.dense import AxisGroups
 from fastgrad.backend.groups.rescaling import reduce_in_range
 from fastgrad.backend.groups.shortcuts import known, remember
 from fastgrad.backend.launch.reduce import result_dtype
-from fastgrad.backend.layout.axes import Axis, degrees_of_freedom, reduced_axes
+from fastgrad.backend.layout.axes import Axis, degrees_of_freedom, named_axis, reduced_axes
 from fastgrad.masked import chunked
 from fastgrad.masked.arguments import check_fill, needs_fill, unwrapped, values_and_mask
 from fastgrad.ops.scans import Cumulative
@@ -212,9 +213,11 @@ def _statistic(
 def _softmax(
     log: bool, data: Any, axis: Axis, where: Any, skipna: bool, fill: Any, spellings: Any
 ) -> Array:
+    axis = -1 if axis is None and spellings.get("dim") is None else axis
+    if chunked.is_lazy(data):
+        return _lazily(functools.partial(_softmax, log), data, axis, where, skipna, fill, spellings)
     values, mask = values_and_mask(data, where, skipna)
     check_fill(fill, np.dtype(float))
-    axis = -1 if axis is None and spellings.get("dim") is None else axis
     return _along(values, mask, axis, spellings).softmax(values, log, fill)
 
 
@@ -227,6 +230,9 @@ def _cumulative(
     fill: Any,
     spellings: Any,
 ) -> Array:
+    if chunked.is_lazy(data):
+        each = functools.partial(_cumulative, name)
+        return _lazily(each, data, axis, where, skipna, fill, spellings)
     values, mask = values_and_mask(data, where, skipna)
     valid: Any = values == values if mask is Hidden.NAN else mask
     if axis is None and spellings.get("dim") is None:
@@ -237,6 +243,13 @@ def _cumulative(
         return groups.filled(result, fill)
     checks.require(valid.all(), needs_fill)
     return result
+
+
+def _lazily(
+    function: Any, data: Any, axis: Axis, where: Any, skipna: bool, fill: Any, spellings: Any
+) -> chunked.Lazy:
+    each = functools.partial(function, axis=axis, skipna=skipna, fill=fill, spellings=spellings)
+    return chunked.by_lines(each, data, where, named_axis(axis, spellings.get("dim")))
 
 
 def _along(values: Array, mask: Array | Hidden, axis: Axis, spellings: Any) -> AxisGroups:

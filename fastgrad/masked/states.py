@@ -55,6 +55,8 @@ def summarize(name: str, groups: Groups, x: Array, locate: Callable[[Array], Arr
         centre = _reduced("mean", groups, x)
         drift = _reduced("mean", groups, x - groups.spread(centre))
         return _records(count=count, value=value, centre=centre, drift=drift)
+    if name == "prod" and x.dtype.kind == "f":
+        return _product(groups, x, value, count, 0)
     if name in _EXTREMES:
         position = locate(to_host(_reduced(name, groups, x)))
         return _records(count=count, value=value, position=position)
@@ -85,7 +87,25 @@ def merge(name: str, states: Array, axis: Shape, keepdims: bool) -> Array:
         holders = groups.under(groups.matches(states["position"], position)[0])
         return _records(count=count, value=_reduced("max", holders, values), position=position)
     value = _reduced("sum" if name in ("mean", "count") else name, groups, values)
+    if name == "prod" and values.dtype.kind == "f":
+        return _product(groups, values, value, count, _reduced("sum", groups, states["exponent"]))
     return _records(count=count, value=value)
+
+
+def _product(groups: Groups, x: Array, product: Array, count: Array, exponent: Any) -> Array:
+    """Return the states of `product * 2**exponent`, as a mantissa and an exponent."""
+    value, power = np.frexp(product)
+    lost = ~(np.isfinite(product) & (abs(product) >= np.finfo(float).tiny))
+    if lost.any():  # Logarithms stay in range. A zero, an infinity or a NaN goes with the signs.
+        is_usual = np.isfinite(x) & (x != 0)
+        mantissas, powers = np.frexp(np.where(is_usual, abs(x), 1))
+        logs = _reduced("sum", groups, np.where(x == x, np.log2(mantissas), x))
+        whole = np.where(logs == logs, np.floor(logs), 0)
+        signs = _reduced("prod", groups, np.where(is_usual, np.sign(x), x))
+        value = np.where(lost, signs * np.exp2(logs - whole), value)
+        powers = _reduced("sum", groups, np.where(x == x, powers, x))
+        power = np.where(lost, whole + powers, power)
+    return _records(count=count, value=value, exponent=to_host(power.astype(float)) + exponent)
 
 
 def final_dtype(name: str, entries: np.dtype[Any]) -> np.dtype[Any]:
@@ -101,6 +121,8 @@ def finish(name: str, dtype: np.dtype[Any], fill: Any, ddof: float, states: Arra
     count, result = states["count"], states["position" if name in _EXTREMES else "value"]
     if name in _SPREADS:
         result = (result * np.sqrt(count / (count - ddof))) ** (2 if name == "var" else 1)
+    if name == "prod" and dtype.kind == "f":
+        result = np.ldexp(result, np.nan_to_num(states["exponent"]).clip(-4096, 4096).astype("i"))
     result = np.array(result / count if name == "mean" else result, dtype)
     if (too_few := count <= ddof).any():
         if not check_fill(fill, dtype):

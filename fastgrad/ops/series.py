@@ -11,8 +11,10 @@ from typing import Any, Self
 import numpy as np
 
 from fastgrad.backend import Array, Shape, cached_property
+from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.groups.dense import AxisGroups
+from fastgrad.backend.groups.rescaling import SERIES_SCALES, has_far, series_in_range
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.launch.series import LEAST_DECAY, Lines, Window
 from fastgrad.backend.layout.axes import degrees_of_freedom, reduced_axes
@@ -23,6 +25,7 @@ from fastgrad.ops.scans import Scan
 from fastgrad.ops.ufuncs import cusp
 
 ROLLING = "sum", "mean", "var", "std", "min", "max", "median", "count"
+_DEGREES = {"std": 1, "var": 2}
 _ENDLESS = 2**62  # Entries: more than any axis has.
 
 
@@ -61,6 +64,13 @@ def _only(mask: Array | None, values: Any) -> Any:
     if mask is None:
         return values
     return select(mask, values) if is_array(values) else np.where(mask, values, 0)
+
+
+def _too_wide() -> None:
+    raise OverflowError(
+        "This weighted variance follows an entry that is too large beside the others for float64 "
+        "to hold their squares and weights together; hide that outlier."
+    )
 
 
 def _bare(x: Any) -> Array:
@@ -127,6 +137,41 @@ class Series(Scan):
         return bind(grad, Recurrence(self.groups, factors, reverse).adjoint())
 
 
+class Statistic(Series):
+    """A series whose variances and deviations are rescaled where their squares leave the range."""
+
+    statistic: str
+    rescales = True
+
+    def compute(self, x: Array) -> Array:
+        """Return the results, without rescaling."""
+        raise NotImplementedError
+
+    def forward(self, x: Array) -> Array:
+        return self._in_range(x)[0] if self._has_squares() else self.compute(x)
+
+    def gradient(self, grad: Any, kept: Array | None, read: Array | None, *saved: Any) -> Any:
+        if not self._has_squares():
+            return super().gradient(grad, kept, read, *saved)
+        (x,), unscaled, total = saved, copy.copy(self), 0
+        unscaled.rescales = False
+        is_far = x.dtype == np.float64 and has_far(_bare(x))
+        if not is_far or (scales := self._in_range(_bare(x))[1]) is None:
+            return unscaled.gradient(grad, kept, read, x)
+        for scale in (1, *SERIES_SCALES):
+            own = mask_and(scales == scale, kept)
+            read = self.reads(0, own, x.shape)
+            part = _only(read, unscaled.gradient(grad, own, read, _only(read, x) * scale))
+            total = total + (part / scale if self.statistic == "var" else part)
+        return total
+
+    def _has_squares(self) -> bool:
+        return self.rescales and self.statistic in _DEGREES
+
+    def _in_range(self, x: Array) -> tuple[Array, Array | None]:
+        return series_in_range(self.compute, _DEGREES[self.statistic], x)
+
+
 class Recurrence(Scan):
     """`y[i] = x[i] + factors[i] * y[i - 1]`, or from the other end. Gradients are made of it."""
 
@@ -152,7 +197,7 @@ class Recurrence(Scan):
         return bind(grad, self.adjoint())
 
 
-class Rolling(Series):
+class Rolling(Statistic):
     """A statistic of each entry's window."""
 
     def __init__(
@@ -178,7 +223,7 @@ class Rolling(Series):
         ahead = (size - 1) // 2 if center else 0
         self.window = Window(size - 1 - ahead, ahead)
 
-    def forward(self, x: Array) -> Array:
+    def compute(self, x: Array) -> Array:
         if self.statistic == "count":
             return self._lines(x).counts(self.window, self.least, self.fill, x)
         return self._lines(x).rolling(
@@ -212,8 +257,15 @@ class Rolling(Series):
             if not is_array(x):  # One entry's deviation stays 0.
                 is_flat = counted & (_bare(std) == 0) & (self._count(self.window) > 1)
                 corner = cusp(_only(self.reach(is_flat), x))
+        x = x - self._nearest_to_zero(_bare(x), counted)  # So that less cancels.
         mean = _only(counted, bind(x, self._mean()))
         return x * self._spread(grad) - self._spread(grad * mean) + corner
+
+    def _nearest_to_zero(self, x: Array, counted: Array) -> Array:
+        """Return that point of the range of each line's entries that are read."""
+        lines = self.groups.under(self.reads(0, counted, x.shape) & np.isfinite(x))
+        low, high = (lines.reduce(end, x, 0).values for end in ("min", "max"))
+        return lines.spread(np.maximum(low, np.minimum(high, 0)))
 
     def _mean(self) -> Self:
         mean = copy.copy(self)
@@ -235,7 +287,7 @@ class Rolling(Series):
         return (parts[0] if len(parts) == 1 else (parts[0] + parts[1]) / 2).reshape(x.shape)
 
 
-class Ewm(Series):
+class Ewm(Statistic):
     """A statistic of all entries so far, whose weights fall by a part `alpha` at each step."""
 
     def __init__(self, groups: AxisGroups, fill: float, alpha: float, op: str) -> None:
@@ -247,16 +299,26 @@ class Ewm(Series):
                 f"alpha must be above 0 and at most 1, but got {alpha}. For a span, pass "
                 "2 / (span + 1)."
             )
-        self.statistic: str = _one_of("op", op, ("mean", "var", "std"))
+        self.statistic = _one_of("op", op, ("mean", "var", "std"))
         self.decay: float = 1 - float(alpha)
         self.least: float = 1 if op == "mean" else 2 if self.decay else math.inf
         self.name = f"ewm {op}"
 
-    def forward(self, x: Array) -> Array:
+    def compute(self, x: Array) -> Array:
         lines = self._lines(x)
         if self.statistic == "mean" and not self.decay:  # No weight is left, even for an infinity.
             return lines.latest(x if x.dtype.kind == "f" else x * 1.0, False, math.inf, self.fill)
         return lines.weighted(self.statistic, x, self.decay, self.least, self.fill)
+
+    def _in_range(self, x: Array) -> tuple[Array, Array | None]:
+        result, scales = super()._in_range(x)
+        if scales is not None:
+            # An entry is never forgotten, so its weight or the others' squares may underflow.
+            peaks = self.groups.reduce("max", np.where(np.isfinite(x), abs(x), 0)).values
+            least = np.maximum(self.groups.spread(peaks) * 2.0**-500, 2.0**150)
+            roots = np.sqrt(abs(result)) if self.statistic == "var" else result
+            checks.require(~((scales < 1) & (roots < least)).any(), _too_wide)
+        return result, scales
 
     @cached_property
     def present(self) -> Array:
@@ -289,7 +351,9 @@ class Ewm(Series):
             if not is_array(x):
                 corner = cusp(_only(self.reach(counted & (_bare(std) == 0)), x))
         pairs = self._run(2 * old * new, old * old)
-        jump = x - np.roll(self._run(x * new, old), 1, self.axis)
+        # Steps between valid entries, unlike their mean, lose nothing far from zero.
+        step = _only(valid & (old > 0), x - np.roll(self._run(x, ~valid), 1, self.axis))
+        jump = step + np.roll(self._run(step * old, old), 1, self.axis)
         to_spread = self._run_back(_only(counted, grad / pairs), old) * (2 * old * new)
         to_jump = _only(self.reach(counted) & (old * new > 0), to_spread * jump)
         return to_jump - self._run_back(np.roll(to_jump, -1, self.axis), old) * new + corner

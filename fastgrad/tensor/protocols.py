@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend.device.arrays import WEAK_TYPES, read_only, to_host
-from fastgrad.backend.device.gate import advice_for_xarray
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import advice_for_xarray, xarrays_calls
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.tensor import elementwise, ufuncs
-from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import bare_array, operand
 from fastgrad.tensor.shapes import astype
 
@@ -28,6 +29,8 @@ _NO_GRADIENT = {
     *(np.count_nonzero, np.linalg.matrix_rank),
 }
 _WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
+_NULL_TESTS = {np.isnan, np.full_like}  # xarray's, for floats and for the rest.
+_ABOUT_NULLS = {*_NULL_TESTS, np.sum, np.prod}
 _UFUNC_METHODS = ("accumulate", "at", "outer", "reduce")
 
 # The ufuncs of `scipy.special` that fastgrad has, and their names here.
@@ -92,10 +95,30 @@ def _in_scipys_dtype(ufunc: np.ufunc, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(x if type(x) in WEAK_TYPES else astype(x, dtype, copy=False) for x in values)
 
 
+def _nulls_for_xarray(function: Any, x: Any) -> Tensor | None:
+    """Return which entries are hidden or NaN, if that is what xarray asks by calling `function`."""
+    if not isinstance(x, Tensor) or x._valid is None or not (calls := xarrays_calls()):
+        return None
+    has_min_count = any(calls.values())
+    if function in _NULL_TESTS:
+        # Any other sum needs no count, and stays hidden where all of its entries are.
+        if "isnull" in calls and (has_min_count or "nansum" not in calls):
+            if x._pattern is not None:
+                raise takes_no_sparse("xarray's isnull")
+            return wrap(library().asarray(~x._valid | (x._array != x._array)))
+    elif has_min_count and not calls.keys() & {"nansum", "nanprod"}:
+        raise TypeError("xarray would ignore min_count for this masked tensor; pass skipna=True.")
+    return None
+
+
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a NumPy function or ufunc that was given a tensor."""
     if function is np.where and len(args) == 1:  # This form is another name for nonzero.
         function = np.nonzero
+    if function in _ABOUT_NULLS and args:
+        nulls = _nulls_for_xarray(function, args[0])
+        if nulls is not None:
+            return nulls
     ours = _OVERRIDES.get(function)
     if ours is None and (ours := _special(function)) is not None:
         args = _in_scipys_dtype(function, args)

@@ -95,6 +95,27 @@ def test_rolling_is_that_in_memory(case, data):
 
 @FEWER
 @given(cases(least_rank=1), st.data())
+def test_functions_of_whole_lines_are_those_in_memory(case, data):
+    values, lazy, options = case
+    axis = data.draw(st.integers(-values.ndim, 0))
+    for name, arguments, own in [
+        ("ewm", (0.3, "std"), {"dim": axis}),
+        ("fill_gaps", ("backward",), {"axis": axis, "limit": 1}),
+        ("cumsum", (), {"dim": axis}),
+        ("cumprod", (), {}),
+        ("softmax", (), {}),
+        ("log_softmax", (axis,), {}),
+    ]:
+        function = getattr(fg.masked, name)
+        with np.errstate(all="ignore"):
+            found, expected = (
+                function(x, *arguments, **own, **options, fill=1) for x in (lazy, values)
+            )
+            assert_same(found, expected, tolerance(values))
+
+
+@FEWER
+@given(cases(least_rank=1), st.data())
 def test_group_reductions_are_those_in_memory(case, data):
     values, lazy, options = case
     axes = tuple(data.draw(st.lists(st.integers(0, values.ndim - 1), min_size=1, unique=True)))
@@ -135,6 +156,10 @@ def test_quantiles_take_weights():
         ("std", np.full(30, 0.1)),
         ("sum", np.float16([6e4] * 7 + [-6e4] * 7)),
         ("prod", np.float32([1e30] * 7 + [1e-30] * 7)),
+        ("prod", np.array([-1e300] * 21 + [np.nan] + [1e-300] * 21)),
+        ("prod", np.array([1e-160, 1e-160, 3, 1, 1, 1, 1, 1e300])),
+        ("prod", np.array([1e300] * 7 + [0])),
+        ("prod", np.array([1e-300] * 7 + [-np.inf])),
         ("logsumexp", np.array([-np.inf] * 7 + [1000.0] * 7)),
     ],
 )
@@ -168,6 +193,7 @@ def test_nothing_is_computed_until_asked_but_bad_arguments_raise_at_once():
     for result in (
         fg.masked.std(lazy, where=lazy > 0),
         fg.masked.median(lazy),
+        fg.masked.ewm(lazy.rechunk(2), 0.5),
         fg.masked.rolling(lazy.rechunk(2), 2, "sum"),
         group_reduce(lazy, labels, "sum", num_groups=2),
     ):

@@ -19,6 +19,11 @@ CALLS = {
     "arithmetic": lambda a: np.exp(a.T * WEIGHTS - a.mean("time")),
     "diff": lambda a: a.diff("time"),
     "sum": lambda a: a.sum("time"),
+    "sum of enough": lambda a: a.sum("time", min_count=6),
+    "product of enough": lambda a: a.prod("site", min_count=2),
+    "sum of all": lambda a: xr.concat([a.sum(min_count=n) for n in (12, 13)], "n"),
+    "sums of groups": lambda a: a.groupby("time.month").sum(min_count=2),
+    "fillna": lambda a: a.fillna(2) * a.notnull() + a.isnull(),
     "std": lambda a: a.std("time", ddof=1),
     "max": lambda a: a.max("site"),
     "quantile": lambda a: a.quantile([0.3, 0.5], "time"),
@@ -57,6 +62,31 @@ def test_values_and_gradients_are_those_of_xarray_on_nan(rng, call, masked):
     np.nansum(result).backward()
     assert_close((w.gradient() * step).sum(), np.nansum(above - below) / 2, 1e-6)
     assert not w.gradient()[~VALID].any()
+
+
+@pytest.mark.parametrize(
+    "name", ["sum of enough", "count", "weighted", "rolling mean", "coarsen", "fillna"]
+)
+def test_hidden_integers_are_null_too(name):
+    whole = (VALUES * 9).astype(int)
+    call = (
+        CALLS[name]
+        if name != "sum of enough"
+        else lambda a: a.sum("time", skipna=True, min_count=6)
+    )
+    with xr.set_options(use_bottleneck=False, use_numbagg=False), fg.intersecting_masks():
+        found = call(labelled(fg.masked_tensor(whole, VALID))).data
+        assert_close(found.filled(np.nan), call(labelled(np.where(VALID, whole, np.nan))).values)
+
+
+def test_a_min_count_that_xarray_would_ignore_is_refused():
+    with pytest.raises(TypeError, match="skipna=True"):
+        labelled(fg.masked_tensor(VALID * 1, VALID)).sum("time", min_count=6)
+
+
+def test_a_sum_of_hidden_entries_stays_hidden():
+    a = labelled(fg.masked_tensor(VALUES, VALID & [True, False]))
+    assert_equal(a.sum("time").data.get_mask(), [True, False])
 
 
 @pytest.mark.parametrize("op", ["mean", "std"])

@@ -111,6 +111,52 @@ def test_data_far_from_zero_loses_nothing(rng, call):
     assert_close(run(fg.masked, call, put(x + 2.0**50)), run(fg.masked, call, x), 1e-12)
 
 
+def with_gradient(call, x):
+    x = fg.tensor(x, requires_grad=True)
+    result = run(fg, call, fg.masked_nan(x)).filled(0)
+    result.backward(np.cos(np.arange(x.size)).reshape(x.shape))
+    return get(result.detach()), get(x.gradient())
+
+
+SPREADS = [CALLS[8], ("rolling", 4, "std", {"min_count": 2}), CALLS[10], CALLS[11]]
+
+
+@pytest.mark.parametrize("call", SPREADS, ids=str)
+def test_gradients_far_from_zero_lose_nothing(rng, call):
+    x = np.where(rng.random((3, 20)) < 0.2, nan, rng.integers(-9, 9, (3, 20)))
+    far = x + np.array([[2.0**50], [-(2.0**50)], [0]])
+    assert_close(with_gradient(call, far)[1], with_gradient(call, x)[1], 1e-11, 1e-12)
+
+
+@pytest.mark.parametrize("call", [*SPREADS, ("rolling", 600, "std", {"min_count": 2})], ids=str)
+@pytest.mark.parametrize("power", [-1000, -600, -400, 510, 600, 1015])
+def test_deviations_and_their_gradients_are_right_over_the_whole_range(rng, call, power):
+    x = np.where(rng.random((2, 700)) < 0.2, nan, rng.integers(-9, 9, (2, 700)))
+    x[1, 20:690], degree = nan, 1 + ("var" in call)
+    with np.errstate(all="ignore"):
+        (result, grad), usual = with_gradient(call, np.ldexp(x, power)), with_gradient(call, x)
+        assert_close(result, np.ldexp(usual[0], degree * power), 1e-12, 0)
+    assert_close(np.ldexp(grad, (1 - degree) * power), usual[1], 1e-9, 1e-11)
+
+
+def test_each_window_has_its_own_scale():
+    x = np.array([1e200, 3e200, nan, 1e-200, 3e-200, nan, 1, 3, 1e308, -1e308])
+    expected = [-1, 1e200, -1, -1, 1e-200, -1, -1, 1, 5e307, 1e308]
+    assert_close(fg.masked.rolling(put(x), 2, "std", fill=-1), expected, 1e-14, 0)
+
+
+def test_weights_that_cannot_span_an_outlier_raise():
+    with pytest.raises(OverflowError, match="hide that outlier"):
+        get(fg.masked.ewm(put(np.r_[1e200, np.arange(2000.0)]), 0.5, "std"))
+
+
+@pytest.mark.parametrize("module", [fg, fg.masked])
+@pytest.mark.parametrize("call", [CALLS[0], CALLS[9], CALLS[-1]], ids=str)
+def test_dim_means_axis(rng, module, call):
+    x = np.where(rng.random((6, 5)) < 0.3, nan, rng.normal(size=(6, 5)))
+    assert_equal(run(module, call, x, dim=0), run(module, call, x, axis=0))
+
+
 @pytest.mark.parametrize("gap", [60, 2000])
 def test_a_weighted_variance_and_its_gradient_outlast_a_long_gap(gap):
     x = fg.tensor(np.r_[1, 4, np.full(gap, nan), 9], requires_grad=True)

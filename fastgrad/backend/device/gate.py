@@ -105,6 +105,18 @@ def called_by(module: str, *through: str) -> bool:
     return False
 
 
+def xarrays_calls() -> dict[str, Any]:
+    """Return the `min_count`, or None, of each of xarray's functions that led to this call."""
+    calls: dict[str, Any] = {}
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "xarray":
+            calls.setdefault(frame.f_code.co_name, frame.f_locals.get("min_count"))
+        elif package != "fastgrad":
+            break
+    return calls
+
+
 def advice_for_xarray() -> str:
     """Return what to add to a refusal, if it is xarray that hands a tensor to compiled code."""
     if not called_by("xarray.computation.rolling", "numbagg", "numba", "numpy"):

@@ -6,11 +6,12 @@ Looking at a result would mean waiting for a device, so there the kernels rescal
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastgrad.backend import STATISTICS, Array
+from fastgrad.backend import STATISTICS, Array, Hidden
 from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.groups.dense import AxisGroups, Groups
@@ -20,6 +21,9 @@ _STEP = 2.0**600  # Brings the square of any entry beyond _FAR, or within 1 / _F
 _FAR = 2.0**300
 LEAST_ROOT = 2.0**-450
 """The root of a sum of squares, above which the squares that underflowed do not matter."""
+
+SERIES_SCALES = 1 / _STEP, _STEP, 2.0**1000
+_SERIES_ROOT = 2.0**-250  # Leaves room for the small weights that follow a long gap.
 
 
 class Rescaled(NamedTuple):
@@ -94,6 +98,37 @@ def _scales(
     if not (large | small).any():
         return None
     return np.where(large, 1 / _STEP, np.where(small, _STEP, 1.0))
+
+
+def series_in_range(
+    compute: Callable[[Array], Array], degree: int, values: Array
+) -> tuple[Array, Array | None]:
+    """Return the deviations, or variances, that `compute` finds along a line, and their scales.
+
+    Each result gets a scale of its own, since an outlier must leave no trace in the others.
+    """
+    first, least = compute(values), _SERIES_ROOT**degree
+    if values.dtype != np.float64 or not values.size:
+        return first, None
+    whole = AxisGroups(values.shape, tuple(range(values.ndim)), mask=Hidden.NAN)
+    is_moderate = whole.reduce("sum_squares", values).values < _FAR**2
+    if (is_moderate & (whole.reduce("min", first, 1).values >= least)) or not has_far(values):
+        return first, None
+    result, scales = first, np.ones_like(first)
+    with np.errstate(all="ignore"):
+        for scale in SERIES_SCALES:
+            again = compute(values * scale)
+            # A variance is clipped at 0, which is all that shows if its subtracted term overflows.
+            is_lost = ~(result < math.inf) | (result == 0) if scale < 1 else result < least
+            is_better = is_lost & (again < math.inf) & (again != first)  # A fill does not change.
+            result, scales = np.where(is_better, again, result), np.where(is_better, scale, scales)
+        return result / scales / (scales if degree == 2 else 1), scales
+
+
+def has_far(values: Array) -> bool:
+    """Return whether some finite entry is so large or small that a series may need scales."""
+    sizes = abs(values)
+    return bool((((sizes > _FAR) & (sizes < math.inf)) | ((sizes < 2.0**-190) & (sizes > 0))).any())
 
 
 def norms(values: Array, axes: tuple[int, ...]) -> Array:

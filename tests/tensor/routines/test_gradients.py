@@ -107,7 +107,7 @@ def test_interp_has_the_slope_of_the_piece_and_none_outside():
 
 @pytest.mark.parametrize(
     "call",
-    [np.cov, np.gradient, np.trapezoid, np.linalg.inv, lambda x: np.convolve(x[0], [1, 2])],
+    [np.gradient, np.trapezoid, np.linalg.inv, lambda x: np.convolve(x[0], [1, 2])],
 )
 def test_a_function_with_no_meaning_for_a_mask_refuses_it(call):
     with pytest.raises(TypeError, match="filled"):
