@@ -117,3 +117,19 @@ def test_per_sample_gradients(rng, name):
     matrix = getattr(fg, name)(fg.as_masked_tensor(x, valid)).filled(0)
     losses = ((rng.normal(size=(4, 3)) @ matrix) ** 2).sum(1)
     assert_per_sample(fg.per_sample_grads(losses, [x]), losses, [x])
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+@pytest.mark.parametrize(
+    "cov", [fg.masked.cov, fg.cov, lambda x, **k: fg.cov(fg.masked_nan(x), **k).filled(0)]
+)
+def test_only_the_ratios_of_aweights_matter(cov, scale):
+    x, weights = np.array([1.0, 3, 8, 2]), np.array([1.0, 0, 1, 2])
+    assert_close(cov(x, aweights=weights * scale), np.cov(x, aweights=weights))
+
+
+@pytest.mark.parametrize("cov", [fg.masked.cov, fg.cov])
+@pytest.mark.parametrize("name", ["fweights", "aweights"])
+def test_weights_in_another_order_are_refused(cov, name):
+    with pytest.raises(ValueError, match="different orders"):
+        cov(pd.Series([1.0, 2, 4]), **{name: pd.Series([1, 2, 5], [2, 1, 0])})

@@ -21,6 +21,7 @@ from fastgrad.ops.covariance import (
     pairwise,
     real_dtype,
     require_paired,
+    unit_of,
 )
 
 _ARRAYS = Algebra(lambda x: x, select, matmul)
@@ -44,6 +45,7 @@ def cov(
 
     A pair with too few of those gets `fill`. `where` applies to `m` and to `y`.
     """
+    require_paired(m, y, rowvar, fweights, aweights)
     x, valid = _variables(m, y, rowvar, where, skipna)
     weights = _weights(fweights, x, "fweights"), _weights(aweights, x, "aweights")
     return _filled(*pairwise(_ARRAYS, x, valid, checked_ddof(ddof, bias), *weights), dtype, fill)
@@ -87,7 +89,8 @@ def _weights(given: Any, x: Array, name: str) -> Array | None:
     if given is None:
         return None
     check_weights(weights := as_array(given, np.float64), x.shape[1], name)
-    return to_library(weights, library_of(x))
+    weights = to_library(weights, library_of(x))
+    return weights / unit_of(weights) if name == "aweights" else weights
 
 
 def _filled(result: Array, is_defined: Array, dtype: DTypeLike | None, fill: Any) -> Array:

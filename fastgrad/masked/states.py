@@ -17,6 +17,8 @@ from fastgrad.backend.launch.reduce import result_dtype
 from fastgrad.masked.arguments import check_fill, needs_fill
 
 _SPREADS = "var", "std"
+_ROUNDED = "sum", "mean", "prod", "norm", "logsumexp", *_SPREADS
+_SHRINK = 2.0**-80  # Leaves room to add up the largest floats.
 _EXTREMES = {"argmax": "max", "argmin": "min"}
 _ENDS = {"first": "min", "last": "max"}  # Which position holds each.
 
@@ -44,8 +46,8 @@ def summarize(name: str, groups: Groups, x: Array, locate: Callable[[Array], Arr
         rows, count = groups.reduce(f"arg{name}", x, count=True)
         value = np.take_along_axis(x, rows, 0) if x.size else rows.astype(x.dtype)
         return _records(count=count, value=value, position=locate(to_host(rows)))
-    if x.dtype.kind == "f" and (x.dtype == np.float16 or name == "prod"):
-        x = x.astype(np.float64, copy=False)  # A chunk's result may not fit where the whole does.
+    if x.dtype.kind == "f" and name in _ROUNDED:
+        x = x.astype(np.float64, copy=False)  # The whole may need more range or digits of a chunk.
     value, count, _ = reduce_in_range(
         "std" if name in _SPREADS else _EXTREMES.get(name, name), groups, x, 0, 0, True
     )
@@ -54,6 +56,12 @@ def summarize(name: str, groups: Groups, x: Array, locate: Callable[[Array], Arr
         # The mean is `centre + drift`, in two parts so that data far from zero loses nothing.
         centre = _reduced("mean", groups, x)
         drift = _reduced("mean", groups, x - groups.spread(centre))
+        if not (is_sound := np.isfinite(drift)).all():  # A sum may have overflowed.
+            small = x * _SHRINK
+            middle = _reduced("mean", groups, small)
+            rest = _reduced("mean", groups, small - groups.spread(middle))
+            centre = np.where(is_sound, centre, middle / _SHRINK)
+            drift = np.where(is_sound, drift, rest / _SHRINK)
         return _records(count=count, value=value, centre=centre, drift=drift)
     if name == "prod" and x.dtype.kind == "f":
         return _product(groups, x, value, count, 0)
@@ -70,13 +78,20 @@ def merge(name: str, states: Array, axis: Shape, keepdims: bool) -> Array:
     groups = AxisGroups(states.shape, axis, keepdims, np.asarray(counts > 0))
     count = counts.sum(axis, keepdims=keepdims)
     if name in _SPREADS:
-        centre = _reduced("max", groups, states["centre"])
-        means = states["centre"] - groups.spread(centre) + states["drift"]
+        peaks = _reduced("max", groups, np.maximum(abs(states["centre"]), values))
+        scale = np.where(peaks > 2.0**900, _SHRINK, 1.0)
+        values, centres, drifts = (
+            states[field] * groups.spread(scale) for field in ("value", "centre", "drift")
+        )
+        centre = (_reduced("max", groups, centres) + _reduced("min", groups, centres)) / 2
+        means = centres - groups.spread(centre) + drifts
         drift = _reduced("sum", groups, means * counts) / np.maximum(count, 1)
         # The variance is the mean of those within the chunks and of that between them.
         spreads = np.hypot(values, means - groups.spread(drift))
         value = _reduced("norm", groups, spreads * np.sqrt(counts / groups.spread(count)))
-        return _records(count=count, value=value, centre=centre, drift=drift)
+        return _records(
+            count=count, value=value / scale, centre=centre / scale, drift=drift / scale
+        )
     if name in _EXTREMES:
         value = _reduced(_EXTREMES[name], groups, values)
         holders = groups.under(groups.matches(values, value)[0])

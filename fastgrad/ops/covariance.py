@@ -46,9 +46,10 @@ def real_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
     return found
 
 
-def require_paired(m: Any, y: Any, rowvar: bool) -> None:
-    """Refuse two tables of pandas that list their observations in different orders."""
-    require_one_order(*(table if rowvar else table.T for table in (m, y) if is_pandas(table)))
+def require_paired(m: Any, y: Any, rowvar: bool, *weights: Any) -> None:
+    """Refuse tables and weights of pandas that list their observations in different orders."""
+    tables = (table if rowvar else table.T for table in (m, y) if is_pandas(table))
+    require_one_order(*tables, *weights)
 
 
 def as_variables(table: Any, rowvar: bool) -> Any:
@@ -69,6 +70,11 @@ def check_weights(weights: Array, count: int, name: str) -> None:
     checks.require(~(weights < 0).any(), complain)
     if name == "fweights":
         checks.require((np.floor(weights) == weights).all(), _fractional_repeats)
+
+
+def unit_of(weights: Array) -> Array:
+    """Return what to divide "aweights" by, since they get squared and only their ratios matter."""
+    return reduce("max", weights, np.isfinite(weights) & (weights > 0), (0,), fill=1).values
 
 
 def _fractional_repeats() -> None:

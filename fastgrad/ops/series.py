@@ -6,6 +6,7 @@ Each gradient is made of NumPy calls and of other operations here, so it runs on
 import copy
 import math
 import numbers
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -155,8 +156,7 @@ class Statistic(Series):
             return super().gradient(grad, kept, read, *saved)
         (x,), unscaled, total = saved, copy.copy(self), 0
         unscaled.rescales = False
-        is_far = x.dtype == np.float64 and has_far(_bare(x))
-        if not is_far or (scales := self._in_range(_bare(x))[1]) is None:
+        if not has_far(_bare(x)) or (scales := self._in_range(_bare(x))[1]) is None:
             return unscaled.gradient(grad, kept, read, x)
         for scale in (1, *SERIES_SCALES):
             own = mask_and(scales == scale, kept)
@@ -250,22 +250,40 @@ class Rolling(Statistic):
             return self._spread(grad)
         (x,), corner = saved, 0
         if self.statistic == "var":
-            grad = 2 * grad
+            grad, std = 2 * grad, np.sqrt(self.compute(_bare(x)))
         else:
             std = bind(x, self)
             grad = _only(counted & (_bare(std) != 0), grad / std)
             if not is_array(x):  # One entry's deviation stays 0.
                 is_flat = counted & (_bare(std) == 0) & (self._count(self.window) > 1)
                 corner = cusp(_only(self.reach(is_flat), x))
-        x = x - self._nearest_to_zero(_bare(x), counted)  # So that less cancels.
         mean = _only(counted, bind(x, self._mean()))
-        return x * self._spread(grad) - self._spread(grad * mean) + corner
+        if not (counted & (_bare(std) > 0) & (abs(_bare(mean)) > _bare(std) * 2.0**16)).any():
+            return x * self._spread(grad) - self._spread(grad * mean) + corner
+        for own, centres in self._centres(_bare(x), _bare(mean)):  # Or those two would cancel.
+            part, near = _only(counted & own, grad), x - centres
+            mean = _only(counted & own, bind(near, self._mean()))
+            corner = corner + (near * self._spread(part) - self._spread(part * mean))
+        return corner
 
-    def _nearest_to_zero(self, x: Array, counted: Array) -> Array:
-        """Return that point of the range of each line's entries that are read."""
-        lines = self.groups.under(self.reads(0, counted, x.shape) & np.isfinite(x))
-        low, high = (lines.reduce(end, x, 0).values for end in ("min", "max"))
-        return lines.spread(np.maximum(low, np.minimum(high, 0)))
+    def _centres(self, x: Array, means: Array) -> Iterator[tuple[Array, Array]]:
+        """Yield four sets of windows, each with centres that are constant and near in any of them.
+
+        A window holds one multiple of its size, its anchor, and so the valid entry before that or
+        the one after. The windows of every other anchor do not overlap.
+        """
+        last, places = self.groups.length - 1, self._positions().astype(np.int64)
+        back, ahead = (min(reach, last) for reach in self.window)
+        size, lines = back + ahead + 1, Lines(x, self.axis, self._valid() & np.isfinite(x))
+        sides = [lines.latest(x, reverse, math.inf, 0) for reverse in (False, True)]
+        for odd in (0, 1):
+            anchors = (places + (1 - odd) * size) // (2 * size) * (2 * size) + odd * size
+            anchors = np.minimum(anchors, last).reshape(-1)
+            before, after = (np.take(side, anchors, self.axis) for side in sides)
+            own = (places + ahead) // size % 2 == odd
+            is_nearer = abs(means - before) <= abs(means - after)
+            yield own & is_nearer, before
+            yield own & ~is_nearer, after
 
     def _mean(self) -> Self:
         mean = copy.copy(self)

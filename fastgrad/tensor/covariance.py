@@ -18,6 +18,7 @@ from fastgrad.ops.covariance import (
     pairwise,
     real_dtype,
     require_paired,
+    unit_of,
 )
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import as_tensor, own_tensor, plain_tensor, view_through
@@ -51,6 +52,7 @@ def cov(
     With a mask, each pair is taken over the observations in which both are valid, and is hidden if
     those are too few.
     """
+    require_paired(m, y, rowvar, fweights, aweights)
     ddof, x = checked_ddof(ddof, bias), _variables(m, y, rowvar)
     repeats = _weights(fweights, x.shape[1], "fweights")
     trust = _weights(aweights, x.shape[1], "aweights")
@@ -102,7 +104,7 @@ def _weights(given: Any, count: int, name: str) -> Tensor | None:
         return None
     weights = astype(plain_tensor(given, f"{name}="), np.float64, copy=False)
     check_weights(weights._array, count, name)
-    return weights
+    return weights / unit_of(weights._array) if name == "aweights" else weights
 
 
 def _pairwise(x: Tensor, valid: Array, dtype: DTypeLike | None, *options: Any) -> Tensor:

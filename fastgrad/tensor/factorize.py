@@ -46,8 +46,11 @@ def _factorized(key: Any) -> tuple[Labels, NDArray[Any]]:
     if isinstance(key, Tensor):
         dense: Any = key.detach().to_dense()
         key = dense._array if dense._valid is None else dense.to_numpy_ma()
-    if isinstance(key, list | tuple):  # NumPy would spell a NaN among strings "nan".
-        key = np.array(key, object) if (plain := np.asarray(key)).dtype.kind in "SU" else plain
+    if isinstance(key, list | tuple):
+        # NumPy would spell a NaN among strings "nan", and round large integers beside a float.
+        plain = np.asarray(key)
+        may_round = plain.dtype == float and (np.isfinite(plain) & (abs(plain) >= 2**53)).any()
+        key = np.array(key, object) if may_round or plain.dtype.kind in "SU" else plain
     values, valid = split_mask(key, nan=False)
     values = to_host(values)
     valid = np.ones(values.shape, bool) if valid is None else valid

@@ -100,6 +100,8 @@ def _nulls_for_xarray(function: Any, x: Any) -> Tensor | None:
     if not isinstance(x, Tensor) or x._valid is None or not (calls := xarrays_calls()):
         return None
     has_min_count = any(calls.values())
+    if "array_equiv" in calls:  # It would take a TypeError for "not equal".
+        raise ValueError("xarray's equals would skip hidden entries; hold masked.filled(np.nan).")
     if function in _NULL_TESTS:
         # Any other sum needs no count, and stays hidden where all of its entries are.
         if "isnull" in calls and (has_min_count or "nansum" not in calls):

@@ -343,6 +343,19 @@ class Exponentials(State):
         return call("decay", x - self.peak) * (scale / self.total).astype(x.dtype)
 
 
+def _is_far(x: Expr) -> Expr:
+    size = abs(x.astype(np.float64))
+    return ((size > 2.0**300) & (size < math.inf)) | ((size < 2.0**-190) & (size > 0))
+
+
+# The finite entries that are so large or small that a sweep's squares may leave the range.
+statistic(
+    "count_far",
+    Sum.of(lambda block: where(_is_far(block.x), np.float64(1), 0)),
+    lambda state, ddof: state.value(),
+    identity=0,
+)
+
 statistic(
     "logsumexp",
     Exponentials.of,

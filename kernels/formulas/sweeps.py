@@ -194,7 +194,8 @@ class _Weights(State):
 
 def _between(a: Expr, b: Expr, part: Expr) -> Expr:
     """Return the point that lies `part` of the way from `a` to `b`. An infinite end prevails."""
-    return where((abs(a) < math.inf) & (abs(b) < math.inf), a + (b - a) * part, a + b)
+    apart = a * (1 - part) + b * larger(part, 2.0**-1022)  # Also if only `b - a` overflows.
+    return where(abs(b - a) < math.inf, a + (b - a) * part, apart)
 
 
 class _WeightedMean(_Weights):

@@ -17,6 +17,10 @@ def value(statistic: str, values: Array, valid: Array, ddof: float) -> Array:
             return total(values, valid) / valid.sum(1, keepdims=True)
         case "sum_squares":
             return total(values**2, valid)
+        case "count_far":
+            sizes = abs(values.astype(np.float64))
+            is_far = (sizes > 2.0**300) | (sizes < 2.0**-190)
+            return total(is_far * 1.0, valid & np.isfinite(sizes) & (sizes != 0))
         case "var":
             squares = total(deviations(values, valid) ** 2, valid)
             return squares / (valid.sum(1, keepdims=True) - ddof)

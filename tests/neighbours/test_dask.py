@@ -160,6 +160,9 @@ def test_quantiles_take_weights():
         ("prod", np.array([1e-160, 1e-160, 3, 1, 1, 1, 1, 1e300])),
         ("prod", np.array([1e300] * 7 + [0])),
         ("prod", np.array([1e-300] * 7 + [-np.inf])),
+        ("std", np.repeat([1.7e308, -1.7e308, 1, -1e308], 7)),
+        ("sum", np.float32([3e38] * 7 + [-3e38] * 7)),
+        ("sum", np.float32([1e8] + [1] * 6 + [-1e8])),
         ("logsumexp", np.array([-np.inf] * 7 + [1000.0] * 7)),
     ],
 )

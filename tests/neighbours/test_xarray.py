@@ -84,6 +84,11 @@ def test_a_min_count_that_xarray_would_ignore_is_refused():
         labelled(fg.masked_tensor(VALID * 1, VALID)).sum("time", min_count=6)
 
 
+def test_equals_does_not_skip_hidden_entries():
+    with pytest.raises(ValueError, match="skip hidden"):
+        labelled(fg.masked_tensor(VALUES, VALID)).equals(labelled(VALUES))
+
+
 def test_a_sum_of_hidden_entries_stays_hidden():
     a = labelled(fg.masked_tensor(VALUES, VALID & [True, False]))
     assert_equal(a.sum("time").data.get_mask(), [True, False])

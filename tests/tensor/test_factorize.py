@@ -68,3 +68,9 @@ def test_no_group(key):
 def test_bad_input(keys, error, phrase):
     with pytest.raises(error, match=phrase):
         fg.factorize(*keys)
+
+
+@pytest.mark.parametrize("last", [np.nan, -1])
+def test_large_integers_in_a_list_stay_apart(last):
+    labels, groups = fg.factorize([2**63, 2**63 + 1, last])
+    assert groups[labels[:2]].tolist() == [2**63, 2**63 + 1]

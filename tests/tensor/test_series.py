@@ -128,6 +128,30 @@ def test_gradients_far_from_zero_lose_nothing(rng, call):
     assert_close(with_gradient(call, far)[1], with_gradient(call, x)[1], 1e-11, 1e-12)
 
 
+@pytest.mark.parametrize("op", ["var", "std"])
+@pytest.mark.parametrize("window", [2, 3, 6, 50])
+@pytest.mark.parametrize("center", [False, True])
+def test_gradients_lose_nothing_where_the_level_moves(rng, op, window, center):
+    near = np.where(rng.random((4, 160)) < 0.3, nan, rng.integers(-9, 9, (4, 160)))
+    near[:, 30:79] = near[:, 81 : 80 + window] = nan  # No window holds two levels.
+    call = "rolling", window, op, {"min_count": 1, "center": center}
+    far = near + np.repeat([0, 2.0**50, -(2.0**45)], [79, 2, 79])
+    assert_close(with_gradient(call, far)[1], with_gradient(call, near)[1], 1e-11, 1e-12)
+
+
+@pytest.mark.parametrize("call", [CALLS[8], CALLS[10]], ids=str)
+@pytest.mark.parametrize(("scale", "shift"), [(1, 2.0**50), (2.0**-300, 0)])
+def test_second_derivatives_of_far_variances(rng, call, scale, shift):
+    x = rng.integers(-9, 9, 7).astype(float)
+    hessian = fg.hessian(lambda x: run(fg, call, fg.masked_nan(x)).sum())
+    assert_close(hessian(x * scale + shift), hessian(x))
+
+
+def test_entries_whose_difference_overflows_are_averaged():
+    assert_close(fg.masked.fill_gaps(put([1e308, nan, -1e308]), "linear"), [1e308, 0, -1e308])
+    assert_close(fg.masked.ewm(put([1.5e308, -1.5e308]), 0.5), [1.5e308, -5e307])
+
+
 @pytest.mark.parametrize("call", [*SPREADS, ("rolling", 600, "std", {"min_count": 2})], ids=str)
 @pytest.mark.parametrize("power", [-1000, -600, -400, 510, 600, 1015])
 def test_deviations_and_their_gradients_are_right_over_the_whole_range(rng, call, power):

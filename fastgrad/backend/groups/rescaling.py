@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastgrad.backend import STATISTICS, Array, Hidden
+from fastgrad.backend import STATISTICS, Array
 from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.groups.dense import AxisGroups, Groups
@@ -108,11 +108,7 @@ def series_in_range(
     Each result gets a scale of its own, since an outlier must leave no trace in the others.
     """
     first, least = compute(values), _SERIES_ROOT**degree
-    if values.dtype != np.float64 or not values.size:
-        return first, None
-    whole = AxisGroups(values.shape, tuple(range(values.ndim)), mask=Hidden.NAN)
-    is_moderate = whole.reduce("sum_squares", values).values < _FAR**2
-    if (is_moderate & (whole.reduce("min", first, 1).values >= least)) or not has_far(values):
+    if not has_far(values):
         return first, None
     result, scales = first, np.ones_like(first)
     with np.errstate(all="ignore"):
@@ -127,8 +123,8 @@ def series_in_range(
 
 def has_far(values: Array) -> bool:
     """Return whether some finite entry is so large or small that a series may need scales."""
-    sizes = abs(values)
-    return bool((((sizes > _FAR) & (sizes < math.inf)) | ((sizes < 2.0**-190) & (sizes > 0))).any())
+    axes = tuple(range(values.ndim))
+    return values.dtype == np.float64 and bool(reduce_all("count_far", values, axes))
 
 
 def norms(values: Array, axes: tuple[int, ...]) -> Array:
