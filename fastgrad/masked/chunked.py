@@ -180,7 +180,8 @@ def by_lines(function: Callable[..., Array], data: Any, where: Any, axis: Any) -
     function = functools.partial(_on_chunk, function)
     meta = function(sample(data), None)
     if axis is None:
-        where = None if where is None else np.broadcast_to(where, data.shape).rechunk(-1).ravel()
+        if where is not None:
+            where = imported("dask.array").broadcast_to(where, data.shape).rechunk(-1).ravel()
         data, axis = data.rechunk(-1).ravel(), 0
     (axis,), _ = reduced_axes(data.ndim, axis)
     if data.numblocks[axis] > 1:

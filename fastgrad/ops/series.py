@@ -156,7 +156,10 @@ class Statistic(Series):
             return super().gradient(grad, kept, read, *saved)
         (x,), unscaled, total = saved, copy.copy(self), 0
         unscaled.rescales = False
-        if not has_far(_bare(x)) or (scales := self._in_range(_bare(x))[1]) is None:
+        if (
+            not has_far(_bare(x), self.groups.mask)
+            or (scales := self._in_range(_bare(x))[1]) is None
+        ):
             return unscaled.gradient(grad, kept, read, x)
         for scale in (1, *SERIES_SCALES):
             own = mask_and(scales == scale, kept)
@@ -169,7 +172,7 @@ class Statistic(Series):
         return self.rescales and self.statistic in _DEGREES
 
     def _in_range(self, x: Array) -> tuple[Array, Array | None]:
-        return series_in_range(self.compute, _DEGREES[self.statistic], x)
+        return series_in_range(self.compute, _DEGREES[self.statistic], x, self.groups.mask)
 
 
 class Recurrence(Scan):

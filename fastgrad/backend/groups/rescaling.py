@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastgrad.backend import STATISTICS, Array
+from fastgrad.backend import STATISTICS, Array, Hidden
 from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.groups.dense import AxisGroups, Groups
-from fastgrad.backend.launch.reduce import reduce_all
+from fastgrad.backend.launch.reduce import reduce, reduce_all
 
 _STEP = 2.0**600  # Brings the square of any entry beyond _FAR, or within 1 / _FAR, into range.
 _FAR = 2.0**300
@@ -101,14 +101,14 @@ def _scales(
 
 
 def series_in_range(
-    compute: Callable[[Array], Array], degree: int, values: Array
+    compute: Callable[[Array], Array], degree: int, values: Array, mask: Array | Hidden
 ) -> tuple[Array, Array | None]:
     """Return the deviations, or variances, that `compute` finds along a line, and their scales.
 
     Each result gets a scale of its own, since an outlier must leave no trace in the others.
     """
     first, least = compute(values), _SERIES_ROOT**degree
-    if not has_far(values):
+    if not has_far(values, mask):
         return first, None
     result, scales = first, np.ones_like(first)
     with np.errstate(all="ignore"):
@@ -121,10 +121,11 @@ def series_in_range(
         return result / scales / (scales if degree == 2 else 1), scales
 
 
-def has_far(values: Array) -> bool:
-    """Return whether some finite entry is so large or small that a series may need scales."""
-    axes = tuple(range(values.ndim))
-    return values.dtype == np.float64 and bool(reduce_all("count_far", values, axes))
+def has_far(values: Array, mask: Array | Hidden) -> bool:
+    """Return whether some valid entry is so large or small that a series may need scales."""
+    if values.dtype != np.float64:
+        return False
+    return bool(reduce("count_far", values, mask, tuple(range(values.ndim))).values > 0)
 
 
 def norms(values: Array, axes: tuple[int, ...]) -> Array:
