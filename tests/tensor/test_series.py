@@ -141,10 +141,13 @@ def test_gradients_lose_nothing_where_the_level_moves(rng, op, window, center):
 
 @pytest.mark.parametrize("call", [CALLS[8], CALLS[10]], ids=str)
 @pytest.mark.parametrize(("scale", "shift"), [(1, 2.0**50), (2.0**-300, 0)])
-def test_second_derivatives_of_far_variances(rng, call, scale, shift):
+def test_second_and_per_sample_derivatives_of_far_variances(rng, call, scale, shift):
     x = rng.integers(-9, 9, 7).astype(float)
     hessian = fg.hessian(lambda x: run(fg, call, fg.masked_nan(x)).sum())
     assert_close(hessian(x * scale + shift), hessian(x))
+    w = fg.zeros(7, requires_grad=True)
+    losses = run(fg, call, fg.masked_nan(np.stack([x, x**2]) * scale + shift + w)).sum(1).filled(0)
+    assert_per_sample(fg.per_sample_grads(losses, [w]), losses, [w])
 
 
 def test_entries_whose_difference_overflows_are_averaged():
