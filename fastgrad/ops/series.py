@@ -6,13 +6,16 @@ Each gradient is made of NumPy calls and of other operations here, so it runs on
 import copy
 import math
 import numbers
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from fastgrad.backend import Array, Shape, cached_property
+from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.groups.dense import AxisGroups
+from fastgrad.backend.groups.rescaling import SERIES_SCALES, has_far, series_in_range
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.launch.series import LEAST_DECAY, Lines, Window
 from fastgrad.backend.layout.axes import degrees_of_freedom, reduced_axes
@@ -23,6 +26,7 @@ from fastgrad.ops.scans import Scan
 from fastgrad.ops.ufuncs import cusp
 
 ROLLING = "sum", "mean", "var", "std", "min", "max", "median", "count"
+_DEGREES = {"std": 1, "var": 2}
 _ENDLESS = 2**62  # Entries: more than any axis has.
 
 
@@ -61,6 +65,13 @@ def _only(mask: Array | None, values: Any) -> Any:
     if mask is None:
         return values
     return select(mask, values) if is_array(values) else np.where(mask, values, 0)
+
+
+def _too_wide() -> None:
+    raise OverflowError(
+        "This weighted variance follows an entry that is too large beside the others for float64 "
+        "to hold their squares and weights together; hide that outlier."
+    )
 
 
 def _bare(x: Any) -> Array:
@@ -127,6 +138,43 @@ class Series(Scan):
         return bind(grad, Recurrence(self.groups, factors, reverse).adjoint())
 
 
+class Statistic(Series):
+    """A series whose variances and deviations are rescaled where their squares leave the range."""
+
+    statistic: str
+    rescales = True
+
+    def compute(self, x: Array) -> Array:
+        """Return the results, without rescaling."""
+        raise NotImplementedError
+
+    def forward(self, x: Array) -> Array:
+        return self._in_range(x)[0] if self._has_squares() else self.compute(x)
+
+    def gradient(self, grad: Any, kept: Array | None, read: Array | None, *saved: Any) -> Any:
+        if not self._has_squares():
+            return super().gradient(grad, kept, read, *saved)
+        (x,), unscaled, total = saved, copy.copy(self), 0
+        unscaled.rescales = False
+        if (
+            not has_far(_bare(x), self.groups.mask)
+            or (scales := self._in_range(_bare(x))[1]) is None
+        ):
+            return unscaled.gradient(grad, kept, read, x)
+        for scale in (1, *SERIES_SCALES):
+            own = mask_and(scales == scale, kept)
+            read = self.reads(0, own, x.shape)
+            part = _only(read, unscaled.gradient(grad, own, read, _only(read, x) * scale))
+            total = total + (part / scale if self.statistic == "var" else part)
+        return total
+
+    def _has_squares(self) -> bool:
+        return self.rescales and self.statistic in _DEGREES
+
+    def _in_range(self, x: Array) -> tuple[Array, Array | None]:
+        return series_in_range(self.compute, _DEGREES[self.statistic], x, self.groups.mask)
+
+
 class Recurrence(Scan):
     """`y[i] = x[i] + factors[i] * y[i - 1]`, or from the other end. Gradients are made of it."""
 
@@ -152,7 +200,7 @@ class Recurrence(Scan):
         return bind(grad, self.adjoint())
 
 
-class Rolling(Series):
+class Rolling(Statistic):
     """A statistic of each entry's window."""
 
     def __init__(
@@ -178,7 +226,7 @@ class Rolling(Series):
         ahead = (size - 1) // 2 if center else 0
         self.window = Window(size - 1 - ahead, ahead)
 
-    def forward(self, x: Array) -> Array:
+    def compute(self, x: Array) -> Array:
         if self.statistic == "count":
             return self._lines(x).counts(self.window, self.least, self.fill, x)
         return self._lines(x).rolling(
@@ -205,7 +253,7 @@ class Rolling(Series):
             return self._spread(grad)
         (x,), corner = saved, 0
         if self.statistic == "var":
-            grad = 2 * grad
+            grad, std = 2 * grad, np.sqrt(self.compute(_bare(x)))
         else:
             std = bind(x, self)
             grad = _only(counted & (_bare(std) != 0), grad / std)
@@ -213,7 +261,32 @@ class Rolling(Series):
                 is_flat = counted & (_bare(std) == 0) & (self._count(self.window) > 1)
                 corner = cusp(_only(self.reach(is_flat), x))
         mean = _only(counted, bind(x, self._mean()))
-        return x * self._spread(grad) - self._spread(grad * mean) + corner
+        if not (counted & (_bare(std) > 0) & (abs(_bare(mean)) > _bare(std) * 2.0**16)).any():
+            return x * self._spread(grad) - self._spread(grad * mean) + corner
+        for own, centres in self._centres(_bare(x), _bare(mean)):  # Or those two would cancel.
+            part, near = _only(counted & own, grad), x - centres
+            mean = _only(counted & own, bind(near, self._mean()))
+            corner = corner + (near * self._spread(part) - self._spread(part * mean))
+        return corner
+
+    def _centres(self, x: Array, means: Array) -> Iterator[tuple[Array, Array]]:
+        """Yield four sets of windows, each with centres that are constant and near in any of them.
+
+        A window holds one multiple of its size, its anchor, and so the valid entry before that or
+        the one after. The windows of every other anchor do not overlap.
+        """
+        last, places = self.groups.length - 1, self._positions().astype(np.int64)
+        back, ahead = (min(reach, last) for reach in self.window)
+        size, lines = back + ahead + 1, Lines(x, self.axis, self._valid() & np.isfinite(x))
+        sides = [lines.latest(x, reverse, math.inf, 0) for reverse in (False, True)]
+        for odd in (0, 1):
+            anchors = (places + (1 - odd) * size) // (2 * size) * (2 * size) + odd * size
+            anchors = np.minimum(anchors, last).reshape(-1)
+            before, after = (np.take(side, anchors, self.axis) for side in sides)
+            own = (places + ahead) // size % 2 == odd
+            is_nearer = abs(means - before) <= abs(means - after)
+            yield own & is_nearer, before
+            yield own & ~is_nearer, after
 
     def _mean(self) -> Self:
         mean = copy.copy(self)
@@ -235,7 +308,7 @@ class Rolling(Series):
         return (parts[0] if len(parts) == 1 else (parts[0] + parts[1]) / 2).reshape(x.shape)
 
 
-class Ewm(Series):
+class Ewm(Statistic):
     """A statistic of all entries so far, whose weights fall by a part `alpha` at each step."""
 
     def __init__(self, groups: AxisGroups, fill: float, alpha: float, op: str) -> None:
@@ -247,16 +320,26 @@ class Ewm(Series):
                 f"alpha must be above 0 and at most 1, but got {alpha}. For a span, pass "
                 "2 / (span + 1)."
             )
-        self.statistic: str = _one_of("op", op, ("mean", "var", "std"))
+        self.statistic = _one_of("op", op, ("mean", "var", "std"))
         self.decay: float = 1 - float(alpha)
         self.least: float = 1 if op == "mean" else 2 if self.decay else math.inf
         self.name = f"ewm {op}"
 
-    def forward(self, x: Array) -> Array:
+    def compute(self, x: Array) -> Array:
         lines = self._lines(x)
         if self.statistic == "mean" and not self.decay:  # No weight is left, even for an infinity.
             return lines.latest(x if x.dtype.kind == "f" else x * 1.0, False, math.inf, self.fill)
         return lines.weighted(self.statistic, x, self.decay, self.least, self.fill)
+
+    def _in_range(self, x: Array) -> tuple[Array, Array | None]:
+        result, scales = super()._in_range(x)
+        if scales is not None:
+            # An entry is never forgotten, so its weight or the others' squares may underflow.
+            peaks = self.groups.reduce("max", np.where(np.isfinite(x), abs(x), 0)).values
+            least = np.maximum(self.groups.spread(peaks) * 2.0**-500, 2.0**150)
+            roots = np.sqrt(abs(result)) if self.statistic == "var" else result
+            checks.require(~((scales < 1) & (roots < least)).any(), _too_wide)
+        return result, scales
 
     @cached_property
     def present(self) -> Array:
@@ -289,7 +372,9 @@ class Ewm(Series):
             if not is_array(x):
                 corner = cusp(_only(self.reach(counted & (_bare(std) == 0)), x))
         pairs = self._run(2 * old * new, old * old)
-        jump = x - np.roll(self._run(x * new, old), 1, self.axis)
+        # Steps between valid entries, unlike their mean, lose nothing far from zero.
+        step = _only(valid & (old > 0), x - np.roll(self._run(x, ~valid), 1, self.axis))
+        jump = step + np.roll(self._run(step * old, old), 1, self.axis)
         to_spread = self._run_back(_only(counted, grad / pairs), old) * (2 * old * new)
         to_jump = _only(self.reach(counted) & (old * new > 0), to_spread * jump)
         return to_jump - self._run_back(np.roll(to_jump, -1, self.axis), old) * new + corner
