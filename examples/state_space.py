@@ -26,9 +26,8 @@ def kalman_filter(theta, readings):
     """Return the negative log likelihood, and each hour's temperatures as known by then."""
     regional_memory, local_memory, regional_shock, local_shock, noise = np.exp(theta[:5])
     angle = 2 * np.pi * np.arange(len(readings)) / 24
-    cycles = np.stack([np.ones_like(angle), np.cos(angle), np.sin(angle)], 1) @ theta[5:].reshape(
-        3, 3
-    )
+    waves = np.stack([np.ones_like(angle), np.cos(angle), np.sin(angle)], 1)
+    cycles = waves @ theta[5:].reshape(3, 3)
     regional = np.full((3, 3), 1 / 3)  # Takes the airports' mean.
     local = np.eye(3) - regional
     fade = np.exp(-1 / regional_memory) * regional + np.exp(-1 / local_memory) * local

@@ -12,7 +12,7 @@ import xarray as xr
 
 import fastgrad as fg
 from tests.ops.table import TABLE
-from tests.support import assert_close, assert_equal, get, run_python
+from tests.support import assert_close, assert_equal, get, raises_by_next_download, run_python
 
 HOLE = [1.0, None, 3.0]
 
@@ -232,9 +232,9 @@ def test_the_advice_for_times_and_labels_is_right():
             fg.tensor(data)
     assert fg.masked.mean((times - times[0]) / np.timedelta64(1, "s")) == 86400
     labels = np.array([7.5, np.nan, 7.5, 8])
-    with pytest.raises(TypeError, match=r"pandas.factorize\(labels\)\[0\]"):
+    with raises_by_next_download(ValueError, r"fastgrad\.factorize"):
         fg.group_reduce([1, 2, 4, 8], labels, "sum")
-    assert_equal(fg.group_reduce([1, 2, 4, 8], pd.factorize(labels)[0], "sum").filled(0), [5, 8])
+    assert_equal(fg.group_reduce([1, 2, 4, 8], fg.factorize(labels)[0], "sum").filled(0), [5, 8])
 
 
 @pytest.mark.parametrize("column", NULLABLE, ids=["pandas", "Arrow", "polars"])
