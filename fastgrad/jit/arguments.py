@@ -60,7 +60,8 @@ def objects_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, An
 def is_input(value: Any) -> bool:
     """Return whether each call may bring other values in this one's place."""
     if isinstance(value, Tensor):
-        return not value._is_tracked() and type(value) in CLASSES.values()
+        has_gradient = value._is_tracked() or value._grad_holder()._grad is not None
+        return not has_gradient and type(value) in CLASSES.values()
     return type(value) in _ARRAYS or type(value) in _FLOATS or on_device(value)
 
 

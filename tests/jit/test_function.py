@@ -243,6 +243,12 @@ def test_a_leaf_argument_gets_its_gradient_and_a_step_by_hand():
     assert_replayed(jitted, ours, np.ones(2), 0.1)
 
 
+def test_an_untracked_argument_shows_the_gradient_that_it_was_given():
+    x, jitted = fg.ones(2), fg.jit(lambda x: x * 1 if x.grad is None else x * x.grad)
+    for x.grad in None, np.full(2, 3.0), np.full(2, 4.0):
+        assert_equal(jitted(x), x if x.grad is None else x.grad)
+
+
 def loss(x):
     return np.sum(np.sin(x) * x[::-1] ** 2)
 
