@@ -59,8 +59,8 @@ def assert_numpys(function, inputs, results, as_scalars=False):
         if node.op == "erfc":  # SciPy's loses digits in the tail, and only the reference calls it.
             exact = np.vectorize(math.erfc)(inputs[0]).astype(node.dtype)
             wanted = np.where(found == wanted, wanted, exact)
-        if node.op == "power" and as_scalars:  # NumPy then takes a square root for 0.5.
-            wanted = np.array(list(map(np.power, *inputs)))
+        if node.op == "power" and as_scalars:  # NumPy's `**` then takes a square root for 0.5.
+            wanted = np.where(inputs[1] == 0.5, inputs[0] ** 0.5, wanted)
         is_right = found == wanted
         if node.dtype.kind == "f":
             if node.op not in EITHER_ZERO:
