@@ -23,7 +23,7 @@ CPU = (
     "picking",
     "chunked",
     "wngrad",
-    "adam",
+    "optimizers",
     "outer",
     "elementary",
     "layers",

@@ -11,6 +11,7 @@ from fastgrad.backend.device.arrays import to_backend, to_host
 from fastgrad.backend.sparse.pattern import RowPattern
 from fastgrad.distributed.ranks import ranks_of
 from fastgrad.distributed.replicas import Replica, outline
+from fastgrad.kernels.interface import converted, state_dtype
 from fastgrad.optim import operands
 from fastgrad.optim.base import Optimizer, own_gradient
 from fastgrad.tensor.core import Tensor, with_layout, wrap
@@ -74,7 +75,7 @@ class DataParallel(Replica):
 def _shape_and_dtype(param: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """Return the shape of a parameter's dense gradient, and the dtype in which it is summed."""
     array = operands.target(param, "A parameter")
-    return array.shape, np.promote_types(array.dtype, np.float32)
+    return array.shape, state_dtype(array.dtype)
 
 
 def _gradients(grads: Sequence[Any] | None, params: list[Any]) -> list[_Gradient | None]:
@@ -91,7 +92,7 @@ def _checked(grad: Any, param: Any) -> _Gradient | None:
     if rows is None and values.shape != shape:
         raise ValueError(f"grad must have shape {shape}, but has shape {values.shape}.")
     numbers = None if rows is None else to_host(rows.numbers)
-    return _Gradient(to_host(values).astype(dtype, copy=False), numbers)
+    return _Gradient(to_host(converted(values, dtype)), numbers)
 
 
 def _dense(grad: _Gradient | None, param: Any, fraction: float) -> Array:

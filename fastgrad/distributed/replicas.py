@@ -65,6 +65,6 @@ class Replica:
     def lr(self, lr: float) -> None:
         self.optimizer.lr = lr
 
-    def zero_grad(self) -> None:
-        """Clear every parameter's gradient."""
-        self.optimizer.zero_grad()
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear every parameter's gradient, as the optimizer does."""
+        self.optimizer.zero_grad(set_to_none)

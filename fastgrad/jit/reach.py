@@ -91,6 +91,8 @@ _SPECIAL = {  # What Python, NumPy and enums look up on a class without the user
 } - {"__class__", "__doc__", "__init_subclass__", "__setstate__", *_CONSTRUCTORS}
 _MEMBER_READERS = {"parameters", "named_parameters", "state_dict", "load_state_dict", "train"}
 _MEMBER_READERS |= {"eval", "call_for_per_sample_grads"}
+_OPTIMIZER_STATE = {"state_dict", "load_state_dict", "add_param_group", "_states", "_readings"}
+_OPTIMIZER_STATE |= {"grad_norm", "skipped_steps"}
 _STREAM_READERS = {"seed", "spawn", "jumped", "bit_generator", "deepcopy"}
 _STREAM_READERS |= {"getstate", "setstate", "get_state", "set_state"}
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -472,11 +474,12 @@ class _Walk:
         self.optimizers.append(optimizer)
         path, groups = f"{self.path}.param_groups", space["param_groups"]
         tensors = [param for param in space["_params"] if issubclass(type(param), Tensor)]
-        if named := self.names & {"state_dict", "load_state_dict", "_states"}:
+        if named := self.names & _OPTIMIZER_STATE:
             self.stop(f"is an optimizer, and the function uses `{min(named)}`")
         if "param_groups" in self.names and len(tensors) < len(space["_params"]):
             self.stop("holds bare arrays, and the function uses `param_groups`")
         self.push_all((f"{path}[...]['params'][...]", tensor) for tensor in tensors)
+        self.watches.append(Contents(path, "python", space["_params"], list))
         is_read = self.reflects or self.names & {"lr", "param_groups"}
         options = self.watches if is_read else self.effects
         options.append(Namespace(f"{self.path}.", "python", space, {"param_groups"}, False))
@@ -497,6 +500,8 @@ class _Walk:
             "_last_settings",
             "_states",
             "_complete",
+            "_defaults",
+            "_readings",
         }
 
     def generator(self, generator: Any) -> None:

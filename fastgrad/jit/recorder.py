@@ -237,8 +237,10 @@ def _saving_optimizer(optimizer: Optimizer) -> Undo:
     undos = list(map(saving, arrays + leaves(optimizer._states)))
     storages = [param._shared_storage() for param in optimizer._params]
     versions = [(each, each.version) for one in storages for each in one.joined or (one,)]
+    readings = dict(vars(optimizer._readings))
 
     def undo() -> None:
+        vars(optimizer._readings).update(readings)
         for restore in undos:
             restore()
         for storage, version in versions:

@@ -1,10 +1,12 @@
 """Optimizers: fused kernels on plain arrays, and classes built on them."""
 
 from fastgrad.optim.base import Optimizer
-from fastgrad.optim.optimizers import SGD, Adagrad, Adam, AdamW, WNGrad
+from fastgrad.optim.optimizers import SGD, Adagrad, Adam, AdamW, Lion, RMSprop, WNGrad
 from fastgrad.optim.steps import (
     adagrad_step,
     adam_step,
+    lion_step,
+    rmsprop_step,
     sgd_step,
     sparse_wngrad,
     wngrad,
@@ -16,10 +18,14 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Lion",
     "Optimizer",
+    "RMSprop",
     "WNGrad",
     "adagrad_step",
     "adam_step",
+    "lion_step",
+    "rmsprop_step",
     "sgd_step",
     "sparse_wngrad",
     "wngrad",

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 from fastgrad.backend import Array, atomic
 from fastgrad.backend.device.arrays import SCALAR_TYPES, to_host, to_library
 from fastgrad.backend.device.choice import library_of, on_device
-from fastgrad.backend.device.gate import is_torch, view_of
 from fastgrad.backend.device.tracing import recording
-from fastgrad.optim import operands
+from fastgrad.optim import groups, operands
 from fastgrad.optim.config import Config, Policy, number, policy_of
+from fastgrad.optim.groups import Group
 from fastgrad.optim.plan import Member, Plan
-from fastgrad.optim.state import check_target, loaded_state
+from fastgrad.optim.readings import HasReadings, Readings
+from fastgrad.optim.state import loaded_state
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import is_sparse
 
-Group = dict[str, Any]
 State = dict[str, Array]
 
 _IMMUTABLE = SCALAR_TYPES | {str, type(None)}
@@ -29,16 +29,15 @@ class _Settings(NamedTuple):
     configs: list[Config]
     members: Sequence[Member]
     policy: Policy
-    source: list[
-        Any
-    ]  # The `contents_of` that they came from, or none if those could change unseen.
+    source: list[Any]  # Their `contents_of`, or nothing if they could change unseen.
 
 
-class Optimizer:
+class Optimizer(HasReadings):
     """The base of the optimizers.
 
     `params` holds tensors, plain arrays, or groups: dicts with "params" and any options of their
-    own. `max_grad_norm` scales all gradients down together until their norm is at most that.
+    own. Parameters may have names, as a dict or as pairs. `max_grad_norm` scales all gradients down
+    together until their norm is at most that.
 
     A gradient that is not finite, or could overflow the state, raises FloatingPointError and
     changes nothing. `skip_nonfinite` skips such a step, and `check_finite=False` saves the pass.
@@ -48,24 +47,13 @@ class Optimizer:
     _last_settings: _Settings | None = None
 
     def __init__(self, params: Iterable[Any], *, check_finite: bool, **defaults: Any) -> None:
-        if isinstance(params, Mapping) or _is_one_param(params):
-            raise TypeError("params must be a list of tensors, arrays or groups; wrap one in [ ].")
-        given = _in_order(params)
-        if any(isinstance(item, tuple) for item in given):
-            raise TypeError("params cannot hold pairs; pass parameters(), not named_parameters().")
-        grouped = all(isinstance(item, Mapping) for item in given)
-        self.param_groups = [
-            _group(group, defaults) for group in (given if grouped else [{"params": given}])
-        ]
-        self.check_finite, self._params = check_finite, self._listed()
-        if not self._params or len(set(map(id, self._params))) < len(self._params):
-            raise ValueError("params must hold at least one parameter, and none of them twice.")
+        self.param_groups = [groups.new_group(g, defaults) for g in groups.given_groups(params)]
+        groups.check_together(self.param_groups)
+        self.check_finite, self._defaults = check_finite, defaults
+        self._params = groups.listed(self.param_groups)
         self._states: list[State] = [{} for _ in self._params]
-        self._plan = Plan()
+        self._plan, self._readings = Plan(), Readings()
         self._complete: list[Any] = []  # The groups' moments that `_states` has already.
-        for group in self.param_groups:
-            for param in group["params"]:
-                _check_param(param, group)
         for config in self._settings().configs:
             if len(config.moments) != (rule := config.updates[-1].rule).moments:
                 raise TypeError(f"Give a name, or None, to each of {rule.name}'s moments.")
@@ -82,30 +70,33 @@ class Optimizer:
         """Tensors unpickle on the current backend, so their state must follow them there."""
         vars(self).update(attributes, _complete=[], _plan=Plan())
         vars(self).pop("_stepper", None)
+        vars(self).setdefault("_readings", Readings())
+        vars(self).setdefault("_defaults", groups.options_of(self.param_groups[0]))
         for param, state in zip(self._params, self._states, strict=True):
             xp = library_of(operands.target(param, "param"))
             state.update({name: to_library(array, xp) for name, array in state.items()})
 
-    def _listed(self) -> list[Any]:
-        return [param for group in self.param_groups for param in group["params"]]
-
-    def _checked(self, groups: Sequence[Group]) -> tuple[list[Config], list[int], Policy]:
-        policy, pairs = policy_of(groups, self.check_finite), enumerate(self.param_groups)
-        for group in groups:
+    def _checked(self, options: Sequence[Group]) -> tuple[list[Config], Policy]:
+        policy = policy_of(options, self.check_finite)
+        for group in options:
             number("lr", group["lr"])
-        configs = [type(self)._config(**group) for group in groups]
-        return configs, [i for i, group in pairs for _ in group["params"]], policy
+        return [type(self)._config(**group) for group in options], policy
+
+    def _group_numbers(self) -> list[int]:
+        return [i for i, group in enumerate(self.param_groups) for _ in group["params"]]
 
     def _settings(self) -> _Settings:
         """Return the options, checked again if any has changed, and create the state they need."""
         contents = [self.check_finite, *contents_of(self.param_groups)]
         if self._last_settings and _are_the_same(contents, self._last_settings.source):
             return self._last_settings
-        if not _are_the_same(self._listed(), self._params):
-            raise ValueError("The parameters in param_groups have changed; make a new optimizer.")
-        configs, groups, policy = self._checked(self.param_groups)
-        needs = [[config.moments for config in configs], groups]
-        members = list(zip(groups, self._params, self._states, strict=True))
+        if not _are_the_same(groups.listed(self.param_groups), self._params):
+            raise ValueError(
+                "The parameters in param_groups have changed; add more with add_param_group."
+            )
+        (configs, policy), numbers = self._checked(self.param_groups), self._group_numbers()
+        needs = [[config.moments for config in configs], numbers]
+        members = list(zip(numbers, self._params, self._states, strict=True))
         if needs != self._complete:
             for group, param, state in members:
                 array = operands.target(param, "param")
@@ -134,11 +125,24 @@ class Optimizer:
         for group in self.param_groups:
             group["lr"] = lr
 
-    def step(self, grads: Sequence[Any] | None = None) -> None:
+    @atomic()
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Add a dict with "params". The options that it lacks are those given at the start."""
+        group = groups.new_group(param_group, self._defaults)
+        groups.check_together([*self.param_groups, group])
+        self._checked([*self.param_groups, group])
+        self.param_groups.append(group)
+        self._params += group["params"]
+        self._states += [{} for _ in group["params"]]
+
+    def step(self, grads: Sequence[Any] | Mapping[str, Any] | None = None) -> None:
         """Update each parameter that has a gradient: all of them, or none if anything is wrong.
 
         `grads` has one entry for each parameter, None to skip it, and is used in place of `.grad`.
+        It is a list, or for named parameters it may be a dict.
         """
+        if grads is not None and isinstance(grads, Mapping):
+            grads = groups.in_order_of(self.param_groups, grads)
         if tape := recording():
             tape.step(self, grads)
             return
@@ -148,13 +152,15 @@ class Optimizer:
                 grads = list(map(own_gradient, self._params))
             elif not isinstance(grads, list | tuple) or len(grads) != count:
                 raise ValueError(f"grads must be a list of {count}, one for each parameter.")
-            self._plan.step(configs, members, grads, policy)
+            self._plan.step(configs, members, grads, policy, self._readings)
 
-    def zero_grad(self) -> None:
-        """Clear every parameter's gradient."""
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set every parameter's gradient to None, or else fill it with zeros."""
         for param in self._params:
-            if isinstance(param, Tensor):
+            if set_to_none and isinstance(param, Tensor):
                 param._grad_holder()._grad = None
+            elif not set_to_none and (isinstance(param, Tensor) or hasattr(param, "grad")):
+                _zero(param)
             elif hasattr(param, "grad"):
                 param.grad = None
 
@@ -176,20 +182,20 @@ class Optimizer:
     @atomic()
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Take on what `state_dict` returned: all of it, or nothing if it does not fit."""
-        if mismatch := _mismatch(saved, self.param_groups):
+        if mismatch := groups.mismatch(saved, self.param_groups):
             raise ValueError(
                 f"This state is not from a {type(self).__name__} with the same parameter groups: "
                 f"{mismatch}."
             )
-        configs, groups, _ = self._checked(saved["param_groups"])
-        states = []
-        for i, param, state in zip(groups, self._params, saved["state"], strict=True):
+        (configs, _), states = self._checked(saved["param_groups"]), []
+        stored = groups.states_in_order(saved, self.param_groups)
+        for i, param, state in zip(self._group_numbers(), self._params, stored, strict=True):
             config = configs[i]
             if missing := [name for name in config.state_names() if name not in state]:
                 raise ValueError(f"This state lacks {missing} for one of the parameters.")
             states.append(loaded_state(config, operands.target(param, "param"), state))
         for group, options in zip(self.param_groups, saved["param_groups"], strict=True):
-            group.update(copy.deepcopy(options), params=group["params"])
+            group.update(copy.deepcopy(groups.options_of(options)))
         self._states, self._plan = states, Plan()
         self._complete, self._last_settings = [], None
 
@@ -199,10 +205,10 @@ def options_in(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
 
 
-def contents_of(groups: Sequence[Group]) -> list[Any]:
+def contents_of(param_groups: Sequence[Group]) -> list[Any]:
     """Return the objects in the groups and in their lists, of which an edit replaces some."""
     contents: list[Any] = []
-    for group in groups:
+    for group in param_groups:
         contents += group
         for value in group.values():
             contents.append(value)
@@ -225,32 +231,17 @@ def _are_the_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def _is_one_param(value: Any) -> bool:
-    return isinstance(value, Tensor) or is_torch(value) or view_of(value) is not None
-
-
-def _in_order(params: Any) -> list[Any]:
-    if isinstance(params, set | frozenset):
-        raise TypeError("params must keep their order, to match saved state; pass a list.")
-    if hasattr(params, "parameters"):
-        raise TypeError(f"params is a whole {type(params).__name__}; pass its parameters().")
-    return list(params)
-
-
-def _group(given: Mapping[str, Any], defaults: Group) -> Group:
-    if given.keys() - defaults.keys() != {"params"}:
-        raise ValueError(f'A group has "params" and any of {list(defaults)}, not {list(given)}.')
-    params = [given["params"]] if _is_one_param(given["params"]) else _in_order(given["params"])
-    return {**defaults, **given, "params": params}
-
-
-def _check_param(param: Any, group: Group) -> None:
-    owner = param._family_base() if isinstance(param, Tensor) else param
-    if not getattr(owner, "is_leaf", True):
-        raise ValueError("A computed tensor cannot be optimized; pass the leaves behind it.")
-    if is_sparse(param) and group.get("per_row"):
-        raise ValueError("per_row needs dense parameters; put a sparse one in a group without it.")
-    check_target("A parameter", operands.target(param, "A parameter"))
+def _zero(param: Any) -> None:
+    """Fill a gradient with zeros. Zeroed rows would still be stepped, so those are dropped."""
+    if (grad := own_gradient(param)) is None:
+        return
+    if not isinstance(param, Tensor):
+        param.grad = grad.detach().zero_()
+    elif is_sparse(grad) and not is_sparse(param):
+        param.grad = None
+    else:
+        grad._array[...] = 0
+        operands.count_write(grad)
 
 
 def own_gradient(param: Any) -> Any:
@@ -260,21 +251,3 @@ def own_gradient(param: Any) -> Any:
     if not hasattr(param, "grad"):
         raise ValueError("A plain array has no .grad; pass the gradients as step(grads).")
     return param.grad
-
-
-def _mismatch(saved: Any, groups: Sequence[Group]) -> str | None:
-    """Return how the outline of a saved state differs from that of `groups`, if it does."""
-    try:
-        options = [set(group.keys()) for group in saved["param_groups"]]
-        sizes = [group["params"] for group in saved["param_groups"]]
-        count = len([state.keys() for state in saved["state"]])
-    except (AttributeError, IndexError, KeyError, TypeError):
-        return "it is not what the state_dict() of one of fastgrad.optim's classes returns"
-    if sizes != (own := [len(group["params"]) for group in groups]):
-        return f"its groups have {sizes} parameters, and these have {own}"
-    if count != sum(own):
-        return f"it has state for {count} of {sum(own)} parameters"
-    for names, group in zip(options, groups, strict=True):
-        if odd := names ^ group.keys():
-            return f"only one of the two has the options {sorted(map(str, odd))}"
-    return None

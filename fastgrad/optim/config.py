@@ -12,7 +12,7 @@ from fastgrad.backend import Array
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.kernels.formulas.updates import UpdateRule
-from fastgrad.kernels.interface import Update
+from fastgrad.kernels.interface import Update, state_dtype
 
 REMAINDER = "remainder"
 
@@ -59,6 +59,7 @@ class Limits(NamedTuple):
 # A mean of squares needs each to fit. A sum cannot overflow by terms that it would round away.
 _FLOATS = np.finfo(np.float32), np.finfo(np.float64)
 MEAN_OF_SQUARES = Limits(*(math.sqrt(info.max) / 2 for info in _FLOATS))
+MEAN = Limits(*(float(info.max / 2) for info in _FLOATS))
 SUM = Limits(*(float(info.max * info.eps / 8) for info in _FLOATS))
 SUM_OF_SQUARES = Limits(*map(math.sqrt, SUM))
 
@@ -75,13 +76,14 @@ class Config(NamedTuple):
     squares: tuple[str, ...] = ()  # The moments, kept or not, that cannot be negative.
     limits: Limits = Limits()
     least_lr: float = 0.0
+    has_remainder: bool = True  # Whether a 16-bit parameter's state does.
 
     def state_names(self) -> list[str]:
         return [self.scalar.name, *filter(None, self.moments)]
 
     def kept_names(self, param: Array) -> list[str]:
-        """Return `state_names`, and for a float16 `param` the remainder that the classes add."""
-        return self.state_names() + [REMAINDER] * (param.itemsize == 2)
+        """Return `state_names`, and the remainder if `param` has one."""
+        return self.state_names() + [REMAINDER] * (self.has_remainder and param.itemsize == 2)
 
     def scalar_shape(self, param: Array) -> tuple[int]:
         return (len(param) if self.per_row and param.ndim else 1,)
@@ -99,7 +101,7 @@ class Config(NamedTuple):
         if name == self.scalar.name:
             return library_of(param).full(self.scalar_shape(param), self.first_scalar, np.float64)
         value = 0 if name == REMAINDER else self.first_moment
-        return np.full_like(param, value, state_dtype(param))
+        return np.full_like(param, value, state_dtype(param.dtype))
 
 
 class Policy(NamedTuple):
@@ -119,11 +121,6 @@ def policy_of(groups: Sequence[Mapping[str, Any]], check_finite: bool = False) -
     max_norm, skip = first["max_grad_norm"], flag("skip_nonfinite", first["skip_nonfinite"])
     max_norm = None if max_norm is None else positive("max_grad_norm", max_norm)
     return Policy(max_norm, skip, flag("check_finite", check_finite))
-
-
-def state_dtype(param: Array) -> np.dtype[Any]:
-    """Return the dtype in which a parameter's steps are computed, and its moments kept."""
-    return np.dtype(np.float64 if param.itemsize == 8 else np.float32)
 
 
 def update(
@@ -149,6 +146,13 @@ def positive(name: str, value: Any) -> float:
     if not (_is_real(value) and 0 < value < math.inf):
         raise ValueError(f"{name} must be positive and finite, got {value!r}.")
     return float(value)
+
+
+def pair_of_betas(betas: Any) -> dict[str, float]:
+    """Return the checked options `beta1` and `beta2`."""
+    if not isinstance(betas, list | tuple) or len(betas) != 2:
+        raise ValueError(f"betas must be a pair of numbers, got {betas!r}.")
+    return {f"beta{i}": number("Each of betas", beta, below=1) for i, beta in enumerate(betas, 1)}
 
 
 def flag(name: str, value: Any) -> bool:

@@ -4,15 +4,19 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from fastgrad.backend import Array
 from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.layout.memory import window
+from fastgrad.kernels.interface import BFLOAT16
 
 
 def as_matrix(array: Array, split: int) -> Array | None:
     """Return `array` viewed as a matrix that kernels can use, or None if that needs a copy."""
     shape = math.prod(array.shape[:split]), math.prod(array.shape[split:])
-    if not (on_device(array) or array.flags.aligned):
+    numbers = array.view(np.uint16) if array.dtype == BFLOAT16 else array  # Raw bytes always align.
+    if not (on_device(array) or numbers.flags.aligned):
         return None
     if array.flags.c_contiguous:
         return array.reshape(shape)

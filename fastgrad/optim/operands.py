@@ -7,9 +7,16 @@ import numpy as np
 
 from fastgrad.autograd import sharing
 from fastgrad.backend import Array, Shape
-from fastgrad.backend.device.arrays import as_array, is_writable, to_backend, to_library
+from fastgrad.backend.device.arrays import (
+    as_array,
+    checked_dtype,
+    is_writable,
+    to_backend,
+    to_library,
+)
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import is_numpy_ma, is_torch, split_mask, view_of
+from fastgrad.kernels.interface import BFLOAT16
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import bare_array, is_sparse
 
@@ -32,7 +39,10 @@ Gradient = tuple[Array, RowNumbers | None]
 
 
 def target(value: Any, name: str) -> Array:
-    """Return the array behind `value`, never a copy, so that it can be updated in place."""
+    """Return the array behind `value`, never a copy, so that it can be updated in place.
+
+    Any library's bfloat16 comes as `BFLOAT16`.
+    """
     if isinstance(value, Tensor):
         if value._read_only:
             raise ValueError(f"{name} is read-only; pass a writable copy.")
@@ -46,8 +56,17 @@ def target(value: Any, name: str) -> Array:
     if not is_writable(array):  # It may be locked because backward saved it; a copy frees it.
         for storage in sharing.storages_on(array):
             storage.copy_saved()
-        return cast(Array, view_of(value))
-    return array
+        array = cast(Array, view_of(value))
+    if array.dtype.kind != "V" or is_torch(value):
+        return array
+    if not _is_bfloat16(array):
+        checked_dtype(array.dtype)  # It raises, as other raw bytes must not pass for bfloat16.
+    return array.view(BFLOAT16)
+
+
+def _is_bfloat16(array: Array) -> bool:
+    """Return whether an array has the dtype from `ml_dtypes`."""
+    return array.dtype.type.__name__ == "bfloat16" and array.dtype.isnative
 
 
 def fingerprint(value: Any) -> Any:
@@ -98,6 +117,8 @@ def gradient(value: Any, param: Any) -> Gradient:
         return _torch_gradient(value, param)
     elif isinstance(value, Indexed):
         return value
+    elif (type(value) is np.ndarray or on_device(value)) and _is_bfloat16(value):
+        return value.view(BFLOAT16), None
     else:
         values, valid = split_mask(value)
         grad = as_array(values)
@@ -126,11 +147,13 @@ def _zero_filled(sparse: Any) -> Any:
 
 def _torch_gradient(value: Any, param: Any) -> Gradient:
     if not value.is_sparse:
-        return as_array(_from_torch(value)), None
+        array = _from_torch(value)
+        return array if array.dtype == BFLOAT16 else as_array(array), None
     if value.sparse_dim() != 1:
         raise TypeError("A sparse PyTorch gradient must hold whole rows; pass its to_dense().")
     _check_shape(tuple(value.shape), param)
-    return _from_torch(value._values()), RowNumbers(_from_torch(value._indices()[0]))
+    values, rows = (_from_torch(x, may_grow=True) for x in (value._values(), value._indices()[0]))
+    return values, RowNumbers(rows)
 
 
 def _check_shape(shape: Shape, param: Any) -> None:
@@ -139,14 +162,24 @@ def _check_shape(shape: Shape, param: Any) -> None:
         raise ValueError(f"grad must have shape {wanted}, but has shape {shape}.")
 
 
-def _from_torch(tensor: Any) -> Array:
+def _from_torch(tensor: Any, may_grow: bool = False) -> Array:
+    """Return a view of a PyTorch tensor.
+
+    After the quick way, `numpy()`, PyTorch can never resize that memory. `may_grow` avoids it.
+    """
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided:
         raise TypeError(f"A PyTorch tensor in {tensor.layout} is not supported; use to_dense().")
-    if tensor.is_floating_point() and tensor.dtype not in (torch.half, torch.float, torch.double):
-        raise TypeError(f"fastgrad has no dtype {tensor.dtype}; use float16, float32 or float64.")
+    if tensor.dtype == torch.bfloat16:
+        return _from_torch(tensor.view(torch.int16), may_grow).view(BFLOAT16)
+    if tensor.is_complex() or (tensor.is_floating_point() and tensor.itemsize < 2):
+        raise TypeError(
+            f"fastgrad has no dtype {tensor.dtype}; use float16, bfloat16, float32 or float64."
+        )
+    if tensor.is_cpu:
+        return cast(Array, view_of(tensor)) if may_grow else tensor.detach().numpy()
     if not tensor.is_cuda:
-        return tensor.detach().numpy()
+        raise TypeError(f"fastgrad has no kernels for {tensor.device}; use the CPU or CUDA.")
     array: Any = view_of(tensor)
     with array.device:
         ours = sys.modules["cupy"].cuda.get_current_stream().ptr

@@ -8,6 +8,7 @@ from fastgrad.backend.device.choice import on_device
 from fastgrad.kernels.formulas import updates
 from fastgrad.optim.base import Optimizer, options_in
 from fastgrad.optim.config import (
+    MEAN,
     MEAN_OF_SQUARES,
     SUM,
     SUM_OF_SQUARES,
@@ -16,6 +17,7 @@ from fastgrad.optim.config import (
     Scalar,
     flag,
     number,
+    pair_of_betas,
     positive,
     update,
 )
@@ -165,13 +167,10 @@ class Adam(Optimizer):
         maximize: bool = False,
         **_: Any,
     ) -> Config:
-        if not isinstance(betas, list | tuple) or len(betas) != 2:
-            raise ValueError(f"betas must be a pair of numbers, got {betas!r}.")
-        beta1, beta2 = (number("Each of betas", beta, below=1) for beta in betas)
         coupled, decoupled = number("weight_decay", weight_decay), 0.0
         if flag("decoupled_weight_decay", decoupled_weight_decay):
             coupled, decoupled = decoupled, coupled
-        options = {"beta1": beta1, "beta2": beta2, "eps": eps, "decoupled_decay": decoupled}
+        options = {**pair_of_betas(betas), "eps": eps, "decoupled_decay": decoupled}
         step = update(updates.adam, lr, coupled, maximize, **options)
         square, peak = squares = "exp_avg_sq", "max_exp_avg_sq"
         moments = "exp_avg", square, peak if flag("amsgrad", amsgrad) else None
@@ -246,3 +245,82 @@ class Adagrad(Optimizer):
         first = number("initial_accumulator_value", initial_accumulator_value)
         moments = ("sum",)
         return Config((step,), moments, first_moment=first, squares=moments, limits=SUM_OF_SQUARES)
+
+
+class RMSprop(Optimizer):
+    """Steps scaled by a running mean of the squared gradients (Tieleman and Hinton, 2012).
+
+    As in PyTorch, with `m = 0` unless `centered`::
+
+        v = alpha * v + (1 - alpha) * grad**2
+        m = alpha * m + (1 - alpha) * grad
+        velocity = momentum * velocity + grad / (sqrt(v - m**2) + eps)
+        param -= lr * velocity
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        check_finite: bool = True,
+    ) -> None:
+        super().__init__(**options_in(locals()))
+
+    @staticmethod
+    def _config(
+        lr: Any,
+        alpha: float,
+        eps: float,
+        weight_decay: float,
+        momentum: float,
+        centered: bool,
+        maximize: bool = False,
+        **_: Any,
+    ) -> Config:
+        alpha, centered = number("alpha", alpha, below=1), flag("centered", centered)
+        options = {"alpha": alpha, "eps": eps, "momentum": momentum, "centered": centered}
+        step = update(updates.rmsprop, lr, weight_decay, maximize, **options)
+        velocity, mean = "momentum_buffer" if momentum else None, "grad_avg" if centered else None
+        moments = "square_avg", velocity, mean
+        return Config((step,), moments, squares=("square_avg",), limits=MEAN_OF_SQUARES)
+
+
+class Lion(Optimizer):
+    """Steps of equal size for every entry, in the direction of momentum (Chen et al., 2023).
+
+    Decay is decoupled, as in AdamW::
+
+        param -= lr * (sign(beta1 * m + (1 - beta1) * grad) + weight_decay * param)
+        m = beta2 * m + (1 - beta2) * grad
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        check_finite: bool = True,
+    ) -> None:
+        super().__init__(**options_in(locals()))
+
+    @staticmethod
+    def _config(
+        lr: Any, betas: Any, weight_decay: float, maximize: bool = False, **_: Any
+    ) -> Config:
+        options = {**pair_of_betas(betas), "decoupled_decay": number("weight_decay", weight_decay)}
+        step = update(updates.lion, lr, maximize=maximize, **options)
+        return Config((step,), ("exp_avg",), limits=MEAN)

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import math
 import operator
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,14 +21,15 @@ from fastgrad.backend.device.choice import kernels_for, on_device
 from fastgrad.kernels.formulas.updates import measure
 from fastgrad.kernels.interface import Guard, Target, Update, UpdateTable
 from fastgrad.optim import operands
-from fastgrad.optim.config import Config, Limits, Policy, Scalar, state_dtype
+from fastgrad.optim.config import Config, Limits, Policy, Scalar
 from fastgrad.optim.footprint import Footprint
+from fastgrad.optim.readings import Readings
 from fastgrad.optim.state import ParamState, Pending, State, check_rows
 
 _NORM_EPSILON = 1e-6  # As in PyTorch's clip_grad_norm_.
 _SHRINK = 2.0**-600  # No finite float64 times this has a square that overflows.
+_TINY = 2.0**-450  # A smaller norm may have lost squares to underflow.
 _NOTHING, _NONE_PENDING = Footprint([]), Pending([], [])
-_SQUARABLE = math.sqrt(sys.float_info.max)
 _MEASURE, _UNCHECKED, _LARGEST = Update(measure, advances=False), Policy(), Limits().float64
 _LIMIT = operator.attrgetter("limit")
 _NEEDS = operator.attrgetter("moments", "per_row")  # What a config asks of the state.
@@ -41,7 +41,7 @@ Member = tuple[int, Any, State]
 class Plan:
     """Takes steps. One that is like the last reuses its checks and its kernels' tables.
 
-    It notices by itself when a parameter changes. If the state is replaced, make a new plan.
+    It notices by itself when a parameter changes. If its state is replaced, call `forget`.
     """
 
     def __init__(self) -> None:
@@ -57,16 +57,22 @@ class Plan:
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, ()  # Addresses mean nothing to a copy.
 
+    def forget(self, param: Any) -> None:
+        """Have the next step check a parameter and its state anew."""
+        self._known.pop(id(param), None)
+        self._outlines = []
+
     def step(
         self,
         configs: Sequence[Config],
         members: Sequence[Member],
         given: Sequence[Any],
         policy: Policy,
+        readings: Readings,
     ) -> bool:
         """Update each member that is `given` a gradient, inside `atomic()`.
 
-        Return False if it surely wrote nothing.
+        Enter what the step finds in `readings`. Return False if it surely wrote nothing.
         """
         stepping, grads, rows, needs = [], [], [], list(map(_NEEDS, configs))
         is_like, outlines = needs == self._needs, iter(self._outlines)
@@ -90,7 +96,8 @@ class Plan:
             rows = rows if any(rows) else []
             for launch in self._launches:
                 launch.bind(configs, grads, rows)
-            if not (self._launches and _run(self._launches, pending, policy)):
+            readings.norm = None
+            if not (self._launches and _run(self._launches, pending, policy, readings)):
                 return False
         for _, param, _ in stepping:
             operands.count_write(param)
@@ -120,7 +127,7 @@ class Plan:
                 target, ready[i] = found
                 # Sparse targets may be new at each step, so on the host they have their own table.
                 apart, dtype = rows[i] is not None and state.device is None, ready[i].dtype
-                key = group, state.device, state.param.itemsize, dtype.itemsize, apart
+                key = group, state.device, state.dtype, dtype, apart
                 launch = alike.get(key) or alike.setdefault(key, _Launch(group, state, dtype))
                 launch.targets.append(target)
                 launch.places.append(i)
@@ -242,13 +249,13 @@ def _refuse_lr(least: float) -> None:
     raise ValueError(f"lr must be {wanted}, so the step was refused.")
 
 
-def _run(launches: Sequence[_Launch], pending: Pending, policy: Policy) -> bool:
+def _run(launches: Sequence[_Launch], pending: Pending, policy: Policy, readings: Readings) -> bool:
     gate = _checked(launches, pending.verdicts)
     if gate is not None and any(launch.state.device is None for launch in launches):
         checks.settle()  # Kernels on the host cannot be gated.
     scale: float | Array = 1.0
     if policy != _UNCHECKED:
-        scale, is_safe = _inspect(launches, gate, policy)
+        scale, is_safe = _inspect(launches, gate, policy, readings)
         if not isinstance(is_safe, bool):
             gate = is_safe if gate is None else gate & is_safe
         elif not is_safe:
@@ -280,20 +287,21 @@ def _checked(launches: Sequence[_Launch], verdicts: Sequence[Array]) -> Any:
     return functools.reduce(operator.and_, late) if late else None
 
 
-def _inspect(launches: Sequence[_Launch], gate: Array | None, policy: Policy) -> tuple[Any, Any]:
+def _inspect(
+    launches: Sequence[_Launch], gate: Array | None, policy: Policy, readings: Readings
+) -> tuple[Any, Any]:
     """Read the gradients once. Return the factor that clips them, and whether to go on."""
     strictest, max_norm = min(launches, key=_LIMIT), policy.max_norm
     limit = strictest.limit if max_norm is None or max_norm > strictest.limit else _LARGEST
-    norm = _norm(launches, 1.0, gate)
-    if limit > _SQUARABLE and any(launch.state.dtype.itemsize == 8 for launch in launches):
-        norm = _without_overflow(norm, launches, gate)
+    norm = readings.norm = _grad_norm(launches, gate)
     scale = 1.0 if max_norm is None else np.minimum(max_norm / (norm + _NORM_EPSILON), 1.0)
     if not (policy.skip_nonfinite or policy.check_finite):
         return scale, True
     is_safe = norm <= limit
-    if is_safe is not True and not policy.skip_nonfinite:
-        dtype = state_dtype(strictest.state.param)
-        checks.require(is_safe, functools.partial(_refuse_gradient, limit, dtype))
+    if policy.skip_nonfinite:
+        readings.count(is_safe)
+    elif is_safe is not True:
+        checks.require(is_safe, functools.partial(_refuse_gradient, limit, strictest.state.wide))
     return scale, is_safe
 
 
@@ -305,7 +313,7 @@ def _refuse_gradient(limit: float, dtype: np.dtype[Any]) -> None:
     )
 
 
-def _norm(launches: Sequence[_Launch], scale: float, gate: Array | None) -> Any:
+def _norm(launches: Sequence[_Launch], scale: float | Array, gate: Array | None) -> Any:
     """Return the norm of all the gradients times `scale`: a float, unless all are on a device."""
     on_host, on_gpu = [], []
     for launch in launches:
@@ -319,10 +327,24 @@ def _norm(launches: Sequence[_Launch], scale: float, gate: Array | None) -> Any:
     return math.sqrt(sum(map(float, on_gpu), sum(on_host)))
 
 
-def _without_overflow(norm: Any, launches: Sequence[_Launch], gate: Array | None) -> Any:
-    """Measure again if finite float64 gradients may have overflowed when they were squared."""
-    overflowed = norm == math.inf
+def _norm_in_range(launches: Sequence[_Launch], gate: Array | None) -> Any:
+    """Return the norm of float64 gradients, measured again if their squares left that range."""
+    norm = _norm(launches, 1.0, gate)
+    is_huge = norm == math.inf
+    is_out = is_huge | (norm < _TINY)
     if not on_device(norm):
-        return _norm(launches, _SHRINK, gate) / _SHRINK if overflowed else norm
-    gate = overflowed if gate is None else gate & overflowed
-    return np.where(overflowed, _norm(launches, _SHRINK, gate) / _SHRINK, norm)
+        factor = _SHRINK if is_huge else 1 / _SHRINK
+        return _norm(launches, factor, gate) / factor if is_out else norm
+    scale = np.where(is_huge, _SHRINK, 1 / _SHRINK)
+    again = _norm(launches, scale, is_out if gate is None else gate & is_out)
+    return np.where(is_out, again / scale, norm)
+
+
+def _grad_norm(launches: Sequence[_Launch], gate: Array | None) -> Any:
+    """Return the norm of all the gradients: a float, unless all are on a device."""
+    wide = [launch for launch in launches if launch.state.dtype.itemsize == 8]
+    narrow = [launch for launch in launches if launch.state.dtype.itemsize < 8]
+    if not (wide and narrow):
+        return _norm_in_range(wide, gate) if wide else _norm(narrow, 1.0, gate)
+    norms = _norm_in_range(wide, gate), _norm(narrow, 1.0, gate)
+    return np.hypot(*norms) if all(map(on_device, norms)) else math.hypot(*map(float, norms))

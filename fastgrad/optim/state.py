@@ -12,9 +12,9 @@ from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import detached
 from fastgrad.backend.launch.sorting import sorted_labels
 from fastgrad.backend.layout.memory import memory_order, overlaps_itself
-from fastgrad.kernels.interface import Target
+from fastgrad.kernels.interface import BFLOAT16, Target, converted, state_dtype
 from fastgrad.optim import operands
-from fastgrad.optim.config import REMAINDER, Config, state_dtype
+from fastgrad.optim.config import REMAINDER, Config
 from fastgrad.optim.footprint import Footprint
 from fastgrad.optim.matrices import as_matrix, best_split
 from fastgrad.tensor.dispatch import is_sparse
@@ -32,13 +32,15 @@ class Pending(NamedTuple):
 class ParamState:
     """A parameter and its state, which may be any library's arrays.
 
-    Where the parameter is masked, it is neither read nor written. A float16 one may have a
+    Where the parameter is masked, it is neither read nor written. A 16-bit one may have a
     remainder, in which updates too small for it add up.
     """
 
     def __init__(self, config: Config, given: Any, state: State) -> None:
         param = self.param = operands.target(given, "param")
-        names = config.kept_names(param) if REMAINDER in state else config.state_names()
+        check_target("param", param)
+        if REMAINDER in (names := config.kept_names(param)) and REMAINDER not in state:
+            raise TypeError("A parameter's dtype has changed; make the optimizer after that.")
         arrays = {name: operands.target(state[name], name) for name in names}
         for name in arrays:
             if operands.mask_of(state[name]) is not None or is_sparse(state[name]):
@@ -49,8 +51,8 @@ class ParamState:
             raise ValueError(f"{self.kind.name} must have one element for a sparse param.")
         if config.per_row is not None and self.scalar.shape != config.scalar_shape(param):
             raise ValueError("per_row cannot change once there is state; make a new optimizer.")
-        check_target("param", param)
-        self.dtype, self.library = checked_dtype(param.dtype), library_of(param)
+        self.dtype, self.library = native_dtype(param), library_of(param)
+        self.wide = state_dtype(self.dtype)
         self.device: int | None = device_of(param).id if on_device(param) else None
         valid = operands.mask_of(given)
         self.valid = None if valid is None else to_library(valid, self.library)
@@ -67,15 +69,19 @@ class ParamState:
                 raise ValueError(
                     f"{moment_name} must have shape {param.shape}, but has shape {moment.shape}."
                 )
-            if checked_dtype(moment.dtype) != state_dtype(param):
+            if native_dtype(moment) != self.wide:
                 raise TypeError(
-                    f"{moment_name} must be {state_dtype(param)} for a {self.dtype} param, "
-                    f"got {moment.dtype}."
+                    f"{moment_name} must be {self.wide} for a {_name_of(self.dtype)} param, "
+                    f"got {_name_of(moment.dtype)}."
                 )
             if not self._is_here(moment):
                 raise ValueError(f"{moment_name} must be on the same device as param; move it.")
         if self.kind.is_count and (scalar.dtype.kind not in "iuf" or scalar.itemsize < 4):
-            raise TypeError(f"{name} counts steps, which {scalar.dtype} cannot hold; use int64.")
+            raise TypeError(
+                f"{name} counts steps, which {_name_of(scalar.dtype)} cannot hold; use int64."
+            )
+        if scalar.dtype == BFLOAT16:
+            raise TypeError(f"{name} would stop growing in bfloat16; use float64.")
         check_target(name, scalar, "iuf" if self.kind.is_count else "f")
         if scalar.size != 1 and (self.kind.is_count or scalar.shape != param.shape[:1]):
             per_row = "" if self.kind.is_count else ", or one for each row of param"
@@ -138,14 +144,15 @@ class ParamState:
 
     def _readable(self, grad: Array, has_rows: bool, written: Footprint) -> Array:
         """Return `grad` where the kernels run, in a dtype they take, and safe from their writes."""
-        if not self._is_here(grad):  # From another GPU, too, it comes by way of the host.
-            grad = to_library(to_host(grad), self.library)
-        if grad.dtype != self.dtype or has_rows:
+        is_here = self._is_here(grad)
+        if grad.dtype != self.dtype or has_rows or not is_here or self.valid is not None:
             with np.errstate(over="ignore"):
-                grad = grad.astype(state_dtype(self.param), copy=False)
+                grad = converted(grad, self.wide)
+        if not is_here:  # From another GPU, too, it comes by way of the host.
+            grad = to_library(to_host(grad), self.library)
         if self.valid is not None:
             return np.where(self.valid, grad, 0)
-        return grad.copy("K") if written.may_overlap(grad) else grad
+        return _copy(grad, "K") if written.may_overlap(grad) else grad
 
     def _new_target(self, grad: Array, has_rows: bool, pending: Pending) -> tuple[Target, Array]:
         # Axis 0 stays first for sparse rows or per-row scalars. Otherwise memory order is quickest.
@@ -165,15 +172,13 @@ class ParamState:
 
         view: Any = as_matrix(ordered_grad, split)
         if view is None:
-            grad = ordered_grad.copy("C")
+            grad = _copy(ordered_grad, "C")
             view = as_matrix(grad, split)
         scalar = self.scalar
         if not scalar.flags.c_contiguous:
             scalar = _temporary(scalar, self.library, np.float64, None, pending)
         is_native = on_device(scalar) and scalar.dtype == np.float32
-        *moments, remainder = (
-            a if a is None else matrix(a, state_dtype(param), split) for a in moments
-        )
+        *moments, remainder = (a if a is None else matrix(a, self.wide, split) for a in moments)
         entries = matrix(param, self.dtype, split, valid)
         scalars = matrix(scalar, np.float32 if is_native else np.float64, 0)[0]
         return Target(entries, moments, scalars, view.strides, remainder=remainder), grad
@@ -186,18 +191,34 @@ def check_rows(rows: Array, height: int) -> Array:
 
 def check_target(name: str, array: Array, kinds: str = "f") -> None:
     """Raise unless `array` can take an update in place."""
-    if checked_dtype(array.dtype).kind not in kinds:
-        raise TypeError(f"{name} must be float16, float32 or float64, got {array.dtype}.")
+    if array.dtype != BFLOAT16 and checked_dtype(array.dtype).kind not in kinds:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {array.dtype}.")
     if not is_writable(array):
         raise ValueError(f"{name} is read-only; pass a writable copy.")
     if overlaps_itself(array):
         raise ValueError(f"{name} overlaps itself in memory, as a broadcast does; pass a copy.")
 
 
+def native_dtype(array: Array) -> np.dtype[Any]:
+    """Return the dtype in which kernels take `array`."""
+    return BFLOAT16 if array.dtype == BFLOAT16 else checked_dtype(array.dtype)
+
+
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return "bfloat16" if dtype == BFLOAT16 else str(dtype)
+
+
+def _copy(array: Array, order: Any) -> Array:
+    """Copy as integers, which CuPy can do for any dtype of ours."""
+    return array.view(f"u{array.itemsize}").copy(order).view(array.dtype)
+
+
 def _temporary(
     array: Array, library: Any, dtype: Any, valid: Array | None, pending: Pending
 ) -> Array:
     """Return a contiguous copy, with zeros where `array` is hidden, that will be written back."""
+    if dtype == BFLOAT16:
+        return _temporary(array.view(np.uint16), library, np.uint16, valid, pending).view(dtype)
     shown = array if valid is None else np.where(valid, array, 0)
     copy = to_library(shown.astype(dtype, order="C"), library)
 

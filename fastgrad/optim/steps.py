@@ -6,6 +6,9 @@ where `param` lives. Everything is checked before anything is written.
 The `*_step` functions are the classes' own updates, and descend. State with the shape of `param`
 is float64 for a float64 `param`, else float32. With `indices`, `grad[i]` belongs to row
 `indices[i]`: repeated rows are added first, and other rows are left as they are.
+
+For a float16 or bfloat16 `param`, pass a `remainder`: float32 zeros of its shape. It keeps what
+rounding takes off each step, so that updates too small for `param` add up.
 """
 
 import functools
@@ -20,11 +23,12 @@ from fastgrad.backend.device.arrays import checked_dtype, to_library
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.device.tracing import recording
 from fastgrad.kernels.formulas import updates
-from fastgrad.kernels.interface import Update
+from fastgrad.kernels.interface import BFLOAT16, Update
 from fastgrad.optim import operands
-from fastgrad.optim.config import Config, Policy, Scalar, number
-from fastgrad.optim.optimizers import SGD, Adagrad, Adam, WNGrad
+from fastgrad.optim.config import REMAINDER, Config, Policy, Scalar, number
+from fastgrad.optim.optimizers import SGD, Adagrad, Adam, Lion, RMSprop, WNGrad
 from fastgrad.optim.plan import Plan
+from fastgrad.optim.readings import Readings
 from fastgrad.optim.state import State
 from fastgrad.tensor.dispatch import bare_array, is_sparse
 
@@ -78,8 +82,9 @@ def wngrad(
         state["update"] = config.fresh("update", array)
     _step(config, param, state, grad, None)
     if output_effective_lr_and_update:
+        dtype = np.float32 if array.dtype == BFLOAT16 else checked_dtype(array.dtype)
         with np.errstate(over="ignore"):
-            update = state["update"].astype(checked_dtype(array.dtype), copy=False)
+            update = state["update"].astype(dtype, copy=False)
         extras.append(operands.like(param, update))
     return param, seq_b, *extras
 
@@ -116,6 +121,7 @@ def wngrad_step(
     momentum: float = 0.0,
     momentum_buffer: Any = None,
     weight_decay: float = 0.0,
+    remainder: Any = None,
 ) -> None:
     """Take a step of `WNGrad`. `b` has one element, or one for each row of `param`."""
     config = WNGrad._config(
@@ -125,7 +131,7 @@ def wngrad_step(
         momentum=momentum,
         weight_decay=weight_decay,
     )
-    _step(config, param, {"b": b, **_buffer(momentum, momentum_buffer)}, grad, indices)
+    _step(config, param, {"b": b, **_buffer(momentum, momentum_buffer)}, grad, indices, remainder)
 
 
 @_recorded_whole
@@ -141,6 +147,7 @@ def sgd_step(
     step: Any = None,
     weight_decay: float = 0.0,
     nesterov: bool = False,
+    remainder: Any = None,
 ) -> None:
     """Take a step of `SGD`. Only `dampening` needs `step`, a one-element count that starts at 0."""
     config = SGD._config(
@@ -151,7 +158,7 @@ def sgd_step(
         nesterov=nesterov,
     )
     state = {"step": _count(step, param, dampening, "dampening")}
-    _step(config, param, {**state, **_buffer(momentum, momentum_buffer)}, grad, indices)
+    _step(config, param, {**state, **_buffer(momentum, momentum_buffer)}, grad, indices, remainder)
 
 
 @_recorded_whole
@@ -169,6 +176,7 @@ def adam_step(
     weight_decay: float = 0.0,
     decoupled_weight_decay: bool = False,
     max_exp_avg_sq: Any = None,
+    remainder: Any = None,
 ) -> None:
     """Take a step of `Adam`, or of `AdamW` with `decoupled_weight_decay`.
 
@@ -184,7 +192,7 @@ def adam_step(
         amsgrad=max_exp_avg_sq is not None,
     )
     state = zip(config.state_names(), (step, exp_avg, exp_avg_sq, max_exp_avg_sq), strict=False)
-    _step(config, param, dict(state), grad, indices)
+    _step(config, param, dict(state), grad, indices, remainder)
 
 
 @_recorded_whole
@@ -199,18 +207,74 @@ def adagrad_step(
     lr_decay: float = 0.0,
     step: Any = None,
     weight_decay: float = 0.0,
+    remainder: Any = None,
 ) -> None:
     """Take a step of `Adagrad`. Only `lr_decay` needs `step`, a one-element count from 0."""
     config = Adagrad._config(
         lr=operands.learning_rate(lr), eps=eps, lr_decay=lr_decay, weight_decay=weight_decay
     )
     state = {"step": _count(step, param, lr_decay, "lr_decay"), "sum": sum}
-    _step(config, param, state, grad, indices)
+    _step(config, param, state, grad, indices, remainder)
+
+
+@_recorded_whole
+def rmsprop_step(
+    param: Any,
+    square_avg: Any,
+    grad: Any,
+    lr: Any = 1e-2,
+    *,
+    indices: Any = None,
+    alpha: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    momentum: float = 0.0,
+    momentum_buffer: Any = None,
+    grad_avg: Any = None,
+    remainder: Any = None,
+) -> None:
+    """Take a step of `RMSprop`. All the state starts at 0. Giving `grad_avg` makes it centered."""
+    config = RMSprop._config(
+        lr=operands.learning_rate(lr),
+        alpha=alpha,
+        eps=eps,
+        weight_decay=weight_decay,
+        momentum=momentum,
+        centered=grad_avg is not None,
+    )
+    state = {"step": _count(None, param), "square_avg": square_avg}
+    state |= {} if grad_avg is None else {"grad_avg": grad_avg}
+    _step(config, param, {**state, **_buffer(momentum, momentum_buffer)}, grad, indices, remainder)
+
+
+@_recorded_whole
+def lion_step(
+    param: Any,
+    exp_avg: Any,
+    grad: Any,
+    lr: Any = 1e-4,
+    *,
+    indices: Any = None,
+    betas: tuple[float, float] = (0.9, 0.99),
+    weight_decay: float = 0.0,
+    remainder: Any = None,
+) -> None:
+    """Take a step of `Lion`. `exp_avg` starts at 0."""
+    config = Lion._config(lr=operands.learning_rate(lr), betas=betas, weight_decay=weight_decay)
+    _step(
+        config, param, {"step": _count(None, param), "exp_avg": exp_avg}, grad, indices, remainder
+    )
 
 
 @atomic()
-def _step(config: Config, param: Any, state: State, grad: Any, indices: Any) -> None:
-    config = config._replace(per_row=None)
+def _step(
+    config: Config, param: Any, state: State, grad: Any, indices: Any, remainder: Any = None
+) -> None:
+    config = config._replace(per_row=None, has_remainder=remainder is not None)
+    if remainder is not None:
+        if operands.target(param, "param").itemsize != 2:
+            raise TypeError("remainder is for a float16 or bfloat16 param; leave it out.")
+        state = {**state, REMAINDER: remainder}
     if grad is None:
         raise TypeError("grad is None; call backward() first, or leave this parameter out.")
     if indices is not None:
@@ -220,7 +284,7 @@ def _step(config: Config, param: Any, state: State, grad: Any, indices: Any) -> 
             )
         rows = operands.RowNumbers(bare_array(indices, "An optimizer"))
         grad = operands.Indexed(operands.gradient(grad, param)[0], rows)
-    if Plan().step([config], [(0, param, state)], [grad], Policy()):
+    if Plan().step([config], [(0, param, state)], [grad], Policy(), Readings()):
         for value in state.values():
             operands.count_write(value)
 
@@ -250,7 +314,7 @@ def _buffer(momentum: float, buffer: Any) -> State:
     return {"momentum_buffer": buffer} if momentum else {}
 
 
-def _count(step: Any, param: Any, option: float, name: str) -> Any:
+def _count(step: Any, param: Any, option: float = 0, name: str = "") -> Any:
     """Return `step`, or a count to throw away if the option that reads it is off."""
     if step is None and option:
         raise ValueError(f"{name} needs step, a one-element array that starts at 0.")

@@ -40,5 +40,10 @@ def narrow(value: Value) -> Value:
     return (bits | value.view(np.uint32) >> 16 & _SIGN).to(np.uint16)
 
 
+def rounded(value: Value) -> Value:
+    """Return the nearest float16, as a float32."""
+    return widen(narrow(value))
+
+
 def _halves(lanes: int | None) -> Any:
     return ir.HalfType() if lanes is None else ir.VectorType(ir.HalfType(), lanes)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from . import half
+from ..interface import BFLOAT16
+from . import bfloat16, half
 from .control import Local, either, repeat, span, when
 from .values import (
     INT32,
@@ -26,10 +27,13 @@ from .values import (
     where,
 )
 
+NARROW: dict[np.dtype[Any], Any] = {np.dtype(np.float16): half, BFLOAT16: bfloat16}
+"""The dtypes that a kernel sees as float32, and the modules that convert them."""
+
 
 def working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the type in which a kernel sees the elements of an array."""
-    return np.dtype({"e": np.float32, "?": np.uint8}.get(dtype.char, dtype))
+    return np.dtype(np.float32 if dtype in NARROW else np.uint8 if dtype.kind == "b" else dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,13 +104,13 @@ class Pointer:
             operands = pointer, INT32(1), first_lanes(count, lanes), zeros
             raw = call_llvm(f"masked.load.{suffix(zeros)}.p0", zeros.llvm.type, *operands)
         value = Value(raw, self._raw_type)
-        return half.widen(value) if self.dtype == np.float16 else value
+        return NARROW[self.dtype].widen(value) if self.dtype in NARROW else value
 
     def store(self, value: Value, count: Value | None = None) -> None:
         """Write a scalar or lanes; with a `count`, only the first `count` lanes."""
         value = value.to(working_type(self.dtype))
-        if self.dtype == np.float16:
-            value = half.narrow(value)
+        if self.dtype in NARROW:
+            value = NARROW[self.dtype].narrow(value)
         pointer, lanes = self._pointer(value.lanes), value.lanes
         if count is None or lanes is None:
             self.check(lanes or 1)
@@ -145,7 +149,7 @@ class Pointer:
 
     @property
     def _raw_type(self) -> np.dtype[Any]:
-        return np.dtype(np.uint16) if self.dtype == np.float16 else working_type(self.dtype)
+        return np.dtype(np.uint16) if self.dtype in NARROW else working_type(self.dtype)
 
     def _pointer(self, lanes: int | None) -> Any:
         kind = llvm_type(self._raw_type, lanes).as_pointer()

@@ -11,10 +11,10 @@ from numpy.lib.array_utils import byte_bounds
 
 from .. import table_layout, threads
 from ..formulas.updates import TracedRule, UpdateRule
-from ..interface import Array, Target, Update, with_rows
-from . import half, jit
+from ..interface import Array, Target, Update, state_dtype, with_rows
+from . import jit
 from .control import Local, repeat, span, when
-from .memory import Pointer
+from .memory import NARROW, Pointer
 from .render import render
 from .runs import claimed, run
 from .tiles import TILE, Matrix
@@ -37,7 +37,7 @@ class _Table:
         self._table = table_layout.Table(targets, grad_dtype.itemsize, _CHUNK)
         first = targets[0]
         self._dtypes = first.param.dtype, grad_dtype
-        self._wide = np.promote_types(first.param.dtype, np.float32)
+        self._wide = state_dtype(first.param.dtype)
         arrays = 2 + sum(moment is not None for moment in first.moments)
         cost = 1 if first.rows is None else 2  # A scattered row costs more than its bytes.
         self._bytes_each = grad_dtype.itemsize * arrays * cost
@@ -185,15 +185,16 @@ class _Walk:
         scale: Value,
         merges_rows: Value,
     ) -> None:
-        self.rule, self.target, self.dtype = rule, target, np.promote_types(param_dtype, np.float32)
+        self.rule, self.target, self.dtype = rule, target, state_dtype(param_dtype)
         self.decay, self.scale = decay.to(self.dtype), scale.to(self.dtype)
         self.grad, written = target.matrix("grad", grad_dtype), len(rule.traced.apply.outputs)
         self.arrays = [
             target.matrix("param", param_dtype, None if written else decay != 0),
             *(target.matrix(name, self.dtype) for name in _MATRICES[1:written]),
         ]
-        self.has_remainder = param_dtype == np.float16 and written > 0
+        self.has_remainder = param_dtype in NARROW and written > 0
         if self.has_remainder:
+            self.rounded = NARROW[param_dtype].rounded
             self.arrays.append(target.matrix("remainder", self.dtype))
         self.written = written + self.has_remainder
         self.rows, self.order = target.array("rows", np.int64), target.array("order", np.int64)
@@ -263,7 +264,7 @@ class _Walk:
             for column in span(start, stop, step):
                 count = smaller(step, stop - column)
                 grads = self.grad.gather(self.grad.at(source.get(), column), count)
-                if self.grad.first.dtype == self.dtype:  # A sparse gradient is never float16.
+                if self.grad.first.dtype == self.dtype:  # A sparse gradient is never narrow.
                     grads = self._merged(grads, place + 1, end.get(), column, count)
                 homes = [(matrix, matrix.at(row, column)) for matrix in self.arrays]
                 arrays = [matrix.gather(home, count) for matrix, home in homes]
@@ -326,7 +327,7 @@ class _Walk:
             param, *moments = (variable.get() for variable in old)
             if self.has_remainder:
                 exact = param + moments.pop()
-                param = where(_as_half(exact) == param, exact, param)
+                param = where(self.rounded(exact) == param, exact, param)
             grad = self.scale * (grads + at).load(count=count)
             grad = where(self.decay != 0, grad + self.decay * param, grad)
             if self.rule.traced.uses_squares:
@@ -334,12 +335,8 @@ class _Walk:
                 self.squares.set(self.squares.get() + wide * wide)
             new = render(self.rule.traced.apply, [*coefficients, param, grad, *moments])
             if self.has_remainder:
-                stored = _as_half(new[0])
+                stored = self.rounded(new[0])
                 new.append(where(abs(stored) < np.inf, new[0] - stored, 0))
             for lanes, (matrix, array) in zip(new, pairs[: self.written], strict=True):
                 with when(matrix.exists):
                     (array + at).store(lanes, count)
-
-
-def _as_half(value: Value) -> Value:
-    return half.widen(half.narrow(value))

@@ -8,6 +8,19 @@
 #include "maths.cuh"
 #include "packs.cuh"
 
+// The upper half of a float. A conversion rounds to the nearest, and a tie to the even one.
+struct BFloat16 {
+    unsigned short bits;
+
+    BFloat16() = default;
+    __device__ explicit BFloat16(float x) {
+        const unsigned wide = bit_cast<unsigned>(x);
+        bits = x == x ? (wide + 0x7FFF + (wide >> 16 & 1)) >> 16 : 0x7FC0;
+    }
+};
+
+__device__ inline float widen(BFloat16 x) { return bit_cast<float>(unsigned(x.bits) << 16); }
+
 // These two are mirrored in table_layout.py.
 struct Matrix {
     void* address;  // null if there is none

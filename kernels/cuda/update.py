@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import table_layout
 from ..formulas.updates import MOST_OPTIONS
-from ..interface import Array, Target, Update, address
+from ..interface import Array, Target, Update, address, state_dtype
 from . import grids, loader, plans
 from .structs import rule_struct
 
@@ -18,6 +18,7 @@ from .structs import rule_struct
 _FEW_TARGETS = 8
 _TABLE_WORDS = 2 + _FEW_TARGETS * len(table_layout.FIELDS)
 _pack_update = struct.Struct(f"5Q4d{MOST_OPTIONS}d3q").pack
+_C_TYPES = {**loader.C_TYPES, "V2": "BFloat16"}
 _PASS_BYTES = 2 * grids.PACK_BYTES  # What a thread takes of an array at once, once widened.
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _MOST_PASSES_PER_THREAD = 8  # Enough to repay a thread's start; more would leave a long last wave.
@@ -27,8 +28,8 @@ class _Table:
     def __init__(self, targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> None:
         self._targets = targets  # Keeps their memory alive: the table has only addresses.
         param = targets[0].param
-        self._types = f"{loader.c_type(param)}, {loader.C_TYPES[grad_dtype.str[1:]]}"
-        self._wide = np.promote_types(param.dtype, np.float32)
+        self._types = ", ".join(_C_TYPES[dtype.str[1:]] for dtype in (param.dtype, grad_dtype))
+        self._wide = state_dtype(param.dtype)
         per_pass = grids.BLOCK * _PASS_BYTES // self._wide.itemsize
         to_fill_device = per_pass * loader.multiprocessors() * _BLOCKS_PER_MULTIPROCESSOR
         entries = sum(math.prod(target.grad_shape) for target in targets)

@@ -143,3 +143,42 @@ def adagrad(
 ) -> Result:
     total = total + grad * grad
     return param - lr / (1 + step * lr_decay) * grad / (np.sqrt(total) + eps), step + 1, total
+
+
+@UpdateRule
+def rmsprop(
+    param: Expr,
+    grad: Expr,
+    step: Expr,
+    square: Expr,
+    velocity: Expr,
+    mean: Expr,
+    *,
+    lr: Expr,
+    alpha: Expr,
+    eps: Expr,
+    momentum: Expr,
+    centered: Expr,
+) -> Result:
+    square = alpha * square + (1 - alpha) * grad * grad
+    mean = alpha * mean + where(centered > 0, 1 - alpha, 0) * grad
+    variance = larger(square - mean * mean, 0)  # Rounding can take it below zero.
+    velocity = momentum * velocity + grad / (np.sqrt(variance) + eps)
+    return param - lr * velocity, step + 1, square, velocity, mean
+
+
+@UpdateRule
+def lion(
+    param: Expr,
+    grad: Expr,
+    step: Expr,
+    mean: Expr,
+    *,
+    lr: Expr,
+    beta1: Expr,
+    beta2: Expr,
+    decoupled_decay: Expr,
+) -> Result:
+    direction: Any = np.sign(beta1 * mean + (1 - beta1) * grad)
+    mean = beta2 * mean + (1 - beta2) * grad
+    return (1 - lr * decoupled_decay) * param - lr * direction, step + 1, mean

@@ -14,6 +14,8 @@ from .arrays import Array as Array
 from .arrays import address as address
 from .arrays import device_of as device_of
 from .arrays import distance as distance
+from .bfloat16 import BFLOAT16 as BFLOAT16
+from .bfloat16 import converted as converted
 from .layers import *
 from .layers import LayerKernels
 from .loop import Kind as Kind

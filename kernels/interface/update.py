@@ -24,8 +24,9 @@ class Target(NamedTuple):
     row's gradients are added in that order, and the rows that are not named are not touched. With
     no `order`, the rows are distinct and in range, and `grad[i]` belongs to row `rows[i]`.
 
-    A float16 `param` may have a float32 `remainder`, which keeps what rounding took off each new
-    value and adds it to the next. It counts as zero unless `param + remainder` rounds to `param`.
+    A *narrow* `param` is float16 or `BFLOAT16`. It may have a float32 `remainder`, which keeps what
+    rounding took off each new value and adds it to the next. That counts as zero unless
+    `param + remainder` rounds to `param`.
     """
 
     param: Array
@@ -39,6 +40,11 @@ class Target(NamedTuple):
     @property
     def grad_shape(self) -> tuple[int, int]:
         return len(self.param if self.rows is None else self.rows), self.param.shape[1]
+
+
+def state_dtype(param: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype in which such a parameter's steps are computed, and its moments kept."""
+    return np.dtype(np.float64 if param.itemsize == 8 else np.float32)
 
 
 def with_rows(targets: Sequence[Target], rows: Sequence[Array | None]) -> list[Target]:
@@ -101,6 +107,6 @@ class UpdateKernels(Protocol):
     def update_table(self, targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> UpdateTable:
         """Return the table for these targets, which must not overlap in memory.
 
-        All parameters have one float dtype. The gradients have the same, or float32 for float16. A
-        sparse gradient is never float16, so that it can be added up.
+        All parameters have one float dtype. The gradients have the same, or float32 for a narrow
+        one. A sparse gradient is never narrow, so that it can be added up.
         """

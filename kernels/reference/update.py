@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..interface import Array, Target, Update, with_rows
+from ..interface import Array, Target, Update, converted, state_dtype, with_rows
 from .render import render
 
 
@@ -26,15 +26,18 @@ def update_table(targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> _Table
 
 @np.errstate(all="ignore")
 def _update(target: Target, grad: Array, update: Update) -> Any:
-    wide = np.promote_types(target.param.dtype, np.float32)
+    stored, wide = target.param.dtype, state_dtype(target.param.dtype)
     rule, settings = update.rule.traced(wide), (update.lr, *update.options)
-    rows, grad = slice(None), as_strided(grad, target.grad_shape, target.grad_strides).astype(wide)
+    rows, grad = (
+        slice(None),
+        converted(as_strided(grad, target.grad_shape, target.grad_strides), wide),
+    )
     if target.rows is not None and update.merges_rows:
         rows, grad = _merged(target.rows, grad if target.order is None else grad[target.order])
-    param = target.param[rows].astype(wide)
+    param = converted(target.param[rows], wide).copy()
     if target.remainder is not None:
         exact = param + target.remainder[rows]
-        param = np.where(exact.astype(np.float16) == param, exact, param)
+        param = np.where(converted(converted(exact, stored), wide) == param, exact, param)
     grad = update.scale * grad + update.decay * param if update.decay else update.scale * grad
     squares = np.square(grad, dtype=np.float64).sum(axis=1)
 
@@ -47,9 +50,9 @@ def _update(target: Target, grad: Array, update: Update) -> Any:
     new = render(rule.apply, (*coefficients, param, grad, *old))
     for array, values in zip([target.param, *moments], new, strict=False):
         if array is not None:
-            array[rows] = values
+            array[rows] = converted(values, array.dtype)
     if new and target.remainder is not None:
-        rounded = target.param[rows]
+        rounded = converted(target.param[rows], wide)
         target.remainder[rows] = np.where(np.isfinite(rounded), new[0] - rounded, 0)
     if update.advances:
         total = squares if per_row else squares.sum()

@@ -17,6 +17,8 @@ UPDATES = {
         Update(updates.sgd, 0.3, (0.5, 0.25, 1.0)),
         Update(updates.adam, 0.3, (0.8, 0.9, 0.01, 0.1)),
         Update(updates.adagrad, 0.3, (0.01, 0.1)),
+        Update(updates.rmsprop, 0.3, (0.9, 0.5, 0.5, 1.0)),
+        Update(updates.lion, 0.3, (0.8, 0.9, 0.1)),
     ]
 }
 
@@ -33,6 +35,8 @@ class Problem:
         self.grad = self.grad.astype(dtypes[1])
         scalar = rng.integers(1, 5, height if per_row else 1).astype(float)
         self.arrays = [scalar, param, *(rng.random(shape).astype(wide) for _ in range(moments))]
+        if moments:
+            self.arrays[2] += 1  # RMSprop's mean square is above the square of its mean.
 
 
 def outcome(kernels, put, problems, update):
