@@ -119,8 +119,7 @@ def _after_three(step: Step) -> np.ndarray:
     for _ in range(3):
         params = step()
     with fg.no_grad():
-        wide = (p.float() if torch and torch.is_tensor(p) else p for p in params)
-        return np.concatenate([np.asarray(param).ravel()[::61] for param in wide])
+        return np.concatenate([param.reshape(-1)[::61].tolist() for param in params])
 
 
 def _rows(

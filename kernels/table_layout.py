@@ -32,14 +32,14 @@ class Table:
         rows = [_row(target, grad_itemsize, chunk) for target in targets]
         self.words = np.array(rows, np.int64)
         self._flat = self.words.reshape(-1).data  # Several times quicker with single numbers.
+        self._grads = self.words[:, _GRAD]
         self._starts = range(0, self.words.size, len(FIELDS))
         self._count()
 
-    def bind(self, grads: Sequence[Array], rows: Sequence[Array | None]) -> None:
+    def bind(self, grads: Sequence[int], rows: Sequence[Array | None]) -> None:
         """Enter the addresses of this step's gradients, and any new rows."""
         flat = self._flat
-        for start, grad in zip(self._starts, grads, strict=True):
-            flat[start + _GRAD] = address(grad)
+        self._grads[:] = grads
         if rows:
             for start, own in zip(self._starts, rows, strict=True):
                 if own is not None:

@@ -36,10 +36,15 @@ class Footprint:
         self._starts = [run[0].start for run in runs]
         self._ends = [0, *(max(span.end for span in run) for run in runs)]
 
-    def may_overlap(self, *arrays: Array) -> bool:
-        """Return whether the step might change any of these."""
-        for start, end in map(span_of, arrays):
-            if self._ends[bisect.bisect_left(self._starts, end)] > start:
+    def may_overlap(self, array: Array) -> bool:
+        """Return whether the step might change this."""
+        return self.meets([0], [span_of(array)])
+
+    def meets(self, addresses: Iterable[int], reaches: Iterable[tuple[int, int]]) -> bool:
+        """Return whether it might change any of these ranges of bytes, each from its address."""
+        starts, ends = self._starts, self._ends
+        for address, (start, end) in zip(addresses, reaches, strict=True):
+            if ends[bisect.bisect_left(starts, address + end)] > address + start:
                 return True
         return False
 

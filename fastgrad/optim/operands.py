@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fastgrad.autograd import sharing
-from fastgrad.backend import Array, Shape
+from fastgrad.backend import Array, Shape, address
 from fastgrad.backend.device.arrays import (
     as_array,
     checked_dtype,
@@ -76,23 +76,27 @@ def fingerprint(value: Any) -> Any:
         if array is not value:  # A tensor's array keeps its layout.
             return array.flags.writeable and id(array)
         return id(array), array.shape, array.strides, array.dtype, array.flags.writeable
-    if on_device(array):
-        return id(array), array.shape, array.strides, array.dtype
     if is_torch(array):
         return array.data_ptr(), array.shape, array.stride(), array.dtype
+    if on_device(array):
+        return id(array), array.shape, array.strides, array.dtype
     return object()  # Such as a `numpy.ma` array, whose mask may have changed.
 
 
-def count_write(value: Any) -> None:
-    """Raise the version counters on its memory, so that a stale backward pass raises."""
-    if isinstance(value, Tensor):
-        value._shared_storage().count_write()
-        return
-    if sharing.in_use():
-        for storage in sharing.storages_on(target(value, "param")):
-            storage.count_write()
-    if type(value) is not np.ndarray and is_torch(value):
-        sys.modules["torch"].autograd.graph.increment_version(value)
+def count_write(*values: Any) -> None:
+    """Raise the version counters on their memory, so that a stale backward pass raises."""
+    foreign = []
+    for value in values:
+        if isinstance(value, Tensor):
+            value._shared_storage().count_write()
+        else:
+            foreign.append(value)
+    if foreign and sharing.in_use():
+        for value in foreign:
+            for storage in sharing.storages_on(target(value, "param")):
+                storage.count_write()
+    if foreign and (torch := sys.modules.get("torch")):
+        torch.autograd.graph.increment_version([x for x in foreign if isinstance(x, torch.Tensor)])
 
 
 def mask_of(value: Any) -> Array | None:
@@ -123,6 +127,21 @@ def gradient(value: Any, param: Any) -> Gradient:
         values, valid = split_mask(value)
         grad = as_array(values)
     return grad if valid is None else np.where(to_library(valid, library_of(grad)), grad, 0), None
+
+
+def located_gradient(value: Any, param: Any) -> tuple[Any, RowNumbers | None, int, Any]:
+    """Return `gradient`, the address of its values, and all else that a step's checks depend on.
+
+    A dense PyTorch tensor on the CPU comes as it is, since to view it takes longer than to step it.
+    """
+    torch: Any = sys.modules.get("torch")
+    is_on_cpu = torch is not None and type(value) is torch.Tensor and value.is_cpu
+    if is_on_cpu and value.layout is torch.strided and not value.is_neg():
+        return value, None, value.data_ptr(), (value.shape, value.stride(), value.dtype)
+    grad, rows = gradient(value, param)
+    # Sorted rows are known to fit the parameter, and may be of any number but 0.
+    shape = grad.shape if rows is None else rows.are_sorted and grad.size > 0
+    return grad, rows, address(grad), (shape, grad.strides, grad.dtype, grad.device)
 
 
 def _sparse_gradient(value: Any, param: Any) -> Gradient:

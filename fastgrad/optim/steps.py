@@ -285,8 +285,7 @@ def _step(
         rows = operands.RowNumbers(bare_array(indices, "An optimizer"))
         grad = operands.Indexed(operands.gradient(grad, param)[0], rows)
     if Plan().step([config], [(0, param, state)], [grad], Policy(), Readings()):
-        for value in state.values():
-            operands.count_write(value)
+        operands.count_write(*state.values())
 
 
 def _caffe2(seq_b: Any, lr: Any, epsilon: float, is_sparse: bool) -> Config:

@@ -47,7 +47,7 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
 
     def _forget(self) -> None:
         self._plan = Plan()
-        self._addresses: dict[int, list[Any]] = {}  # Of the state that the plan has seen, by id.
+        self._seen: dict[int, Any] = {}  # The state that the plan has, by its parameter's id.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, if its options are good."""
@@ -83,16 +83,12 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
                     continue
                 state = self.state.get(param) or {}
                 # Anyone may replace, move or clear a PyTorch optimizer's state.
-                addresses = [x.data_ptr() for x in state.values() if isinstance(x, torch.Tensor)]
-                if self._addresses.get(id(param)) != (
-                    seen := [config.moments, param.dtype, *addresses]
-                ):
+                seen = config.moments, param.dtype, _addresses_in(state)
+                if self._seen.get(id(param)) != seen:
                     self._plan.forget(param)
-                    if (whole := completed(config, param, state)) is state:
-                        self._addresses[id(param)] = seen
-                    else:
-                        self._addresses.pop(id(param), None)
+                    if (whole := completed(config, param, state)) is not state:
                         state = started[param] = whole
+                    self._seen[id(param)] = config.moments, param.dtype, _addresses_in(state)
                 members.append((number, param, state))
                 grads.append(grad)
         policy = policy_of(self.param_groups, self.check_finite)
@@ -165,6 +161,13 @@ def completed(config: Config, param: torch.Tensor, state: State) -> State:
         return state
     array = operands.target(param, "param")
     return state | {name: _as_tensor(name, config.fresh(name, array)) for name in missing}
+
+
+def _addresses_in(state: State) -> list[int]:
+    try:
+        return [*map(torch.Tensor.data_ptr, state.values())]
+    except TypeError:  # Someone keeps more than tensors there.
+        return [value.data_ptr() for value in state.values() if isinstance(value, torch.Tensor)]
 
 
 def _as_tensor(name: str, array: Array) -> torch.Tensor:

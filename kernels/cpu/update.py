@@ -23,12 +23,12 @@ from .values import WIDTH, Value, as_value, fold_lanes, smaller, splat, where
 _CHUNK = 1 << 16  # Entries.
 _CLAIMS = 64  # Threads take chunks in about so many turns,
 _MOST_TOGETHER = 8  # but no more than this at once.
-_BYTES_AHEAD = 2048  # How early a stream is prefetched.
+_BYTES_AHEAD = 1024  # How early a stream is prefetched.
 _ROWS_AHEAD = 8  # And a scattered row.
 _ROW_BYTES = 512  # How much of that row; the processor follows a longer one by itself.
 _NEAR = 1 << 17  # A parameter of so few entries is likely to be in the cache.
-_MATRICES = "param", "moment0", "moment1", "moment2"
-_ARRAYS = *_MATRICES, "remainder", "grad", "scalar", "rows", "order"
+_STATE = "moment0", "moment1", "moment2", "remainder"
+_ARRAYS = "param", *_STATE, "grad", "scalar", "rows", "order"
 
 
 class _Table:
@@ -38,19 +38,21 @@ class _Table:
         first = targets[0]
         self._dtypes = first.param.dtype, grad_dtype
         self._wide = state_dtype(first.param.dtype)
-        arrays = 2 + sum(moment is not None for moment in first.moments)
+        kept = zip(_STATE, [*[*first.moments, None, None, None][:3], first.remainder], strict=True)
+        self._kept = tuple(name for name, matrix in kept if matrix is not None)
+        arrays = 2 + len(self._kept)
         cost = 1 if first.rows is None else 2  # A scattered row costs more than its bytes.
         self._bytes_each = grad_dtype.itemsize * arrays * cost
         self._bounds: Array | None = None
         self._kernels: dict[UpdateRule, Any] = {}
 
     def bind(
-        self, grads: Sequence[Array], rows: Sequence[Array | None] = ()
+        self, grads: Sequence[int], rows: Sequence[Array | None] = ()
     ) -> Callable[[Update], Array]:
         table = self._table
         table.bind(grads, rows)
         if numba.config.BOUNDSCHECK:
-            self._bounds = _bounds(with_rows(self._targets, rows), grads)
+            self._bounds = _bounds(with_rows(self._targets, rows), grads, self._dtypes[1])
         # Small targets make small chunks, which are not worth a thread each.
         most = min(table.entries // _CHUNK + 1, table.chunks)
         self._workers = min(threads.threads_for(table.entries * self._bytes_each), most)
@@ -62,7 +64,8 @@ class _Table:
         arguments = table, self._bounds, squares, advances, merges_rows, decay, scale, lr, *options
         first = True, advances and workers == 1, *arguments
         if (kernel := self._kernels.get(rule)) is None:
-            form = rule.traced(self._wide), *self._dtypes
+            traced = rule.traced(self._wide)
+            form = traced, self._kept if traced.apply.outputs else (), *self._dtypes
             kernel = self._kernels[rule] = jit.compiled(_update, form, first)
         jit.run(kernel, workers, first)
         if advances and workers > 1:
@@ -87,12 +90,13 @@ class _Rule(NamedTuple):
         return render(self.traced.advance, [scalar, *self.settings, squares])[0]
 
 
-def _bounds(targets: Sequence[Target], grads: Sequence[Array]) -> Array:
+def _bounds(targets: Sequence[Target], grads: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """Return the addresses between which each of each target's `_ARRAYS` lies."""
     arrays = [
         (
             *[target.param, *target.moments, None, None, None][:4],
-            *(target.remainder, grad, target.scalar, target.rows, target.order),
+            *(target.remainder, target.grad_at(grad, dtype)),
+            *(target.scalar, target.rows, target.order),
         )
         for target, grad in zip(targets, grads, strict=True)
     ]
@@ -125,6 +129,7 @@ class _Target:
 
 def _update(
     traced: TracedRule,
+    kept: tuple[str, ...],
     param_dtype: np.dtype[Any],
     grad_dtype: np.dtype[Any],
     ticket: Pointer,
@@ -148,7 +153,7 @@ def _update(
             with repeat(lambda: chunk >= _end(_Target(table, None, number.get()))):  # noqa: B023
                 number.set(number.get() + 1)
             target = _Target(table, bounds, number.get())
-            walk = _Walk(rule, target, param_dtype, grad_dtype, decay, scale, merges_rows)
+            walk = _Walk(rule, target, kept, param_dtype, grad_dtype, decay, scale, merges_rows)
             squares[chunk] = walk.update(chunk - target["first_chunk"], advances)
     with when(finishes):
         for j in span(0, table.size() // len(table_layout.FIELDS)):
@@ -179,6 +184,7 @@ class _Walk:
         self,
         rule: _Rule,
         target: _Target,
+        kept: tuple[str, ...],
         param_dtype: np.dtype[Any],
         grad_dtype: np.dtype[Any],
         decay: Value,
@@ -190,13 +196,9 @@ class _Walk:
         self.grad, written = target.matrix("grad", grad_dtype), len(rule.traced.apply.outputs)
         self.arrays = [
             target.matrix("param", param_dtype, None if written else decay != 0),
-            *(target.matrix(name, self.dtype) for name in _MATRICES[1:written]),
+            *(target.matrix(name, self.dtype) for name in kept),
         ]
-        self.has_remainder = param_dtype in NARROW and written > 0
-        if self.has_remainder:
-            self.rounded = NARROW[param_dtype].rounded
-            self.arrays.append(target.matrix("remainder", self.dtype))
-        self.written = written + self.has_remainder
+        self.names, self.written = ("param", *kept), written and len(self.arrays)
         self.rows, self.order = target.array("rows", np.int64), target.array("order", np.int64)
         self.height, self.is_sparse = target["height"], merges_rows & (target["rows"] != 0)
         self.has_order = self.is_sparse & (target["order"] != 0)
@@ -313,30 +315,30 @@ class _Walk:
         self, coefficients: list[Value], grads: Pointer, arrays: Sequence[Pointer], size: Value
     ) -> None:
         """Update entries that lie side by side."""
-        pairs = list(zip(self.arrays, arrays, strict=True))
-        ahead = _BYTES_AHEAD // self.dtype.itemsize
+        named, apply = dict(zip(self.names, arrays, strict=True)), self.rule.traced.apply
+        ahead, zeros = _BYTES_AHEAD // self.dtype.itemsize, splat(self.dtype.type(0))
         lead = where(size > ahead, ahead, 0)  # What follows a short row may not be wanted.
         for at, count in run(as_value(0), size):
-            soon = at + lead
-            old = [Local(splat(self.dtype.type(0))) for _ in pairs]
-            for variable, (matrix, array) in zip(old, pairs, strict=True):
-                with when(matrix.exists):
-                    variable.set((array + at).load(count=count))
-                    (array + soon).prefetch(WIDTH if count is None else 0)
-            (grads + soon).prefetch(WIDTH if count is None else 0)
-            param, *moments = (variable.get() for variable in old)
-            if self.has_remainder:
-                exact = param + moments.pop()
-                param = where(self.rounded(exact) == param, exact, param)
+            for array in (*arrays[: self.written], grads):
+                (array + (at + lead)).prefetch(WIDTH if count is None else 0)
+            old = {name: (named[name] + at).load(count=count) for name in self.names[1:]}
+            stored = Local(zeros)
+            with when(as_value(True) if self.written else self.arrays[0].exists):
+                stored.set((arrays[0] + at).load(count=count))
+            param, narrow = stored.get(), NARROW.get(arrays[0].dtype)
+            if narrow and "remainder" in old:
+                exact = param + old["remainder"]
+                param = where(narrow.rounded(exact) == param, exact, param)
             grad = self.scale * (grads + at).load(count=count)
             grad = where(self.decay != 0, grad + self.decay * param, grad)
             if self.rule.traced.uses_squares:
                 wide = grad.to(np.float64)
                 self.squares.set(self.squares.get() + wide * wide)
-            new = render(self.rule.traced.apply, [*coefficients, param, grad, *moments])
-            if self.has_remainder:
-                stored = self.rounded(new[0])
-                new.append(where(abs(stored) < np.inf, new[0] - stored, 0))
-            for lanes, (matrix, array) in zip(new, pairs[: self.written], strict=True):
-                with when(matrix.exists):
-                    (array + at).store(lanes, count)
+            moments = [old.get(name, zeros) for name in _STATE[: max(len(apply.outputs) - 1, 0)]]
+            results = render(apply, [*coefficients, param, grad, *moments])
+            new = dict(zip(_ARRAYS, results, strict=False))
+            if narrow and "remainder" in old:
+                rounded = narrow.rounded(new["param"])
+                new["remainder"] = where(abs(rounded) < np.inf, new["param"] - rounded, 0)
+            for name in self.names[: self.written]:
+                (named[name] + at).store(new[name], count)

@@ -37,7 +37,7 @@ class _Table:
         self._table = table_layout.Table(targets, grad_dtype.itemsize, chunk)
 
     def bind(
-        self, grads: Sequence[Array], rows: Sequence[Array | None] = ()
+        self, grads: Sequence[int], rows: Sequence[Array | None] = ()
     ) -> Callable[[Update], Array]:
         self._table.bind(grads, rows)
         table, self._chunks = self._table.words, self._table.chunks

@@ -1,6 +1,7 @@
 """Kernels that update parameters in place, by a rule of `formulas/updates.py`."""
 
 import itertools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -40,6 +41,12 @@ class Target(NamedTuple):
     @property
     def grad_shape(self) -> tuple[int, int]:
         return len(self.param if self.rows is None else self.rows), self.param.shape[1]
+
+    def grad_at(self, address: int, dtype: np.dtype[Any]) -> Array:
+        """Return the gradient that lies at an address on the host."""
+        layout = {"shape": self.grad_shape, "strides": self.grad_strides, "typestr": dtype.str}
+        interface = {**layout, "data": (address, True), "version": 3}
+        return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def state_dtype(param: np.dtype[Any]) -> np.dtype[Any]:
@@ -92,11 +99,11 @@ class UpdateTable(Protocol):
     """Targets laid out so that one kernel call updates them all. It is reused for every step."""
 
     def bind(
-        self, grads: Sequence[Array], rows: Sequence[Array | None] = ()
+        self, grads: Sequence[int], rows: Sequence[Array | None] = ()
     ) -> Callable[[Update], Array]:
-        """Return the function that makes a pass with these gradients, which the caller keeps alive.
+        """Return the function that makes a pass with the gradients at these addresses.
 
-        Of each gradient only the address is used; its target gives the layout. If the rule takes
+        The caller keeps them alive, and each one's target gives its layout. If the rule takes
         `squares`, a pass returns float64 partial sums, which add up to that of all the gradients.
 
         `rows`, if given, has for each target None, or new rows for one that has no `order`.
@@ -107,6 +114,6 @@ class UpdateKernels(Protocol):
     def update_table(self, targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> UpdateTable:
         """Return the table for these targets, which must not overlap in memory.
 
-        All parameters have one float dtype. The gradients have the same, or float32 for a narrow
-        one. A sparse gradient is never narrow, so that it can be added up.
+        All parameters have one float dtype, and lack the same moments. The gradients have that
+        dtype, or float32 if it is narrow. A sparse one is never narrow, so that it can be added up.
         """

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from ..interface import Array, Target, Update, converted, state_dtype, with_rows
 from .render import render
@@ -12,26 +11,25 @@ from .render import render
 
 class _Table(NamedTuple):
     targets: Sequence[Target]
+    grad_dtype: np.dtype[Any]
 
     def bind(
-        self, grads: Sequence[Array], rows: Sequence[Array | None] = ()
+        self, grads: Sequence[int], rows: Sequence[Array | None] = ()
     ) -> Callable[[Update], Array]:
-        pairs = list(zip(with_rows(self.targets, rows), grads, strict=True))
+        located = zip(with_rows(self.targets, rows), grads, strict=True)
+        pairs = [(target, target.grad_at(at, self.grad_dtype)) for target, at in located]
         return lambda update: np.array([_update(*pair, update) for pair in pairs])
 
 
 def update_table(targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> _Table:
-    return _Table(targets)
+    return _Table(targets, grad_dtype)
 
 
 @np.errstate(all="ignore")
 def _update(target: Target, grad: Array, update: Update) -> Any:
     stored, wide = target.param.dtype, state_dtype(target.param.dtype)
     rule, settings = update.rule.traced(wide), (update.lr, *update.options)
-    rows, grad = (
-        slice(None),
-        converted(as_strided(grad, target.grad_shape, target.grad_strides), wide),
-    )
+    rows, grad = slice(None), converted(grad, wide)
     if target.rows is not None and update.merges_rows:
         rows, grad = _merged(target.rows, grad if target.order is None else grad[target.order])
     param = converted(target.param[rows], wide).copy()

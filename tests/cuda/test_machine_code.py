@@ -131,10 +131,11 @@ def launches():
             cuda.add_noise(put(np.zeros(1, dtype)), interface.Stream((0,) * 8), 1.0, 1.0)
         call_loops()
         call_series(put(np.zeros(1000, "f4")))
-        for dtypes, update in itertools.product(DTYPES, UPDATES.values()):
+        narrow = [(("V2", "V2"), UPDATES[rule]) for rule in ("measure", "adam", "rmsprop")]
+        for dtypes, update in [*itertools.product(DTYPES, UPDATES.values()), *narrow]:
             param, grad = (put(np.zeros((1, 1), dtype)) for dtype in dtypes)
             target = interface.Target(param, [], put([1.0]), grad.strides)
-            cuda.update_table([target], grad.dtype).bind([grad])(update)
+            cuda.update_table([target], grad.dtype).bind([interface.address(grad)])(update)
     return launches
 
 

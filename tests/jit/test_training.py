@@ -6,7 +6,7 @@ import pytest
 import fastgrad as fg
 from fastgrad import nn
 from tests.jit.support import assert_alike, assert_replayed, recorded, runs_of
-from tests.support import assert_equal, raises_by_next_download
+from tests.support import assert_equal, get, raises_by_next_download
 
 F = nn.functional
 
@@ -222,3 +222,66 @@ def test_a_convolutional_model_with_running_statistics():
     (ours, step, x), (theirs, *_) = run(fg.jit), run(lambda f: f)
     assert_alike(ours, theirs, 1e-3, 1e-5)
     assert_replayed(step, x)
+
+
+def test_the_norm_and_the_skipped_steps_are_as_without_jit():
+    def readings(wrap):
+        run, found = Run(fg.optim.RMSprop, skip_nonfinite=True), []
+        step = wrap(run.step)
+        for i, (x, y) in enumerate(batches()):
+            step(x * np.float32(np.nan if i in (0, 3) else 1), y)
+            found.append((run.optimizer.grad_norm, run.optimizer.skipped_steps))
+        return found
+
+    ours, theirs = readings(fg.jit), readings(lambda f: f)
+    np.testing.assert_allclose(ours, theirs, 1e-4)
+    assert ours[-1][1] == 2
+
+
+def test_a_function_that_reads_the_norm_gets_each_steps():
+    w = fg.tensor([1.0], requires_grad=True)
+    optimizer = fg.optim.SGD([w])
+
+    @fg.jit
+    def step(grad):
+        optimizer.step([grad])
+        return optimizer.grad_norm
+
+    assert [step(fg.tensor([size])) for size in (1.0, 2.0, 3.0)] == [1, 2, 3]
+
+
+def test_an_added_group_is_stepped_and_zeroed_in_place():
+    a, b = (fg.tensor([0.0], requires_grad=True) for _ in range(2))
+    optimizer = fg.optim.SGD([a], lr=1)
+
+    @fg.jit
+    def step():
+        optimizer.zero_grad(set_to_none=False)
+        (a + 2 * b).sum().backward()
+        optimizer.step()
+
+    for i in range(6):
+        if i == 3:
+            optimizer.add_param_group({"params": [b]})
+        step()
+    assert_equal(np.concatenate([a.detach(), b.detach()]), [-6, -6])
+    assert_equal(b.grad, [2])
+
+
+@recorded
+def test_a_rule_in_numpy_is_one_pass():
+    def signum(param, velocity, grad, lr):
+        velocity *= 0.9
+        velocity += 0.1 * grad
+        param -= lr * (np.sign(velocity) + 0.01 * param)
+
+    rng, jitted = np.random.default_rng(0), fg.jit(signum)
+    theirs = list(rng.standard_normal((3, 5000)))
+    ours = list(map(fg.tensor, theirs))
+    for lr in (0.1, 0.2, 0.3):
+        jitted(*ours, lr)
+        signum(*theirs, lr)
+    assert_alike(list(map(get, ours)), theirs)
+    verdict, count, loop = jitted.explain(*ours, 0.4).splitlines()
+    assert (verdict, count) == ("signum is replayed.", "fused loops: 1")
+    assert loop.endswith("2 stored")

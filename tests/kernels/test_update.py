@@ -106,7 +106,7 @@ def test_a_gradient_across_the_parameter(rng):
     assert_like_the_reference([problem], UPDATES["adam"])
 
 
-@pytest.mark.parametrize("rule", ["wngrad", "sgd", "adam", "adagrad"])
+@pytest.mark.parametrize("rule", ["wngrad", "sgd", "adam", "adagrad", "rmsprop", "lion"])
 def test_an_entry_gets_the_same_bits_wherever_it_lies(rng, rule):
     update, moments = UPDATES[rule], UPDATES[rule].rule.moments
     wide, narrow = (Problem(rng, shape, DTYPES[2], moments) for shape in [(1, 960), (320, 3)])
@@ -125,6 +125,8 @@ def test_float16_rounds_once_to_nearest_even():
     param = put(np.zeros((1, grad.size), np.float16))
     target = interface.Target(param, [], put([1.0]), (0, 4))
     table, grads = kernels_for(param).update_table([target], grad.dtype), [put(grad)]
-    table.bind(grads)(UPDATES["wngrad"]._replace(lr=-1.0, options=(0.0, 0.0)))
+    table.bind([interface.address(grads[0])])(
+        UPDATES["wngrad"]._replace(lr=-1.0, options=(0.0, 0.0))
+    )
     with np.errstate(over="ignore"):
         assert_equal(param[0], grad.astype(np.float16))

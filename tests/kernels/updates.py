@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastgrad.kernels.formulas import updates
-from fastgrad.kernels.interface import Target, Update
+from fastgrad.kernels.interface import Target, Update, address
 from tests.support import get
 
 DTYPES = [("f2", "f2"), ("f2", "f4"), ("f4", "f4"), ("f8", "f8")]
@@ -55,5 +55,6 @@ def outcome(kernels, put, problems, update):
             )
         targets.append(target)
         arrays += own
-    squares = kernels.update_table(targets, grads[0].dtype).bind(grads)(update)
+    table = kernels.update_table(targets, grads[0].dtype)
+    squares = table.bind(list(map(address, grads)))(update)
     return [get(array) for array in arrays], get(squares).sum()

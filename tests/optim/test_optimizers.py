@@ -258,6 +258,7 @@ def test_state_that_does_not_fit_changes_nothing():
         *(("Adam", {}, "step", bad) for bad in (-1, 1.5, np.inf)),
         *(("AdamW", {"amsgrad": on}, "max_exp_avg_sq", -1) for on in (True, False)),
         ("Adagrad", {}, "sum", -1),
+        ("RMSprop", {}, "square_avg", -1),
         ("SGD", {}, "momentum_buffer", np.nan),
         ("WNGrad", {}, "momentum_buffer", np.inf),
     ],
@@ -331,6 +332,13 @@ def test_bad_input():
         (lambda: fg.optim.Adam([w], betas=(0.9, 1)), ValueError, "betas"),
         (lambda: fg.optim.Adam([w], betas=0.9), ValueError, "pair"),
         (lambda: fg.optim.Adam([w], amsgrad="no"), ValueError, "True or False"),
+        (lambda: fg.optim.RMSprop([w], alpha=1), ValueError, "alpha"),
+        (lambda: fg.optim.Lion([w], betas=(0.9,)), ValueError, "pair"),
+        (lambda: fg.optim.Lion([w], weight_decay=-1), ValueError, "weight_decay"),
+        (lambda: fg.optim.SGD([("w", w), v]), TypeError, "pair"),
+        (lambda: fg.optim.SGD([("w", w), ("w", v)]), ValueError, "name of its own"),
+        (lambda: fg.optim.SGD({"params": [w], "lr": 1}), TypeError, "not list"),
+        (lambda: fg.optim.SGD([w]).step({"w": w}), ValueError, "no names"),
         (lambda: fg.optim.Adagrad([w], eps=-1), ValueError, "eps"),
         (lambda: setattr(fg.optim.SGD([w]), "lr", np.inf), ValueError, "lr"),
         (lambda: fg.optim.WNGrad([np.ones(2)]).step(), ValueError, r"step\(grads\)"),
@@ -340,9 +348,86 @@ def test_bad_input():
             call()
 
 
-def test_named_parameters_are_refused_by_name():
-    with pytest.raises(TypeError, match="named_parameters"):
-        fg.optim.Adam(fg.nn.Linear(1, 1).named_parameters())
+def test_parameters_and_gradients_by_name():
+    params = {"w": put([1.0]), "head": {"b": put([2.0]), "frozen": put([3.0])}}
+    optimizer = fg.optim.SGD(params, lr=1)
+    optimizer.step({"head": {"frozen": None, "b": [20]}, "w": [10]})
+    optimizer.step([[1], [1], None])
+    assert optimizer.param_groups[0]["param_names"] == ["w", "head.b", "head.frozen"]
+    assert_equal(np.concatenate([params["w"], *params["head"].values()]), [-10, -19, 3])
+    with unchanged(optimizer), pytest.raises(ValueError, match=r"has \['head.frozen', 'v'\]"):
+        optimizer.step({"w": [1], "v": [1], "head.b": [1]})
+
+
+def test_saved_state_is_matched_by_name(tmp_path):
+    a, b = put([0.0]), put([0.0])
+    optimizer = fg.optim.Adagrad({"a": a, "b": b})
+    optimizer.step([[1], [2]])
+    fg.save(tmp_path / "state", optimizer.state_dict())
+    saved = fg.load(tmp_path / "state")
+    for params, sums in ([("b", b), ("a", a)], [4, 1]), ([a, b], [1, 4]):
+        (other := fg.optim.Adagrad(params)).load_state_dict(saved)
+        assert [state["sum"] for state in other.state_dict()["state"]] == sums
+    optimizer.load_state_dict(other.state_dict())
+    assert optimizer.param_groups[0]["param_names"] == ["a", "b"]
+    with pytest.raises(ValueError, match=r"names \['b', 'c'\]"):
+        fg.optim.Adagrad({"a": a, "c": b}).load_state_dict(saved)
+
+
+def test_an_added_group_starts_afresh_from_the_first_defaults():
+    a, b = put([0.0]), put([0.0])
+    optimizer = fg.optim.SGD([a], lr=1, momentum=0.5)
+    optimizer.step([[1]])
+    optimizer.lr = 2
+    for group, phrase in [
+        ({"params": [a]}, "twice"),
+        ({"params": b, "lr": -1}, "lr"),
+        ({"params": {"b": b}}, "name"),
+        ({"params": b, "max_grad_norm": 1}, "whole step"),
+    ]:
+        with unchanged(optimizer), pytest.raises(ValueError, match=phrase):
+            optimizer.add_param_group(group)
+    optimizer.add_param_group({"params": b})
+    optimizer.step([[1], [1]])
+    assert_equal(np.concatenate([a, b]), [-4, -1])
+
+
+def test_gradients_can_be_zeroed_in_place():
+    model, table = fg.nn.Linear(2, 1), fg.nn.Embedding(3, 2, sparse=True)
+    unused = fg.ones(1, requires_grad=True)
+    optimizer = fg.optim.SGD([*model.parameters(), table.weight, unused])
+    model(table([0, 2])).sum().backward()
+    held = model.bias.grad
+    optimizer.zero_grad(set_to_none=False)
+    assert_equal(held, [0])
+    assert (table.weight.grad, unused.grad) == (None, None)
+    model(table([1])).sum().backward()
+    assert_equal(held, [1])
+
+
+@pytest.mark.parametrize("size", [1, 1e-200, 1e200])
+def test_the_norm_is_reported_over_the_whole_range(size):
+    optimizer = fg.optim.SGD([put(np.zeros(2)), put(np.zeros(1, "f4"))], max_grad_norm=1)
+    assert optimizer.grad_norm is None
+    optimizer.step([[3 * size, 4 * size], [12 * (size == 1)]])
+    assert optimizer.grad_norm == pytest.approx(13 if size == 1 else 5 * size, rel=1e-12, abs=0)
+
+
+def test_a_step_that_does_not_compute_the_norm_reports_none():
+    optimizer = fg.optim.SGD([put(np.zeros(1))])
+    optimizer.step([[2]])
+    assert optimizer.grad_norm == 2
+    optimizer.check_finite = False
+    optimizer.step([[2]])
+    assert optimizer.grad_norm is None
+
+
+def test_skipped_steps_are_counted():
+    optimizer = fg.optim.Adam([put(np.zeros(1)), put(np.zeros(1, "f4"))], skip_nonfinite=True)
+    for grads in [[1], [np.inf]], [[1], [1]], [None, None], [[np.nan], [1]]:
+        optimizer.step(grads)
+    assert np.isnan(optimizer.grad_norm)
+    assert optimizer.skipped_steps == copy.deepcopy(optimizer).skipped_steps == 2
 
 
 def test_a_subclass_may_keep_a_config_of_its_own():

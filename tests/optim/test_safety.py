@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
-from fastgrad.optim import plan
+from fastgrad.optim import launch
 from tests.support import assert_close, assert_equal, get, put, raises_by_next_download
 
 from .test_optimizers import NAMES, make, unchanged
@@ -17,7 +17,7 @@ from .test_optimizers import NAMES, make, unchanged
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_between_two_kernels_waits_for_the_whole_step(number):
     params = [fg.ones(5000), fg.ones(3, np.float32)]
-    optimizer, run = fg.optim.Adam(params, lr=0.5), plan._Launch.run
+    optimizer, run = fg.optim.Adam(params, lr=0.5), launch.Launch.run
 
     def interrupted(launch, update, *arguments):
         squares = run(launch, update, *arguments)
@@ -28,7 +28,7 @@ def test_a_signal_between_two_kernels_waits_for_the_whole_step(number):
     before = signal.signal(number, signal.default_int_handler)
     try:
         with (
-            mock.patch.object(plan._Launch, "run", interrupted),
+            mock.patch.object(launch.Launch, "run", interrupted),
             pytest.raises(KeyboardInterrupt),
         ):
             optimizer.step([np.ones(param.shape) for param in params])

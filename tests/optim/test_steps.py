@@ -332,3 +332,30 @@ def test_an_empty_gradient_does_not_excuse_a_bad_b():
     ]:
         with raises_by_next_download(ValueError, "seq_b must be positive"):
             step(put([-2.0]))
+
+
+@pytest.mark.parametrize("indices", [None, [2, 0, 2]])
+@pytest.mark.parametrize("wrap", [lambda f: f, fg.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("name", ["RMSprop", "Lion"])
+def test_rmsprop_and_lion_as_functions(rng, name, wrap, indices):
+    def rmsprop(param, a, b, c, grad):
+        options = {"momentum": 0.5, "momentum_buffer": b, "grad_avg": c, "weight_decay": 0.1}
+        fg.optim.rmsprop_step(param, a, grad, 0.1, indices=indices, alpha=0.9, **options)
+
+    def lion(param, a, b, c, grad):
+        fg.optim.lion_step(param, a, grad, 0.1, indices=indices, betas=(0.5, 0.7), weight_decay=0.1)
+
+    param, *state = (put(np.full((3, 4), float(i == 0))) for i in range(4))
+    twin, step = param.copy(), wrap(lion if name == "Lion" else rmsprop)
+    own = (
+        {"betas": (0.5, 0.7)}
+        if name == "Lion"
+        else {"alpha": 0.9, "momentum": 0.5, "centered": True}
+    )
+    rows = slice(None, None, 2 if indices else 1)
+    optimizer = getattr(fg.optim, name)([twin[rows]], 0.1, weight_decay=0.1, **own)
+    for grad in rng.normal(size=(4, 3, 4)):
+        step(param, *state, put(grad))
+        optimizer.step([[grad[1], grad[0] + grad[2]] if indices else grad])
+    assert_close(param, twin)
+    assert (get(param)[0] != 1).any()

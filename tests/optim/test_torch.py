@@ -1,4 +1,4 @@
-"""`fastgrad.torch.WNGrad`, and PyTorch's tensors in the other optimizers."""
+"""`fastgrad.torch.WNGrad`, and PyTorch's tensors in `fg.optim`."""
 
 import copy
 import io
@@ -143,7 +143,7 @@ def test_the_other_optimizers_take_pytorchs_parameters():
 
 
 def test_bad_input():
-    param, narrow = torch.nn.Parameter(torch.ones(2, 2)), torch.ones(2, dtype=torch.bfloat16)
+    param, narrow = torch.nn.Parameter(torch.ones(2, 2)), torch.ones(2, dtype=torch.cfloat)
     with pytest.raises(ValueError, match="variant"):
         WNGrad([param], variant="adam")
     optimizer = WNGrad([param])
@@ -152,7 +152,7 @@ def test_bad_input():
     param.grad = torch.ones(2, 2).to_sparse()
     with pytest.raises(TypeError, match="whole rows"):
         optimizer.step()
-    with pytest.raises(TypeError, match="bfloat16"):
+    with pytest.raises(TypeError, match="complex64"):
         fg.optim.sgd_step(narrow, np.ones(2))
     assert (len(optimizer.param_groups), param.sum(), narrow.sum()) == (1, 4, 2)
     assert not optimizer.state

@@ -1,4 +1,4 @@
-"""A hundred steps beside PyTorch's optimizers, and beside WNGrad's formulas."""
+"""A hundred steps beside PyTorch's optimizers, and beside WNGrad's and Lion's formulas."""
 
 import numpy as np
 import pytest
@@ -22,6 +22,9 @@ PYTORCHS = [
     ("Adagrad", {}),
     ("Adagrad", {"lr": 0.3, "lr_decay": 0.1, "initial_accumulator_value": 0.5, "eps": 0.01}),
     ("Adagrad", {"lr": 0.3, "weight_decay": 0.1, "maximize": True}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.9, "eps": 0.01, "momentum": 0.5, "weight_decay": 0.1}),
+    ("RMSprop", {"alpha": 0.8, "eps": 0.01, "momentum": 0.5, "centered": True, "maximize": True}),
 ]
 
 
@@ -101,6 +104,30 @@ def test_wngrad_clips_then_decays_then_measures_then_adds_momentum(rng, variant,
     ):
         assert_close(param, value)
         assert_close(state["b"], np.ravel(b))
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+def test_lion_follows_its_equations(rng, maximize):
+    lr, beta1, beta2, decay = 0.01, 0.8, 0.95, 0.3
+    expected, mean = rng.normal(size=40), np.zeros(40)
+    param = put(expected)
+    optimizer = fg.optim.Lion([param], lr, (beta1, beta2), decay, maximize=maximize)
+    for _ in range(STEPS):
+        grad = np.sin(expected) + rng.normal(size=40)
+        grad[0] = 0  # Its sign is 0, so it only decays.
+        optimizer.step([-grad if maximize else grad])
+        expected = expected - lr * (np.sign(beta1 * mean + (1 - beta1) * grad) + decay * expected)
+        mean = beta2 * mean + (1 - beta2) * grad
+    assert_close(param, expected)
+    assert_close(optimizer.state_dict()["state"][0]["exp_avg"], mean)
+
+
+def test_a_centered_variance_that_rounds_below_zero_gives_no_nan():
+    param, grad = put(np.zeros(64, "f4")), np.linspace(1, 2, 64, dtype="f4")
+    optimizer = fg.optim.RMSprop([param], alpha=0.1, centered=True)
+    for _ in range(20):
+        optimizer.step([grad])
+    assert (get(param) < 0).all()
 
 
 @pytest.mark.parametrize("name", ["WNGrad", "SGD", "Adam", "Adagrad"])

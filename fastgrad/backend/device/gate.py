@@ -34,7 +34,7 @@ def _is(data: object, module: str, *classes: str) -> bool:
 
 def is_torch(data: object) -> bool:
     """Return whether `data` is a PyTorch tensor."""
-    return _is(data, "torch", "Tensor")
+    return isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_numpy_ma(data: object) -> bool:
