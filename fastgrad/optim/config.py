@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, address
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library_of, on_device
-from fastgrad.kernels.formulas.updates import UpdateRule
+from fastgrad.kernels.formulas.updates import MOST_MOMENTS, UpdateRule
 from fastgrad.kernels.interface import Update, state_dtype
 
 REMAINDER = "remainder"
+_LARGE, _PAGE, _STAGGER = 1 << 20, 4096, 13 * 64  # Bytes.
 
 
 class Scalar(NamedTuple):
@@ -101,7 +102,24 @@ class Config(NamedTuple):
         if name == self.scalar.name:
             return library_of(param).full(self.scalar_shape(param), self.first_scalar, np.float64)
         value = 0 if name == REMAINDER else self.first_moment
-        return np.full_like(param, value, state_dtype(param.dtype))
+        place = self.moments.index(name) if name in self.moments else MOST_MOMENTS
+        array = _empty_beside(param, place)
+        array.fill(value)
+        return array
+
+
+def _empty_beside(param: Array, place: int) -> Array:
+    """Return room for a piece of state, laid out like `param`.
+
+    Large arrays all start at the same place in a page, so a step's streams would compete for the
+    same sets of the cache, which can cost a sixth of its time. Each `place` starts elsewhere.
+    """
+    array = np.empty_like(param, state_dtype(param.dtype))
+    if on_device(array) or array.nbytes < _LARGE:
+        return array
+    room = np.empty(array.nbytes + _PAGE, np.uint8)
+    start = (_STAGGER * (place + 1) - address(room)) % _PAGE
+    return np.ndarray(array.shape, array.dtype, room, start, array.strides)
 
 
 class Policy(NamedTuple):

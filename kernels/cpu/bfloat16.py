@@ -12,11 +12,10 @@ def widen(bits: Value) -> Value:
 
 def narrow(value: Value) -> Value:
     """Undo `widen`, rounding to the nearest, and a tie to the even one."""
-    return (rounded(value).view(np.uint32) >> 16).to(np.uint16)
+    return where(value == value, rounded(value).view(np.uint32) >> 16, BFLOAT16_NAN).to(np.uint16)
 
 
 def rounded(value: Value) -> Value:
-    """Return `widen(narrow(value))`."""
+    """Return the nearest bfloat16, as a float32. A NaN may give anything."""
     bits = value.view(np.uint32)
-    nearest = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
-    return where(value == value, nearest, BFLOAT16_NAN << 16).view(np.float32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)

@@ -338,7 +338,7 @@ class _Walk:
             results = render(apply, [*coefficients, param, grad, *moments])
             new = dict(zip(_ARRAYS, results, strict=False))
             if narrow and "remainder" in old:
-                rounded = narrow.rounded(new["param"])
-                new["remainder"] = where(abs(rounded) < np.inf, new["param"] - rounded, 0)
+                lost = new["param"] - narrow.rounded(new["param"])
+                new["remainder"] = where(abs(lost) < np.inf, lost, 0)
             for name in self.names[: self.written]:
                 (named[name] + at).store(new[name], count)
