@@ -5,6 +5,7 @@ A tracer holds a real value, computes with it, and has the tape note each call. 
 """
 
 import dataclasses
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -123,7 +124,8 @@ class Traced(Tracer):
         if (name := ufunc.__name__).endswith("(vectorized)"):
             self._tape.give_up("it calls a ufunc that is made of Python's code")
         libraries = np, sys.modules.get("scipy.special")  # Another's may share a name with theirs.
-        name = name if any(getattr(x, name, None) is ufunc for x in libraries) else f"ufunc {name}"
+        known = (inspect.unwrap(getattr(x, name)) for x in libraries if hasattr(x, name))
+        name = name if ufunc in known else f"ufunc {name}"
         if method == "__call__":
             return self._tape.write(ufunc, name, args, options, *written)
         return self._tape.write(getattr(ufunc, method), f"{name}.{method}", args, options, *written)

@@ -11,7 +11,8 @@ from fastgrad.backend.device.special import decay, soft_ramp
 from fastgrad.backend.launch import layers
 from fastgrad.backend.launch.elementwise import SLOW, fused
 from fastgrad.ops.elementwise import Elementwise, Rule, fused_op
-from fastgrad.ops.ufuncs import erfc, sigmoid
+from fastgrad.ops.special import erfc
+from fastgrad.ops.ufuncs import sigmoid
 
 _FLAT = 40.0  # GELU is x times a distribution function, which is flat to the last bit from here.
 _decay = Elementwise(decay, lambda g, out: g * out)

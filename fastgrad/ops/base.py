@@ -118,9 +118,9 @@ class Opaque(Op):
 
 
 @functools.singledispatch
-def bind(x: Any, op: Op) -> Any:
-    """Apply a one-input `op` inside a gradient rule: to an array, or recorded, to a tensor."""
-    return op.forward(x)
+def bind(x: Any, op: Op, *others: Any) -> Any:
+    """Apply `op` inside a gradient rule: to arrays, or recorded, to tensors. `x` is input 0."""
+    return op.forward(x, *others)
 
 
 def is_array(x: Any) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import Array, Shape
-from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.choice import library, library_of
 from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.launch.elementwise import fused, on_small
 from fastgrad.backend.launch.select import select
@@ -77,6 +77,13 @@ def fused_op(
     if len(rules) != (getattr(forward, "nin", 0) or forward.__code__.co_argcount):
         raise TypeError(f"{name} needs a gradient rule for each of its inputs.")
     return Elementwise(*(fused(f, least) for f in (forward, *rules)), name=name, fresh=True)
+
+
+def like(g: Array, value: Any, dtype: Any = None) -> Array:
+    """Return a rule's operand, perhaps an integer or a scalar, in `g`'s library and dtype."""
+    if isinstance(value, int | float | np.generic):
+        return library_of(g).asarray(value, dtype or g.dtype)
+    return value.astype(dtype or g.dtype, copy=False)
 
 
 def common_mask(inputs: Sequence[Array], masks: Sequence[Array | None]) -> Array:

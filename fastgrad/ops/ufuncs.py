@@ -1,4 +1,7 @@
-"""The elementwise operations, each with its gradient rules as `Elementwise` describes them."""
+"""The elementwise operations, each with its gradient rules as `Elementwise` describes them.
+
+SciPy's special functions are in `special.py`.
+"""
 
 import functools
 import math
@@ -9,15 +12,13 @@ import numpy as np
 
 from fastgrad.backend import Array
 from fastgrad.backend.device import checks, portable
-from fastgrad.backend.device.arrays import to_host
-from fastgrad.backend.device.choice import library, library_of, on_device
-from fastgrad.backend.device.special import hyperbolic_secant, log_odds, logistic, special
+from fastgrad.backend.device.choice import library, on_device
+from fastgrad.backend.device.special import hyperbolic_secant, logistic
 from fastgrad.backend.launch.elementwise import ARITHMETIC, QUICK, SLOW, fused
 from fastgrad.backend.launch.select import select
 from fastgrad.ops.base import is_array
-from fastgrad.ops.elementwise import Elementwise, Rule, common_mask, fused_op
+from fastgrad.ops.elementwise import Elementwise, Rule, common_mask, fused_op, like
 
-_SCALARS = int, float, np.generic
 _slow, _quick = (functools.partial(fused_op, least=least) for least in (SLOW, QUICK))
 
 
@@ -29,47 +30,12 @@ def _arithmetic(*functions: Rule) -> Elementwise:
     return Elementwise(*map(_plain, functions), fresh=True)
 
 
-def _special(name: str, scipy_name: str, rule: Rule) -> Elementwise:
-    return Elementwise(functools.partial(special, scipy_name), rule, name=name)
-
-
-@functools.cache
-def polygamma(order: int) -> Elementwise:
-    """The derivative of `digamma` of that order."""
-    return Elementwise(
-        lambda x: special("polygamma", x, order),
-        lambda g, x: g * polygamma(order + 1)(x),
-        name="polygamma",
-    )
-
-
-@functools.cache
-def _i0_derivative(order: int) -> Elementwise:
-    """The derivative of `i0` of that order: a binomial mean of Bessel functions."""
-
-    def forward(x: Array) -> Array:
-        if order == 1:
-            return special("i1", x)
-        host = np.asarray(to_host(x))  # CuPy has the orders 0 and 1 alone.
-        terms = (math.comb(order, k) * special("iv", host, order - 2 * k) for k in range(order + 1))
-        return library_of(x).asarray(sum(terms) / 2**order)
-
-    return Elementwise(forward, lambda g, x: g * _i0_derivative(order + 1)(x), name="i0")
-
-
 def _same(g: Array) -> Array:
     return g
 
 
 def _zero(g: Array) -> Array:
     return np.zeros_like(g)
-
-
-def _like(g: Array, value: Array) -> Array:
-    """Return an operand, which may be an integer or a scalar, as an array of `g`'s dtype."""
-    if isinstance(value, _SCALARS):
-        return library_of(g).asarray(value, g.dtype)
-    return value.astype(g.dtype, copy=False)
 
 
 def _only(condition: Array, g: Array) -> Array:
@@ -120,14 +86,14 @@ sech = Elementwise(hyperbolic_secant, lambda g, x, out: -g * out * np.tanh(x), n
 
 def _power_base(g: Array, x: Array, y: Any) -> Array:
     if type(y) in (int, float) and y:  # NumPy has quick loops for a few Python numbers.
-        return g * y * _like(g, x) ** (y - 1)
-    y = _like(g, y)
+        return g * y * like(g, x) ** (y - 1)
+    y = like(g, y)
     lower = x ** (y - 1)
     return np.where((y == 0) & ~np.isfinite(lower), 0, g * y * lower)
 
 
 def _power_exponent(g: Array, x: Array, out: Array) -> Array:
-    x = _like(g, x)
+    x = like(g, x)
     return np.where((x == 0) & np.isfinite(out), 0, g * out * np.log(x))
 
 
@@ -135,7 +101,7 @@ def _extreme_vjp(g: Array, own: Array, other: Array, out: Array) -> Array:
     """Give `g` to the operand that a maximum or minimum chose, or half of it in a tie."""
     lost = out != out
     own, other = ((value == out) | (lost & (value != value)) for value in (own, other))
-    return _only(own, g) / (_like(g, other) + 1)
+    return _only(own, g) / (like(g, other) + 1)
 
 
 def _extreme(ufunc: np.ufunc) -> Elementwise:
@@ -148,15 +114,8 @@ def _extreme(ufunc: np.ufunc) -> Elementwise:
 
 def _logaddexp_vjp(g: Array, own: Array, other: Array, scale: float = 1.0) -> Array:
     """Return `g * exp(own) / (exp(own) + exp(other))`. Equal infinities get half each."""
-    own, other = _like(g, own), _like(g, other)
+    own, other = like(g, own), like(g, other)
     return g * sigmoid(np.where((own == other) & np.isinf(own), 0, (own - other) * scale))
-
-
-@np.errstate(all="ignore")
-def _xlogy(x: Array, y: Array) -> Array:
-    dtype = np.result_type(*(getattr(side, "dtype", side) for side in (x, y)), 1.0)
-    x, y = (library().asarray(side, dtype) for side in (x, y))
-    return np.where((x == 0) & (y == y), 0, x * np.log(y))
 
 
 def _sinc_derivative(x: Array, out: Array) -> Array:
@@ -166,7 +125,7 @@ def _sinc_derivative(x: Array, out: Array) -> Array:
     return np.where(np.abs(t) < 0.1, series, (np.cos(t) - out) / x)
 
 
-_LN2, _LN10, _ERF_PEAK = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
+_LN2, _LN10 = math.log(2), math.log(10)
 
 absolute = Elementwise(np.absolute, lambda g, x: g * np.sign(x))
 angle = Elementwise(portable.angle, _zero)
@@ -182,25 +141,16 @@ conjugate = Elementwise(np.conjugate, _same)
 cos = _slow(np.cos, lambda g, x: -g * np.sin(x))
 cosh = _quick(np.cosh, lambda g, x: g * np.sinh(x))
 deg2rad = Elementwise(np.deg2rad, lambda g: np.deg2rad(g))
-digamma = _special("digamma", "psi", lambda g, x: g * polygamma(1)(x))
-erf = _slow(lambda x: special("erf", x), lambda g, x: g * _ERF_PEAK * np.exp(-x * x), name="erf")
-erfc = _slow(
-    lambda x: special("erfc", x), lambda g, x: g * -_ERF_PEAK * np.exp(-x * x), name="erfc"
-)
-erfinv = _special("erfinv", "erfinv", lambda g, out: g / _ERF_PEAK * np.exp(out * out))
 exp = Elementwise(fused(np.exp, QUICK), _plain(lambda g, out: g * out), fresh=True)
 exp2 = _quick(np.exp2, lambda g, out: g * out * _LN2)
 expm1 = _quick(np.expm1, lambda g, x: g * np.exp(x))
 fabs = Elementwise(np.fabs, lambda g, x: g * np.sign(x))
 floor = Elementwise(np.floor, _zero)
 frac = Elementwise(lambda x: x - np.trunc(x), _same, name="frac")
-i0 = Elementwise(portable.i0, lambda g, x: g * _i0_derivative(1)(x))
-lgamma = _special("lgamma", "gammaln", lambda g, x: g * digamma(x))
 log = Elementwise(fused(np.log, QUICK), _plain(lambda g, x: g / x), fresh=True)
 log10 = _quick(np.log10, lambda g, x: g / x / _LN10)
 log1p = _quick(np.log1p, lambda g, x: g / (1 + x))
 log2 = _quick(np.log2, lambda g, x: g / x / _LN2)
-logit = _slow(log_odds, lambda g, x: g / (x * (1 - x)), name="logit")
 negative = _arithmetic(np.negative, lambda g: -g)
 positive = Elementwise(np.positive, _same)
 rad2deg = Elementwise(np.rad2deg, lambda g: np.rad2deg(g))
@@ -260,12 +210,6 @@ logaddexp2 = _slow(
 maximum, minimum = _extreme(np.maximum), _extreme(np.minimum)
 fmax, fmin = _extreme(np.fmax), _extreme(np.fmin)
 nextafter = Elementwise(portable.nextafter, _same, _zero)
-xlogy = Elementwise(
-    _xlogy,
-    lambda g, y: g * np.log(_like(g, y)),
-    lambda g, x, y: g * x / np.where((_like(g, x) == 0) & (y == 0), 1, y),
-    name="xlogy",
-)
 
 # These never give floats, so they have no rules.
 invert = Elementwise(np.invert)

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from fastgrad.backend.device.gate import unlabelled
+from fastgrad.ops import special
 from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import cast
@@ -101,7 +102,7 @@ def divmod(x: Any, y: Any, /) -> tuple[Tensor, Tensor]:
 
 def logit(x: Any, eps: float | None = None, *, out: Any = None) -> Tensor:
     """Return `log(x / (1 - x))`, after clipping `x` to `[eps, 1 - eps]` if `eps` is given."""
-    return _finish(apply(ops.logit, x if eps is None else clip(x, eps, 1 - eps)), out)
+    return _finish(apply(special.logit, x if eps is None else clip(x, eps, 1 - eps)), out)
 
 
 def nan_to_num(

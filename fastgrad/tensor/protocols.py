@@ -12,6 +12,7 @@ import numpy as np
 from fastgrad.backend.device.arrays import WEAK_TYPES, read_only, to_host
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import advice_for_xarray, xarrays_calls
+from fastgrad.backend.device.special import scipy_ufunc
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.tensor import elementwise, ufuncs
 from fastgrad.tensor.core import Tensor, wrap
@@ -33,9 +34,13 @@ _NULL_TESTS = {np.isnan, np.full_like}  # xarray's, for floats and for the rest.
 _ABOUT_NULLS = {*_NULL_TESTS, np.sum, np.prod}
 _UFUNC_METHODS = ("accumulate", "at", "outer", "reduce")
 
-# The ufuncs of `scipy.special` that fastgrad has, and their names here.
-_SPECIAL = {name: name for name in ("erf", "erfc", "erfinv", "expit", "gammaln", "logit", "xlogy")}
-_SPECIAL["psi"] = "digamma"
+_SPECIAL_NAMES = """
+    beta betaln digamma erf erfc erfinv expit gamma gammainc gammaincc gammaln i0 i1 log_expit
+    log_ndtr logit ndtr xlog1py xlogy
+"""
+SPECIAL = {name: (vars(ufuncs) | vars(elementwise))[name] for name in _SPECIAL_NAMES.split()}
+"""The ufuncs of `scipy.special` that fastgrad has, by the names that they give themselves."""
+SPECIAL["psi"] = SPECIAL.pop("digamma")
 
 
 def override_namesakes(*modules: ModuleType, within: ModuleType = np) -> None:
@@ -83,9 +88,8 @@ def _by_name(function: Any, count: int, args: tuple[Any, ...], kwargs: dict[str,
 def _special(function: Any) -> Any:
     """Return fastgrad's form of one of SciPy's ufuncs, if it has one, without importing SciPy."""
     name = function.__name__
-    if name not in _SPECIAL or function is not getattr(sys.modules.get("scipy.special"), name, 0):
-        return None
-    return (vars(ufuncs) | vars(elementwise))[_SPECIAL[name]]
+    is_scipys = name in SPECIAL and "scipy.special" in sys.modules and function is scipy_ufunc(name)
+    return SPECIAL[name] if is_scipys else None
 
 
 def _in_scipys_dtype(ufunc: np.ufunc, args: tuple[Any, ...]) -> tuple[Any, ...]:

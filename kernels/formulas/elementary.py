@@ -192,22 +192,47 @@ def cbrt(x: Expr) -> Expr:
     return where((x == 0) | np.isinf(x), x, guess - (guess - x / guess**2) / 3)  # Newton's step.
 
 
+def _bell(x: Expr, rate: float) -> Expr:
+    """Return `exp(-rate * x**2)`, corrected for rounding the square. `rate` is a power of two."""
+    bell = call("decay", x * x * -rate)
+    return bell - bell * rate * larger(as_expr(-1, x.dtype), call("fma", x, x, -(x * x)))
+
+
+def _scaled_tail(x: Expr, factor: Expr | float) -> Expr:
+    """Return `factor * erfcx(abs(x))`."""
+    t = 3 / (abs(x) + 3)
+    return factor * t * polynomial(2 * t - 1, _tail_series(9 if x.dtype == np.float32 else 22))
+
+
 def erfc(x: Expr) -> Expr:
-    t, bell = 3 / (abs(x) + 3), call("decay", -(x * x))
-    lost = larger(as_expr(-1, x.dtype), call("fma", x, x, -(x * x)))  # In rounding the square.
-    series = _tail_series(9 if x.dtype == np.float32 else 22)
-    tail = (bell - bell * lost) * t * polynomial(2 * t - 1, series)
+    tail = _scaled_tail(x, _bell(x, 1))
     return where(x < 0, 2 - tail, tail)
+
+
+def erfcx(x: Expr) -> Expr:
+    size = smaller(-x, 27)  # Any larger one overflows too.
+    growth = np.exp(size * size) * (2 + 2 * call("fma", size, size, -(size * size)))
+    return where(x < 0, growth - (tail := _scaled_tail(x, 1)), tail)
+
+
+def ndtr(x: Expr) -> Expr:
+    tail = _bell(x, 0.5) * _scaled_tail(x * math.sqrt(0.5), 0.5)
+    return where(x < 0, tail, 1 - tail)
+
+
+def log_ndtr(x: Expr) -> Expr:
+    ratio = _scaled_tail(x * math.sqrt(0.5), 0.5)
+    return where(x < 0, np.log(ratio) - x * (x / 2), np.log1p(-_bell(x, 0.5) * ratio))
 
 
 @functools.cache
 def _tail_series(degree: int) -> list[float]:
     """Fit `erfc(x) / (exp(-x**2) * t)`, which is smooth out to infinity, in powers of `2t - 1`."""
-    from scipy.special import erfcx
+    from scipy import special
 
     chebyshev = np.polynomial.chebyshev
     t = (chebyshev.chebpts1(2000) + 1) / 2
-    u, wanted, fit = 2 * t - 1, erfcx(3 / t - 3) / t, np.zeros(degree + 1)
+    u, wanted, fit = 2 * t - 1, special.erfcx(3 / t - 3) / t, np.zeros(degree + 1)
     for _ in range(2):  # The second round fits the first one's rounding errors.
         fit += chebyshev.chebfit(u, wanted - chebyshev.chebval(u, fit), degree, w=1 / wanted)
     return [float(c) for c in chebyshev.cheb2poly(fit)]
@@ -349,10 +374,11 @@ def logaddexp2(x: Any, y: Any) -> Any:
 FORMULAS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (exp, exp2, expm1, decay, log, log1p, logaddexp, cbrt, hypot)},
     **{f.__name__: f for f in (cosh, sinh, tanh, arcsinh, arccosh, arctan2, erf, erfc)},
-    **{f.__name__: f for f in (power, remainder, floor_divide, logaddexp2)},
+    **{f.__name__: f for f in (power, remainder, floor_divide, logaddexp2, erfcx, ndtr, log_ndtr)},
     "log2": lambda x: log(x, 2),
     "log10": lambda x: log(x, 10),
     "expit": lambda x: where(x < 0, small := call("decay", -abs(x)), 1) / (1 + small),
+    "log_expit": lambda x: -np.logaddexp(-x, 0),
     "logit": lambda x: where(abs(x - 0.5) < 0.25, 2 * np.arctanh(2 * x - 1), np.log(x / (1 - x))),
     "arctanh": lambda x: np.copysign(np.log1p(2 * abs(x) / (1 - abs(x))) / 2, x),
     "sin": lambda x: _sine(x, 0),

@@ -22,6 +22,25 @@ EITHER_ZERO = "maximum", "minimum", "fmax", "fmin"
 EXACT = "add", "subtract", "multiply", "divide", "sqrt", "cast", "square", "reciprocal", "fmod"
 
 
+def _erfcx(x):
+    wide = x.astype(np.longdouble)
+    return np.where(x < 0, 2 * np.exp(wide**2) - scipy.special.erfcx(-x), scipy.special.erfcx(x))
+
+
+def _ndtr(x):
+    tail = np.exp(-(x.astype(np.longdouble) ** 2) / 2) * scipy.special.erfcx(abs(x) / 2**0.5) / 2
+    return np.where(x < 0, tail, 1 - tail)
+
+
+GAUSSIAN = {
+    "erfc": np.vectorize(math.erfc),
+    "erfcx": _erfcx,
+    "ndtr": _ndtr,
+    "log_ndtr": lambda x: np.where(x < 0, scipy.special.log_ndtr(x), np.log1p(-_ndtr(-x))),
+}
+"""References, for float64, where SciPy's functions lose digits in the tail by rounding a square."""
+
+
 @functools.cache
 def everything(dtype):
     """Return a function of two inputs, with an output for each operation on that dtype."""
@@ -56,8 +75,8 @@ def edges(dtype):
 def assert_numpys(function, inputs, results, as_scalars=False):
     wrong, expected = {}, render(function, inputs)
     for node, found, wanted in zip(function.outputs, results, expected, strict=True):
-        if node.op == "erfc":  # SciPy's loses digits in the tail, and only the reference calls it.
-            exact = np.vectorize(math.erfc)(inputs[0]).astype(node.dtype)
+        if node.op in GAUSSIAN:  # Only the reference calls SciPy's.
+            exact = GAUSSIAN[node.op](inputs[0].astype(float)).astype(node.dtype)
             wanted = np.where(found == wanted, wanted, exact)
         if node.op == "power" and as_scalars:  # NumPy's `**` then takes a square root for 0.5.
             wanted = np.where(inputs[1] == 0.5, inputs[0] ** 0.5, wanted)

@@ -10,13 +10,14 @@ import scipy.special
 from fastgrad.kernels import cpu
 from fastgrad.kernels.expression import call, trace
 from fastgrad.kernels.formulas.elementary import FORMULAS, SIMPLE_POWERS
+from tests.kernels.operations import GAUSSIAN
 from tests.support import assert_equal
 
 pytestmark = pytest.mark.own_process
 
-MOST_ULP = {"erfc": 8}
+MOST_ULP = {"erfc": 8, "erfcx": 12, "ndtr": 12, "log_ndtr": 12}
 SPECIAL = {"decay": np.exp} | {
-    name: getattr(scipy.special, name) for name in ("erf", "erfc", "expit", "logit")
+    name: getattr(scipy.special, name) for name in ("erf", "expit", "log_expit", "logit", *GAUSSIAN)
 }
 
 
@@ -36,8 +37,8 @@ def arguments(rng, dtype, count):
 def exact(name, inputs):
     if name == "expit":  # SciPy's gives 0 before the subnormal numbers are used up.
         return 1 / (1 + np.exp(-inputs[0].astype(np.longdouble)))
-    if name in ("erf", "erfc"):
-        return np.vectorize(getattr(math, name))(inputs[0].astype(float))
+    if name == "erf" or name in GAUSSIAN:
+        return GAUSSIAN.get(name, np.vectorize(math.erf))(inputs[0].astype(float))
     if name in ("remainder", "floor_divide"):
         return getattr(np, name)(*inputs)
     return (SPECIAL.get(name) or getattr(np, name))(*inputs.astype(np.longdouble))

@@ -79,6 +79,20 @@ def group_softmax(x):
     return sum(share / share.sum(1, keepdims=True) for share in shares)
 
 
+def special_rows(names, *shapes, **options):
+    """Rows for functions of `scipy.special`: under fastgrad's name, and called as SciPy's."""
+    for name in names.split():
+        yield own_row(name, getattr(scipy.special, name), *shapes, **options)
+        yield numpy_row(f"{name}: SciPy's", getattr(scipy.special, name), *shapes, **options)
+
+
+def incomplete_gamma_row(name):
+    def call(x):
+        return getattr(scipy.special, name)(np.array([0.5, 1, 2, 3.5], x.dtype), x)
+
+    return numpy_row(f"{name}: in its second argument", call, domain=POSITIVE)
+
+
 def layout_row(label, ours, reference, *shapes):
     """A row that passes through a sparse layout, and ends in a plain, dense tensor."""
     return own_row(label, reference, *shapes, ours=ours)
@@ -129,6 +143,12 @@ ELEMENTWISE = [
     numpy_row("gammaln: SciPy's", scipy.special.gammaln, domain=POSITIVE),
     own_row("xlogy", scipy.special.xlogy, *PAIR, domain=POSITIVE),
     numpy_row("xlogy: SciPy's", scipy.special.xlogy, *PAIR, domain=POSITIVE),
+    *special_rows("ndtr log_expit i1"),
+    *special_rows("log_ndtr", domain=(-9.0, 3.0)),
+    *special_rows("gamma", domain=POSITIVE),
+    *special_rows("beta betaln xlog1py", *PAIR, domain=POSITIVE),
+    numpy_row("i0: SciPy's", scipy.special.i0),
+    *map(incomplete_gamma_row, ("gammainc", "gammaincc")),
     own_row("frac", lambda x: np.modf(x)[0]),
     own_row("relu", lambda x: x * (x > 0)),
     own_row("rsqrt", lambda x: x**-0.5, domain=POSITIVE),

@@ -71,7 +71,10 @@ UFUNCS = _names("""
 """)
 
 # In cupyx.scipy.special, beside polygamma. SciPy's digamma calls itself psi.
-SPECIAL_UFUNCS = _names("digamma erf erfc erfinv expit gammaln i0 i1 logit psi xlogy")
+SPECIAL_UFUNCS = _names("""
+    beta betaln digamma erf erfc erfcx erfinv expit gamma gammainc gammaincc gammaln i0 i1 log_expit
+    log_ndtr logit ndtr psi xlog1py xlogy
+""")
 
 # The dtypes of target that `ufunc.at` takes.
 SCATTER_DTYPES = {
