@@ -114,13 +114,27 @@ class PrivateOptimizer(Replica):
         noise = arguments.real("noise_multiplier", self.noise_multiplier, zero=True)
         return arguments.real("max_norm", self.max_norm), noise
 
-    def batches(self, epochs: float = 1) -> Iterator[NDArray[np.int64]]:
-        """Yield the row numbers of `ceil(epochs * dataset_size / batch_size)` Poisson batches.
+    def batches(
+        self, epochs: float | None = None, *, until_step: int | None = None
+    ) -> Iterator[NDArray[np.int64]]:
+        """Yield the row numbers of Poisson batches, for `epochs` (by default 1) or `until_step`.
 
+        An epoch is `dataset_size / batch_size` batches, and the total is rounded up. `until_step`
+        stops when `steps` gets there, so that a resumed run ends where it was planned to.
         Each row joins each batch independently, so a batch may be empty. It still needs its step.
         """
-        count = arguments.real("epochs", epochs, zero=True) * self._dataset_size / self._batch_size
-        return (self._next_batch() for _ in range(math.ceil(round(count, 6))))
+        if until_step is None:
+            epochs = arguments.real("epochs", 1 if epochs is None else epochs, zero=True)
+            count = math.ceil(round(epochs * self._dataset_size / self._batch_size, 6))
+            return (self._next_batch() for _ in range(count))
+        if epochs is not None:
+            raise TypeError("batches takes epochs or until_step, but not both.")
+        return self._batches_until(arguments.integer("until_step", until_step, 0))
+
+    def _batches_until(self, last: int) -> Iterator[NDArray[np.int64]]:
+        for _ in range(last - self.steps):  # So that a loop which takes no steps ends too.
+            if self.steps < last:
+                yield self._next_batch()
 
     @_locked
     def _next_batch(self) -> NDArray[np.int64]:

@@ -232,6 +232,28 @@ def test_a_resumed_run_continues_the_stream_and_the_history(tmp_path, awaiting_a
     assert second.epsilon(1e-5) == whole.epsilon(1e-5)
 
 
+def test_until_step_ends_a_resumed_run_where_it_was_planned_to():
+    (whole, _), (first, _), (second, w) = (make(seed=7) for _ in range(3))
+    train(first, 0.4)
+    remaining, seen = second.batches(until_step=10), []
+    second.load_state_dict(first.state_dict())
+    for rows in remaining:
+        second.step(losses_of(w), rows)
+        seen.append(rows.tolist())
+    assert (second.steps, seen) == (10, train(whole, 1)[0][4:])
+    assert not [*second.batches(until_step=10), *second.batches(until_step=3)]
+    assert second.epsilon(1e-5) == whole.epsilon(1e-5)
+
+
+def test_until_step_ends_however_many_steps_a_batch_gets():
+    private, _ = make()
+    assert len(list(private.batches(until_step=6))) == 6
+    for _ in private.batches(until_step=6):
+        private.step(fg.zeros, [])
+        private.step(fg.zeros, [])
+    assert private.steps == 6
+
+
 def test_a_loaded_history_keeps_its_own_settings():
     (first, _), (second, _) = make(), make(noise_multiplier=5, batch_size=8)
     train(first, 0.3)
@@ -326,6 +348,10 @@ def test_other_misuses_are_refused():
     private, w = make()
     with pytest.raises(ValueError, match="epochs must be"):
         private.batches(-1)
+    with pytest.raises(TypeError, match="until_step must be"):
+        private.batches(until_step=2.5)
+    with pytest.raises(TypeError, match="not both"):
+        private.batches(1, until_step=2)
     with pytest.raises(ValueError, match="delta must be"):
         private.epsilon(0)
     with pytest.raises(AttributeError):
