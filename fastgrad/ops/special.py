@@ -147,8 +147,8 @@ def _i0_derivative(order: int) -> Elementwise:
     )
 
 
-i0 = Elementwise(portable.i0, lambda g, x: g * i1(x))
 i1 = _i0_derivative(1)
+i0 = Elementwise(portable.i0, lambda g, x: g * i1(x))
 
 # Products with a logarithm.
 
