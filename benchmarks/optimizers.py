@@ -1,7 +1,7 @@
 """A step of each optimizer, on parameters that hold their gradients, beside PyTorch's forms.
 
-The first row of a pair is `fastgrad.torch`, on PyTorch's tensors. Like PyTorch, it does not look
-for gradients that are not finite. The second is `fg.optim`, on fastgrad's, which does.
+Like PyTorch, `fastgrad.torch` does not look for gradients that are not finite. `fg.optim`, on
+fastgrad's tensors, is timed without that check and with it.
 """
 
 import functools
@@ -35,6 +35,7 @@ SHAPES = {
     "MiniLM's 103 tensors": [(30522, 384), (512, 384), (2, 384), *_NORM, *_LAYER * 6, *_SQUARE],
 }
 LARGE, MANY, TRANSFORMER = SHAPES
+CHECKED, UNCHECKED = "`fg.optim`", "`fg.optim` with `check_finite=False`"
 
 Step = Callable[[], list]  # Takes a step, and returns the parameters.
 
@@ -128,10 +129,14 @@ def _rows(
     rng = np.random.default_rng(0)
     grads = [rng.standard_normal(shape, np.float32) for shape in SHAPES[size]]
     workload = f"{name}{' with clipping' * bool(options)}{' on bfloat16' * narrow}, {size}"
-    ours, peers = {} if narrow else {"checked": _ours(name, grads, **options)}, {}
+    ours, peers = {}, {}
+    if not narrow:  # fastgrad's tensors have no bfloat16.
+        ours[CHECKED] = _ours(name, grads, **options)
+    if not (narrow or options):  # Clipping reads the gradients anyway, so there the check is free.
+        ours[UNCHECKED] = _ours(name, grads, check_finite=False)
     if torch:
         params = functools.partial(_tensors, grads, torch.bfloat16 if narrow else torch.float32)
-        ours["unchecked"] = _ours_in_torch(name, params(), **options)
+        ours["`fastgrad.torch`"] = _ours_in_torch(name, params(), **options)
         best = "compiled" if name in ("RMSprop", "Lion") else "fused"  # Those have no fused form.
         for form in (best, "foreach"):
             peers[f"PyTorch {form}"] = _pytorch(name, form, params(), **options)
@@ -144,14 +149,12 @@ def _rows(
         expected, tolerance = results[next(iter(ours))], 0.05 if narrow else 0.01
         np.testing.assert_allclose(result, expected, tolerance, tolerance * LR, err_msg=contender)
     if size == LARGE and not narrow:
-        workload = allocated(workload, ours["checked"], grads[0].nbytes)
+        workload = allocated(workload, ours[CHECKED], grads[0].nbytes)
     times = race(steps)
-    theirs = {contender: times[contender] for contender in peers}
-    if torch:
-        yield row(workload, times["unchecked"], theirs, target)
-    if not narrow:  # Clipping has read the gradients already, so there the check is free.
-        workload = "the same in `fg.optim`, with the check" if torch else workload
-        yield row(workload, times["checked"], theirs, target if options else 0.85)
+    for form in ours:
+        least = 0.85 if form == CHECKED and not options else target
+        yield row(f"{workload}: {form}", times[form], {key: times[key] for key in peers}, least)
+        workload = "the same"
 
 
 def rows() -> Iterator[str]:

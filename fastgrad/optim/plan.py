@@ -33,6 +33,7 @@ class Plan:
         # By the parameter's id, which stays unique while the entry holds the parameter.
         self._known: dict[int, tuple[Any, ParamState, Any]] = {}
         self._states: list[ParamState] = []
+        self._params: list[Any] = []  # Those that the last step had gradients for.
         self._written = _NOTHING
         self._device: Any = contextlib.nullcontext()
         self._launches: list[Launch] = []
@@ -71,7 +72,7 @@ class Plan:
         is_like = _outline(configs, stepping, layouts) == self._outline
         is_like = is_like and not self._writes_to(grads, rows, addresses)
         if not is_like:
-            self._outline = None
+            self._outline, self._params = None, [param for _, param, _ in stepping]
             self._check_states(configs, stepping)
         checks.settle(wait=False)
         with self._device:
@@ -84,12 +85,35 @@ class Plan:
                     self._outline = _outline(configs, stepping, layouts)
                     self._reaches = list(map(_reach, grads))
             rows = rows if any(rows) else []
-            for launch in self._launches:
-                launch.bind(configs, addresses, rows)
-            readings.norm = None
-            if not (self._launches and _run(self._launches, pending, policy, readings)):
-                return False
-        operands.count_write(*[param for _, param, _ in stepping])
+            return self._take(configs, addresses, rows, pending, policy, readings)
+
+    def repeat(
+        self, configs: Sequence[Config], addresses: list[int], policy: Policy, readings: Readings
+    ) -> bool:
+        """Take the last step again on the host, with dense gradients that lie at `addresses`.
+
+        The caller has seen that all else is as it was. Return False if `step` must do it instead.
+        """
+        if self._outline is None or self._written.meets(addresses, self._reaches):
+            return False
+        self._take(configs, addresses, [], _NONE_PENDING, policy, readings)
+        return True
+
+    def _take(
+        self,
+        configs: Sequence[Config],
+        addresses: list[int],
+        rows: list[Any],
+        pending: Pending,
+        policy: Policy,
+        readings: Readings,
+    ) -> bool:
+        for launch in self._launches:
+            launch.bind(configs, addresses, rows)
+        readings.norm = None
+        if not (self._launches and _run(self._launches, pending, policy, readings)):
+            return False
+        operands.count_write(*self._params)
         return True
 
     def _writes_to(self, grads: list[Any], rows: list[Any], addresses: list[int]) -> bool:

@@ -1,9 +1,12 @@
 """A `torch.optim.Optimizer` whose steps are taken by fastgrad's kernels."""
 
-from collections.abc import Callable, Iterable, Sized
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterable, Sized
 from typing import Any, ClassVar
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from fastgrad import optim
 from fastgrad.backend import Array, atomic
@@ -23,6 +26,7 @@ _REFUSED = {
     "differentiable": "be differentiated",
 }
 _TELLTALES = {"alpha", "b0", "betas", "dampening", "eps", "lr_decay"}  # No two rules have the same.
+_SHAPE, _DTYPE, _LAYOUT, _IS_CPU = map(operator.attrgetter, ("shape", "dtype", "layout", "is_cpu"))
 
 
 class FusedOptimizer(HasReadings, torch.optim.Optimizer):
@@ -47,6 +51,7 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
 
     def _forget(self) -> None:
         self._plan = Plan()
+        self._last_outline: Any = None
         self._seen: dict[int, Any] = {}  # The state that the plan has, by its parameter's id.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -76,25 +81,59 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
     @atomic()
     def _step(self) -> None:
         configs = list(map(self._config_of, self.param_groups))
-        members, grads, started = [], [], {}
-        for number, (config, group) in enumerate(zip(configs, self.param_groups, strict=True)):
-            for param, grad in zip(group["params"], self._gradients(group), strict=True):
-                if grad is None:
-                    continue
-                state = self.state.get(param) or {}
-                # Anyone may replace, move or clear a PyTorch optimizer's state.
-                seen = config.moments, param.dtype, _addresses_in(state)
-                if self._seen.get(id(param)) != seen:
-                    self._plan.forget(param)
-                    if (whole := completed(config, param, state)) is not state:
-                        state = started[param] = whole
-                    self._seen[id(param)] = config.moments, param.dtype, _addresses_in(state)
-                members.append((number, param, state))
-                grads.append(grad)
         policy = policy_of(self.param_groups, self.check_finite)
-        if self._plan.step(configs, members, grads, policy, self._readings):
-            for param, state in started.items():  # Only now, so that a refused step leaves none.
+        grouped = [self._gradients(group) for group in self.param_groups]
+        grads = [grad for own in grouped for grad in own if grad is not None]
+        params = [
+            [param for param, grad in zip(group["params"], own, strict=True) if grad is not None]
+            for group, own in zip(self.param_groups, grouped, strict=True)
+        ]
+        outline = self._outline(configs, params, grads)
+        if outline and outline == self._last_outline:
+            addresses = [*map(torch.Tensor.data_ptr, grads)]
+            if self._plan.repeat(configs, addresses, policy, self._readings):
+                return
+        self._last_outline = None
+        members = [
+            (i, p, self._state_for(configs[i], p)) for i, own in enumerate(params) for p in own
+        ]
+        is_taken = self._plan.step(configs, members, grads, policy, self._readings)
+        started = [(p, state) for _, p, state in members if state is not self.state.get(p)]
+        if not started:
+            self._last_outline = outline
+        elif is_taken:  # Only now, so that a refused step leaves no state behind.
+            for param, state in started:
                 self.state[param].update(state)
+
+    def _outline(self, configs: list[Config], grouped: list[list[Any]], grads: list[Any]) -> Any:
+        """Return all that a step's checks depend on, or None unless it is dense and on the CPU.
+
+        PyTorch's attributes are read a list at a time, as they take longer than a small update.
+        """
+        if {*map(type, grads)} != {torch.Tensor} or {*map(_LAYOUT, grads)} != {torch.strided}:
+            return None
+        params = [*itertools.chain(*grouped)]
+        if not all(map(_IS_CPU, params)) or any(map(torch.Tensor.is_neg, grads)):
+            return None
+        states, tensors = filter(None, map(self.state.get, params)), params + grads
+        return (
+            [(config.moments, config.per_row) for config in configs],
+            [[*map(id, own)] for own in grouped],
+            _addresses([*itertools.chain(params, *map(dict.values, states))]),
+            [[*map(read, tensors)] for read in (_SHAPE, _DTYPE, torch.Tensor.stride)],
+        )
+
+    def _state_for(self, config: Config, param: torch.Tensor) -> State:
+        """Return a parameter's state, or a completed copy, and tell the plan if it is new.
+
+        Anyone may replace, move or clear a PyTorch optimizer's state.
+        """
+        state = self.state.get(param, {})
+        if self._seen.get(id(param)) != (config.moments, param.dtype, _addresses(state.values())):
+            state = completed(config, param, state)
+            self._seen[id(param)] = config.moments, param.dtype, _addresses(state.values())
+            self._plan.forget(param)
+        return state
 
     def _gradients(self, group: Group) -> list[Any]:
         return [param.grad for param in group["params"]]
@@ -155,7 +194,7 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
         return {name: _as_tensor(name, array) for name, array in state.items()}
 
 
-def completed(config: Config, param: torch.Tensor, state: State) -> State:
+def completed(config: Config, param: Any, state: State) -> State:
     """Return `state` if it has all that a step needs, and else a copy with the rest added."""
     if not (missing := [name for name in config.kept_names(param) if state.get(name) is None]):
         return state
@@ -163,15 +202,15 @@ def completed(config: Config, param: torch.Tensor, state: State) -> State:
     return state | {name: _as_tensor(name, config.fresh(name, array)) for name in missing}
 
 
-def _addresses_in(state: State) -> list[int]:
+def _addresses(values: Collection[Any]) -> list[int]:
     try:
-        return [*map(torch.Tensor.data_ptr, state.values())]
-    except TypeError:  # Someone keeps more than tensors there.
-        return [value.data_ptr() for value in state.values() if isinstance(value, torch.Tensor)]
+        return [*map(torch.Tensor.data_ptr, values)]
+    except TypeError:  # Someone keeps more than tensors in the state.
+        return [value.data_ptr() for value in values if isinstance(value, torch.Tensor)]
 
 
 def _as_tensor(name: str, array: Array) -> torch.Tensor:
-    return torch.from_dlpack(array.reshape(()) if name == "step" else array)
+    return from_dlpack(array.reshape(()) if name == "step" else array)
 
 
 def _dense(value: Any) -> Any:

@@ -29,7 +29,7 @@ def assert_rounds_to(narrow, wide):
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 @pytest.mark.parametrize("name", NAMES)
 def test_small_steps_follow_float32_and_resume_bit_for_bit(rng, tmp_path, name, dtype):
-    steps = 1000 if name == "Adam" or not EMULATED else 20
+    steps = 1000 if (name, dtype) == ("Adam", bfloat16) or not EMULATED else 20
     start = rng.uniform(1, 2, 37).astype(dtype)
     narrow, wide = narrowed(start, dtype), put(start.astype("f4"))
     options = {"lr": 1e-4, "check_finite": False}

@@ -279,6 +279,34 @@ def test_gradients_may_change_their_strides_and_be_the_parameter():
     assert_close(param, twin)
 
 
+CHANGES = {
+    "parameter": lambda param, _: setattr(param, "data", param.data + 1),
+    "its strides": lambda param, _: setattr(param, "data", param.data.T),
+    "state": lambda param, optimizer: optimizer.state[param].update(exp_avg=torch.ones(2, 2)),
+    "its memory": lambda param, o: setattr(o.state[param]["exp_avg"], "data", torch.ones(2, 2)),
+    "no state": lambda param, optimizer: optimizer.state.clear(),
+    "no gradient": lambda param, _: setattr(param, "grad", None),
+    "options": lambda param, optimizer: optimizer.param_groups[0].update(lr=1, maximize=True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_like_steps_is_followed(change):
+    def run(module):
+        param, other = torch.arange(4.0).reshape(2, 2), torch.ones(1)
+        optimizer = module.Adam([param, other], 0.1)
+        for step in range(8):
+            param.grad, other.grad = torch.arange(4.0).reshape(2, 2) - step, torch.ones(1)
+            if step == 4:
+                CHANGES[change](param, optimizer)
+            version = other._version
+            optimizer.step()
+            assert other._version > version
+        return param, other
+
+    assert_close(run(ours), run(torch.optim))
+
+
 def test_state_that_is_cleared_or_annotated_is_followed():
     param = torch.zeros(1)
     param.grad, optimizer = torch.ones(1), ours.Adagrad([param], 1.0)
