@@ -1,30 +1,23 @@
 """grad, jacobian and what is built on them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from fastgrad.autograd.graph import walk
-from fastgrad.autograd.mode import mode, no_grad, switched
-from fastgrad.autograd.node import Node, tick
-from fastgrad.backend import Array
-from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import unlabelled
-from fastgrad.ops.ufuncs import positive
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.creation import asarray, zeros
-from fastgrad.tensor.dispatch import as_tensor
-from fastgrad.tensor.masked import MaskedTensor
-from fastgrad.tensor.shapes import stack
-from fastgrad.transforms.traced import traced_walk
-from fastgrad.transforms.trees import tree_leaves, tree_map
+from fastgrad.tensor.layouts.lookup import left_out_zeros
+from fastgrad.tensor.shapes import concatenate, stack
+from fastgrad.transforms.call import Argnums, Call, to_plain
+from fastgrad.transforms.linearize import Linearization
+from fastgrad.transforms.tangents import paired_leaves, seed_for, unit_seeds
+from fastgrad.transforms.trees import tree_leaves, tree_like, tree_map
 
-__all__ = ["grad", "hessian", "hvp", "jacobian", "value_and_grad"]
-
-Argnums: TypeAlias = int | Sequence[int]
+__all__ = ["grad", "hessian", "hvp", "jacobian", "jvp", "value_and_grad"]
 
 
 def grad(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
@@ -44,46 +37,108 @@ def value_and_grad(
     is changed. Calls nest, to give derivatives of any order.
     """
 
+    def value_and_aux(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        return _split(f(*args, **kwargs), has_aux)
+
     @functools.wraps(f)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        call = _Call(f, argnums, args, kwargs)
-        value, aux = _split(call.result, has_aux)
+        call = Call(value_and_aux, argnums, args, kwargs)
+        value, aux = call.result
         found = call.gradients(value, library().ones(value.shape, value.dtype))
         gradients = call.for_inputs(found.__getitem__)
         if not call.gives_tensors:
-            value, aux = _to_plain(value), tree_map(_to_plain, aux) if has_aux else None
+            value, aux = to_plain(value), tree_map(to_plain, aux) if has_aux else None
         return (value, aux) if has_aux else value, gradients
 
     return evaluate
 
 
-def jacobian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
-    """Return the function that gives the derivative of each entry of `f`, by one pass for each.
+def jvp(f: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Return `f(*primals)` and its derivative along `tangents`: the Jacobian times a vector.
 
-    The result has the shape of `f`'s, followed by that of the argument. See `value_and_grad`.
+    `primals` is a tuple or list of `f`'s arguments, or else its only one. `tangents` has the same
+    nesting and shapes. The derivative has the nesting, shapes, masks and layouts of the value.
+    An entry whose tangent is 0 adds nothing, even at an infinite slope. See `value_and_grad`.
     """
+    if not isinstance(primals, tuple | list):
+        primals, tangents = (primals,), (tangents,)
+    directions = paired_leaves(primals, tangents)
+
+    def results(*args: Any, directions: Any) -> Any:
+        return tree_map(_result, f(*args))
+
+    # As an argument, a tracked tangent makes the call give tensors.
+    call = Call(results, range(len(primals)), primals, {"directions": directions})
+    pairs = zip(call.nodes.items(), directions, strict=True)
+    seeds = {node: seed_for(x, direction) for (x, node), direction in pairs}
+    values = tree_leaves(call.result)
+    found = [
+        with_layout(tangent, value._valid, value._pattern, value.layout)
+        for value, tangent in zip(values, call.linearized(values)(seeds), strict=True)
+    ]
+    both = call.result, tree_like(call.result, found)
+    return both if call.gives_tensors else tree_map(to_plain, both)
+
+
+def jacobian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
+    """Return the function that gives the derivative of each entry of `f` in each of the argument.
+
+    The result has the shape of `f`'s, followed by that of the argument. It calls `f` once, and then
+    takes a pass for each input or for each output, whichever are fewer. See `value_and_grad`.
+    """
+
+    def results(*args: Any, **kwargs: Any) -> Any:
+        return tree_map(lambda result: asarray(result).to_dense(), f(*args, **kwargs))
 
     @functools.wraps(f)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        call = _Call(f, argnums, args, kwargs)
-
-        def of(result: Any) -> Any:
-            value, rows = asarray(result).to_dense(), []
-            for place in np.ndindex(value.shape):
-                chosen = library().zeros(value.shape, bool)
-                chosen[place] = True
-                rows.append(call.gradients(value, chosen.astype(value.dtype), chosen))
-
-            def block(x: Tensor) -> Tensor:
-                if not rows:
-                    return zeros(value.shape + x.shape, x.dtype)
-                return stack([row[x].to_dense() for row in rows]).reshape(value.shape + x.shape)
-
-            return call.for_inputs(block)
-
-        return tree_map(of, call.result)
+        call = Call(results, argnums, args, kwargs)
+        values, forward = tree_leaves(call.result), None
+        if sum(x._array.size for x in call.nodes) < sum(value.size for value in values):
+            with contextlib.suppress(NotImplementedError):  # A `custom_vjp` runs only in reverse.
+                forward = call.linearized(values)
+        if forward is None:
+            blocks = [_by_rows(call, value) for value in values]
+        else:
+            blocks = _by_columns(call, values, forward)
+        return tree_like(call.result, [call.for_inputs(own.__getitem__) for own in blocks])
 
     return evaluate
+
+
+def _by_rows(call: Call, value: Tensor) -> dict[Tensor, Tensor]:
+    """Return the Jacobian of one result in each input, from a backward pass for each entry."""
+    rows = [call.gradients(value, seed._array, kept) for seed, kept in unit_seeds(value)]
+    if not rows:
+        return {x: zeros(value.shape + x.shape, x.dtype) for x in call.nodes}
+    return {
+        x: stack([row[x].to_dense() for row in rows]).reshape(value.shape + x.shape)
+        for x in call.nodes
+    }
+
+
+def _by_columns(
+    call: Call, values: Sequence[Tensor], forward: Linearization
+) -> list[dict[Tensor, Tensor]]:
+    """Return `_by_rows` for each result, from a forward pass for each stored entry of an input."""
+    blocks: list[dict[Tensor, Tensor]] = [{} for _ in values]
+    for x, node in call.nodes.items():
+        columns = [forward({node: seed}) for seed in unit_seeds(x)]
+        for i, value in enumerate(values):
+            own = [column[i] for column in columns]
+            block = stack(own, -1) if own else zeros((*value.shape, 0), x.dtype)
+            if x._pattern is not None:  # The entries that it lacks read a column of zeros.
+                places = with_layout(wrap(library().arange(len(own)) + 1), None, x._pattern)
+                block = concatenate([zeros((*value.shape, 1), x.dtype), block], -1)
+                block = block[..., places.to_dense()]
+            blocks[i][x] = block.astype(x.dtype, copy=False).reshape(value.shape + x.shape)
+    return blocks
+
+
+def _result(result: Any) -> Tensor:
+    """Return a result as a tensor. A sparse one's copy raises if a tangent would have no place."""
+    value = asarray(result)
+    return value.copy() if left_out_zeros(value) else value
 
 
 def hessian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
@@ -112,75 +167,6 @@ def _inner(a: Any, b: Any) -> Any:
     return (a * b).sum()
 
 
-class _Call:
-    """One call of `f`, on tracked copies of the arguments `argnums`."""
-
-    def __init__(
-        self, f: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
-        self._several = not isinstance(argnums, int | np.integer)
-        numbers = (argnums,) if isinstance(argnums, int | np.integer) else tuple(argnums)
-        chosen = _positions(numbers, len(args))
-        # Inside an outer `grad`, `f` may depend on the outer variable through a closure alone.
-        self.gives_tensors = mode.recording and mode.differentiating
-        for x in tree_leaves((*args, *kwargs.values())):
-            self.gives_tensors |= isinstance(x, Tensor) and x.requires_grad
-        self._start, self._inputs, args = tick(), [], list(args)
-        with switched(recording=True, differentiating=True):
-            for i in chosen:
-                args[i] = tree_map(_variable, args[i])
-                self._inputs.append(args[i])
-            # `f` may write to its arguments, which changes their history.
-            self._nodes = {x: x._node for x in tree_leaves(self._inputs)}
-            self.result = f(*args, **kwargs)
-
-    def gradients(
-        self, value: Tensor, seed: Array, kept: Array | None = None
-    ) -> dict[Tensor, Tensor]:
-        """Backpropagate `seed` from `value` (only its `kept` entries) to each of the inputs."""
-        found: dict[Node, Any] = {}
-        wanted, is_tracked = set(self._nodes.values()), value._is_tracked()
-        if is_tracked and self.gives_tensors and mode.recording:
-            with switched(recording=True, differentiating=True):
-                traced = traced_walk(*value._seeded(seed, kept), wanted, self._start)
-                found = {node: grad.copy() for node, grad in traced.items()}
-        elif is_tracked:
-            start = value._seeded(seed, kept)
-            found = walk(*start, wanted.__contains__, free=False, since=self._start, owned=True)
-        grads = {}
-        for x, node in self._nodes.items():
-            grad = found[node] if node in found else node.zeros()
-            grads[x] = grad = grad if isinstance(grad, Tensor) else wrap(grad)
-            if x._pattern is not None:
-                with_layout(grad, None, x._pattern, x.layout)
-        return grads
-
-    def for_inputs(self, function: Callable[[Tensor], Tensor]) -> Any:
-        """Return `function` of each input, nested as they are, as tensors or as host arrays."""
-        inputs = tuple(self._inputs) if self._several else self._inputs[0]
-        results = tree_map(function, inputs)
-        return results if self.gives_tensors else tree_map(_to_host, results)
-
-
-@functools.lru_cache(maxsize=256)
-def _positions(numbers: tuple[int, ...], count: int) -> list[int]:
-    argnums = numbers[0] if len(numbers) == 1 else numbers
-    if not all(-count <= i < count for i in numbers):
-        raise TypeError(f"argnums is {argnums}, but {count} positional arguments were given.")
-    if len({i % count for i in numbers}) < len(numbers):
-        raise ValueError(f"argnums {argnums} names an argument twice.")
-    return [i % count for i in numbers]
-
-
-def _variable(value: Any) -> Tensor:
-    """Return a tracked copy that is no leaf, so that `f` may write to it."""
-    source = as_tensor(unlabelled(value))
-    data = source._array.astype(source.dtype if source.dtype.kind == "f" else np.float64, "K")
-    variable, parent = source._sibling(data), source._enter()
-    variable._node = Node(variable, data, positive, [] if parent is None else [(0, parent, ())])
-    return variable
-
-
 def _split(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError("With has_aux, f must return a pair (value, aux).")
@@ -192,20 +178,3 @@ def _split(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
         got = f"shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"f must return a scalar, but returned {got}; sum it, or set has_aux.")
     return value.to_dense(), aux
-
-
-def _to_host(gradient: Any) -> Any:
-    return to_host(gradient._array) if gradient._pattern is None else gradient.to_scipy()
-
-
-def _to_plain(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    if type(value) is Tensor:
-        return to_host(value._array).copy()[()]
-    with no_grad():
-        if value._pattern is not None:
-            return _to_host(value)
-        if isinstance(value, MaskedTensor) and (value.size != 1 or not value._valid.all()):
-            return value.to_numpy_ma()[()]
-        return value._values().copy()[()]

@@ -6,25 +6,26 @@ is rewritten here in tensor operations.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from fastgrad.autograd.node import Node
-from fastgrad.autograd.regions import Overwrite, Region, assign
 from fastgrad.backend import STATISTICS, Array, Shape
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.groups.dense import AxisGroups, Groups
+from fastgrad.backend.groups.dense import Groups
 from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.groups.render import GroupRenderer
 from fastgrad.backend.groups.sparse import ZeroFilledGroups
+from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import is_surely_full
 from fastgrad.ops.base import Op, Patch, pull_back
 from fastgrad.ops.convolution import Convolve
-from fastgrad.ops.determinants import Determinant, LogDeterminant
+from fastgrad.ops.determinants import Cofactors, Determinant, LogDeterminant
 from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.embedding import Embedding
-from fastgrad.ops.linalg import Cholesky, Inverse, Selective, SingularValues
+from fastgrad.ops.linalg import Cholesky, Inverse, OfMatrices, Selective, SingularValues
 from fastgrad.ops.movement import Concatenate, Movement, Stack
 from fastgrad.ops.multilinear import Product, Skipping
 from fastgrad.ops.products import Einsum, Linear, Matmul
@@ -60,13 +61,12 @@ def only(mask: Array | Patch | None, values: Tensor, fill: float = 0) -> Tensor:
 class Adjoint(Op):
     """A linear operation's VJP as an operation itself. Its inputs are `grad` and the saved ones."""
 
-    def __init__(self, op: Op, step: Step) -> None:
-        self.op, self.name = op, op.name
-        self.node, self.index, self.parent = step[:3]
+    def __init__(self, op: Op, step: Step, *saved: Tensor) -> None:
+        self.op, self.name, self.index, self.parent = op, op.name, step.position, step.parent
         self.positions = op.saves(self.index)
+        self.factor_shapes = {i: x.shape for i, x in zip(self.positions, saved, strict=True)}
 
     def forward(self, grad: Array, *saved: Array) -> Array:
-        grad = self.node.buffer(grad, owned=False) if self.op.consumes_grad else grad
         part = self.op.vjp(self.index, grad, self.parent.shape, *saved)
         return self.parent.plus(None, part)[0].copy("K")
 
@@ -82,20 +82,24 @@ class Adjoint(Op):
         wanted = self.positions[index - 1]
         return self.op.vjp(wanted, saved[0], shape, *map(inputs.get, self.op.saves(wanted)))
 
+    def reads(self, index: int, kept: Array | None, shape: Shape) -> Array | None:
+        if index or kept is None:
+            return None
+        # A NaN reaches all that depends on it, whatever the coefficients are.
+        inputs = {i: library().ones(own, np.float32) for i, own in self.factor_shapes.items()}
+        inputs[self.index] = select(~kept, library().zeros(kept.shape, np.float32), np.nan)
+        return np.isnan(_tangent(self.op, self, inputs))
+
 
 def _tangent(op: Op, adjoint: Adjoint, inputs: dict[int, Array]) -> Array:
     """Return a linear operation's result for these inputs, the others being zero."""
     given = inputs[adjoint.index]
-    if isinstance(op, Region):
-        return op.forward(adjoint.parent.buffer(given, owned=False))
-    if isinstance(op, Overwrite) and adjoint.index:
-        out = adjoint.node.zeros()
-        place = op.region.forward(out)
-        assign(place, op.entries, given.astype(out.dtype))
-        return out
-    if isinstance(op, Overwrite) or (isinstance(op, Scatter) and adjoint.index):
-        return adjoint.forward(given)  # Both zero some entries, which is its own adjoint.
-    return op.forward(*(inputs[position] for position in sorted(inputs)))
+    if isinstance(op, Scatter) and adjoint.index:
+        return adjoint.forward(given)  # It zeros some entries, which is its own adjoint.
+    if isinstance(op, Summary) and op.fill != 0:  # What an empty group gets is a constant.
+        op = Summary(op.name, op.groups, op.counts)
+    out = op.forward(*(inputs[position] for position in sorted(inputs)))
+    return op.rows_of(out).reshape(out.shape) if isinstance(op, Embedding) else out
 
 
 class Once(Op):
@@ -116,19 +120,21 @@ class Once(Op):
         )
 
 
-def _once(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
+@functools.singledispatch
+def differentiable_vjp(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Any:
+    """Return what `op.vjp` does, as a tensor. Outside `step.read` it may hold anything.
+
+    Forward mode transposes a rule, so each must be linear in `grad`, and never look at its values.
+    An operation with no rule can be differentiated only once, and only in reverse.
+    """
     result = wrap(grad._array)  # Through its history, the gradient depends on every input.
     result._node = step.node
     return evaluate(Once(op, step, len(saved)), grad, *saved, result)
 
 
-@functools.singledispatch
-def differentiable_vjp(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
-    """Return what `op.vjp` does, as a tensor. Outside `step.read` it may hold anything.
-
-    An operation with no rule here can be differentiated only once.
-    """
-    return _once(op, step, grad, *saved)
+def has_rule(op: Op) -> bool:
+    """Return whether `differentiable_vjp` is registered for an operation."""
+    return differentiable_vjp.dispatch(type(op)) is not differentiable_vjp.dispatch(object)
 
 
 # These are written in NumPy calls that take tensors too.
@@ -140,16 +146,9 @@ def _as_written(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
 
 
 # These are linear, which alone gives them derivatives of every order.
-@differentiable_vjp.register(
-    Adjoint | Movement | Overwrite | BinSums | Embedding | Pool | ZerosLeftOut
-)
+@differentiable_vjp.register(Adjoint | Movement | BinSums | Embedding | Pool | ZerosLeftOut)
 def _as_adjoint(op: Op, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
-    return evaluate(Adjoint(op, step), grad, *saved)
-
-
-@differentiable_vjp.register
-def _(op: Region, step: Step, grad: Tensor) -> Tensor:
-    return _as_adjoint(op, step, only(op.mask, grad))
+    return evaluate(Adjoint(op, step, *saved), grad, *saved)
 
 
 @differentiable_vjp.register
@@ -182,6 +181,28 @@ def _(op: SingularValues, step: Step, grad: Tensor, a: Any) -> Any:
     return 2 * (bases[..., n:, :] * (grad * (s > 0))[..., None, :]) @ bases[..., :n, :].mT
 
 
+class _DeterminantHessian(OfMatrices):
+    """Multiplies input 0 by the Hessian of the determinant at input 1, which is symmetric."""
+
+    name = "linalg.det"
+
+    def forward(self, grad: Array, a: Array) -> Array:
+        return Cofactors().vjp(0, grad, a.shape, a)
+
+    def saves(self, index: int) -> tuple[int, ...]:
+        return (1,)
+
+    def vjp(self, index: int, grad: Any, shape: Shape, a: Any) -> Any:
+        if index:
+            raise NotImplementedError("linalg.det can be differentiated only twice; use slogdet.")
+        return evaluate(self, grad, a) if isinstance(grad, Tensor) else self.forward(grad, a)
+
+
+@differentiable_vjp.register(Cofactors | _DeterminantHessian)
+def _(op: Op, step: Step, grad: Tensor, a: Tensor) -> Tensor:
+    return _as_written(_DeterminantHessian(), step, grad, a)
+
+
 def _spread(groups: Groups, step: Step, result: Tensor) -> Tensor:
     """Give each valid entry its group's result, and the others zero."""
     # That is the VJP of a sum, which needs none of the forward pass's results.
@@ -200,9 +221,11 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
         return _rendered(op, groups, step, grad, x.astype(np.float64))
     spread = functools.partial(_spread, groups, step)
     if op.name == "prod":
+        factors = only(step.read, x, 1)
+        grad_x = spread(grad) * _rowwise(groups, _product_of_others, factors, pad=1)
         if isinstance(groups, ZeroFilledGroups):
-            return _once(op, step, grad, *saved)
-        return spread(grad) * _others(groups, only(step.read, x, 1))
+            return only(groups.spread(groups.absent() == 0), grad_x)
+        return grad_x
     result = summarized(op.name, groups, x, 0, op.ddof)[1]
     if op.name == "logsumexp":
         counted = x._array != -np.inf
@@ -219,15 +242,18 @@ def _(op: Summary, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
     return grad_x + cusp(only(groups.spread((result._array == 0) & varies), x))
 
 
-def _others(groups: Groups, factors: Any) -> Any:
-    """Return for each factor the product of the others in its group."""
+def _product_of_others(rows: Any) -> Any:
+    return product_of_others(rows, rows._array)
+
+
+def _rowwise(groups: Groups, function: Callable[..., Any], *entries: Any, pad: float = 0) -> Any:
+    """Return `groups.rowwise` of tensors."""
     if not isinstance(groups, LabelGroups):
-        return groups.rowwise(product_of_others, factors, factors._array)
-    out = wrap(np.ones_like(factors._array))
+        return groups.rowwise(function, *entries)
+    out = wrap(np.zeros_like(entries[0]._array))
     for places, real in groups.padded():
-        rows: Any = only(real, np.moveaxis(factors[places], (0, 1), (-2, -1)), 1)
-        others = np.moveaxis(product_of_others(rows, rows._array), (-2, -1), (0, 1))
-        out[places[real]] = others[real]
+        rows = (only(real, np.moveaxis(x[places], (0, 1), (-2, -1)), pad) for x in entries)
+        out[places[real]] = np.moveaxis(function(*rows), (-2, -1), (0, 1))[real]
     return out
 
 
@@ -236,7 +262,7 @@ def _rendered(op: Summary, groups: Groups, step: Step, grad: Tensor, x: Tensor) 
     stored = groups.stored() if isinstance(groups, ZeroFilledGroups) else groups
     renderer = GroupRenderer(
         lambda name, terms, fill: summarized(name, stored, terms, fill)[1],
-        functools.partial(_spread, stored, step._replace(parent=x._required_history())),
+        functools.partial(_spread, stored, step._replace(parent=Node(x, x._array, None, ()))),
         lambda value: wrap(library().asarray(value)),
         groups.absent() if isinstance(groups, ZeroFilledGroups) else 0,
     )
@@ -260,9 +286,7 @@ def _(op: Softmax, step: Step, grad: Tensor, out: Tensor) -> Tensor:
 def _(op: Cumulative, step: Step, grad: Tensor, *saved: Tensor) -> Tensor:
     if not saved:
         return _as_adjoint(op, step, grad)
-    if not isinstance(op.groups, AxisGroups):
-        return _once(op, step, grad, *saved)
-    return op.groups.rowwise(cumprod_gradient, grad, only(step.read, saved[0], 1))
+    return _rowwise(op.groups, cumprod_gradient, grad, only(step.read, saved[0], 1))
 
 
 @differentiable_vjp.register

@@ -15,39 +15,75 @@ from fastgrad.backend.layout.axes import broadcast_axes
 from fastgrad.backend.layout.masks import mask_and
 from fastgrad.ops.base import OUT, Op, Patch
 from fastgrad.ops.elementwise import Where
+from fastgrad.ops.ufuncs import positive
 from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.dispatch import recorded
 from fastgrad.transforms import layer_rules  # noqa: F401 - It registers them.
+from fastgrad.transforms.patches import TensorPatch
 from fastgrad.transforms.rules import Step, differentiable_vjp, only
+
+
+def nodes_between(root: Node, wanted: Collection[Node], since: int) -> set[Node]:
+    """Return the nodes on the ways from `root` to the `wanted` ones, none older than `since`."""
+    seen, pending = {root}, [root]
+    while pending:
+        for _, parent, _ in pending.pop().live_edges():
+            if parent.time >= since and parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
+    between = set[Node]()
+    for node in sorted(seen, key=lambda node: node.time):
+        if node in wanted or any(parent in between for _, parent, _ in node.live_edges()):
+            between.add(node)
+    return between
 
 
 @np.errstate(all="ignore")
 def traced_walk(
-    root: Node, seed: Array, masks: GradMasks, wanted: Collection[Node], since: int
+    root: Node,
+    seed: Array,
+    masks: GradMasks,
+    wanted: Collection[Node],
+    nodes: Collection[Node],
+    *,
+    seed_only: bool = False,
 ) -> dict[Node, Tensor]:
-    """Like `graph.walk`, but recorded. Gradients have no mask; a sparse one is a flat vector."""
-    found, pending, queue = {}, {root: wrap(seed)}, [(-root.time, root)]
+    """Like `graph.walk` over `nodes`, but recorded. Gradients have no mask; a sparse one is flat.
+
+    With `seed_only`, saved values are constants, so gradients have a history in the seed alone.
+    """
+    # With each gradient goes whether the walk owns it, and so may update it in place.
+    found, pending, queue = {}, {root: (wrap(seed), False)}, [(-root.time, root)]
     while queue:
         node = heappop(queue)[1]
-        grad, op = pending.pop(node).astype(node.dtype, copy=False), node.op
+        (grad, owned), op = pending.pop(node), node.op
+        grad = grad.astype(node.dtype, copy=False)
         if node in wanted:
-            found[node] = grad
+            found[node], owned = grad, False
         if op is None:
             continue
-        kept = masks.take(node, op)
-        for index, parent, saved in node.live_edges():
-            if parent.time < since:
+        if op.consumes_grad and (data := node.buffer(grad._array, owned)) is not grad._array:
+            grad = recorded(positive, (grad,), data)
+        kept, edges = masks.take(node, op), node.live_edges()
+        histories = {} if seed_only else {OUT: node} | {i: parent for i, parent, _ in edges}
+        for index, parent, saved in edges:
+            if parent not in nodes:
                 continue
             read = _read(node, op, index, parent, saved, kept)
             step = Step(node, index, parent, kept, read)
-            part = differentiable_vjp(op, step, grad, *_as_tensors(node, op, index, saved, grad))
-            part = _unbroadcast(only(read, part) if saved else part, parent)
-            masks.note(parent, op, read, parent not in pending)
-            if parent not in pending:
+            tensors = _as_tensors(op, index, saved, histories, grad)
+            part = differentiable_vjp(op, step, grad, *tensors)
+            total = pending.get(parent)
+            masks.note(parent, op, read, total is None)
+            if total is None:
                 heappush(queue, (-parent.time, parent))
-            else:
-                wide = np.promote_types(part.dtype, np.float32)
-                part = pending[parent].astype(wide, copy=False) + part
-            pending[parent] = part
+            if isinstance(part, TensorPatch):
+                pending[parent] = part.added_to(parent, *total or (None, False)), True
+                continue
+            part = _unbroadcast(only(read, part) if saved else part, parent)
+            if total is not None:
+                part = total[0].astype(np.promote_types(part.dtype, np.float32), copy=False) + part
+            pending[parent] = part, op.consumes_grad
     return found
 
 
@@ -60,9 +96,10 @@ def _read(
     return op.reads(index, kept, parent.shape) if kept is not None or op.drops else None
 
 
-def _as_tensors(node: Node, op: Op, index: int, saved: Sequence[Saved], grad: Tensor) -> list[Any]:
+def _as_tensors(
+    op: Op, index: int, saved: Sequence[Saved], histories: dict[int, Node], grad: Tensor
+) -> list[Any]:
     """Return the saved values, each with the history that it had when it was saved."""
-    histories = {OUT: node} | {position: parent for position, parent, _ in node.live_edges()}
     tensors = []
     for position, value in zip(op.saves(index), saved, strict=True):
         array = value.get(op.name)

@@ -1,6 +1,6 @@
 """Nested tuples, lists and dicts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _BRANCHES = dict, list, tuple
@@ -24,3 +24,9 @@ def tree_leaves(tree: Any) -> list[Any]:
     for item in tree.values() if isinstance(tree, dict) else tree:
         leaves += tree_leaves(item) if isinstance(item, _BRANCHES) else [item]
     return leaves
+
+
+def tree_like(tree: Any, leaves: Iterable[Any]) -> Any:
+    """Return `leaves`, nested as `tree` is. This undoes `tree_leaves`."""
+    remaining = iter(leaves)
+    return tree_map(lambda _: next(remaining), tree)

@@ -1,6 +1,7 @@
 """A state machine that writes programs of views, nonlinear steps and recorded writes.
 
-At the end the program's gradient is checked against finite differences of its NumPy twin.
+At the end the program's gradient is checked against finite differences of its NumPy twin, and
+against forward mode.
 """
 
 import numpy as np
@@ -114,6 +115,15 @@ class Programs(RuleBasedStateMachine):
             above, below = (loss(self.run(self.point + s, np)) for s in (step, -step))
             estimate[place] = (above - below) / 2e-6
         assert_close(variables[0].grad, estimate, rtol=1e-5, atol=1e-6)
+
+        def f(point):
+            return loss(self.run(point, fg))
+
+        # Forward mode records the backward pass, and the gradient of that records it twice.
+        direction = np.cos(np.arange(estimate.size)).reshape(estimate.shape)
+        slope = fg.value_and_grad(lambda v: fg.jvp(f, [self.point], [v])[1])(direction)
+        assert_close(slope[0], (variables[0].gradient() * direction).sum())
+        assert_close(slope[1], variables[0].grad)
 
 
 TestPrograms = Programs.TestCase

@@ -115,7 +115,7 @@ def test_every_public_operation_has_a_row():
         arange asarray empty empty_like eye full full_like linspace ones ones_like tensor zeros
         zeros_like as_masked_tensor intersect_masks masked_nan masked_tensor
         factorize
-        check_grad custom_vjp hessian hvp jacobian
+        check_grad custom_vjp hessian hvp jacobian jvp
         grad value_and_grad jit
         per_sample_grads call_for_per_sample_grads
         may_share_memory shares_memory get_backend get_num_threads set_num_threads

@@ -196,7 +196,7 @@ def test_masked_second_derivatives_match_finite_differences(rng, row):
         return list(map(fg.as_masked_tensor, map(fg.add, xs, holes), masks))
 
     assert_second_derivatives(lambda *xs: row.ours(*dense(*xs)), arrays)
-    if row in SPARSE and "cumprod" not in row.name and "running product" not in row.name:
+    if row in SPARSE:
         assert_second_derivatives(
             lambda *xs: row.ours(*(x.to_sparse() for x in dense(*xs))), arrays
         )

@@ -144,11 +144,25 @@ def test_a_reused_buffer_does_no_harm():
     assert_close([value[0], gradient[0]], [8, 12])
 
 
-@pytest.mark.parametrize(
-    "f",
-    [lambda x: product(x, x), lambda x: (x * np.ones(2)).to_sparse().prod()],
-)
-def test_what_can_be_differentiated_only_once_says_so(f):
+def test_forward_mode_refuses_it_without_a_call_and_jacobian_goes_in_reverse():
+    seeds = []
+    square = fg.custom_vjp(np.square, lambda g, out, x: seeds.append(g.copy()) or 2 * g * x)
+
+    def f(t):
+        return square(t * np.arange(3))
+
+    with pytest.raises(NotImplementedError, match=r"jvp cannot pass through square.*use grad"):
+        fg.jvp(f, [2.0], [1.0])
+    assert_equal(fg.jacobian(f)(2.0), [0, 4, 16])
+    assert_equal(seeds, np.eye(3))
+    w = fg.tensor(3.0, requires_grad=True)  # It is no obstacle off the argument's way.
+    assert fg.jvp(lambda t: t * square(w), [2.0], [1.0]) == (18, 9)
+
+
+def test_it_can_be_differentiated_only_once_and_says_so():
+    def f(x):
+        return product(x, x)
+
     assert fg.grad(f)(fg.tensor(3.0, requires_grad=True)).item() == 6
     with pytest.raises(NotImplementedError, match=r"prod.* can be differentiated only once"):
         fg.grad(fg.grad(f))(3.0)
