@@ -39,6 +39,7 @@ from fastgrad.tensor.routines.contractions import *
 from fastgrad.tensor.routines.joining import *
 from fastgrad.tensor.routines.padding import *
 from fastgrad.tensor.routines.picking import *
+from fastgrad.tensor.routines.polynomials import *
 from fastgrad.tensor.routines.repeating import *
 from fastgrad.tensor.routines.ufunc_methods import *
 from fastgrad.tensor.series import *

@@ -118,14 +118,19 @@ class Opaque(Op):
 
 
 @functools.singledispatch
-def bind(x: Any, op: Op) -> Any:
-    """Apply a one-input `op` inside a gradient rule: to an array, or recorded, to a tensor."""
-    return op.forward(x)
+def bind(x: Any, op: Op, *others: Any) -> Any:
+    """Apply `op` inside a gradient rule: to arrays, or recorded, if its first input is a tensor."""
+    return op.forward(x, *others)
 
 
 def is_array(x: Any) -> bool:
     """Return whether a rule was given bare values, and not a tensor or an expression."""
     return isinstance(x, library().ndarray | np.generic)
+
+
+def bare(x: Any) -> Array:
+    """Return the values of the array or tensor that a rule was given, as a constant."""
+    return x if is_array(x) else x._array
 
 
 def pull_back(

@@ -7,17 +7,28 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.lapack import BLOCK, invert_upper, lapack, solve
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.masks import any_along, broadcast_mask, mask_and
-from fastgrad.ops.base import OUT, Op, is_array
+from fastgrad.ops.base import OUT, Op, bare, bind, is_array
 from fastgrad.ops.products import transposed as _t
 
 
 def eye_like(like: Array) -> Array:
     """Return the identity that goes with a stack of square matrices."""
     return library().eye(like.shape[-1], dtype=like.dtype)
+
+
+def used_columns(kept: Array) -> Array:
+    """Return a row for each matrix, which says whether a column has a `kept` entry."""
+    return any_along(kept, (kept.ndim - 2,))
+
+
+def resolution(dtype: np.dtype[Any], shape: Shape) -> float:
+    """Return the relative noise in a float64 factorisation of matrices that came in `dtype`."""
+    return 32 * float(np.finfo(dtype).eps) + 4 * max(shape[-2:]) * math.ulp(1)
 
 
 def _lower(n: int) -> Array:
@@ -195,7 +206,7 @@ class Eigh(Selective):
 
     def selective_vjp(self, index: int, grad: Any, kept: Array | None, *saved: Any) -> Any:
         values, vectors, n = saved[0][..., :1, :], saved[0][..., 1:, :], grad.shape[-1]
-        used = broadcast_mask(kept, grad.shape)[..., 1:, :].any(-2, keepdims=True)
+        used = used_columns(broadcast_mask(kept, grad.shape)[..., 1:, :])
         left = vectors * grad[..., :1, :]
         if used.any():
             # Eigenvectors of equal eigenvalues have no derivative, so give NaN. Zero, or a quotient
@@ -207,18 +218,36 @@ class Eigh(Selective):
         return _onto_lower_triangle(left @ _t(vectors))
 
 
-class SingularValues(OfMatrices):
-    """The singular values. One that is zero gets no gradient, like `abs` at zero."""
+class Qr(Selective):
+    """Gives `q` above `r`, for float64 matrices that are not wide, and were given in `dtype`."""
 
-    name = "linalg.norm"
-    rank = 1
+    name = "linalg.qr"
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
 
     def forward(self, a: Array) -> Array:
-        return lapack("svd", a, compute_uv=False)
+        return np.concatenate(tuple(lapack("qr", a)), -2)
 
     def saves(self, index: int) -> tuple[int, ...]:
-        return (0,)
+        return (OUT,)
 
-    def vjp(self, index: int, grad: Array, shape: Shape, a: Array) -> Array:
-        u, s, vh = lapack("svd", a, full_matrices=False)
-        return (u * (grad * np.sign(s))[..., None, :]) @ vh
+    def selective_vjp(self, index: int, grad: Any, kept: Array | None, *saved: Any) -> Any:
+        n = grad.shape[-1]
+        m = grad.shape[-2] - n
+        q, r, grad_q, grad_r = (x[..., i, :] for x in (*saved, grad) for i in np.s_[:m, m:])
+        # A column of the factors depends on no later column of the matrix.
+        needed = used_columns(_t(used_columns(broadcast_mask(kept, grad.shape))) & _lower(n))
+        sizes = np.abs(bare(r))
+        lost = sizes.diagonal(0, -2, -1)[..., None] <= _t(sizes) * resolution(self.dtype, q.shape)
+        checks.require(~(_t(needed) & lost).any(), _dependent_columns)
+        inner = r @ _t(grad_r) - _t(grad_q) @ q
+        right = grad_q + q @ np.where(_lower(n), inner, _t(inner))
+        return _t(bind(np.where(needed, r, eye_like(sizes)), Solve(vector=False), _t(right)))
+
+
+def _dependent_columns() -> None:
+    raise np.linalg.LinAlgError(
+        "linalg.qr has no derivative from the first column that depends on those before it. Slice "
+        "those columns off, or use lstsq or pinv, which take matrices of any rank."
+    )

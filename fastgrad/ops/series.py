@@ -20,7 +20,7 @@ from fastgrad.backend.launch.select import select
 from fastgrad.backend.launch.series import LEAST_DECAY, Lines, Window
 from fastgrad.backend.layout.axes import degrees_of_freedom, reduced_axes
 from fastgrad.backend.layout.masks import broadcast_mask, mask_and
-from fastgrad.ops.base import bind, is_array
+from fastgrad.ops.base import bare, bind, is_array
 from fastgrad.ops.rearranging import BinSums
 from fastgrad.ops.scans import Scan
 from fastgrad.ops.ufuncs import cusp
@@ -72,10 +72,6 @@ def _too_wide() -> None:
         "This weighted variance follows an entry that is too large beside the others for float64 "
         "to hold their squares and weights together; hide that outlier."
     )
-
-
-def _bare(x: Any) -> Array:
-    return x if is_array(x) else x._array
 
 
 class Series(Scan):
@@ -156,10 +152,7 @@ class Statistic(Series):
             return super().gradient(grad, kept, read, *saved)
         (x,), unscaled, total = saved, copy.copy(self), 0
         unscaled.rescales = False
-        if (
-            not has_far(_bare(x), self.groups.mask)
-            or (scales := self._in_range(_bare(x))[1]) is None
-        ):
+        if not has_far(bare(x), self.groups.mask) or (scales := self._in_range(bare(x))[1]) is None:
             return unscaled.gradient(grad, kept, read, x)
         for scale in (1, *SERIES_SCALES):
             own = mask_and(scales == scale, kept)
@@ -247,23 +240,23 @@ class Rolling(Statistic):
         if self.statistic == "sum":
             return self._spread(grad)
         if self.statistic in ("min", "max", "median"):
-            return self._to_sources(grad, _bare(saved[0]))
+            return self._to_sources(grad, bare(saved[0]))
         grad = _only(counted, grad / (self._count(self.window) - self.ddof))
         if self.statistic == "mean":
             return self._spread(grad)
         (x,), corner = saved, 0
         if self.statistic == "var":
-            grad, std = 2 * grad, np.sqrt(self.compute(_bare(x)))
+            grad, std = 2 * grad, np.sqrt(self.compute(bare(x)))
         else:
             std = bind(x, self)
-            grad = _only(counted & (_bare(std) != 0), grad / std)
+            grad = _only(counted & (bare(std) != 0), grad / std)
             if not is_array(x):  # One entry's deviation stays 0.
-                is_flat = counted & (_bare(std) == 0) & (self._count(self.window) > 1)
+                is_flat = counted & (bare(std) == 0) & (self._count(self.window) > 1)
                 corner = cusp(_only(self.reach(is_flat), x))
         mean = _only(counted, bind(x, self._mean()))
-        if not (counted & (_bare(std) > 0) & (abs(_bare(mean)) > _bare(std) * 2.0**16)).any():
+        if not (counted & (bare(std) > 0) & (abs(bare(mean)) > bare(std) * 2.0**16)).any():
             return x * self._spread(grad) - self._spread(grad * mean) + corner
-        for own, centres in self._centres(_bare(x), _bare(mean)):  # Or those two would cancel.
+        for own, centres in self._centres(bare(x), bare(mean)):  # Or those two would cancel.
             part, near = _only(counted & own, grad), x - centres
             mean = _only(counted & own, bind(near, self._mean()))
             corner = corner + (near * self._spread(part) - self._spread(part * mean))
@@ -368,9 +361,9 @@ class Ewm(Statistic):
         (x,), corner = saved, 0
         if self.statistic == "std":
             std = bind(x, self)
-            grad = _only(counted & (_bare(std) != 0), grad / (2 * std))
+            grad = _only(counted & (bare(std) != 0), grad / (2 * std))
             if not is_array(x):
-                corner = cusp(_only(self.reach(counted & (_bare(std) == 0)), x))
+                corner = cusp(_only(self.reach(counted & (bare(std) == 0)), x))
         pairs = self._run(2 * old * new, old * old)
         # Steps between valid entries, unlike their mean, lose nothing far from zero.
         step = _only(valid & (old > 0), x - np.roll(self._run(x, ~valid), 1, self.axis))

@@ -259,6 +259,7 @@ logaddexp2 = _slow(
 )
 maximum, minimum = _extreme(np.maximum), _extreme(np.minimum)
 fmax, fmin = _extreme(np.fmax), _extreme(np.fmin)
+copysign = Elementwise(np.copysign, lambda g, x, out: g * np.sign(x) * np.sign(out), _zero)
 nextafter = Elementwise(portable.nextafter, _same, _zero)
 xlogy = Elementwise(
     _xlogy,

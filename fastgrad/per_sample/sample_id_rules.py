@@ -19,6 +19,7 @@ from fastgrad.ops.convolution import Convolve
 from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.embedding import Embedding
 from fastgrad.ops.indexing import Selection
+from fastgrad.ops.least_squares import LeastSquares
 from fastgrad.ops.linalg import OfMatrices, Solve
 from fastgrad.ops.losses import CrossEntropy
 from fastgrad.ops.movement import Concatenate, Reshape, Stack
@@ -255,7 +256,7 @@ def _(op: OfMatrices, index: int, ids: SampleIds, shape: Shape) -> SampleIds | N
 
 
 @input_sample_ids.register
-def _(op: Solve, index: int, ids: SampleIds, shape: Shape) -> SampleIds | None:
+def _(op: Solve | LeastSquares, index: int, ids: SampleIds, shape: Shape) -> SampleIds | None:
     if index:
         return collapse(ids, [ids.ndim - op.rank])
     return input_sample_ids.dispatch(OfMatrices)(op, 0, ids, ())

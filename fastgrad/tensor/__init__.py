@@ -24,6 +24,7 @@ from fastgrad.tensor.routines import (
     linalg,
     padding,
     picking,
+    polynomials,
     repeating,
     ufunc_methods,
 )
@@ -41,6 +42,6 @@ protocols.override_namesakes(
 protocols.override_namesakes(
     calculus, contractions, joining, padding, picking, repeating, ufunc_methods
 )
-protocols.override_namesakes(covariance)
+protocols.override_namesakes(covariance, polynomials)
 protocols.override_namesakes(linalg, within=np.linalg)
 protocols.override_namesakes(repeating, within=np.lib.stride_tricks)

@@ -1,22 +1,31 @@
 """Functions that make tensors."""
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from fastgrad.autograd.mode import no_grad
+from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.autograd.variable import Variable, new_untracked
 from fastgrad.backend import Array, Shape
-from fastgrad.backend.device.arrays import checked_dtype, is_writable, to_backend, to_host
+from fastgrad.backend.device.arrays import (
+    WEAK_TYPES,
+    checked_dtype,
+    is_writable,
+    to_backend,
+    to_host,
+)
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import is_scipy_sparse, split_mask, unlabelled
+from fastgrad.backend.layout.axes import named_axis
 from fastgrad.backend.layout.memory import overlaps_itself
 from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.tensor.core import Tensor, with_layout, wrap
-from fastgrad.tensor.dispatch import as_tensor, bare_array, holds_tensor, operand
-from fastgrad.tensor.shapes import astype, broadcast_to, copy
+from fastgrad.tensor.dispatch import as_tensor, bare_array, holds_tensor, operand, plain_tensor
+from fastgrad.tensor.elementwise import where
+from fastgrad.tensor.shapes import astype, broadcast_to, copy, moveaxis
 
 __all__ = [
     "arange",
@@ -210,13 +219,39 @@ def linspace(
     stop: Any,
     num: int = 50,
     endpoint: bool = True,
-    *,
+    retstep: bool = False,
     dtype: DTypeLike | None = None,
+    axis: int = 0,
+    *,
     requires_grad: bool = False,
-) -> Tensor:
-    """Return `numpy.linspace` as a tensor."""
-    start, stop = _bound(start, "linspace"), _bound(stop, "linspace")
-    return _leaf(np.linspace(start, stop, num, endpoint, dtype=dtype), requires_grad)
+    dim: int | None = None,
+) -> Any:
+    """Return `numpy.linspace` as a tensor. An end that is tracked gets a gradient."""
+    axis = named_axis(axis, dim, 0)
+    ends = [operand(end) if holds_tensor(end) else end for end in (start, stop)]
+    if mode.recording and any(is_tensor(end) and end.requires_grad for end in ends):
+        points, step = _evenly_spaced(ends, operator.index(num), endpoint)
+        points = moveaxis(points, 0, axis)
+        if dtype is not None and checked_dtype(dtype).kind in "iu":
+            points = points // 1
+        points = astype(points, points.dtype if dtype is None else dtype)
+    else:
+        start, stop = (_bound(end, "linspace") for end in ends)
+        found = np.linspace(start, stop, num, endpoint, retstep=True, dtype=dtype, axis=axis)
+        points, step = _leaf(found[0], requires_grad), _leaf(found[1], False)
+    return (points, step) if retstep else points
+
+
+def _evenly_spaced(ends: list[Any], num: int, endpoint: bool) -> tuple[Tensor, Tensor]:
+    """Return the points along a new first axis, and their step, by NumPy's own arithmetic."""
+    if num < 0:
+        raise ValueError(f"The number of points cannot be negative, got {num}.")
+    start, stop = (x if type(x) in WEAK_TYPES else plain_tensor(x, "linspace") for x in ends)
+    span, steps = cast(Tensor, stop - start), num - 1 if endpoint else num
+    counts = library().arange(num).reshape(num, *[1] * span.ndim)
+    step = span / steps if steps > 0 else span * np.nan
+    points = wrap(counts.astype(span.dtype)) * (step if steps > 0 else span) + start
+    return where(wrap(counts == steps), stop, points) if steps > 0 else points, step
 
 
 def eye(

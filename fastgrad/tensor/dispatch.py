@@ -156,7 +156,7 @@ def apply(op: Op, *operands: Any) -> Tensor:
     return new
 
 
-bind.register(Tensor, lambda x, op: apply(op, x))
+bind.register(Tensor, lambda x, op, *others: apply(op, x, *others))
 
 
 def _converted(op: Op, operands: tuple[Any, ...]) -> list[Any]:

@@ -26,7 +26,7 @@ _NO_GRADIENT = {
     *(np.allclose, np.array_equal, np.array_equiv, np.isclose, np.isin, np.isneginf, np.isposinf),
     *(np.argpartition, np.argwhere, np.digitize, np.flatnonzero, np.lexsort, np.searchsorted),
     *(np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
-    *(np.count_nonzero, np.linalg.matrix_rank),
+    np.count_nonzero,
 }
 _WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 _NULL_TESTS = {np.isnan, np.full_like}  # xarray's, for floats and for the rest.

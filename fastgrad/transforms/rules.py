@@ -24,7 +24,7 @@ from fastgrad.ops.convolution import Convolve
 from fastgrad.ops.determinants import Determinant, LogDeterminant
 from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.embedding import Embedding
-from fastgrad.ops.linalg import Cholesky, Inverse, Selective, SingularValues
+from fastgrad.ops.linalg import Cholesky, Inverse, Selective
 from fastgrad.ops.movement import Concatenate, Movement, Stack
 from fastgrad.ops.multilinear import Product, Skipping
 from fastgrad.ops.products import Einsum, Linear, Matmul
@@ -33,6 +33,7 @@ from fastgrad.ops.rearranging import BinSums
 from fastgrad.ops.reductions import Summary
 from fastgrad.ops.scans import Cumulative, Softmax, cumprod_gradient, product_of_others
 from fastgrad.ops.series import Recurrence, Series
+from fastgrad.ops.singular import SingularValues
 from fastgrad.ops.sparse import Scatter, ZerosLeftOut
 from fastgrad.ops.ufuncs import cusp
 from fastgrad.ops.windows import Pool
@@ -175,11 +176,8 @@ def _(op: Cholesky, step: Step, grad: Tensor, factor: Tensor) -> Tensor:
 
 @differentiable_vjp.register
 def _(op: SingularValues, step: Step, grad: Tensor, a: Any) -> Any:
-    # The leading eigenvectors of [[0, a.T], [a, 0]] are those two bases, one above the other.
-    (m, n), untouched = a.shape[-2:], [(0, 0)] * (a.ndim - 2)
-    s, bases = np.linalg.eigh(np.pad(a, [*untouched, (n, 0), (0, m)]))
-    s, bases = (x[..., : -min(m, n) - 1 : -1] for x in (s, bases))
-    return 2 * (bases[..., n:, :] * (grad * (s > 0))[..., None, :]) @ bases[..., :n, :].mT
+    constant = None if grad.requires_grad else grad._array
+    return op.selective_vjp(0, grad, step.kept, a, constant=constant)
 
 
 def _spread(groups: Groups, step: Step, result: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import scipy.special
 
 import fastgrad as fg
 from fastgrad.nn import functional
-from tests.ops import table_layers, table_numpy, table_series
+from tests.ops import table_layers, table_linalg, table_numpy, table_series
 from tests.ops.rows import BATCH, CUBE, MATRIX, Row, each, numpy_row, own_row
 from tests.support import CONVERSIONS
 
@@ -132,7 +132,7 @@ ELEMENTWISE = [
     own_row("frac", lambda x: np.modf(x)[0]),
     own_row("relu", lambda x: x * (x > 0)),
     own_row("rsqrt", lambda x: x**-0.5, domain=POSITIVE),
-    *each("add subtract multiply arctan2 hypot logaddexp logaddexp2 nextafter", *PAIR),
+    *each("add subtract multiply arctan2 hypot logaddexp logaddexp2 nextafter copysign", *PAIR),
     *each("maximum minimum fmax fmin fmod remainder floor_divide divide", *PAIR),
     *each("equal not_equal less less_equal greater greater_equal", *PAIR),
     *each("logical_and logical_or logical_xor", *PAIR, domain=(0, 2)),
@@ -364,6 +364,7 @@ LAYERS = [*ACTIVATIONS, *LOSSES, *(Row(*row) for row in table_layers.OTHERS)]
 
 TABLE = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *PRODUCTS, *MOVEMENT, *LAYOUTS, *LAYERS]
 TABLE += table_numpy.ROWS
+TABLE += table_linalg.ROWS
 TABLE += table_series.ROWS
 DIFFERENTIABLE = [
     row

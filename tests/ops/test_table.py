@@ -112,7 +112,7 @@ def test_out_receives_the_result(rng, row):
 
 def test_every_public_operation_has_a_row():
     not_operations = """
-        arange asarray empty empty_like eye full full_like linspace ones ones_like tensor zeros
+        arange asarray empty empty_like eye full full_like ones ones_like tensor zeros
         zeros_like as_masked_tensor intersect_masks masked_nan masked_tensor
         factorize
         check_grad custom_vjp hessian hvp jacobian

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fastgrad as fg
-from tests.ops import table_numpy, table_series
+from tests.ops import table_linalg, table_numpy, table_series
 from tests.ops.table import (
     ACTIVATIONS,
     DIFFERENTIABLE,
@@ -32,10 +32,12 @@ def without(rows, *prefixes):
 
 MATRIX_PRODUCTS = without(PRODUCTS, "einsum", "dot: stacks")
 MOVERS = [*without(MOVEMENT, "assignment", "broadcast_to: shared"), *table_numpy.MOVERS]
+MOVERS += table_linalg.MOVERS
 MASKED = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *MATRIX_PRODUCTS, *MOVERS, *table_numpy.MASKED]
+MASKED += table_linalg.MASKED
 MASKED += table_series.ROWS
 DENSE_ONLY = ("diagonal", "rolling", "ewm", "fill_gaps")
-SPARSE = without(MASKED, *DENSE_ONLY, *table_numpy.DENSE_ONLY)
+SPARSE = without(MASKED, *DENSE_ONLY, *table_numpy.DENSE_ONLY, *table_linalg.DENSE_ONLY)
 POISONS = (np.nan, np.inf, -np.inf, 1e308, -1e308, 0)
 
 
@@ -252,11 +254,13 @@ def test_a_plain_sparse_tensor_acts_as_its_dense_form_or_refuses(rng, row):
         assert_close(*pair)
 
 
-ABSORB_NAN = ("nan", "fmax", "fmin", "fill_gaps")
+ABSORB_NAN = ("nan", "fmax", "fmin", "fill_gaps", "copysign")
 
 
 @pytest.mark.parametrize(
-    "row", without(DIFFERENTIABLE, *ABSORB_NAN, *table_numpy.DEFY_NAN), ids=str
+    "row",
+    without(DIFFERENTIABLE, *ABSORB_NAN, *table_numpy.DEFY_NAN, *table_linalg.DEFY_NAN),
+    ids=str,
 )
 def test_an_entry_that_no_kept_output_reads_gets_exactly_zero(rng, row):
     arrays = row.inputs(rng)

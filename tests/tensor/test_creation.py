@@ -87,7 +87,7 @@ def test_constructors_follow_numpy(name, args):
 def test_ranges_take_untracked_tensors_as_bounds():
     assert_equal(np.linspace(0, fg.tensor(2.0), 3) + fg.arange(fg.tensor(3)), [0, 2, 4])
     with pytest.raises(TypeError, match="gradient"):
-        fg.linspace(0, fg.ones((), requires_grad=True))
+        fg.arange(0, fg.ones((), requires_grad=True))
 
 
 def test_a_tracked_fill_value_gets_its_gradient():

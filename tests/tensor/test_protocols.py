@@ -44,15 +44,15 @@ def test_a_missing_function_runs_on_untracked_values_only():
     assert_equal(np.sum(leaf().detach(), initial=-1), 6)
     for call, name in [
         (np.unique, "unique"),
-        (np.linalg.pinv, "linalg.pinv"),
-        (np.maximum.accumulate, "maximum.accumulate"),
+        (np.linalg.eigvals, "linalg.eigvals"),
+        (np.hypot.accumulate, "hypot.accumulate"),
         (lambda x: np.sum(x, initial=1), "sum with initial="),
         (lambda x: np.prod(x, 0, None, None, False, 5), "prod with initial="),
         (lambda x: np.quantile(x, 0.5, 0, None, True), "quantile with overwrite_input="),
         (lambda x: np.hstack([x], casting="no"), "hstack with casting="),
         (lambda x: np.multiply.at(+x, [0], 2), "multiply.at"),
         (scipy.special.gamma, "(scipy.special.)?gamma"),
-        (lambda x: np.block([[x]]), "block"),
+        (lambda x: np.union1d(x, [x]), "union1d"),
     ]:
         with pytest.raises(TypeError, match=f"no {name},"):
             call(leaf())

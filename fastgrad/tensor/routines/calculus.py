@@ -11,7 +11,7 @@ from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.ops.convolution import Convolve
 from fastgrad.tensor.core import Tensor, wrap
-from fastgrad.tensor.dispatch import apply, is_masked, own_tensor, plain_tensor
+from fastgrad.tensor.dispatch import apply, is_masked, plain_tensor
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.masked import intersect_masks
 from fastgrad.tensor.routines.arguments import along, floating, part, strided
@@ -19,7 +19,7 @@ from fastgrad.tensor.routines.joining import atleast_1d
 from fastgrad.tensor.routines.picking import argsort
 from fastgrad.tensor.shapes import astype, broadcast_to, concatenate
 
-__all__ = ["convolve", "correlate", "diff", "gradient", "interp", "polyval", "trapezoid"]
+__all__ = ["convolve", "correlate", "diff", "gradient", "interp", "trapezoid"]
 
 
 def diff(
@@ -168,17 +168,6 @@ def interp(
     inside = start + where(wrap(usable), slope, 0.0) * run
     left, right = values[0] if left is None else left, values[-1] if right is None else right
     return where(at < knots[0], left, where(at > knots[-1], right, inside))
-
-
-def polyval(p: Any, x: Any) -> Tensor:
-    """Return the polynomial with the coefficients `p`, the highest power's first, at `x`."""
-    if isinstance(x, np.poly1d):
-        raise TypeError("polyval cannot compose polynomials; pass the points as an array.")
-    coefficients, x = plain_tensor(p, "polyval, for its coefficients,"), strided(x, "polyval")
-    result = own_tensor(library().zeros(x.shape, x.dtype))
-    for coefficient in coefficients:
-        result = result * x + coefficient
-    return result
 
 
 def _vectors(function: str, *values: Any) -> list[Tensor]:

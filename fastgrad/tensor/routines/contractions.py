@@ -10,10 +10,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor, plain_tensor
-from fastgrad.tensor.shapes import moveaxis, ravel, stack
+from fastgrad.tensor.shapes import expand_dims, moveaxis, ravel, stack
 from fastgrad.tensor.writes import write_out
 
-__all__ = ["cross", "inner", "kron", "outer", "tensordot", "vdot"]
+__all__ = ["cross", "inner", "kron", "matvec", "outer", "tensordot", "vdot", "vecdot", "vecmat"]
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
@@ -40,6 +40,35 @@ def inner(a: Any, b: Any, /) -> Tensor:
 def vdot(a: Any, b: Any, /) -> Tensor:
     """Return the dot product of both, flattened."""
     return ravel(own_tensor(a)) @ ravel(own_tensor(b))
+
+
+def vecdot(
+    x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1, dim: int | None = None
+) -> Tensor:
+    """Return the dot products of the vectors along `axis`. The other axes broadcast."""
+    axis = named_axis(axis, dim, -1)
+    a, b = (moveaxis(own_tensor(x), axis, -1) for x in (x1, x2))
+    return write_out(_without(expand_dims(a, -2) @ expand_dims(b, -1), (-2, -1)), out)
+
+
+def matvec(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
+    """Return the product of each matrix of a stack with each vector of another."""
+    return write_out(_without(_matrices(x1) @ expand_dims(own_tensor(x2), -1), (-1,)), out)
+
+
+def vecmat(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
+    """Return the product of each vector of a stack with each matrix of another."""
+    return write_out(_without(expand_dims(own_tensor(x1), -2) @ _matrices(x2), (-2,)), out)
+
+
+def _matrices(value: Any) -> Tensor:
+    if (x := own_tensor(value)).ndim < 2:
+        raise ValueError(f"This operand must hold matrices, but has shape {x.shape}; use vecdot.")
+    return x
+
+
+def _without(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return x.squeeze(axes).copy()
 
 
 def outer(a: Any, b: Any, out: Any = None) -> Tensor:

@@ -14,7 +14,7 @@ from fastgrad.backend.layout.axes import named_axis
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor
 from fastgrad.tensor.routines.arguments import part
-from fastgrad.tensor.shapes import concatenate, expand_dims
+from fastgrad.tensor.shapes import concatenate, expand_dims, moveaxis
 
 __all__ = [
     "append",
@@ -22,12 +22,14 @@ __all__ = [
     "atleast_1d",
     "atleast_2d",
     "atleast_3d",
+    "block",
     "column_stack",
     "dsplit",
     "dstack",
     "hsplit",
     "hstack",
     "split",
+    "unstack",
     "vsplit",
     "vstack",
 ]
@@ -79,10 +81,43 @@ def column_stack(tup: Iterable[Any]) -> Tensor:
     return concatenate(_widened(tup, (0, 1), (1,)), 1)
 
 
+def block(arrays: Any) -> Tensor:
+    """Join nested lists of tensors: the innermost along the last axis, and so on outwards."""
+    depth, ndim = _nesting(arrays)
+
+    def joined(nested: Any, level: int) -> Tensor:
+        if level:
+            return concatenate([joined(item, level - 1) for item in nested], -level)
+        x = own_tensor(nested)
+        return expand_dims(x, tuple(range(max(depth, ndim) - x.ndim)))
+
+    return joined(arrays, depth) if depth else own_tensor(arrays).copy()
+
+
+def _nesting(nested: Any) -> tuple[int, int]:
+    """Return how deep the lists of `block` go, and the most axes that one of their items has."""
+    if isinstance(nested, tuple):
+        raise TypeError("block arranges its blocks by lists, and takes no tuple; use a list.")
+    if not isinstance(nested, list):
+        return 0, np.ndim(nested)
+    if not nested:
+        raise ValueError("A list of blocks cannot be empty.")
+    depths, ndims = zip(*map(_nesting, nested), strict=True)
+    if len(set(depths)) > 1:
+        raise ValueError("Every block must be equally deep in the lists, as in [[a, b], [c]].")
+    return depths[0] + 1, max(ndims)
+
+
 def append(arr: Any, values: Any, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Return a copy of `arr` with `values` after it, by default both flattened."""
     axis = named_axis(axis, dim)
     return concatenate((arr, values), axis)
+
+
+def unstack(x: Any, /, *, axis: int = 0, dim: int | None = None) -> tuple[Tensor, ...]:
+    """Return the slices along `axis`, without that axis: the reverse of `stack`."""
+    axis = named_axis(axis, dim, 0)
+    return tuple(moveaxis(x, axis, 0))
 
 
 def array_split(

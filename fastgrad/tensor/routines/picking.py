@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from fastgrad.autograd.mode import mode as autograd
 from fastgrad.backend.device import portable
@@ -18,15 +18,24 @@ from fastgrad.tensor import reductions
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import apply, operand, own_tensor, plain_tensor
 from fastgrad.tensor.elementwise import where
-from fastgrad.tensor.routines.arguments import along, integers, strided, with_axis
-from fastgrad.tensor.shapes import concatenate, diagonal
+from fastgrad.tensor.routines.arguments import along, integers, on_host, strided, with_axis
+from fastgrad.tensor.shapes import (
+    astype,
+    broadcast_to,
+    concatenate,
+    diagonal,
+    expand_dims,
+    moveaxis,
+)
 from fastgrad.tensor.writes import write_out
 
 __all__ = [
     "argsort",
     "delete",
     "diag",
+    "insert",
     "nonzero",
+    "partition",
     "select",
     "sort",
     "take",
@@ -81,6 +90,41 @@ def delete(arr: Any, obj: Any, axis: int | None = None, *, dim: int | None = Non
     if not isinstance(obj, slice):
         obj = to_host(plain_tensor(obj, "The index of delete")._array).tolist()
     return take(x, np.delete(np.arange(x.shape[axis]), obj), axis)
+
+
+def insert(
+    arr: Any, obj: Any, values: Any, axis: int | None = None, *, dim: int | None = None
+) -> Tensor:
+    """Return a copy with `values` before the positions `obj` along `axis`, by default flattened."""
+    axis = named_axis(axis, dim)
+    x, axis = with_axis(own_tensor(arr), axis)
+    new = own_tensor(x.dtype.type(values) if type(values) in WEAK_TYPES else values)
+    if x.dtype.kind != "f" and new.requires_grad and autograd.recording:
+        raise TypeError(f"insert would cast tracked values to {x.dtype}; make the array float.")
+    n, new = x.shape[axis], expand_dims(new, tuple(range(x.ndim - new.ndim)))
+    places = _positions(obj, n)
+    if not places.ndim:
+        new = moveaxis(new, 0, axis)
+    if places.size == 1:  # One position takes any number of slices.
+        places = places.repeat(new.shape[axis])
+    new = broadcast_to(new, (*x.shape[:axis], len(places), *x.shape[axis + 1 :]))
+    order = np.insert(np.arange(n), places, n + np.arange(len(places)))
+    return take(concatenate([x, astype(new, x.dtype, copy=False)], axis), order, axis)
+
+
+def _positions(obj: Any, n: int) -> NDArray[np.int64]:
+    """Return the places among `n` entries that a slice, a mask or integers name, for `insert`."""
+    if isinstance(obj, slice):
+        return np.arange(*obj.indices(n))
+    places = on_host(obj, "The index of insert")
+    if places.ndim > 1 or (places.dtype == bool and not places.ndim):
+        raise ValueError("insert takes one position, or a vector of positions or of booleans.")
+    if places.dtype.kind == "f" and places.size:
+        raise TypeError(f"insert needs integers, but got {places.dtype}; convert with astype.")
+    places = np.flatnonzero(places) if places.dtype == bool else places.astype(np.int64)
+    if (abs(places) > n).any():
+        raise IndexError(f"index {obj} is out of bounds for insert; use {-n} to {n}.")
+    return places
 
 
 def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Tensor:
@@ -147,6 +191,31 @@ def sort(
     if x._valid is None and not (x.requires_grad and autograd.recording):
         return wrap(portable.sort(x._array, axis))  # Far quicker than finding the order.
     return apply(Permutation(sorting_order(x._array, axis, x._valid), axis), x)
+
+
+def partition(
+    a: Any,
+    kth: Any,
+    axis: int | None = -1,
+    kind: str = "introselect",
+    order: None = None,
+    *,
+    dim: int | None = None,
+) -> Tensor:
+    """Return a copy with the entries of rank `kth` in their places, and the smaller ones before.
+
+    NumPy leaves the order of the others open. Here they are sorted, so that all backends agree.
+    """
+    axis = named_axis(axis, dim, -1)
+    if kind != "introselect":
+        raise ValueError(f'kind must be "introselect", got {kind!r}.')
+    x, axis = with_axis(strided(unlabelled(a), "partition"), axis)
+    ranks, n = on_host(kth, "kth"), x.shape[axis]
+    if ranks.dtype.kind not in "iu":
+        raise TypeError(f"kth must be integers, not {ranks.dtype}.")
+    if ranks.ndim > 1 or (x.size and ((ranks < -n) | (ranks >= n)).any()):
+        raise ValueError(f"kth must be a rank or a vector of ranks, {-n} to {n - 1}; got {kth}.")
+    return sort(x, axis, order=order)
 
 
 def diag(v: Any, k: int = 0) -> Tensor:

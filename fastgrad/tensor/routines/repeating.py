@@ -21,10 +21,12 @@ from fastgrad.tensor.shapes import (
     concatenate,
     copy,
     expand_dims,
+    flip,
     reshape,
+    swapaxes,
 )
 
-__all__ = ["meshgrid", "repeat", "roll", "sliding_window_view", "tile"]
+__all__ = ["meshgrid", "repeat", "roll", "rot90", "sliding_window_view", "tile"]
 
 
 def _stretched(x: Tensor, counts: dict[int, int], shape: Shape) -> Tensor:
@@ -86,6 +88,15 @@ def roll(a: Any, shift: Any, axis: Any = None, *, dim: Any = None) -> Tensor:
         if cut := -int(step) % max(x.shape[axis], 1):
             x = concatenate([part(x, axis, cut, None), part(x, axis, None, cut)], int(axis))
     return copy(x) if x is source else x
+
+
+def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+    """Return the view turned by `k` right angles, from the first of `axes` towards the second."""
+    x, k = own_tensor(unlabelled(m)), operator.index(k) % 4
+    if len(axes := normalize_axis_tuple(axes, x.ndim, "axes")) != 2:
+        raise ValueError(f"rot90 turns in the plane of two axes, but got {axes}.")
+    x = flip(x, ((), axes[1:], axes, axes[:1])[k])
+    return swapaxes(x, *axes) if k % 2 else x
 
 
 def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, dim: Any = None) -> Tensor:

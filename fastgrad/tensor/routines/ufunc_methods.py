@@ -10,14 +10,16 @@ from numpy.typing import DTypeLike
 
 from fastgrad.backend.device.arrays import SCALAR_TYPES
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.layout.axes import Axis
 from fastgrad.ops.base import Op
 from fastgrad.ops.rearranging import BinSums
 from fastgrad.tensor import elementwise, reductions
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import apply, own_tensor, plain_tensor
+from fastgrad.tensor.masked import MaskedTensor, as_masked_tensor
 from fastgrad.tensor.routines.arguments import integers, strided
-from fastgrad.tensor.shapes import astype, broadcast_to
+from fastgrad.tensor.shapes import astype, broadcast_to, moveaxis
 from fastgrad.tensor.writes import write_out
 
 __all__ = ["bincount"]
@@ -51,6 +53,8 @@ def ufunc(op: Op, meaning: str = "") -> Ufunc:
         function.reduce = _method(_reduce, _REDUCTIONS[op.name])
     if op.name in _ACCUMULATIONS:
         function.accumulate = _method(_accumulate, _ACCUMULATIONS[op.name])
+    elif op.name in ("logaddexp", "logaddexp2", "maximum", "minimum"):
+        function.accumulate = _method(_accumulate, functools.partial(_running, function))
     if op.name in ("add", "subtract"):
         function.at = _method(_at, function)
     return function
@@ -94,6 +98,36 @@ def _accumulate(
 ) -> Tensor:
     """Return the function's running result along `axis`."""
     return accumulation(array, operator.index(axis), dtype=dtype, out=out)
+
+
+def _running(function: Ufunc, array: Any, axis: int, dtype: DTypeLike | None, out: Any) -> Tensor:
+    """Accumulate a function that has no kernel for it. Like `cumsum`, this skips hidden entries."""
+    name = getattr(function, "__name__", "")
+    x = moveaxis(strided(unlabelled(array), f"{name}.accumulate"), axis, 0)
+    dtype = np.dtype(dtype or getattr(np, name).resolve_dtypes((x.dtype, x.dtype, None))[-1])
+    x, valid = astype(x, np.float32 if dtype == np.float16 else dtype), x._valid
+    if valid is not None:
+        x = cast(MaskedTensor, x).filled(_identity(name, x.dtype))
+    result = astype(moveaxis(_scan(function, x), 0, axis), dtype)
+    return write_out(
+        result if valid is None else as_masked_tensor(result, np.moveaxis(valid, 0, axis)), out
+    )
+
+
+def _identity(name: str, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "b":
+        return name == "minimum"
+    ends = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(ends[name == "minimum"])
+
+
+def _scan(function: Ufunc, x: Tensor) -> Tensor:
+    """Accumulate along the first axis by pairs, in about two applications for each entry."""
+    if len(x) < 2:
+        return x
+    result, odd = x.copy(), _scan(function, function(x[:-1:2], x[1::2]))
+    result[1::2], result[2::2] = odd, function(odd[: (len(x) - 1) // 2], x[2::2])
+    return result
 
 
 def _at(function: Ufunc, a: Any, indices: Any, b: Any, /) -> None:

@@ -56,7 +56,7 @@ METHODS = _rows(
 )
 
 LINALG = _rows(
-    (Rule(), "cholesky det eigh eigvalsh inv norm slogdet svd"), (Rule(arrays=2), "solve")
+    (Rule(), "cholesky det eigh eigvalsh inv norm qr slogdet svd"), (Rule(arrays=2), "solve")
 )
 
 UFUNCS = _names("""

@@ -112,3 +112,42 @@ def test_interp_has_the_slope_of_the_piece_and_none_outside():
 def test_a_function_with_no_meaning_for_a_mask_refuses_it(call):
     with pytest.raises(TypeError, match="filled"):
         call(fg.masked_nan([[1, np.nan], [2, 3]]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("num", [0, 1, 2, 7])
+@pytest.mark.parametrize("endpoint", [True, False])
+def test_linspace_between_tracked_ends_has_numpys_bits(dtype, num, endpoint):
+    start = np.array([0.1, -3], dtype)
+    expected = np.linspace(start, 0.7, num, endpoint, True, axis=-1)
+    actual = np.linspace(fg.tensor(start, requires_grad=True), 0.7, num, endpoint, True, axis=-1)
+    assert (actual[0].dtype, actual[0].requires_grad) == (dtype, True)
+    assert_equal(actual[0], expected[0])
+    assert_equal(actual[1], np.broadcast_to(expected[1], 2))
+
+
+def test_a_running_logsumexp_has_no_common_scale():
+    x = np.array([-np.inf, -np.inf, -2000, -2000, 0, 3000, 3000])
+    assert_close(np.logaddexp.accumulate(fg.tensor(x)), np.logaddexp.accumulate(x))
+    slopes = fg.grad(lambda x: np.logaddexp.accumulate(x)[2:].sum())
+    assert_close(slopes(x), [0, 0, 1.5, 0.5, 1, 1.5, 0.5])
+    assert np.isfinite(fg.jacobian(slopes)(x)).all()
+
+
+@pytest.mark.parametrize("ufunc", [np.logaddexp, np.maximum, np.minimum])
+def test_a_long_accumulation_skips_hidden_entries(rng, ufunc):
+    x, valid = rng.normal(size=3001), rng.random(3001) < 0.7
+    result = ufunc.accumulate(fg.masked_tensor(x, valid))
+    assert_equal(result.get_mask(), valid)
+    assert_close(result.filled(0)[valid], ufunc.accumulate(x[valid]))
+
+
+def test_copysign_passes_a_gradient_to_the_size_alone():
+    x, y = np.array([2.0, -2, 2, 0]), np.array([-0.0, -1, 0, 1])
+    slopes = fg.grad(lambda x, y: np.copysign(x, y).sum(), (0, 1))(x, y)
+    assert_equal(np.stack(slopes), [[-1, 1, 1, 0], [0, 0, 0, 0]])
+
+
+def test_insert_does_not_round_a_gradient_away():
+    with pytest.raises(TypeError, match="tracked values"):
+        np.insert(np.arange(3), 0, fg.tensor(0.5, requires_grad=True))
