@@ -119,7 +119,7 @@ class Opaque(Op):
 
 @functools.singledispatch
 def bind(x: Any, op: Op, *others: Any) -> Any:
-    """Apply `op` inside a gradient rule: to arrays, or recorded, if its first input is a tensor."""
+    """Apply `op` inside a gradient rule: to arrays, or recorded, to tensors. `x` is input 0."""
     return op.forward(x, *others)
 
 
