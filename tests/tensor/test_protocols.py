@@ -51,7 +51,7 @@ def test_a_missing_function_runs_on_untracked_values_only():
         (lambda x: np.quantile(x, 0.5, 0, None, True), "quantile with overwrite_input="),
         (lambda x: np.hstack([x], casting="no"), "hstack with casting="),
         (lambda x: np.multiply.at(+x, [0], 2), "multiply.at"),
-        (scipy.special.gamma, "(scipy.special.)?gamma"),
+        (scipy.special.dawsn, "(scipy.special.)?dawsn"),
         (lambda x: np.union1d(x, [x]), "union1d"),
     ]:
         with pytest.raises(TypeError, match=f"no {name},"):
