@@ -209,6 +209,7 @@ logaddexp2 = _slow(
 )
 maximum, minimum = _extreme(np.maximum), _extreme(np.minimum)
 fmax, fmin = _extreme(np.fmax), _extreme(np.fmin)
+copysign = Elementwise(np.copysign, lambda g, x, out: g * np.sign(x) * np.sign(out), _zero)
 nextafter = Elementwise(portable.nextafter, _same, _zero)
 
 # These never give floats, so they have no rules.
