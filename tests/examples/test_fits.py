@@ -36,3 +36,10 @@ def test_the_kalman_filter_fills_lost_days_better_than_either_baseline():
     *_, interpolated, neighbours, filtered = lines_of("state_space")
     assert float(filtered[-1]) < 0.5 * float(interpolated[-1])
     assert float(filtered[-1]) < 0.95 * float(neighbours[-1])
+
+
+def test_the_censored_regression_has_the_standard_errors_of_finite_differences():
+    counts, _, *table, estimates, by_hessian, by_sandwich = lines_of("censored_regression")
+    assert counts[2] != "0"  # It has gaps.
+    assert all(float(row[-1]) > float(row[-2]) > 0 for row in table)
+    assert all(float(line[-1]) < 1e-4 for line in (estimates, by_hessian, by_sandwich))
