@@ -125,14 +125,18 @@ def _by_columns(
     for x, node in call.nodes.items():
         columns = [forward({node: seed}) for seed in unit_seeds(x)]
         for i, value in enumerate(values):
-            own = [column[i] for column in columns]
-            block = stack(own, -1) if own else zeros((*value.shape, 0), x.dtype)
-            if x._pattern is not None:  # The entries that it lacks read a column of zeros.
-                places = with_layout(wrap(library().arange(len(own)) + 1), None, x._pattern)
-                block = concatenate([zeros((*value.shape, 1), x.dtype), block], -1)
-                block = block[..., places.to_dense()]
-            blocks[i][x] = block.astype(x.dtype, copy=False).reshape(value.shape + x.shape)
+            blocks[i][x] = _joined([column[i] for column in columns], value, x)
     return blocks
+
+
+def _joined(columns: list[Tensor], value: Tensor, x: Tensor) -> Tensor:
+    """Return the Jacobian that has these columns. Each stays contiguous, as that copies fastest."""
+    block = stack(columns) if columns else zeros((0, *value.shape), x.dtype)
+    if x._pattern is not None:  # The entries that it lacks read a column of zeros.
+        places = with_layout(wrap(library().arange(len(columns)) + 1), None, x._pattern)
+        block = concatenate([zeros((1, *value.shape), x.dtype), block])[places.to_dense()]
+    block = block.astype(x.dtype, copy=False).reshape(x.shape + value.shape)
+    return block.transpose([*range(x.ndim, block.ndim), *range(x.ndim)])
 
 
 def _result(result: Any) -> Tensor:
