@@ -113,6 +113,8 @@ def assert_per_sample(grads, losses, params, rtol=1e-9, atol=1e-11):
     weights = np.cos(np.arange(len(losses)))
     assert_close(grads.norms(), np.linalg.norm(flat, axis=1), rtol, atol)
     assert_close(grads.gram(), flat @ flat.T, rtol, atol)
+    each = np.stack([np.linalg.norm(rows.reshape(len(rows), -1), axis=1) for rows in expected], 1)
+    assert_close(grads.norms(per_parameter=True), each, rtol, atol)
     results = zip(params, grads.weighted_sum(weights), grads.variance(), expected, strict=True)
     for param, total, variance, rows in results:
         assert_close(grads[param], rows, rtol, atol)

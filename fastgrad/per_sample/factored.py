@@ -7,7 +7,7 @@ inner product of two Gram matrices of T by T, and a weighted sum over the sample
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,15 +23,26 @@ from fastgrad.backend.groups.rescaling import LEAST_ROOT, norms
 from fastgrad.backend.launch.products import matmul
 from fastgrad.backend.layout.memory import dense_strides
 from fastgrad.backend.sparse.partition import Partition
+from fastgrad.per_sample import forms
 from fastgrad.per_sample.factor_rules import Factors
-from fastgrad.per_sample.forms import Dense, PerSampleGrad, joint_norm, zero_dropped
+from fastgrad.per_sample.forms import (
+    Dense,
+    Grouped,
+    PerSampleGrad,
+    ThroughView,
+    joint_norm,
+    zero_dropped,
+)
 from fastgrad.per_sample.outer_product import outer
 from fastgrad.per_sample.sample_gather import SampleGather
+from fastgrad.per_sample.sketch import Hash, Sketch, convolved
 
 CANCELLING = 0.01
 """A squared norm below this fraction of its terms' squared norms has lost too many digits."""
 
 _FEW_TERMS = 64
+_WRITE = 64  # Multiplications in a product that take as long as writing or sketching one entry.
+_TRANSFORM = 6  # Entries that are sketched in the time that a convolution takes for one bucket.
 
 
 class Source(NamedTuple):
@@ -73,9 +84,9 @@ def factored(
     by_sample = SampleGather(ids, tuple(grid), batch)
     source = Source(constant(terms), by_sample, one_hot, library_of(right))
     m = math.prod(shape) // (stack * n)
-    length = by_sample.max_count
+    length = by_sample.max_count if by_sample.is_even else by_sample.counts.sum() / max(batch, 1)
     if length > 1 and m * n <= length * (n + (1 if one_hot else m)):
-        return Dense(Factored([source], (stack, m, n), shape).form(slice(None)))
+        return Dense(Factored([source], (stack, m, n), shape).unpadded().form(slice(None)))
     return Factored([source._replace(terms=refetch)], (stack, m, n), shape)
 
 
@@ -84,10 +95,7 @@ def _fetching_terms_once(method: Callable[..., Array]) -> Callable[..., Array]:
 
     @functools.wraps(method)
     def held(grad: "Factored", *args: Any) -> Array:
-        twin = object.__new__(Factored)
-        sources = [Source(constant(source.terms()), *source[1:]) for source in grad.sources]
-        vars(twin).update(vars(grad), sources=sources)
-        return method(twin, *args)
+        return method(grad._fetched(), *args)
 
     return held
 
@@ -101,7 +109,8 @@ class Factored(PerSampleGrad):
         self._length = length = sum(source.by_sample.max_count for source in sources)
         stack, m, n = matrices
         widest = 1 if all(source.one_hot for source in sources) else m
-        self._cost = stack * length * (widest + n + 2 * length)
+        self._width = stack * (widest + n)  # Of one term.
+        self._cost = length * (self._width + 2 * stack * length)
         self._by_gram = length <= 1 or 2 * length**2 <= m * n
         self._cancelling: list[int] = []  # Samples whose terms cancel, so are formed in full.
 
@@ -114,7 +123,41 @@ class Factored(PerSampleGrad):
         transposed = region.strides == base.strides[::-1] and self.shape == base.shape[::-1]
         if flat and transposed and (1, *self.shape) == self.matrices and not self._has_one_hot():
             return Factored(list(map(_swapped, self.sources)), (1, *base.shape), base.shape)
-        return super().for_base(region, base)
+        return ThroughView(self.unpadded(), region, base)
+
+    def unpadded(self) -> PerSampleGrad:
+        """Return the same gradients, in groups of like length if padding would cost much.
+
+        Samples are gathered as one array, so the longest would set the cost of all the others.
+        """
+        if self._length <= 1 or all(source.by_sample.is_even for source in self.sources):
+            return self
+        counts: Any = sum(source.by_sample.counts for source in self.sources)
+
+        def is_wasteful(samples: Array, length: int) -> bool:
+            terms = int(counts[samples].sum())
+            padding = len(samples) * length - terms
+            return 2 * padding > terms and padding * self._width > forms.CHUNK // 16
+
+        rest, groups = np.arange(self.batch), []
+        if not is_wasteful(rest, self._length):
+            return self
+        kinds = ([s for s in self.sources if s.one_hot == one_hot] for one_hot in (False, True))
+        sources = [_joined(kind) for kind in kinds if kind]
+        while len(rest):
+            longest = int(counts[rest].max())
+            is_taken = 2 * counts[rest] > (longest if is_wasteful(rest, longest) else -1)
+            samples, rest = rest[is_taken], rest[~is_taken]
+            own = [source._replace(by_sample=source.by_sample.only(samples)) for source in sources]
+            groups.append((samples, Factored(own, self.matrices, self.shape)))
+        return Grouped(groups)
+
+    def _fetched(self) -> "Factored":
+        """Return a twin that holds the terms."""
+        twin = object.__new__(Factored)
+        sources = [Source(constant(source.terms()), *source[1:]) for source in self.sources]
+        vars(twin).update(vars(self), sources=sources)
+        return twin
 
     def _has_one_hot(self) -> bool:
         return any(source.one_hot for source in self.sources)
@@ -140,8 +183,7 @@ class Factored(PerSampleGrad):
         return out.reshape(count, *self.shape)
 
     def form(self, samples: slice) -> Array:
-        first, *others = map(self._product, self._pairs(samples))
-        return sum(others, first)
+        return _summed(map(self._product, self._pairs(samples)))
 
     @_fetching_terms_once
     def norms(self) -> Array:
@@ -190,18 +232,63 @@ class Factored(PerSampleGrad):
             total = total + part.reshape(self.shape)
         return total
 
-    @_fetching_terms_once
-    def gram(self) -> Array:
-        if not self._by_gram:
-            return super().gram()
-        out = self.xp.zeros((self.batch, self.batch))
-        chunks = list(self.chunks(max(self._cost, 1024 * self._length)))
-        for first, second in itertools.product(chunks, repeat=2):
-            for a, b in itertools.product(self._pairs(first), self._pairs(second)):
-                products = _inner(_double(a).merged(), _double(b).merged()).sum((0, 1))
-                (rows, _, steps, _), (columns, _, others, _) = a.right.shape, b.right.shape
-                out[first, second] += products.reshape(rows, steps, columns, others).sum((1, 3))
+    def gram(self, other: PerSampleGrad) -> Array:
+        ours = self._fetched()
+        if not isinstance(other, Factored):
+            return PerSampleGrad.gram(ours, other)
+        theirs = ours if other is self else other._fetched()
+        by_terms = other.matrices == self.matrices and self._is_gram_quicker_by_terms(other)
+        return ours._gram_by_terms(theirs) if by_terms else PerSampleGrad.gram(ours, theirs)
+
+    def _gram_by_terms(self, other: "Factored") -> Array:
+        out = self.xp.zeros((self.batch, other.batch))
+        chunks = (grad.chunks(max(grad._cost, 1024 * grad._length)) for grad in (self, other))
+        for first, second in itertools.product(*chunks):
+            for a, b in itertools.product(self._pairs(first), other._pairs(second)):
+                products = _inner(_double(a).merged(), _double(b).merged())[0]
+                (rows, stack, steps, _), (columns, _, others, _) = a.right.shape, b.right.shape
+                products = products.reshape(stack, rows, steps, columns, others)
+                out[first, second] += products.sum((0, 2, 4))
         return out
+
+    def _is_gram_quicker_by_terms(self, other: "Factored") -> bool:
+        """Compare the products of all pairs of terms with those of the formed gradients."""
+        ours, theirs = self.batch * self._length, other.batch * other._length
+        by_terms = ours * theirs * (min(self._width, other._width) + _WRITE * self.matrices[0])
+        forming = ours + theirs + _WRITE * (self.batch + other.batch)
+        return by_terms <= (forming + self.batch * other.batch) * self.size
+
+    @_fetching_terms_once
+    def project(self, sketch: Sketch) -> Array:
+        (stack, m, n), dim = self.matrices, sketch.dim
+        if (split := sketch.split(n)) is None:
+            return super().project(sketch)
+        rows, columns = split
+        # For long samples or small matrices, forming each takes less than the transforms.
+        transforms = _TRANSFORM * self._length * stack * dim
+        by_terms = transforms <= self.size * (1 + self._length / _WRITE)
+
+        def of_pair(pair: Pair) -> Array:
+            count, _, length, _ = pair.right.shape
+            if not length:
+                return self.xp.zeros((count, dim), pair.right.dtype)
+            if pair.one_hot:
+                owners = self.xp.arange(count).repeat(length * n)
+                hashed = rows.at(pair.left.reshape(-1)).outer(columns)
+                return hashed.of_entries(pair.right.reshape(-1), owners, count)
+            if not by_terms:
+                return sketch.entries.of_rows(self._product(pair).reshape(count, self.size))
+            return _summed(
+                convolved(
+                    _sketched(pair.left[:, i], rows.at(slice(i * m, (i + 1) * m))),
+                    _sketched(pair.right[:, i], columns),
+                )
+                for i in range(stack)
+            )
+
+        cost = self._length * (self._width + dim if by_terms else self._width) + dim
+        cost += 0 if by_terms or all(source.one_hot for source in self.sources) else self.size
+        return self.joined(lambda samples: _summed(map(of_pair, self._pairs(samples))), cost)
 
     @_fetching_terms_once
     def variance(self) -> Array:
@@ -240,6 +327,35 @@ def _swapped(source: Source) -> Source:
         return Factors(right, left, ids)
 
     return source._replace(terms=terms)
+
+
+def _joined(sources: list[Source]) -> Source:
+    """Return one source with the terms of all of these, of which all or none are one-hot."""
+    if len(sources) == 1:
+        return sources[0]
+    grids = [source.by_sample.grid for source in sources]
+    ids = np.concatenate([np.broadcast_to(s.by_sample.ids, s.by_sample.grid).flat for s in sources])
+
+    def terms() -> Factors:
+        flat = [
+            [x.reshape(math.prod(grid), *x.shape[len(grid) :]) for x in source.terms()[:2]]
+            for source, grid in zip(sources, grids, strict=True)
+        ]
+        left, right = map(np.concatenate, zip(*flat, strict=True))
+        return Factors(left, right, ids)
+
+    by_sample = SampleGather(ids, ids.shape, sources[0].by_sample.batch)
+    return sources[0]._replace(terms=terms, by_sample=by_sample)
+
+
+def _summed(parts: Iterable[Array]) -> Array:
+    return functools.reduce(np.add, parts)
+
+
+def _sketched(factor: Array, hashed: Hash) -> Array:
+    """Return the sketch of each term of a factor of shape (samples, T, n)."""
+    count, length, n = factor.shape
+    return hashed.of_rows(factor.reshape(count * length, n)).reshape(count, length, hashed.dim)
 
 
 def _concatenated(pairs: list[Pair]) -> Pair:

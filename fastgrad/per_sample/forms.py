@@ -3,9 +3,10 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastgrad.autograd.node import Node
 from fastgrad.autograd.regions import Region
@@ -17,6 +18,7 @@ from fastgrad.backend.launch.products import matmul
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds
+from fastgrad.per_sample.sketch import Sketch
 
 CHUNK = 1 << 20
 """The most entries that are formed at once for a norm or a sum, unless one sample has more."""
@@ -29,6 +31,9 @@ class PerSampleGrad:
     sums call it for a few samples at a time. A subclass with a shortcut must use it for both
     `norms` and `weighted_sum`, so that clipping scales the same values that it measured.
     """
+
+    takes_passes = False
+    """Whether `form` runs a backward pass, or a part of one, for each sample."""
 
     def __init__(self, batch: int, shape: Shape, xp: Any = None) -> None:
         self.batch, self.shape, self.xp = batch, shape, xp or library()
@@ -54,23 +59,28 @@ class PerSampleGrad:
             total += matmul(weights[samples], zero_dropped(kept, samples, self.rows(samples)))
         return total.reshape(self.shape)
 
-    def gram(self) -> Array:
-        """Return the inner products between the samples' gradients, in float64."""
-        out, chunks = self.xp.zeros((self.batch, self.batch)), list(self.chunks(self.size // 16))
+    def gram(self, other: "PerSampleGrad") -> Array:
+        """Return the inner products with the gradients of `other`, or with these, in float64."""
+        out = self.xp.zeros((self.batch, other.batch))
+        chunks, other_chunks = (list(grad.chunks(self.size // 16)) for grad in (self, other))
         for i, first in enumerate(chunks):
             rows = self.rows(first).astype(np.float64)
-            for second in chunks[i:]:
-                others = rows if second is first else self.rows(second)
-                out[first, second] = matmul(rows, others.T)
-                out[second, first] = out[first, second].T.copy()
+            for second in chunks[i:] if other is self else other_chunks:
+                out[first, second] = matmul(
+                    rows, (rows if second is first else other.rows(second)).T
+                )
+                if other is self:
+                    out[second, first] = out[first, second].T.copy()
         return out
+
+    def project(self, sketch: Sketch) -> Array:
+        """Return the sketch of each sample's gradient."""
+        return self.joined(lambda samples: sketch.entries.of_rows(self.rows(samples)))
 
     def variance(self) -> Array:
         """Return the variance over the samples, in float64."""
-        total = PerSampleGrad.weighted_sum(self, self.xp.ones(self.batch), None)
-        mean = total.reshape(-1) / self.batch
-        squares: Any = sum(((self.rows(samples) - mean) ** 2).sum(0) for samples in self.chunks())
-        return (squares / self.batch).reshape(self.shape)
+        parts = (Moments.of(self.rows(samples)) for samples in self.chunks())
+        return functools.reduce(Moments.merged, parts).variance().reshape(self.shape)
 
     def for_base(self, region: Region, base: Node) -> "PerSampleGrad":
         """Return these gradients, which are those of a view, as gradients of its base."""
@@ -85,6 +95,28 @@ class PerSampleGrad:
         """Return the results for all of `chunks`, one after another."""
         parts = list(map(compute, self.chunks(cost)))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+class Moments(NamedTuple):
+    """How many gradients there are, their mean, and the sum of their squared deviations."""
+
+    samples: int
+    mean: Array
+    squares: Array
+
+    @staticmethod
+    def of(rows: Array) -> "Moments":
+        mean = rows.sum(0, np.float64) / len(rows)
+        return Moments(len(rows), mean, np.square(rows - mean).sum(0))
+
+    def merged(self, other: "Moments") -> "Moments":
+        count, gap = self.samples + other.samples, other.mean - self.mean
+        share = other.samples / count
+        squares = self.squares + other.squares + gap * gap * (self.samples * share)
+        return Moments(count, self.mean + gap * share, squares)
+
+    def variance(self) -> Array:
+        return self.squares / self.samples
 
 
 def joint_norm(parts: Sequence[Array]) -> Array:
@@ -134,8 +166,12 @@ class Disjoint(PerSampleGrad):
         counted = counted if kept is None else counted & kept[self._ids]
         return np.where(counted, self._grad * weights[self._ids], 0)
 
-    def gram(self) -> Array:
-        return np.diag(self.norms() ** 2)
+    def gram(self, other: PerSampleGrad) -> Array:
+        return np.diag(self.norms() ** 2) if other is self else super().gram(other)
+
+    def project(self, sketch: Sketch) -> Array:
+        owners = np.broadcast_to(self._ids, self.shape).reshape(-1)
+        return sketch.entries.of_entries(self._grad.reshape(-1), owners, self.batch)
 
 
 class ThroughView(PerSampleGrad):
@@ -145,6 +181,7 @@ class ThroughView(PerSampleGrad):
         super().__init__(of_view.batch, base.shape)
         self._of_view, self._region, self._base = of_view, region, base
         self._one_to_one = region.is_one_to_one and region.mask is None
+        self.takes_passes = of_view.takes_passes
 
     def _placed(self, grad: Array) -> Array:
         whole, mask = self._base.zeros(), self._region.mask
@@ -162,8 +199,16 @@ class ThroughView(PerSampleGrad):
             return super().weighted_sum(weights, kept)
         return self._placed(self._of_view.weighted_sum(weights, kept))
 
-    def gram(self) -> Array:
-        return self._of_view.gram() if self._one_to_one else super().gram()
+    def gram(self, other: PerSampleGrad) -> Array:
+        if isinstance(other, ThroughView) and self._one_to_one and self._place == other._place:
+            return self._of_view.gram(other._of_view)
+        return super().gram(other)
+
+    @property
+    def _place(self) -> tuple[object, ...]:
+        region = self._region
+        layout = region.offset, region.shape, region.strides, region.base_strides, region.itemsize
+        return *layout, self._one_to_one
 
     def variance(self) -> Array:
         return self._placed(self._of_view.variance()) if self._one_to_one else super().variance()
@@ -175,12 +220,68 @@ class Total(PerSampleGrad):
     def __init__(self, parts: Sequence[PerSampleGrad], dtype: np.dtype[Any]) -> None:
         super().__init__(parts[0].batch, parts[0].shape)
         self._parts, self._dtype = parts, np.promote_types(dtype, np.float32)
+        self.takes_passes = any(part.takes_passes for part in parts)
 
     def form(self, samples: slice) -> Array:
         total = self._parts[0].form(samples).astype(self._dtype, copy=False)
         for part in self._parts[1:]:
             total += part.rows(samples).reshape(total.shape)
         return total
+
+    def project(self, sketch: Sketch) -> Array:
+        first, *others = (part.project(sketch) for part in self._parts)
+        return sum(others, first)
+
+
+class Grouped(PerSampleGrad):
+    """A batch in `groups`: rising sample numbers, each with the gradients of just those samples."""
+
+    def __init__(self, groups: Sequence[tuple[NDArray[np.int64], PerSampleGrad]]) -> None:
+        first = groups[0][1]
+        super().__init__(sum(grad.batch for _, grad in groups), first.shape, first.xp)
+        self.groups = groups
+
+    def _collected(self, compute: Callable[[PerSampleGrad], Array]) -> Array:
+        order = np.concatenate([samples for samples, _ in self.groups]).argsort()
+        return np.concatenate([compute(grad) for _, grad in self.groups])[self.xp.asarray(order)]
+
+    def form(self, samples: slice) -> Array:
+        start, stop, _ = samples.indices(self.batch)
+        out = None
+        for own, grad in self.groups:
+            part = slice(*np.searchsorted(own, (start, stop)).tolist())
+            if len(own[part]):
+                formed = grad.form(part)
+                out = (
+                    self.xp.empty((stop - start, *self.shape), formed.dtype) if out is None else out
+                )
+                out[self.xp.asarray(own[part] - start)] = formed
+        assert out is not None
+        return out
+
+    def norms(self) -> Array:
+        return self._collected(lambda grad: grad.norms())
+
+    def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
+        total: Any = None
+        for samples, grad in self.groups:
+            own = self.xp.asarray(samples)
+            part = grad.weighted_sum(weights[own], None if kept is None else kept[own])
+            total = part if total is None else total + part
+        return total
+
+    def gram(self, other: PerSampleGrad) -> Array:
+        return self._collected(lambda grad: gram(grad, other))
+
+    def project(self, sketch: Sketch) -> Array:
+        return self._collected(lambda grad: grad.project(sketch))
+
+    def variance(self) -> Array:
+        def moments(grad: PerSampleGrad) -> Moments:
+            mean = grad.weighted_sum(self.xp.full(grad.batch, 1 / grad.batch), None)
+            return Moments(grad.batch, mean.astype(np.float64), grad.variance() * grad.batch)
+
+        return functools.reduce(Moments.merged, (moments(g) for _, g in self.groups)).variance()
 
 
 class Zeros(PerSampleGrad):
@@ -195,8 +296,17 @@ class Zeros(PerSampleGrad):
     def weighted_sum(self, weights: Array, kept: Array | None) -> Array:
         return self.xp.zeros(self.shape, np.float32)
 
-    def gram(self) -> Array:
-        return self.xp.zeros((self.batch, self.batch))
+    def gram(self, other: PerSampleGrad) -> Array:
+        return self.xp.zeros((self.batch, other.batch))
+
+    def project(self, sketch: Sketch) -> Array:
+        return self.xp.zeros((self.batch, sketch.dim), np.float32)
 
     def variance(self) -> Array:
         return self.xp.full(self.shape, 0 if self.batch else math.nan)
+
+
+def gram(first: PerSampleGrad, second: PerSampleGrad) -> Array:
+    """Return `first.gram(second)`, asking `second` instead if it has the shortcut."""
+    is_flipped = isinstance(second, Zeros | Grouped) and not isinstance(first, Zeros | Grouped)
+    return second.gram(first).T if is_flipped else first.gram(second)

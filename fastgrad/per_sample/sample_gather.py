@@ -5,11 +5,14 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.groups.scattered import ScatteredGroups
+from fastgrad.backend.launch.reduce import reduce_all
 from fastgrad.backend.launch.select import select
-from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, varying_axes
+from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, unread, varying_axes
 
 
 @functools.lru_cache(maxsize=8)
@@ -25,7 +28,7 @@ class SampleGather:
     """
 
     def __init__(self, ids: SampleIds, grid: Shape, batch: int) -> None:
-        self.grid, self.batch = grid, batch
+        self.ids, self.grid, self.batch = ids, grid, batch
         axes, self._axis = varying_axes(ids), None
         if len(axes) == 1 and ids.tobytes() == _in_blocks(batch, ids.size // batch, ids.dtype):
             self._axis, self.max_count = axes[0], math.prod(grid) // batch  # Slicing will do.
@@ -35,6 +38,31 @@ class SampleGather:
         self._order = np.argsort(flat, kind="stable")[len(flat) - self._counts.sum() :]
         self._starts = self._counts.cumsum() - self._counts
         self.max_count = int(self._counts.max(initial=0))
+
+    @property
+    def is_even(self) -> bool:
+        """Whether the samples lie in order along one axis, each with `max_count` positions."""
+        return self._axis is not None
+
+    @property
+    def counts(self) -> NDArray[np.int64]:
+        """How many positions each sample has."""
+        return np.full(self.batch, self.max_count) if self.is_even else self._counts
+
+    def only(self, samples: NDArray[np.int64]) -> "SampleGather":
+        """Return the grouping of a smaller batch, which has these samples in this order."""
+        numbers = unread((self.batch + 1,))  # The last is NO_SAMPLE's.
+        numbers[samples] = np.arange(len(samples))
+        return SampleGather(np.asarray(numbers[self.ids]), self.grid, len(samples))
+
+    def sums(self, array: Array) -> Array:
+        """Sum (*grid, *rest) to (batch, *rest)."""
+        if self.is_even or self.max_count <= 1:
+            gathered = self.gather(array, slice(None))
+            return gathered[:, 0] if self.max_count == 1 else reduce_all("sum", gathered, (1,))
+        rest, labels = array.shape[len(self.grid) :], np.broadcast_to(self.ids, self.grid).flatten()
+        groups = ScatteredGroups(library_of(array).asarray(labels), self.batch, None, rest)
+        return groups.reduce("sum", array.reshape(len(labels), *rest)).values
 
     def gather(self, array: Array, samples: slice) -> Array:
         """Rearrange (*grid, *rest) as (samples, positions, *rest), padded with zeros."""

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.autograd.graph import walk
-from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.node import Node
 from fastgrad.autograd.storage import Saved, unpack
 from fastgrad.backend import Array, cached_property
@@ -119,13 +117,14 @@ class Use:
         within = tuple(i for i in broadcast if ids.shape[i] == 1 < part.shape[i])
         part = reduce_all("sum", part, within, keepdims=True) if within else part
         part, grid = part.transpose(broadcast + others), tuple(ids.shape[i] for i in broadcast)
-        by_sample = SampleGather(ids.reshape(grid), grid, batch).gather(part, slice(None))
-        sums = by_sample if by_sample.shape[1] == 1 else reduce_all("sum", by_sample, (1,))
+        sums = SampleGather(ids.reshape(grid), grid, batch).sums(part)
         return sums.reshape(batch, *self.node.shape)
 
 
 class Replayed(PerSampleGrad):
     """The fallback for any operation: its `vjp` is called once for each sample."""
+
+    takes_passes = True
 
     def __init__(self, use: Use, batch: int) -> None:
         super().__init__(batch, use.node.shape)
@@ -134,43 +133,3 @@ class Replayed(PerSampleGrad):
     def form(self, samples: slice) -> Array:
         parts = (self._use.gradient(i)[0] for i in range(self.batch)[samples])
         return np.stack([self._use.node.plus(None, part)[0] for part in parts])
-
-
-class Upstream(PerSampleGrad):
-    """The gradients that reach `leaf` through a computed node that samples share, as in `w * 2`.
-
-    `at_node` holds the gradients at that node, from its `uses`. Each sample's is taken on to `leaf`
-    by an ordinary backward pass.
-    """
-
-    def __init__(self, uses: Sequence[Use], at_node: PerSampleGrad, leaf: Node) -> None:
-        super().__init__(at_node.batch, leaf.shape)
-        self._uses, self._at_node, self._leaf, self._node = uses, at_node, leaf, uses[0].node
-
-    def form(self, samples: slice) -> Array:
-        return np.stack([self._gradient(i) for i in range(self.batch)[samples]])
-
-    @cached_property
-    def _unit_gradient(self) -> Array:
-        return self._backward(self.xp.ones(self._node.shape), GradMasks(self._node, None))
-
-    def _gradient(self, sample: int) -> Array:
-        node, seed = self._node, self._at_node.form(slice(sample, sample + 1))[0, ...]
-        if seed.size == 1:  # Such as a penalty: one pass serves all the samples.
-            grad = self._unit_gradient * seed.reshape(())
-        else:
-            grad = self._backward(seed, GradMasks(node, None))
-        if np.isfinite(grad).all():
-            return self.xp.asarray(grad)
-        # The NaN may come from entries that this sample does not read, so redo it with masks.
-        total, masks = None, GradMasks(node, None)
-        for use in self._uses:
-            part, read = use.gradient(sample)
-            masks.note(node, use.op, read, total is None)
-            total = node.plus(total, part)
-        assert total is not None
-        return self._backward(total[0], masks)
-
-    def _backward(self, seed: Array, masks: GradMasks) -> Array:
-        leaf, seed = self._leaf, seed.astype(self._node.dtype, copy=False)
-        return walk(self._node, seed, masks, lambda node: node is leaf, free=False)[leaf]

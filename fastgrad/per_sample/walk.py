@@ -7,6 +7,7 @@ samples share, such as a weight, backward would sum them. There they are kept ap
 """
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
@@ -18,12 +19,13 @@ from fastgrad.autograd.regions import Region
 from fastgrad.ops.base import Opaque, Patch
 from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.ufuncs import positive
+from fastgrad.per_sample.branch import Branch, Shared, Upstream
 from fastgrad.per_sample.factored import Factored
 from fastgrad.per_sample.forms import PerSampleGrad, Total, Zeros
 from fastgrad.per_sample.opaque import OpaqueUse
 from fastgrad.per_sample.sample_id_rules import input_sample_ids, mixes_along_axis
 from fastgrad.per_sample.sample_ids import NO_SAMPLE, Cotangent, SampleIds, merge
-from fastgrad.per_sample.uses import Upstream, Use
+from fastgrad.per_sample.uses import Use
 
 # Stands in for an in-place write whose gradient is computed already, and may be overwritten.
 _pass_through = Elementwise(np.positive, lambda g: g, name="an in-place write")
@@ -42,6 +44,7 @@ def per_sample_walk(
     found: dict[Node, list[PerSampleGrad]] = defaultdict(list)
     waiting: dict[Node, list[Use]] = defaultdict(list)
     shared: dict[Node, str] = {}  # Ancestors of a shared node, and the operation to blame.
+    starts: list[Shared] = []
 
     def note(use: Use) -> None:
         if not use.cotangent.grad.size or 0 in use.node.shape:
@@ -74,9 +77,13 @@ def per_sample_walk(
         shared.update((parent, name) for _, parent, _ in node.live_edges())
         if uses:
             grad = _total([use.per_sample_grad(batch) for use in uses], node, batch)
-            for i, leaf in enumerate(leaves):
-                if nodes[node] >> i & 1:
-                    found[leaf].append(Upstream(uses, grad, leaf))
+            starts.append(Shared(node, uses, grad))
+    if starts:
+        reached = functools.reduce(operator.or_, (nodes[start.node] for start in starts))
+        beyond = [leaf for i, leaf in enumerate(leaves) if reached >> i & 1]
+        branch = Branch(starts, beyond, since)
+        for leaf in beyond:
+            found[leaf].append(Upstream(branch, leaf))
     return [_total(found[leaf], leaf, batch) for leaf in leaves]
 
 
@@ -172,10 +179,12 @@ def _total(grads: list[PerSampleGrad], node: Node, batch: int) -> PerSampleGrad:
     for grad in grads:
         if isinstance(grad, Factored):
             alike[grad.matrices].append(grad)
-    grads = [grad for grad in grads if not isinstance(grad, Factored)]
+    others, grads = [grad for grad in grads if not isinstance(grad, Factored)], []
     for matrices, group in alike.items():
         sources = [source for grad in group for source in grad.sources]
-        grads.append(group[0] if len(group) == 1 else Factored(sources, matrices, node.shape))
+        whole = group[0] if len(group) == 1 else Factored(sources, matrices, node.shape)
+        grads.append(whole.unpadded())
+    grads += others
     if len(grads) > 1:
         return Total(grads, node.dtype)
     return grads[0] if grads else Zeros(batch, node.shape)

@@ -4,6 +4,11 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
+
+from fastgrad.per_sample.arguments import integer as integer
+from fastgrad.per_sample.arguments import limits
+
 
 def real(name: str, value: Any, *, zero: bool = False, below: float = math.inf) -> float:
     """Return `value` as a float, if `0 < value < below`. With `zero`, 0 is allowed too."""
@@ -18,13 +23,11 @@ def real(name: str, value: Any, *, zero: bool = False, below: float = math.inf) 
     return number
 
 
-def integer(name: str, value: Any, least: int) -> int:
-    """Return an int that is at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}.")
-    return int(value)
+def max_norm(value: Any, count: int) -> float | list[float]:
+    """Return one limit, or a list of one for each of `count` parameters."""
+    if isinstance(value, list | tuple | np.ndarray):
+        return limits([real("max_norm", limit) for limit in value], count)
+    return real("max_norm", value)
 
 
 def rate(value: Any) -> float:

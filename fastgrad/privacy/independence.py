@@ -65,8 +65,7 @@ class _Run:
         return per_sample_grads(*self._graph)
 
     def gradient(self, row: int) -> list[Any]:
-        chosen = self.grads._xp.arange(len(self.losses)) == row
-        return [grad.weighted_sum(chosen.astype(np.float64), chosen) for grad in self.grads._grads]
+        return [grad.rows(slice(row, row + 1)).astype(np.float64) for grad in self.grads._grads]
 
 
 class _Trial:

@@ -5,8 +5,8 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,7 @@ from fastgrad.tensor.shapes import concatenate
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Limits: TypeAlias = float | list[float]
 
 # Each object's lock, by process id: a fork may inherit a lock that is held. They are kept outside
 # the objects so that those can be copied and pickled.
@@ -53,6 +54,9 @@ class PrivateOptimizer(Replica):
     `noise_multiplier * max_norm` to every element, divides by `batch_size` and updates. Those two
     attributes may be changed between steps. `batch_size` is the mean size of a batch.
 
+    `max_norm` may be a list, with a limit for each of the optimizer's parameters. The noise then
+    follows the root of the summed squares of those that are trained.
+
     A `seed` repeats a run, and must then be unguessable and stay secret. With `assume_poisson`,
     you vouch for batches of your own, and with `assume_independent` for each loss depending on
     its own row alone. With an MPI `comm`, its ranks share each batch.
@@ -63,7 +67,7 @@ class PrivateOptimizer(Replica):
     def __init__(
         self,
         optimizer: Optimizer,
-        max_norm: float,
+        max_norm: float | Sequence[float],
         noise_multiplier: float,
         batch_size: int,
         dataset_size: int,
@@ -82,7 +86,9 @@ class PrivateOptimizer(Replica):
             self._assume_poisson = arguments.flag("assume_poisson", assume_poisson)
             self._assume_independent = arguments.flag("assume_independent", assume_independent)
             self._ledger = Ledger()
-            self._strengths()
+            if isinstance(optimizer, Optimizer):  # Anything else is refused below.
+                self.optimizer = optimizer
+                self._strengths()
         super().__init__(optimizer, ranks)
 
     @cached_property
@@ -109,10 +115,10 @@ class PrivateOptimizer(Replica):
         """How many steps have been taken, those of a loaded history included."""
         return self._ledger.steps
 
-    def _strengths(self) -> tuple[float, float]:
+    def _strengths(self) -> tuple[Limits, float]:
         """Return `max_norm` and `noise_multiplier`, checked, as users may set them at any time."""
         noise = arguments.real("noise_multiplier", self.noise_multiplier, zero=True)
-        return arguments.real("max_norm", self.max_norm), noise
+        return arguments.max_norm(self.max_norm, len(self._params())), noise
 
     def batches(
         self, epochs: float | None = None, *, until_step: int | None = None
@@ -174,10 +180,13 @@ class PrivateOptimizer(Replica):
 
         # The key depends on the settings, since noise that two steps share can be subtracted out.
         secret = fresh_key(self._seed, "noise", type(self.optimizer).__name__, settings)
+        # The most by which one row can move the sums, taken together.
+        limits = _limits_of(sums, max_norm)
+        sensitivity = math.hypot(*limits) if isinstance(limits, list) else limits
         for i, total in sums.items():
             if ranks.rank == 0:  # The noise enters the sum over ranks once.
                 key = fresh_key(int.from_bytes(secret), i)
-                sums[i] = noised(total, key, noise * max_norm, 1 / self._batch_size)
+                sums[i] = noised(total, key, noise * sensitivity, 1 / self._batch_size)
             else:
                 sums[i] = total / self._batch_size
         grads = dict(zip(sums, ranks.add(list(sums.values())), strict=True))
@@ -192,7 +201,7 @@ class PrivateOptimizer(Replica):
         return losses
 
     def _clipped_sums(
-        self, loss_fn: LossFunction, rows: Any, micro_batch: int | None, max_norm: float
+        self, loss_fn: LossFunction, rows: Any, micro_batch: int | None, max_norm: Limits
     ) -> tuple[dict[int, Array], Tensor]:
         """Return the sums, in at least float32 and by the parameters' positions, and the losses."""
         if not callable(loss_fn) or not isinstance(rows, Sized):
@@ -208,8 +217,10 @@ class PrivateOptimizer(Replica):
             size = arguments.integer("micro_batch", micro_batch, 1)
         if not len(rows):
             return {i: library().zeros(p.shape, _wide(p)) for i, p in trained.items()}, zeros(0)
+        max_norm = _limits_of(trained, max_norm)
         if not self._assume_independent:
-            self._checks.before_step(loss_fn, rows, size, params, max_norm)
+            least = min(max_norm, default=0) if isinstance(max_norm, list) else max_norm
+            self._checks.before_step(loss_fn, rows, size, params, least)
         sums, losses = _clipped(loss_fn, picked(rows, places[:size]), params, max_norm)
         parts = [losses]
         for start in range(size, len(rows), size):
@@ -253,8 +264,12 @@ class PrivateOptimizer(Replica):
             self._ledger = self._ledger.merged(ledger)
 
 
+def _limits_of(positions: Iterable[int], max_norm: Limits) -> Limits:
+    return [max_norm[i] for i in positions] if isinstance(max_norm, list) else max_norm
+
+
 def _clipped(
-    loss_fn: LossFunction, rows: Any, params: list[Tensor], max_norm: float
+    loss_fn: LossFunction, rows: Any, params: list[Tensor], max_norm: Limits
 ) -> tuple[list[Array], Tensor]:
     """Return some rows' clipped sums and their losses, and let their graph go."""
     losses = losses_of(loss_fn, rows)

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastgrad as fg
-from tests.support import assert_per_sample
+from tests.per_sample.test_queries import formed
+from tests.support import assert_close, assert_per_sample, gradients_one_by_one
 
 N = 3
 KEPT = np.indices((N, N, N)).sum(0) % 3 > 0
@@ -61,4 +62,8 @@ def test_rows_equal_one_pass_for_each_sample(program, batch, masked):
         h = np.tanh(STEPS[step](h, WEIGHTS[weight](params[which])))
     losses = (h * rng.normal(size=h.shape)).sum((1, 2))
     losses = fg.as_masked_tensor(losses, np.arange(batch) != 1) if masked else losses
-    assert_per_sample(fg.per_sample_grads(losses, params), losses, params, atol=1e-9)
+    grads = fg.per_sample_grads(losses, params)
+    assert_per_sample(grads, losses, params, atol=1e-9)
+    assert_close(
+        grads.project(4, 0), formed(gradients_one_by_one(losses, params)).project(4, 0), atol=1e-9
+    )

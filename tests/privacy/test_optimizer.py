@@ -53,6 +53,43 @@ def test_a_step_clips_each_sample_and_divides_by_the_expected_batch_size():
     assert private.steps == 1
 
 
+@pytest.mark.parametrize("micro_batch", [None, 2])
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_a_list_clips_each_parameter_by_its_own_norm(kind, micro_batch):
+    private, w, frozen, b = make([2, 1, ()], noise_multiplier=0, max_norm=kind([5, 1e-3, 2]))
+    frozen.requires_grad = False
+    x, gains = np.array([[6.0, 8], [1, 0], [0, 0]]), np.array([1.0, 1, 10])
+    private.step(lambda rows: x[rows] @ w + gains[rows] * b, range(3), micro_batch=micro_batch)
+    assert_close(values(w), -np.array([3 + 1, 4]) / 4)
+    assert_close(values(b), -np.array(1 + 1 + 2) / 4)
+
+
+def test_noise_follows_the_root_of_the_trained_parameters_summed_squares():
+    private, w, frozen, v = make([20_000, 1, 20_000], max_norm=[3, 100, 4], seed=0)
+    frozen.requires_grad = False
+    private.step(lambda rows: w[:1] * np.zeros(len(rows)), next(private.batches()))
+    assert_close([values(w).std(), values(v).std()], [4 * 5 / 4] * 2, 0.02)
+    assert private.epsilon(1e-5) == epsilon_of([Phase(4, 0.1, 1)], 1e-5)
+
+
+def test_limits_with_one_root_share_no_noise():
+    draws = []
+    for max_norm in (5, [3, 4], [4, 3]):
+        private, w, _ = make([5000, 1], max_norm=max_norm, seed=0)
+        private.step(fg.zeros, [])
+        draws.append(values(w))
+    assert_close(np.corrcoef(draws), np.eye(3), 0, 0.05)
+
+
+def test_a_run_with_a_list_of_limits_resumes(tmp_path):
+    (whole, _), (first, v), (second, w) = (make(max_norm=[0.5], seed=7) for _ in range(3))
+    train(first, 0.4)
+    fg.save(tmp_path / "run", first.state_dict())
+    second.load_state_dict(fg.load(tmp_path / "run"))
+    w.data = values(v)
+    assert train(second, 0.6)[1] == train(whole, 1)[1]
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_an_empty_batch_is_noise_alone_and_is_counted(dtype):
     private, w = make([20_000], dtype, noise_multiplier=1, seed=0, assume_poisson=True)
@@ -327,6 +364,10 @@ def test_a_damaged_state_changes_nothing(damage):
     [
         ({"max_norm": 0}, ValueError),
         ({"max_norm": math.inf}, ValueError),
+        ({"max_norm": [1, 1]}, ValueError),
+        ({"max_norm": [0]}, ValueError),
+        ({"max_norm": ["1"]}, TypeError),
+        ({"max_norm": {0: 1}}, TypeError),
         ({"noise_multiplier": -1}, ValueError),
         ({"noise_multiplier": math.nan}, ValueError),
         ({"noise_multiplier": None}, TypeError),

@@ -1,9 +1,10 @@
 """What the guarantee rests on: one record more moves the clipped sum by at most `max_norm`."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastgrad as fg
@@ -38,32 +39,46 @@ def hidden(x, ids, w, b, table):
     return fg.as_masked_tensor((x @ w + b) ** 2, (x > 0) & (ids[..., None] > 1)).mean((1, 2))
 
 
+def branch(x, ids, w, b, table):
+    """The weight is used both sample by sample and in a branch that the samples share."""
+    return (functional.linear(x[:, 0], w, b) @ fg.tanh(table @ (w / w.norm())).T).sum(1) ** 2
+
+
+@settings(max_examples=2 * settings().max_examples)
 @given(
-    model=st.sampled_from([mlp, sequence, tied, cancelling, hidden]),
+    model=st.sampled_from([mlp, sequence, tied, cancelling, hidden, branch]),
     dtype=st.sampled_from([np.float32, np.float64]),
     others=st.integers(0, 12),
     scale=st.sampled_from([0, 1e-20, 1e-3, 1, 1e3, 1e8, 1e18, 1e30, np.inf, np.nan]),
-    max_norm=st.sampled_from([1e-3, 1.0, 30.0]),
+    max_norm=st.sampled_from([1e-3, 1.0, 30.0, [1e-3, 30.0, 1.0], [2.0, 1e-2, 1e-4]]),
+    by_user=st.booleans(),
     seed=st.integers(0, 2**32),
 )
 def test_one_more_record_moves_the_sum_by_at_most_max_norm(
-    model, dtype, others, scale, max_norm, seed
+    model, dtype, others, scale, max_norm, by_user, seed
 ):
+    """A record is a row, or all the rows of a user. With a list, each layer has its own bound."""
     rng = np.random.default_rng(seed)
     shapes = (WIDTH, WIDTH), (WIDTH,), (WORDS, WIDTH)
     params = [fg.tensor(rng.normal(size=s).astype(dtype), requires_grad=True) for s in shapes]
-    x = rng.normal(size=(others + 1, STEPS, WIDTH)).astype(dtype)
-    ids, record = rng.integers(WORDS, size=x.shape[:2]), rng.integers(len(x))
-    x[record] *= scale
+    counts = rng.choice([1, 1, 2, 11] if by_user else [1], others + 1)
+    owners = rng.permutation(np.arange(others + 1).repeat(counts))
+    x = rng.normal(size=(len(owners), STEPS, WIDTH)).astype(dtype)
+    ids, record = rng.integers(WORDS, size=x.shape[:2]), rng.integers(others + 1)
+    x[owners == record] *= scale
 
     def clipped_sum(rows):
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            grads = fg.per_sample_grads(model(x[rows], ids[rows], *params), params)
-            sums = grads.clipped_sum(max_norm)
+            losses = model(x[rows], ids[rows], *params)
+            if by_user:
+                losses = fg.group_reduce(losses, owners[rows], "sum", num_groups=others + 1)
+            with mock.patch("fastgrad.per_sample.forms.CHUNK", 1000):  # So users form groups.
+                sums = fg.per_sample_grads(losses, params).clipped_sum(max_norm)
             checks.settle()
-        return np.concatenate([get(total).ravel() for total in sums], dtype=np.float64)
+        return [get(total).astype(np.float64) for total in sums]
 
-    rows = np.arange(len(x))
-    moved = np.linalg.norm(clipped_sum(rows) - clipped_sum(np.delete(rows, record)))
+    sums = zip(clipped_sum(owners >= 0), clipped_sum(owners != record), strict=True)
+    moved = np.array([np.linalg.norm(a - b) for a, b in sums])
+    moved = moved if isinstance(max_norm, list) else np.linalg.norm(moved)
     # The other samples' gradients are rounded otherwise in a batch of another size.
-    assert moved <= max_norm * (1 + 1000 * len(x) * np.finfo(dtype).eps)
+    assert np.all(moved <= np.multiply(max_norm, 1 + 1000 * len(counts) * np.finfo(dtype).eps))

@@ -59,6 +59,8 @@ LINALG = _rows(
     (Rule(), "cholesky det eigh eigvalsh inv norm slogdet svd"), (Rule(arrays=2), "solve")
 )
 
+FFT = _rows((Rule(), "irfft rfft"))
+
 UFUNCS = _names("""
     abs absolute arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil conj conjugate cos cosh
     deg2rad exp exp2 expm1 fabs floor frexp i0 invert isfinite isinf isnan log log10 log1p log2

@@ -16,8 +16,12 @@ LINALG = {
     name: offer(f"cupy.linalg.{name}", numerics.in_float64(getattr(np.linalg, name)), rule)
     for name, rule in allowed.LINALG.items()
 }
+FFT = {
+    name: offer(f"cupy.fft.{name}", getattr(np.fft, name), rule)
+    for name, rule in allowed.FFT.items()
+}
 
-_BY_MODULE = {"numpy": FUNCTIONS | UFUNCS, "numpy.linalg": LINALG}
+_BY_MODULE = {"numpy": FUNCTIONS | UFUNCS, "numpy.fft": FFT, "numpy.linalg": LINALG}
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 

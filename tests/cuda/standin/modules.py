@@ -34,6 +34,7 @@ _CONTENTS = {
         "getDeviceProperties": stream.getDeviceProperties,
     },
     "cupy.cuda.pinned_memory": {"is_memory_pinned": transfers.is_memory_pinned},
+    "cupy.fft": dispatch.FFT,
     "cupy.lib": {},
     "cupy.lib.stride_tricks": {
         "as_strided": offer("cupy.lib.stride_tricks.as_strided", departures.as_strided, Rule()),
