@@ -30,6 +30,7 @@ CPU = (
     "training",
     "noise",
     "private",
+    "queries",
     "engine",
     "value_and_grad",
     "programs",

@@ -157,12 +157,18 @@ def peak_megabytes(step: Callable[[], None]) -> float:
     return peak_bytes(step) / 1e6
 
 
-def overhead_row(workload: str, private: float, ordinary: float, most: float | None) -> str:
+def overhead_row(
+    workload: str,
+    private: float,
+    ordinary: float,
+    most: float | None,
+    name: str = "our ordinary step",
+) -> str:
     ratio = private / ordinary
     verdict = (
         "" if most is None else f"within {most:g}x, {'met' if ratio <= most else '**missed**'}"
     )
-    cells = f"{private:.3g}", f"our ordinary step {ordinary:.3g}", f"{ratio:.2f}x the cost", verdict
+    cells = f"{private:.3g}", f"{name} {ordinary:.3g}", f"{ratio:.2f}x the cost", verdict
     return f"| {workload} | {' | '.join(cells)} | |"
 
 
