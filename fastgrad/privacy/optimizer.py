@@ -170,7 +170,8 @@ class PrivateOptimizer(Replica):
         with ranks.together("step") as meeting:
             (max_norm, noise), params = self._strengths(), self._params()
             sums, losses = self._clipped_sums(loss_fn, rows, micro_batch, max_norm)
-            settings = {"max_norm": max_norm, "noise_multiplier": noise, "trained": list(sums)}
+            settings: dict[str, Any] = {"max_norm": max_norm, "noise_multiplier": noise}
+            settings["trained"] = list(sums)
             if ranks.size > 1 or self._seed is not None:
                 settings |= {"history": ledger.history, "batch_size": self._batch_size}
                 settings |= {"dataset_size": self._dataset_size, **outline(self.optimizer)}

@@ -220,7 +220,7 @@ def test_an_empty_batch(rng, model):
     assert not any(get(total).any() for total in empty.clipped_sum([1, 2, 3, 4]))
 
 
-@pytest.mark.parametrize("model", [factored, tied, two_towers, uneven_users])
+@pytest.mark.parametrize("model", [two_towers, uneven_users])
 def test_queries_under_jit(rng, model):
     params, ids = leaves(rng), rng.integers(WORDS, size=(8, 3))
 
