@@ -56,8 +56,10 @@ METHODS = _rows(
 )
 
 LINALG = _rows(
-    (Rule(), "cholesky det eigh eigvalsh inv norm slogdet svd"), (Rule(arrays=2), "solve")
+    (Rule(), "cholesky det eigh eigvalsh inv norm qr slogdet svd"), (Rule(arrays=2), "solve")
 )
+
+FFT = _rows((Rule(), "irfft rfft"))
 
 UFUNCS = _names("""
     abs absolute arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil conj conjugate cos cosh
