@@ -282,6 +282,6 @@ def test_a_rule_in_numpy_is_one_pass():
         jitted(*ours, lr)
         signum(*theirs, lr)
     assert_alike(list(map(get, ours)), theirs)
-    verdict, count, loop = jitted.explain(*ours, 0.4).splitlines()
+    verdict, count, loop = jitted.explain(*ours, 0.4).splitlines()[:3]  # A GPU uploads lr.
     assert (verdict, count) == ("signum is replayed.", "fused loops: 1")
     assert loop.endswith("2 stored")
