@@ -28,6 +28,8 @@ class _Span(NamedTuple):
 
 _spans: list[_Span] = []  # Sorted by address, and disjoint.
 _listed: weakref.WeakSet[Storage] = weakref.WeakSet()
+edition = 0
+"""Rises whenever memory is listed. Until then, `storages_on` finds nothing new."""
 
 
 def in_use() -> bool:
@@ -49,6 +51,7 @@ def storages_on(array: Array) -> list[Storage]:
 
 def register(array: Array, storage: Storage | None = None) -> Storage:
     """List `array`'s memory under `storage`, by default an overlapping or new one; return that."""
+    global edition
     if isinstance(array, Tracer):  # A recording must leave no mark on real storages.
         return storage or Storage()
     with lock:
@@ -65,6 +68,7 @@ def register(array: Array, storage: Storage | None = None) -> Storage:
                 start, end = min(start, span.start), max(end, span.end)
         _spans[met] = [_Span(start, end, weakref.ref(storage))]
         _listed.add(storage)
+        edition += 1
         storage.memory = array if storage.memory is None else storage.memory
         if any(other is not storage for other in others):
             joined = list({each for one in (storage, *others) for each in one.joined or (one,)})

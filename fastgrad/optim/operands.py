@@ -1,11 +1,15 @@
 """The arrays behind what optimizers are given, whichever library that comes from."""
 
+import itertools
 import sys
+import weakref
+from collections.abc import Collection
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from fastgrad.autograd import sharing
+from fastgrad.autograd.storage import Storage
 from fastgrad.backend import Array, Shape, address
 from fastgrad.backend.device.arrays import (
     as_array,
@@ -83,20 +87,34 @@ def fingerprint(value: Any) -> Any:
     return object()  # Such as a `numpy.ma` array, whose mask may have changed.
 
 
+class Versions:
+    """The version counters on some values' memory, by which a stale backward pass raises."""
+
+    def __init__(self, values: Collection[Any]) -> None:
+        self._tensors = [value for value in values if isinstance(value, Tensor)]
+        self._foreign = [value for value in values if not isinstance(value, Tensor)]
+        self._torch = list(filter(is_torch, self._foreign))
+        self._shared: list[weakref.ref[Storage]] = []  # Of tensors that lie in foreign memory.
+        self._edition = -1
+
+    def count_write(self) -> None:
+        """Raise them all."""
+        for tensor in self._tensors:
+            tensor._shared_storage().count_write()
+        if self._foreign and sharing.in_use():
+            if self._edition != (edition := sharing.edition):
+                found = (sharing.storages_on(target(value, "param")) for value in self._foreign)
+                self._shared, self._edition = [*map(weakref.ref, itertools.chain(*found))], edition
+            for reference in self._shared:
+                if (storage := reference()) is not None:
+                    storage.count_write()
+        if self._torch:
+            sys.modules["torch"].autograd.graph.increment_version(self._torch)
+
+
 def count_write(*values: Any) -> None:
-    """Raise the version counters on their memory, so that a stale backward pass raises."""
-    foreign = []
-    for value in values:
-        if isinstance(value, Tensor):
-            value._shared_storage().count_write()
-        else:
-            foreign.append(value)
-    if foreign and sharing.in_use():
-        for value in foreign:
-            for storage in sharing.storages_on(target(value, "param")):
-                storage.count_write()
-    if foreign and (torch := sys.modules.get("torch")):
-        torch.autograd.graph.increment_version([x for x in foreign if isinstance(x, torch.Tensor)])
+    """Count a write to each of these."""
+    Versions(values).count_write()
 
 
 def mask_of(value: Any) -> Array | None:

@@ -17,6 +17,7 @@ from fastgrad.optim.readings import Readings
 from fastgrad.optim.state import ParamState, Pending, State
 
 _NOTHING, _NONE_PENDING, _UNCHECKED = Footprint([]), Pending([], []), Policy()
+_NO_VERSIONS = operands.Versions([])
 _NEEDS = operator.attrgetter("moments", "per_row")  # What a config asks of the state.
 
 Member = tuple[int, Any, State]
@@ -33,7 +34,7 @@ class Plan:
         # By the parameter's id, which stays unique while the entry holds the parameter.
         self._known: dict[int, tuple[Any, ParamState, Any]] = {}
         self._states: list[ParamState] = []
-        self._params: list[Any] = []  # Those that the last step had gradients for.
+        self._versions = _NO_VERSIONS  # Of the last step's parameters.
         self._written = _NOTHING
         self._device: Any = contextlib.nullcontext()
         self._launches: list[Launch] = []
@@ -72,7 +73,8 @@ class Plan:
         is_like = _outline(configs, stepping, layouts) == self._outline
         is_like = is_like and not self._writes_to(grads, rows, addresses)
         if not is_like:
-            self._outline, self._params = None, [param for _, param, _ in stepping]
+            self._outline = None
+            self._versions = operands.Versions([param for _, param, _ in stepping])
             self._check_states(configs, stepping)
         checks.settle(wait=False)
         with self._device:
@@ -113,7 +115,7 @@ class Plan:
         readings.norm = None
         if not (self._launches and _run(self._launches, pending, policy, readings)):
             return False
-        operands.count_write(*self._params)
+        self._versions.count_write()
         return True
 
     def _writes_to(self, grads: list[Any], rows: list[Any], addresses: list[int]) -> bool:

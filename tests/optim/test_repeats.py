@@ -144,3 +144,13 @@ def test_overlaps_are_found_exactly(rng):
                 footprint.Footprint(("param", array) for array in views)
         else:
             assert footprint.Footprint(("param", array) for array in views).may_overlap(views[0])
+
+
+def test_a_tensor_that_is_made_on_a_parameter_later_counts_its_steps():
+    arrays = [put(np.zeros(2)), put(np.zeros(2))]
+    optimizer, grads, tensors = fg.optim.SGD(arrays), [put(np.ones(2))] * 2, []
+    for array in arrays:
+        tensors.append(fg.asarray(array))
+        for _ in range(2):
+            optimizer.step(grads)
+    assert [tensor.inplace_version for tensor in tensors] == [4, 2]
