@@ -4,9 +4,10 @@ Sample ids end where such a branch begins. From there on each sample needs a bac
 own, and that one pass serves all the parameters.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from fastgrad.autograd.graph import walk
 from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.node import Node
 from fastgrad.backend import Array, Shape, cached_property
+from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library
 from fastgrad.ops.base import Op, Patch
+from fastgrad.per_sample import forms
 from fastgrad.per_sample.forms import PerSampleGrad
 from fastgrad.per_sample.uses import Use
 
@@ -56,6 +59,8 @@ class Branch:
         self._shared, self._leaves, self._since = shared, leaves, since
         self.batch = shared[0].grad.batch
         self._size = sum(math.prod(leaf.shape) for leaf in leaves)
+        # For a few scalars, such as a penalty, one pass from each serves all the samples.
+        self._is_scalar = len(shared) < self.batch and all(each.grad.size == 1 for each in shared)
         self._held: tuple[range, dict[Node, Array]] = range(-1, 0), {}
 
     def gradients(self, leaf: Node, samples: slice) -> Array:
@@ -71,43 +76,43 @@ class Branch:
         return held[leaf]
 
     def _passes(self, samples: range, leaves: Sequence[Node]) -> dict[Node, Array]:
-        xp, count = library(), len(samples)
-        out = {leaf: xp.empty((count, *leaf.shape), leaf.dtype) for leaf in leaves}
-        step = max(sum(rows.size for rows in out.values()) // self._seed_size, 1)
-        for start in range(0, count, step):  # The seeds take no more memory than the result.
-            self._fill(
-                {leaf: rows[start : start + step] for leaf, rows in out.items()},
-                samples[start : start + step],
-            )
-        finite = [np.isfinite(rows.reshape(count, -1)).all(1) for rows in out.values() if rows.size]
-        if not finite or (sound := np.stack(finite).all(0)).all():
-            return out
-        # A NaN may come from entries that its sample does not read, so redo it with masks.
-        for row in np.flatnonzero(~sound).tolist():
-            uses = [use for each in self._shared for use in each.uses]
-            found = self._backward([(use.node, *use.gradient(samples[row])) for use in uses])
+        passes = itertools.starmap(self._pass, self._seeds(samples))
+        if len(samples) == 1:  # Large gradients come one at a time, and are not copied.
+            return {leaf: grad[None] for leaf, grad in next(passes).items()}
+        out = {
+            leaf: pool.empty(library(), (len(samples), *leaf.shape), leaf.dtype) for leaf in leaves
+        }
+        for row, found in enumerate(passes):
             for leaf, rows in out.items():
-                rows[row] = found.get(leaf, 0)
+                rows[row] = found[leaf]
         return out
 
-    @cached_property
-    def _seed_size(self) -> int:
-        return sum(each.grad.size for each in self._shared)
+    def _seeds(self, samples: range) -> Iterator[tuple[int, list[_Seed]]]:
+        """Yield each sample, with its gradients at the shared nodes."""
+        step = max(forms.CHUNK // sum(each.grad.size for each in self._shared), 1)
+        for start in range(0, len(samples), step):
+            chunk = samples[start : start + step]
+            formed = {
+                node: grad.form(slice(chunk.start, chunk.stop)) for node, _, grad in self._shared
+            }
+            for row, sample in enumerate(chunk):
+                yield sample, [(node, rows[row, ...], None) for node, rows in formed.items()]
 
-    def _fill(self, out: dict[Node, Array], samples: range) -> None:
-        part = slice(samples.start, samples.stop)
-        seeds = {each.node: each.grad.form(part) for each in self._shared}
-        if self._seed_size == len(seeds) < self.batch:  # Scalars, such as a penalty.
-            for leaf, rows in out.items():
-                rows[...] = 0
-                for node, found in self._unit_gradients.items():
-                    if leaf in found:
-                        rows += seeds[node].reshape(-1, *[1] * len(leaf.shape)) * found[leaf]
-            return
-        for row in range(len(samples)):
-            found = self._backward([(node, seed[row, ...], None) for node, seed in seeds.items()])
-            for leaf, rows in out.items():
-                rows[row] = found.get(leaf, 0)
+    def _pass(self, sample: int, seeds: list[_Seed]) -> dict[Node, Array]:
+        found = self._from_scalars(seeds) if self._is_scalar else self._backward(seeds)
+        if np.stack([np.isfinite(grad).all() for grad in found.values()]).all():
+            return found
+        # The NaN may come from entries that this sample does not read, so redo it with masks.
+        uses = (use for each in self._shared for use in each.uses)
+        return self._backward([(use.node, *use.gradient(sample)) for use in uses])
+
+    def _from_scalars(self, seeds: list[_Seed]) -> dict[Node, Array]:
+        found: dict[Node, Array] = {}
+        for node, seed, _ in seeds:
+            for leaf, unit in self._unit_gradients[node].items():
+                part = unit * cast(Array, seed).reshape(())
+                found[leaf] = library().asarray(found[leaf] + part if leaf in found else part)
+        return found
 
     @cached_property
     def _unit_gradients(self) -> dict[Node, dict[Node, Array]]:

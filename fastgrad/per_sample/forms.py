@@ -17,7 +17,8 @@ from fastgrad.backend.groups.rescaling import norms, reduce_in_range
 from fastgrad.backend.launch.products import matmul
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.sparse.partition import Partition
-from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds
+from fastgrad.ops.base import Patch
+from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, merge
 from fastgrad.per_sample.sketch import Sketch
 
 CHUNK = 1 << 20
@@ -81,6 +82,10 @@ class PerSampleGrad:
         """Return the variance over the samples, in float64."""
         parts = (Moments.of(self.rows(samples)) for samples in self.chunks())
         return functools.reduce(Moments.merged, parts).variance().reshape(self.shape)
+
+    def merged(self, other: "PerSampleGrad") -> "PerSampleGrad | None":
+        """Return the sum of these gradients and `other`, if that keeps their form."""
+        return None
 
     def for_base(self, region: Region, base: Node) -> "PerSampleGrad":
         """Return these gradients, which are those of a view, as gradients of its base."""
@@ -149,7 +154,18 @@ class Disjoint(PerSampleGrad):
 
     def __init__(self, grad: Array, ids: SampleIds, batch: int) -> None:
         super().__init__(batch, grad.shape)
-        self._grad, self._ids = grad, self.xp.asarray(ids)
+        self._grad, self._host_ids, self._ids = grad, ids, self.xp.asarray(ids)
+
+    def merged(self, other: PerSampleGrad) -> PerSampleGrad | None:
+        if (
+            not isinstance(other, Disjoint)
+            or (ids := merge(self._host_ids, other._host_ids)) is None
+        ):
+            return None
+        dtype = np.promote_types(other._grad.dtype, np.float32)
+        return Disjoint(
+            self.xp.asarray(np.add(self._grad, other._grad, dtype=dtype)), ids, self.batch
+        )
 
     def form(self, samples: slice) -> Array:
         wanted = self.xp.arange(self.batch)[samples].reshape(-1, *[1] * len(self.shape))
@@ -174,22 +190,54 @@ class Disjoint(PerSampleGrad):
         return sketch.entries.of_entries(self._grad.reshape(-1), owners, self.batch)
 
 
-class ThroughView(PerSampleGrad):
+class Patched(PerSampleGrad):
+    """Gradients that come sample by sample, and may each cover only a part of `node`."""
+
+    def __init__(self, batch: int, node: Node) -> None:
+        super().__init__(batch, node.shape)
+        self.node = node
+
+    def patches(self, samples: slice) -> Iterator[tuple[int, Array | Patch]]:
+        """Yield the parts of those samples' gradients, each with its sample's place among them."""
+        raise NotImplementedError
+
+    def form(self, samples: slice) -> Array:
+        totals: list[Any] = [None] * len(range(self.batch)[samples])
+        for row, part in self.patches(samples):
+            totals[row] = self.node.plus(totals[row], part)
+        return np.stack([total for total, _ in totals])
+
+
+class Patchwork(Patched):
+    """The sum over many uses such as `w[t]`, at the cost of what each of them covers."""
+
+    def __init__(self, parts: Sequence[Patched]) -> None:
+        super().__init__(parts[0].batch, parts[0].node)
+        self._parts, self.takes_passes = parts, any(part.takes_passes for part in parts)
+
+    def patches(self, samples: slice) -> Iterator[tuple[int, Array | Patch]]:
+        for part in self._parts:
+            yield from part.patches(samples)
+
+
+class ThroughView(Patched):
     """The gradients of a view, as gradients of its base."""
 
     def __init__(self, of_view: PerSampleGrad, region: Region, base: Node) -> None:
-        super().__init__(of_view.batch, base.shape)
-        self._of_view, self._region, self._base = of_view, region, base
+        super().__init__(of_view.batch, base)
+        self._of_view, self._region = of_view, region
         self._one_to_one = region.is_one_to_one and region.mask is None
         self.takes_passes = of_view.takes_passes
 
     def _placed(self, grad: Array) -> Array:
-        whole, mask = self._base.zeros(), self._region.mask
-        self._region.add(whole, grad if mask is None else select(mask, grad))
+        whole = self.node.zeros()
+        self._region.add(whole, grad)
         return whole
 
-    def form(self, samples: slice) -> Array:
-        return np.stack([self._placed(grad) for grad in self._of_view.form(samples)])
+    def patches(self, samples: slice) -> Iterator[tuple[int, Array | Patch]]:
+        mask = self._region.mask
+        for row, grad in enumerate(self._of_view.form(samples)):
+            yield row, Patch(self._region, grad if mask is None else select(mask, grad))
 
     def norms(self) -> Array:
         return self._of_view.norms() if self._one_to_one else super().norms()

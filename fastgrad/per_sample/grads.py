@@ -11,7 +11,7 @@ import numpy as np
 
 from fastgrad.autograd.mode import require_outside_grad
 from fastgrad.backend import Array, cached_property
-from fastgrad.backend.device import checks
+from fastgrad.backend.device import checks, pool
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.launch.products import matmul
 from fastgrad.per_sample import arguments
@@ -238,7 +238,11 @@ def _norms_of(formed: dict[int, Dense]) -> dict[int, Array]:
 
 def _add(sums: dict[int, Array], i: int, grad: Dense, weights: Array, kept: Array | None) -> None:
     rows = zero_dropped(kept, slice(None), grad.rows(slice(None)))
-    part = weights * rows[0] if len(rows) == 1 else matmul(weights, rows)
+    if len(rows) == 1:
+        part = pool.empty(grad.xp, (grad.size,), np.promote_types(weights.dtype, rows.dtype))
+        np.multiply(rows[0], weights, out=part)
+    else:
+        part = matmul(weights, rows)
     sums[i] = np.add(sums[i], part, out=sums[i]) if i in sums else part
 
 

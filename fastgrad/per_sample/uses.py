@@ -1,10 +1,8 @@
 """One operation's use of one input, from which that input's gradients are worked out on demand."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from fastgrad.autograd.node import Node
 from fastgrad.autograd.storage import Saved, unpack
@@ -17,7 +15,7 @@ from fastgrad.ops.base import Op, Patch, pull_back
 from fastgrad.ops.multilinear import Product, Skipping
 from fastgrad.per_sample.factor_rules import Factors, factors
 from fastgrad.per_sample.factored import factored
-from fastgrad.per_sample.forms import Dense, Disjoint, PerSampleGrad
+from fastgrad.per_sample.forms import Dense, Disjoint, Patched, PerSampleGrad
 from fastgrad.per_sample.sample_gather import SampleGather
 from fastgrad.per_sample.sample_id_rules import input_sample_ids, is_pointwise, looks_up
 from fastgrad.per_sample.sample_ids import (
@@ -121,15 +119,14 @@ class Use:
         return sums.reshape(batch, *self.node.shape)
 
 
-class Replayed(PerSampleGrad):
+class Replayed(Patched):
     """The fallback for any operation: its `vjp` is called once for each sample."""
 
     takes_passes = True
 
     def __init__(self, use: Use, batch: int) -> None:
-        super().__init__(batch, use.node.shape)
+        super().__init__(batch, use.node)
         self._use = use
 
-    def form(self, samples: slice) -> Array:
-        parts = (self._use.gradient(i)[0] for i in range(self.batch)[samples])
-        return np.stack([self._use.node.plus(None, part)[0] for part in parts])
+    def patches(self, samples: slice) -> Iterator[tuple[int, Array | Patch]]:
+        return enumerate(self._use.gradient(i)[0] for i in range(self.batch)[samples])

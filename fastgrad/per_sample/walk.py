@@ -21,7 +21,7 @@ from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.ufuncs import positive
 from fastgrad.per_sample.branch import Branch, Shared, Upstream
 from fastgrad.per_sample.factored import Factored
-from fastgrad.per_sample.forms import PerSampleGrad, Total, Zeros
+from fastgrad.per_sample.forms import Patched, Patchwork, PerSampleGrad, Total, Zeros
 from fastgrad.per_sample.opaque import OpaqueUse
 from fastgrad.per_sample.sample_id_rules import input_sample_ids, mixes_along_axis
 from fastgrad.per_sample.sample_ids import NO_SAMPLE, Cotangent, SampleIds, merge
@@ -174,17 +174,25 @@ def _is_by_sample(use: Use) -> bool:
 
 
 def _total(grads: list[PerSampleGrad], node: Node, batch: int) -> PerSampleGrad:
-    """Return the sum of `grads`. Factored ones of one shape become one, which stays factored."""
+    """Return the sum of `grads`, in which those of one kind become one of that kind."""
     alike: dict[tuple[int, ...], list[Factored]] = defaultdict(list)
+    patched: list[Patched] = []
+    others: list[PerSampleGrad] = []
     for grad in grads:
         if isinstance(grad, Factored):
             alike[grad.matrices].append(grad)
-    others, grads = [grad for grad in grads if not isinstance(grad, Factored)], []
+        elif isinstance(grad, Patched):
+            patched.append(grad)
+        elif others and (both := others[-1].merged(grad)) is not None:
+            others[-1] = both
+        else:
+            others.append(grad)
+    parts: list[PerSampleGrad] = [Patchwork(patched)] if len(patched) > 1 else [*patched]
     for matrices, group in alike.items():
         sources = [source for grad in group for source in grad.sources]
         whole = group[0] if len(group) == 1 else Factored(sources, matrices, node.shape)
-        grads.append(whole.unpadded())
-    grads += others
-    if len(grads) > 1:
-        return Total(grads, node.dtype)
-    return grads[0] if grads else Zeros(batch, node.shape)
+        parts.append(whole.unpadded())
+    parts += others
+    if len(parts) > 1:
+        return Total(parts, node.dtype)
+    return parts[0] if parts else Zeros(batch, node.shape)

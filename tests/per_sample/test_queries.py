@@ -78,7 +78,12 @@ def convolution(x, ids, w, b, table, filters):
 
 
 def disjoint(x, ids, w, b, table, filters):
-    return np.sin(table[1 : len(x) + 1] * x[:, 0]).sum(1)
+    return np.sin(w[:, np.arange(len(x))] * w[:, np.arange(len(x)) + 9] * x[:, 0].T).sum(0)
+
+
+def colliding(x, ids, w, b, table, filters):
+    """Each lookup keeps the samples apart, but the two together do not."""
+    return np.sin(w[:, np.arange(len(x))] * w[:, np.arange(len(x)) + 1] * x[:, 0].T).sum(0)
 
 
 def two_towers(x, ids, w, b, table, filters):
@@ -93,7 +98,7 @@ def penalties(x, ids, w, b, table, filters):
 
 
 def replayed(x, ids, w, b, table, filters):
-    return np.stack([np.convolve(b, row) for row in x[:1, 0]])[0, : len(x)] ** 2
+    return np.convolve(b, x[0, 0])[: len(x)] * np.sin(w[:, ids[:, 0] % 2] * w[0, :1]).sum(0)
 
 
 def uneven_users(x, ids, w, b, table, filters):
@@ -111,7 +116,7 @@ def a_loop_over_users(x, ids, w, b, table, filters):
 
 MODELS = [
     *(factored, transposed, dense, embedding, tied, views, convolution, disjoint),
-    *(two_towers, penalties, replayed, uneven_users, uneven_lookups, a_loop_over_users),
+    *(colliding, two_towers, penalties, replayed, uneven_users, uneven_lookups, a_loop_over_users),
 ]
 
 
