@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from fastgrad.autograd.node import Node
 from fastgrad.autograd.regions import Region
 from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library, library_of
 from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.groups.rescaling import norms, reduce_in_range
 from fastgrad.backend.launch.products import matmul
-from fastgrad.backend.launch.select import select
+from fastgrad.backend.launch.select import ordered_like, select
 from fastgrad.backend.sparse.partition import Partition
 from fastgrad.ops.base import Patch
 from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, merge
@@ -205,7 +206,10 @@ class Patched(PerSampleGrad):
         totals: list[Any] = [None] * len(range(self.batch)[samples])
         for row, part in self.patches(samples):
             totals[row] = self.node.plus(totals[row], part)
-        return np.stack([total for total, _ in totals])
+        out = pool.empty(self.xp, (len(totals), *self.shape), totals[0][0].dtype)
+        for row, (total, _) in enumerate(totals):
+            out[row] = ordered_like(out[row, ...], total)
+        return out
 
 
 class Patchwork(Patched):
