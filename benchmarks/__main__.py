@@ -33,6 +33,7 @@ CPU = (
     "queries",
     "engine",
     "value_and_grad",
+    "jacobian",
     "programs",
     "startup",
     "scaling",
