@@ -21,6 +21,7 @@ from fastgrad.backend.sparse.partition import Partition
 from fastgrad.ops.base import Patch
 from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, merge
 from fastgrad.per_sample.sketch import Sketch
+from fastgrad.per_sample.tiling import geometry
 
 CHUNK = 1 << 20
 """The most entries that are formed at once for a norm or a sum, unless one sample has more."""
@@ -202,6 +203,10 @@ class Patched(PerSampleGrad):
         """Yield the parts of those samples' gradients, each with its sample's place among them."""
         raise NotImplementedError
 
+    def sketch_of_patch(self, sketch: Sketch) -> Sketch | None:
+        """Return the part of `sketch` that lets these be projected without placing them, if any."""
+        return None
+
     def form(self, samples: slice) -> Array:
         totals: list[Any] = [None] * len(range(self.batch)[samples])
         for row, part in self.patches(samples):
@@ -222,6 +227,11 @@ class Patchwork(Patched):
     def patches(self, samples: slice) -> Iterator[tuple[int, Array | Patch]]:
         for part in self._parts:
             yield from part.patches(samples)
+
+    def project(self, sketch: Sketch) -> Array:
+        if any(part.sketch_of_patch(sketch) is None for part in self._parts):
+            return super().project(sketch)
+        return functools.reduce(np.add, (part.project(sketch) for part in self._parts))
 
 
 class ThroughView(Patched):
@@ -255,6 +265,13 @@ class ThroughView(Patched):
         if isinstance(other, ThroughView) and self._one_to_one and self._place == other._place:
             return self._of_view.gram(other._of_view)
         return super().gram(other)
+
+    def sketch_of_patch(self, sketch: Sketch) -> Sketch | None:
+        return sketch.of_view(geometry(self._region, self.shape)) if self._one_to_one else None
+
+    def project(self, sketch: Sketch) -> Array:
+        own = self.sketch_of_patch(sketch)
+        return super().project(sketch) if own is None else self._of_view.project(own)
 
     @property
     def _place(self) -> tuple[object, ...]:

@@ -161,7 +161,7 @@ class PerSampleGrads:
         dim, seed = arguments.integer("dim", dim, 1), arguments.integer("seed", seed, 0)
 
         def sketch(i: int) -> Sketch:
-            return Sketch(self._grads[i].shape, dim, seed, i, self._xp)
+            return Sketch.drawn(self._grads[i].shape, dim, seed, i, self._xp)
 
         out = self._xp.zeros((self._batch, dim), self._wide)
         if not self._batch:

@@ -16,6 +16,8 @@ from fastgrad.backend import Array, Shape, cached_property
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.groups.scattered import ScatteredGroups
+from fastgrad.backend.layout.memory import is_dense
+from fastgrad.per_sample.tiling import Geometry
 
 
 class Hash(NamedTuple):
@@ -48,47 +50,67 @@ class Hash(NamedTuple):
 
 
 class Sketch:
-    """The map for the parameter at `position`. It depends on these arguments alone."""
+    """The map for one tensor, given the hash of each of its `axes` on the host."""
 
-    def __init__(self, shape: Shape, dim: int, seed: int, position: int, xp: Any) -> None:
-        self.dim, self._shape, self._key, self._xp = dim, shape, (seed, position), xp
+    def __init__(self, axes: list[Hash], xp: Any) -> None:
+        self._axes, self._xp, self.dim = axes, xp, axes[0].dim
 
-    @cached_property
-    def _axes(self) -> list[Hash]:
+    @staticmethod
+    def drawn(shape: Shape, dim: int, seed: int, position: int, xp: Any) -> "Sketch":
+        """Return the map for the parameter at `position`. It depends on these arguments alone."""
         # Unlike a Generator's, this stream is the same in every version of NumPy.
-        seed, position = self._key
-        stream = np.random.RandomState(
-            np.random.MT19937(np.random.SeedSequence(seed, spawn_key=(position,)))
-        )
-        axes = []
-        for length in self._shape:
+        sequence = np.random.SeedSequence(seed, spawn_key=(position,))
+        stream, axes = np.random.RandomState(np.random.MT19937(sequence)), []
+        for length in shape or (1,):
             # Positions along one axis share buckets as little as they can, which lowers the error.
-            buckets = stream.permutation(max(length, self.dim))[:length] % self.dim
+            buckets = stream.permutation(max(length, dim))[:length] % dim
             signs = np.where(stream.random_sample(length) < 0.5, -1, 1)
-            axes.append(self._hash(buckets, signs))
-        return axes or [self._hash(stream.randint(self.dim, size=1), stream.choice([-1, 1], 1))]
-
-    def _hash(self, buckets: Any, signs: Any) -> Hash:
-        xp = self._xp
-        return Hash(xp.asarray(buckets, np.int32), xp.asarray(signs, np.float32), self.dim)
+            axes.append(Hash(buckets.astype(np.int32), signs.astype(np.float32), dim))
+        return Sketch(axes, xp)
 
     def _of_axes(self, axes: list[Hash]) -> Hash:
-        return functools.reduce(Hash.outer, axes) if axes else self._hash([0], [1])
+        xp, dim = self._xp, self.dim
+        placed = (Hash(xp.asarray(axis.buckets), xp.asarray(axis.signs), dim) for axis in axes)
+        return functools.reduce(
+            Hash.outer, placed, Hash(xp.zeros(1, np.int32), xp.ones(1, np.float32), dim)
+        )
 
     @cached_property
     def entries(self) -> Hash:
-        """The hash of the parameter's entries, in C order."""
+        """The hash of all the entries, in C order."""
         return self._of_axes(self._axes)
 
     def split(self, n: int) -> tuple[Hash, Hash] | None:
-        """Return the hashes of the rows and of the columns of the parameter, reshaped to (-1, n).
+        """Return the hashes of the rows and of the columns of the tensor, reshaped to (-1, n).
 
         There are none if those columns are not whole axes.
         """
-        for cut in range(len(self._shape) + 1):
-            if math.prod(self._shape[cut:]) == n:
+        for cut in range(len(self._axes) + 1):
+            if math.prod(len(axis.signs) for axis in self._axes[cut:]) == n:
                 return self._of_axes(self._axes[:cut]), self._of_axes(self._axes[cut:])
         return None
+
+    def of_view(self, view: Geometry) -> "Sketch | None":
+        """Return the same map for a view, unless two of its axes run along one of the base's."""
+        shape, strides = view.base_shape, view.base_strides
+        if not view.shape or not is_dense(shape, strides) or min(strides, default=0) <= 0:
+            return None
+        lines = [
+            view.offset + step * np.arange(n)
+            for n, step in zip(view.shape, view.strides, strict=True)
+        ]
+        buckets = [np.zeros(n, np.int32) for n in view.shape]
+        signs = [np.ones(n, np.float32) for n in view.shape]
+        for axis, length, stride in zip(self._axes, shape, strides, strict=True):
+            places = [line // stride % length for line in lines]
+            owner, *others = [i for i, along in enumerate(places) if np.ptp(along)] or [0]
+            if others:
+                return None
+            buckets[owner] = (buckets[owner] + axis.buckets[places[owner]]) % self.dim
+            signs[owner] *= axis.signs[places[owner]]
+        return Sketch(
+            [Hash(*pair, self.dim) for pair in zip(buckets, signs, strict=True)], self._xp
+        )
 
 
 def convolved(left: Array, right: Array) -> Array:

@@ -20,3 +20,11 @@ def test_gradient_norms_find_most_of_250_flipped_labels():
     _, among_250, among_500 = figures_of("flipped_labels")
     assert among_250 >= 190
     assert among_500 >= 235
+
+
+def test_projections_rank_digits_nearly_as_their_gradients_do():
+    found, scores, ranks, gradients, projections = figures_of("influence")
+    assert found >= 15
+    assert scores >= 0.98
+    assert ranks >= 0.88
+    assert projections < gradients / 100
