@@ -11,14 +11,17 @@ from numpy.typing import NDArray
 from fastgrad.autograd.node import Node
 from fastgrad.autograd.regions import Region
 from fastgrad.backend import Array, Shape
+from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library, library_of
 from fastgrad.backend.groups.labelled import LabelGroups
 from fastgrad.backend.groups.rescaling import norms, reduce_in_range
 from fastgrad.backend.launch.products import matmul
-from fastgrad.backend.launch.select import select
+from fastgrad.backend.launch.select import ordered_like, select
 from fastgrad.backend.sparse.partition import Partition
-from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds
+from fastgrad.ops.base import Patch
+from fastgrad.per_sample.sample_ids import NO_SAMPLE, SampleIds, merge
 from fastgrad.per_sample.sketch import Sketch
+from fastgrad.per_sample.tiling import geometry
 
 CHUNK = 1 << 20
 """The most entries that are formed at once for a norm or a sum, unless one sample has more."""
@@ -81,6 +84,10 @@ class PerSampleGrad:
         """Return the variance over the samples, in float64."""
         parts = (Moments.of(self.rows(samples)) for samples in self.chunks())
         return functools.reduce(Moments.merged, parts).variance().reshape(self.shape)
+
+    def merged(self, other: "PerSampleGrad") -> "PerSampleGrad | None":
+        """Return the sum of these gradients and `other`, if that keeps their form."""
+        return None
 
     def for_base(self, region: Region, base: Node) -> "PerSampleGrad":
         """Return these gradients, which are those of a view, as gradients of its base."""
@@ -149,7 +156,18 @@ class Disjoint(PerSampleGrad):
 
     def __init__(self, grad: Array, ids: SampleIds, batch: int) -> None:
         super().__init__(batch, grad.shape)
-        self._grad, self._ids = grad, self.xp.asarray(ids)
+        self._grad, self._host_ids, self._ids = grad, ids, self.xp.asarray(ids)
+
+    def merged(self, other: PerSampleGrad) -> PerSampleGrad | None:
+        if (
+            not isinstance(other, Disjoint)
+            or (ids := merge(self._host_ids, other._host_ids)) is None
+        ):
+            return None
+        dtype = np.promote_types(other._grad.dtype, np.float32)
+        return Disjoint(
+            self.xp.asarray(np.add(self._grad, other._grad, dtype=dtype)), ids, self.batch
+        )
 
     def form(self, samples: slice) -> Array:
         wanted = self.xp.arange(self.batch)[samples].reshape(-1, *[1] * len(self.shape))
@@ -174,22 +192,66 @@ class Disjoint(PerSampleGrad):
         return sketch.entries.of_entries(self._grad.reshape(-1), owners, self.batch)
 
 
-class ThroughView(PerSampleGrad):
+class Patched(PerSampleGrad):
+    """Gradients that come sample by sample, and may each cover only a part of `node`."""
+
+    def __init__(self, batch: int, node: Node) -> None:
+        super().__init__(batch, node.shape)
+        self.node = node
+
+    def patches(self, samples: slice) -> Iterator[tuple[int, Array | Patch]]:
+        """Yield the parts of those samples' gradients, each with its sample's place among them."""
+        raise NotImplementedError
+
+    def sketch_of_patch(self, sketch: Sketch) -> Sketch | None:
+        """Return the part of `sketch` that lets these be projected without placing them, if any."""
+        return None
+
+    def form(self, samples: slice) -> Array:
+        totals: list[Any] = [None] * len(range(self.batch)[samples])
+        for row, part in self.patches(samples):
+            totals[row] = self.node.plus(totals[row], part)
+        out = pool.empty(self.xp, (len(totals), *self.shape), totals[0][0].dtype)
+        for row, (total, _) in enumerate(totals):
+            out[row] = ordered_like(out[row, ...], total)
+        return out
+
+
+class Patchwork(Patched):
+    """The sum over many uses such as `w[t]`, at the cost of what each of them covers."""
+
+    def __init__(self, parts: Sequence[Patched]) -> None:
+        super().__init__(parts[0].batch, parts[0].node)
+        self._parts, self.takes_passes = parts, any(part.takes_passes for part in parts)
+
+    def patches(self, samples: slice) -> Iterator[tuple[int, Array | Patch]]:
+        for part in self._parts:
+            yield from part.patches(samples)
+
+    def project(self, sketch: Sketch) -> Array:
+        if any(part.sketch_of_patch(sketch) is None for part in self._parts):
+            return super().project(sketch)
+        return functools.reduce(np.add, (part.project(sketch) for part in self._parts))
+
+
+class ThroughView(Patched):
     """The gradients of a view, as gradients of its base."""
 
     def __init__(self, of_view: PerSampleGrad, region: Region, base: Node) -> None:
-        super().__init__(of_view.batch, base.shape)
-        self._of_view, self._region, self._base = of_view, region, base
+        super().__init__(of_view.batch, base)
+        self._of_view, self._region = of_view, region
         self._one_to_one = region.is_one_to_one and region.mask is None
         self.takes_passes = of_view.takes_passes
 
     def _placed(self, grad: Array) -> Array:
-        whole, mask = self._base.zeros(), self._region.mask
-        self._region.add(whole, grad if mask is None else select(mask, grad))
+        whole = self.node.zeros()
+        self._region.add(whole, grad)
         return whole
 
-    def form(self, samples: slice) -> Array:
-        return np.stack([self._placed(grad) for grad in self._of_view.form(samples)])
+    def patches(self, samples: slice) -> Iterator[tuple[int, Array | Patch]]:
+        mask = self._region.mask
+        for row, grad in enumerate(self._of_view.form(samples)):
+            yield row, Patch(self._region, grad if mask is None else select(mask, grad))
 
     def norms(self) -> Array:
         return self._of_view.norms() if self._one_to_one else super().norms()
@@ -203,6 +265,13 @@ class ThroughView(PerSampleGrad):
         if isinstance(other, ThroughView) and self._one_to_one and self._place == other._place:
             return self._of_view.gram(other._of_view)
         return super().gram(other)
+
+    def sketch_of_patch(self, sketch: Sketch) -> Sketch | None:
+        return sketch.of_view(geometry(self._region, self.shape)) if self._one_to_one else None
+
+    def project(self, sketch: Sketch) -> Array:
+        own = self.sketch_of_patch(sketch)
+        return super().project(sketch) if own is None else self._of_view.project(own)
 
     @property
     def _place(self) -> tuple[object, ...]:
