@@ -9,7 +9,7 @@ import numpy as np
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.layout.memory import dense_strides
-from fastgrad.jit.tape import Effects, Tape
+from fastgrad.jit.tape import PURE, Effects, Tape
 from fastgrad.jit.templates import leaves, mapped
 from fastgrad.jit.tracers import Traced, TracedArray, TracedNumber, is_array
 
@@ -90,6 +90,8 @@ class NumpyTape(Tape):
         result = self.untraced(function, value, *args, **options)
         if result is value:
             return tracer
+        if type(result) is np.ndarray and result.size and origin.holds(result):
+            return TracedArray(result, origin)
         parts = result if type(result) in (list, tuple) else [result]
         if all(is_array(type(x)) and (origin.holds(x) or not x.size) for x in parts):
             return mapped(lambda x: self.traced(x, origin if x.size else None), result)
@@ -123,14 +125,15 @@ class NumpyTape(Tape):
         if target.shape != source.shape:
             strides = dense_strides(source.shape, target.dtype.itemsize)
             target = target.laid_out(source.shape, strides)
-        self.note_copy(target, source if source.kind == "array" else source._replace(kind="array"))
+        self.note_copy(target, source.of_kind("array"))
         return made
 
     def write(
         self, function: Any, name: str, args: tuple[Any, ...], options: dict[str, Any], *to: Any
     ) -> Any:
         """Note a call that writes `to` some tracers."""
-        return self.note(function, args, options, name, Effects([x for x in to if x is not None]))
+        written = [x for x in to if x is not None]
+        return self.note(function, args, options, name, Effects(written) if written else PURE)
 
     def arithmetic(self, ufunc: np.ufunc, python: Callable[..., Any], operands: Any) -> Any:
         """Note one of Python's operators on its own numbers: if it can, as NumPy's on float64."""

@@ -41,11 +41,19 @@ class Ref(NamedTuple):
 
     def laid_out(self, shape: Shape, strides: Strides, offset: int = 0) -> "Ref":
         """Return another view, which starts `offset` bytes from this one."""
-        return Ref(self.buffer, self.offset + offset, shape, strides, self.dtype)
+        return new_ref((self.buffer, self.offset + offset, shape, strides, self.dtype, "array"))
+
+    def of_kind(self, kind: Kind) -> "Ref":
+        """Return the same view, to be given to a call in that form."""
+        return new_ref((*self[:-1], kind))
 
     def broadcast(self, shape: Shape) -> "Ref":
         """Return the view stretched to `shape`. Leading axes of length 1 may be dropped."""
         return self.laid_out(shape, _stretched(self.shape, self.strides, shape))
+
+    def arranged(self, shape: Shape, order: Shape) -> "Ref":
+        """Return `broadcast(shape).transposed(order)`."""
+        return self.laid_out(*_arranged(self.shape, self.strides, shape, order))
 
     def transposed(self, order: Sequence[int]) -> "Ref":
         """Return the view of these axes. Any that is left out must have length 1."""
@@ -69,10 +77,20 @@ class Ref(NamedTuple):
         return self.offset + low, self.offset + high + self.dtype.itemsize
 
 
+new_ref: Callable[[tuple[Any, ...]], Ref] = functools.partial(tuple.__new__, Ref)
+"""Makes a `Ref` of all its fields. That saves a Python call, and a recording makes millions."""
+
+
 @functools.lru_cache(maxsize=1024)
 def _stretched(shape: Shape, strides: Strides, target: Shape) -> Strides:
     own = [stride if n > 1 else 0 for n, stride in zip(shape, strides, strict=True)]
     return tuple(([0] * len(target) + own)[len(own) :])
+
+
+@functools.lru_cache(maxsize=1024)
+def _arranged(shape: Shape, strides: Strides, target: Shape, order: Shape) -> tuple[Shape, Strides]:
+    strides = _stretched(shape, strides, target)
+    return tuple(target[i] for i in order), tuple(strides[i] for i in order)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -105,7 +123,7 @@ class Buffers(list[Buffer]):
 
     def add(self, array: Any, role: Any, on_device: bool, value: Array | None = None) -> Ref:
         """Add a buffer that is laid out like an array or a `Ref`."""
-        whole = Ref(len(self), 0, array.shape, array.strides, array.dtype)
+        whole = new_ref((len(self), 0, array.shape, array.strides, array.dtype, "array"))
         self.append(Buffer(whole, role, on_device, value))
         if role == "input":
             self._inputs.append(whole.buffer)

@@ -14,17 +14,19 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from fastgrad.backend import Array, distance, lock
-from fastgrad.backend.device.arrays import is_writable, read_only, to_host
+from fastgrad.backend.device.arrays import SCALAR_TYPES, is_writable, read_only, to_host
 from fastgrad.backend.device.choice import on_device
 from fastgrad.backend.device.tracing import TAPE, Unrecordable
 from fastgrad.backend.layout.memory import compact
 from fastgrad.jit.frames import is_printing, where
-from fastgrad.jit.steps import CHECKS, Buffers, Call, Kind, Ref, Undo, expect
+from fastgrad.jit.steps import CHECKS, Buffers, Call, Kind, Ref, Undo, expect, new_ref
 from fastgrad.jit.templates import HOLDERS, Shell, filled, leaves, mapped
 from fastgrad.jit.tracers import Origin, Traced, TracedArray, TracedNumber, TracedScalar, is_array
 
 _KINDS: dict[type, Kind] = {TracedArray: "array", TracedScalar: "scalar", TracedNumber: "number"}
 _ATOMS = frozenset({int, float, bool, str, slice, type(None), type(...)})
+_FLAT = frozenset({*_KINDS, *SCALAR_TYPES})
+_UFUNCS = {x: x.nin for x in vars(np).values() if type(x) is np.ufunc and x.nout == 1}
 _LENIENT = frozenset({"ignore", "warn"})
 STRICT = "NumPy is set to raise or to call on floating-point errors"
 _UNSEEN = "it writes to a plain array that is not an argument"
@@ -124,13 +126,14 @@ class Tape:
         """Return the view that a tracer stands for. Of a constant, that is a copy."""
         origin, value, kind = tracer._origin, tracer._value, _KINDS[type(tracer)]
         if origin.buffer is None:
-            return self._constant(value)._replace(kind=kind)
+            constant = self._constant(value)
+            return constant if kind == "array" else constant.of_kind(kind)
         if kind != "array":
-            return Ref(origin.buffer, 0, (), (), self.buffers[origin.buffer].whole.dtype, kind)
+            return self.buffers[origin.buffer].whole.of_kind(kind)
         if value is origin.root:
             return self.buffers[origin.buffer].whole
         offset = distance(value, origin.root) if value.size else 0
-        return Ref(origin.buffer, offset, value.shape, value.strides, value.dtype)
+        return new_ref((origin.buffer, offset, value.shape, value.strides, value.dtype, "array"))
 
     def _constant(self, value: Any) -> Ref:
         if not is_array(type(value)):
@@ -207,6 +210,9 @@ class Tape:
         gives_numbers: bool = False,
     ) -> Any:
         """Make a call and note it. Python's numbers among its results are guarded, or traced."""
+        is_ufunc = type(function) is np.ufunc and _UFUNCS.get(function) == len(args)
+        if is_ufunc and effects is PURE and not options and _FLAT.issuperset(map(type, args)):
+            return self._note_ufunc(function, args, name)
         found: list[Traced] = []
         untrace = functools.partial(self.untrace, found)
         values, named = mapped(untrace, args), options and mapped(untrace, options)
@@ -223,8 +229,7 @@ class Tape:
         try:
             result = self.untraced(function, *values, **named)
         except Exception as error:
-            if is_step:  # The function may catch it, which is a branch that no guard covers.
-                self.obstacle = self.obstacle or f"it raises {type(error).__name__}{where()}"
+            self._note_error(error, is_step)
             raise
         result = mapped(
             functools.partial(self._adopt, found, written, is_step, gives_numbers), result
@@ -241,6 +246,28 @@ class Tape:
             reads = [CHECKS, *effects.reads, *used]
             self._add(Call(function, args, options, expected, reads, writes, name, effects.save))
         return result
+
+    def _note_ufunc(self, ufunc: np.ufunc, args: tuple[Any, ...], name: str) -> Any:
+        """Do what `note` comes to for most calls: flat arguments, and one result in new memory."""
+        found: list[Traced] = []
+        values = [self.untrace(found, x) for x in args]
+        is_step = any(map(self.varies, found))
+        try:
+            result = ufunc(*values)
+        except Exception as error:
+            self._note_error(error, is_step)
+            raise
+        if not is_step:
+            return self.traced(result) if is_array(type(result)) else result
+        args = tuple([self.ref(x) if type(x) in _KINDS else x for x in args])
+        out = self.ref(result := self.varying(result))
+        reads = [CHECKS, *[x.buffer for x in args if type(x) is Ref]]
+        self._add(Call(ufunc, args, {}, out, reads, (out.buffer,), name))
+        return result
+
+    def _note_error(self, error: Exception, is_step: bool) -> None:
+        if is_step:  # The function may catch it, which is a branch that no guard covers.
+            self.obstacle = self.obstacle or f"it raises {type(error).__name__}{where()}"
 
     def _adopt(
         self, found: list[Traced], written: Any, is_step: bool, gives_numbers: bool, result: Any

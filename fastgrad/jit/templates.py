@@ -10,6 +10,8 @@ from fastgrad.jit.steps import Ref
 Builder: TypeAlias = Callable[[list[Any]], Any]
 """Makes a value from the memory of a replay."""
 
+_NESTS = tuple, list, dict
+
 HOLDERS = Partition, Pattern
 """The library's immutable objects that hold arrays."""
 
@@ -45,7 +47,14 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function` to all that is in nested tuples, lists and dicts, and keep the nesting."""
     kind = type(value)
     if kind is tuple or kind is list:
-        return kind([function(x) if type(x) is Ref else mapped(function, x) for x in value])
+        return kind(
+            [  # Most items are leaves, for which the call is saved.
+                mapped(function, x)
+                if type(x) is not Ref and issubclass(type(x), _NESTS)
+                else function(x)
+                for x in value
+            ]
+        )
     if kind is dict:
         return {key: mapped(function, item) for key, item in value.items()}
     if issubclass(kind, tuple) and kind is not Ref and kind is not Slot and is_named_tuple(value):

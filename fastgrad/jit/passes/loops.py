@@ -80,7 +80,7 @@ class Loops:
         self, formula: Callable[..., Any], out: Ref, *operands: Any, dtypes: Sequence[Any] = ()
     ) -> Ref:
         """Add `out[...] = formula(*operands)`, and return `out`. Operands are cast to `dtypes`."""
-        if any(n > 1 and not stride for n, stride in zip(out.shape, out.strides, strict=True)):
+        if 0 in out.strides and out.size > math.prod(itertools.compress(out.shape, out.strides)):
             raise Unsupported
         loop = self._loop(formula, out, out, operands, dtypes)
         (target,) = loop.outs
@@ -116,10 +116,7 @@ class Loops:
         if function is None:
             raise Unsupported
         order = _order(shape, model.strides)
-        inputs, target = (
-            [x.broadcast(shape).transposed(order) for x in inputs],
-            out.transposed(order),
-        )
+        *inputs, target = [x.arranged(shape, order) for x in (*inputs, out)]
         return Loop(function, inputs, [target], target.shape)
 
     def _input(self, operand: Any, dtype: np.dtype[Any], on_device: bool) -> Ref:
@@ -154,9 +151,9 @@ _broadcast = functools.lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
 @functools.lru_cache(maxsize=1024)
-def _order(shape: Shape, strides: Shape) -> list[int]:
+def _order(shape: Shape, strides: Shape) -> Shape:
     axes = [axis for axis, n in enumerate(shape) if n > 1]
-    return memory_order(strides, axes) if all(strides[axis] for axis in axes) else axes
+    return tuple(memory_order(strides, axes) if all(strides[axis] for axis in axes) else axes)
 
 
 @functools.cache

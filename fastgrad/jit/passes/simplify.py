@@ -4,9 +4,8 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from fastgrad.backend import Shape
-from fastgrad.backend.layout.memory import Strides, reach
 from fastgrad.jit.steps import CHECKS, Buffers, Call, Loop, Ref, Step
 from fastgrad.jit.templates import mapped
 from fastgrad.kernels.expression import Function, ancestors
@@ -14,16 +13,15 @@ from fastgrad.kernels.expression import Function, ancestors
 
 def covers(ref: Ref, buffers: Buffers) -> bool:
     """Return whether a loop's output is all of its buffer."""
-    return _is_solid(ref.shape, ref.strides, ref.dtype.itemsize) and (
-        ref == (whole := buffers[ref.buffer].whole) or ref.span() == whole.span()
-    )
+    return _fills(ref[1:], buffers[ref.buffer].whole[1:])
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_solid(shape: Shape, strides: Strides, itemsize: int) -> bool:
-    """Return whether a view leaves out no byte within its span."""
-    low, high = reach(shape, strides)
-    return high - low + itemsize == itemsize * math.prod(itertools.compress(shape, strides))
+def _fills(view: tuple[Any, ...], whole: tuple[Any, ...]) -> bool:
+    """Return whether a view leaves out no byte of another's span. Both are `Ref`s less a buffer."""
+    ref = Ref(0, *view)
+    (low, high), count = ref.span(), math.prod(itertools.compress(ref.shape, ref.strides))
+    return high - low == count * ref.dtype.itemsize and (low, high) == Ref(0, *whole).span()
 
 
 def prune(steps: Sequence[Step], buffers: Buffers, results: Collection[int]) -> list[Step]:
