@@ -11,6 +11,7 @@ from fastgrad.autograd.node import Node, ViewNode
 from fastgrad.autograd.storage import unpack
 from fastgrad.backend import Array
 from fastgrad.backend.layout import slicing
+from fastgrad.backend.layout.masks import is_surely_empty
 from fastgrad.ops.base import Patch
 from fastgrad.ops.embedding import Rows
 from fastgrad.ops.ufuncs import add
@@ -30,6 +31,7 @@ def walk(
     since: int = 0,
     owned: bool = False,
     rows: dict[Node, list[RowPatch]] | None = None,
+    skip_dropped: bool = False,
 ) -> dict[Node, Array]:
     """Backpropagate `seed` from `root`, and return the gradients of the `wanted` nodes.
 
@@ -37,6 +39,7 @@ def walk(
     first, so each gradient is complete when its turn comes. Those older than `since` are skipped,
     and with `free` the others release their saved values. `seed` is zero outside the root's mask in
     `masks`, and may be overwritten if `owned`. Leaves' row-sparse gradients go to `rows`, if given.
+    With `skip_dropped`, a node with no kept entry passes on no gradient, instead of zeros.
     """
     found, small = {}, slicing.SMALL if type(seed) is np.ndarray else -1
     part: Array | Patch
@@ -58,6 +61,8 @@ def walk(
         if consumes and not (owned and grad.strides == node.strides):
             grad, owned = node.buffer(grad, owned), True
         kept = masks.take(node, op) if consumes or not size or (masks and node in masks) else None
+        if skip_dropped and kept is not None and not consumes and is_surely_empty(kept):
+            continue
         selective = kept is not None or op.drops
         edges = node.edges or node.live_edges()
         rules = op.small_rules if size <= small and not selective and grad.itemsize > 2 else None

@@ -59,7 +59,7 @@ class Linearization:
             with switched(recording=True, differentiating=True):
                 traced = traced_walk(*start, wanted, nodes_between(start[0], wanted, self._since))
                 return [traced[x].copy() if x in traced else wrap(x.zeros()) for x in leaves]
-        found = walk(*start, wanted.__contains__, free=False, since=self._since)
+        found = walk(*start, wanted.__contains__, free=False, since=self._since, skip_dropped=True)
         return [wrap(found[x] if x in found else x.zeros()) for x in leaves]
 
 

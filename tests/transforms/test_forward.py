@@ -13,7 +13,7 @@ from fastgrad.jit import recordings
 from fastgrad.jit.passes.schedule import Run
 from fastgrad.jit.steps import Loop
 from fastgrad.jit.templates import refs_in
-from tests.jit.support import assert_replayed, recorded
+from tests.jit.support import assert_replayed
 from tests.support import assert_close, assert_equal, in_layout, raises_by_next_download
 
 INF, NAN = np.inf, np.nan
@@ -263,11 +263,11 @@ def curvature(theta, series):
     "function", [fg.jacobian(filter_terms), curvature], ids=["jacobian", "hvp"]
 )
 def test_a_recursions_work_follows_its_length(rng, function):
-    _, short, long = (work_of(function, THETA, rng.normal(size=n)) for n in (10, 10, 60))
-    assert (long < 6.3 * short).all()
+    _, short, long = (work_of(function, THETA, rng.normal(size=n)) for n in (8, 8, 32))
+    assert (long < 4.2 * short).all()
 
 
-@recorded
+@pytest.mark.skipif(fg.get_backend() != "cpu", reason="Only a CPU replays a loop as scalar steps.")
 def test_a_replays_work_follows_the_length_too(rng, monkeypatch):
     plan, work = recordings.plan, []
 
@@ -280,11 +280,12 @@ def test_a_replays_work_follows_the_length_too(rng, monkeypatch):
 
     def counted(trace):
         steps, registers = plan(trace)
-        work.append([len(trace.steps), sum(map(size, steps))])
+        entries = sum(buffer.whole.size for buffer in trace.buffers)
+        work.append([len(trace.steps), entries, sum(map(size, steps))])
         return steps, registers
 
     monkeypatch.setattr(recordings, "plan", counted)
-    for n in (40, 120) if fg.get_backend() == "cpu" else (3, 9):
+    for n in 40, 120:
         jitted = fg.jit(fg.jacobian(filter_terms))
         jitted(THETA / 2, rng.normal(size=n))
         series = rng.normal(size=n)

@@ -79,5 +79,15 @@ def is_surely_full(mask: Array | None) -> bool:
         return bool(np.count_nonzero(mask) == mask.size)
     if mask is None or is_all_true(mask):
         return True
-    is_unknown = on_device(mask) or (isinstance(mask, Tracer) and recording().varies(mask))
-    return not is_unknown and bool(compact(mask).all())
+    return _is_known(mask) and bool(compact(mask).all())
+
+
+def is_surely_empty(mask: Array) -> bool:
+    """Return whether `mask` is all False, with the caution of `is_surely_full`."""
+    if type(mask) is np.ndarray and mask.size <= SHORT:
+        return not np.count_nonzero(mask)
+    return _is_known(mask) and not compact(mask).any()
+
+
+def _is_known(mask: Array) -> bool:
+    return not (on_device(mask) or (isinstance(mask, Tracer) and recording().varies(mask)))
