@@ -32,6 +32,7 @@ CPU = (
     "private",
     "engine",
     "value_and_grad",
+    "linalg",
     "programs",
     "startup",
     "scaling",

@@ -41,6 +41,7 @@ from fastgrad.tensor.routines.padding import *
 from fastgrad.tensor.routines.picking import *
 from fastgrad.tensor.routines.polynomials import *
 from fastgrad.tensor.routines.repeating import *
+from fastgrad.tensor.routines.spacing import *
 from fastgrad.tensor.routines.ufunc_methods import *
 from fastgrad.tensor.series import *
 from fastgrad.tensor.shapes import *

@@ -114,16 +114,17 @@ class SingularVectors(OfSvd):
 
         u, s, v = self.svd.of(saved[0])
         grad_u, grad_v = grad[..., :m, :], grad[..., m:, :]
-        left, right = _t(u) @ grad_u, _t(v) @ grad_v
-        left, right = (left - _t(left)) / 2, (right - _t(right)) / 2
+        in_u, in_v = _t(u) @ grad_u, _t(v) @ grad_v
         # The textbook divides by differences of squares, which would leave the range.
-        inner = (left + right) / np.where(pairs, s - _t(s), 1)
-        inner = inner + (left - right) / np.where(pairs, s + _t(s), 1)
-        if m < n:
-            return u @ _t(v @ _t(inner) + _outside(v, grad_v) / np.where(longer, s, 1))
+        together = (in_u + in_v) / np.where(pairs, 2 * (s - _t(s)), np.inf)
+        opposed = (in_u - in_v) / np.where(pairs, 2 * (s + _t(s)), np.inf)
+        inner = together + _t(together) + opposed - _t(opposed)
+        if m == n:
+            return u @ inner @ _t(v)
+        s = np.where(longer, s, np.inf)  # The longer vectors also turn out of their own span.
         if m > n:
-            return (u @ inner + _outside(u, grad_u) / np.where(longer, s, 1)) @ _t(v)
-        return u @ inner @ _t(v)
+            return (u @ (inner - in_u / s) + grad_u / s) @ _t(v)
+        return u @ _t(v @ (_t(inner) - in_v / s) + grad_v / s)
 
 
 class SingularValues(OfSvd):

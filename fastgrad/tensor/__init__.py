@@ -26,6 +26,7 @@ from fastgrad.tensor.routines import (
     picking,
     polynomials,
     repeating,
+    spacing,
     ufunc_methods,
 )
 from fastgrad.tensor.sparse import classes
@@ -42,6 +43,6 @@ protocols.override_namesakes(
 protocols.override_namesakes(
     calculus, contractions, joining, padding, picking, repeating, ufunc_methods
 )
-protocols.override_namesakes(covariance, polynomials)
+protocols.override_namesakes(covariance, polynomials, spacing)
 protocols.override_namesakes(linalg, within=np.linalg)
 protocols.override_namesakes(repeating, within=np.lib.stride_tricks)

@@ -21,30 +21,7 @@ from fastgrad.tensor.dispatch import apply, operand, own_tensor, recorded, view
 from fastgrad.tensor.layouts import movement as sparse
 from fastgrad.tensor.writes import write_out
 
-__all__ = [
-    "astype",
-    "broadcast_arrays",
-    "broadcast_to",
-    "concatenate",
-    "copy",
-    "diagonal",
-    "expand_dims",
-    "flip",
-    "fliplr",
-    "flipud",
-    "imag",
-    "matrix_transpose",
-    "may_share_memory",
-    "moveaxis",
-    "ravel",
-    "real",
-    "reshape",
-    "shares_memory",
-    "squeeze",
-    "stack",
-    "swapaxes",
-    "transpose",
-]
+__all__ = ['astype', 'broadcast_arrays', 'broadcast_to', 'concatenate', 'copy', 'diagonal', 'expand_dims', 'flip', 'fliplr', 'flipud', 'imag', 'matrix_transpose', 'may_share_memory', 'moveaxis', 'ravel', 'real', 'real_if_close', 'reshape', 'rollaxis', 'shares_memory', 'squeeze', 'stack', 'swapaxes', 'transpose']
 
 Order: TypeAlias = Literal["C", "F", "A", "K"]
 Axes: TypeAlias = int | Sequence[int]
@@ -67,6 +44,11 @@ def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
 def real(val: Any) -> Tensor:
     """Return the tensor itself, as no dtype is complex."""
     return own_tensor(unlabelled(val))
+
+
+def real_if_close(a: Any, tol: float = 100) -> Tensor:
+    """Return the tensor itself, as no dtype is complex."""
+    return real(a)
 
 
 def imag(val: Any) -> Tensor:
@@ -151,6 +133,12 @@ def matrix_transpose(x: Any) -> Tensor:
 def moveaxis(x: Any, source: Axes, destination: Axes) -> Tensor:
     """Return the view with some axes moved, and the others in their old order."""
     return _rearranged(x, lambda array: np.moveaxis(array, source, destination))
+
+
+def rollaxis(a: Any, axis: Any = None, start: int = 0, *, dim: Any = None) -> Tensor:
+    """Return the view with `axis` moved to just before the axis that is now at `start`."""
+    axis = named_axis(axis, dim)
+    return _rearranged(a, lambda array: np.rollaxis(array, axis, start))
 
 
 def squeeze(

@@ -63,6 +63,11 @@ def fit(x, y, *w, **options):
     return np.polyfit(x, y, 2, None, False, *w, **options)
 
 
+def with_diagonal(x, values):
+    np.fill_diagonal(x := +x, values)
+    return x
+
+
 def series(a):
     """The exponential by its definition."""
     term = total = np.eye(a.shape[-1])
@@ -85,6 +90,10 @@ MOVERS = [
     numpy_row("insert: several", lambda x, y: np.insert(x, [3, 0, -1], y, 1), MATRIX, (3,)),
     numpy_row("insert: flattened", lambda x, y: np.insert(x, 5, y), MATRIX, VECTOR),
     *(numpy_row(f"rot90: {k}", lambda x, k=k: np.rot90(x, k, (2, 1)), CUBE) for k in range(4)),
+    numpy_row("rollaxis", lambda x: np.rollaxis(x, 2, 1), CUBE),
+    numpy_row("real_if_close", lambda x: np.real_if_close(x[::-1])),
+    numpy_row("compress", lambda x: np.compress([True, False, True], x, 1)),
+    numpy_row("diagflat", lambda x: np.diagflat(x, 1), (2, 2)),
     numpy_row("linalg.matrix_transpose", np.linalg.matrix_transpose, CUBE),
     numpy_row("linalg.diagonal", lambda x: np.linalg.diagonal(x, offset=1), CUBE),
 ]
@@ -186,13 +195,19 @@ PLAIN = [
     numpy_row("linalg.cross", np.linalg.cross, (BATCH, 3), (3,)),
     numpy_row("linspace", lambda a, b: np.linspace(a, b, 5, axis=1), (BATCH,), ()),
     numpy_row("linspace: open", lambda b: np.linspace(1, b, 4, endpoint=False), ()),
+    numpy_row("logspace", lambda a, b: np.logspace(a, b, 4, base=2.0, axis=1), (BATCH,), ()),
+    numpy_row("geomspace", lambda a, b: np.geomspace(a, b, 4), (2,), (), domain=(0.5, 2.0)),
+    numpy_row("fill_diagonal", with_diagonal, MATRIX, (2,)),
+    *each("polyadd polysub polymul", VECTOR, (2,)),
+    numpy_row("polyder", lambda p: np.polyder(p, 2), (5,)),
+    numpy_row("polyint", lambda p, k: np.polyint(p, 2, k), VECTOR, (2,)),
     numpy_row("vander", lambda x: np.vander(x, 4), (BATCH,)),
 ]
 
 ROWS = [*MOVERS, *MASKED, *FACTORED, *PLAIN]
 
 DENSE_ONLY = ("partition", "linalg.diagonal", "linalg.trace", "linalg.vector_norm: order")
-DENSE_ONLY += ("logaddexp.accumulate", "maximum.accumulate")
+DENSE_ONLY += ("diagflat", "logaddexp.accumulate", "maximum.accumulate")
 
 # As in `table_numpy`, a NaN cannot show what these read.
 DEFY_NAN = ("partition", *(row.name for row in FACTORED))

@@ -29,21 +29,7 @@ from fastgrad.tensor.shapes import (
 )
 from fastgrad.tensor.writes import write_out
 
-__all__ = [
-    "argsort",
-    "delete",
-    "diag",
-    "insert",
-    "nonzero",
-    "partition",
-    "select",
-    "sort",
-    "take",
-    "take_along_axis",
-    "trace",
-    "tril",
-    "triu",
-]
+__all__ = ['argsort', 'compress', 'delete', 'diag', 'diagflat', 'fill_diagonal', 'insert', 'nonzero', 'partition', 'select', 'sort', 'take', 'take_along_axis', 'trace', 'tril', 'triu']
 
 
 def take(
@@ -81,6 +67,16 @@ def take_along_axis(
         raise ValueError(f"indices must have {x.ndim} axes, but has shape {places.shape}.")
     grid = [along(i, library().arange(n), x.ndim) for i, n in enumerate(x.shape)]
     return x[(*grid[:axis], places, *grid[axis + 1 :])]
+
+
+def compress(
+    condition: Any, a: Any, axis: int | None = None, out: Any = None, *, dim: int | None = None
+) -> Tensor:
+    """Return the slices along `axis`, by default flattened, at which a vector is true."""
+    chosen = plain_tensor(condition, "The condition of compress")
+    if chosen.ndim != 1:
+        raise ValueError(f"The condition of compress must be a vector, not shape {chosen.shape}.")
+    return take(a, nonzero(chosen)[0], axis, out, dim=dim)
 
 
 def delete(arr: Any, obj: Any, axis: int | None = None, *, dim: int | None = None) -> Tensor:
@@ -229,6 +225,28 @@ def diag(v: Any, k: int = 0) -> Tensor:
         x = concatenate([x, library().zeros(abs(k), x.dtype)])
     on_diagonal = wrap(library().eye(len(x), k=k, dtype=bool))
     return where(on_diagonal, x[:, None] if k > 0 else x, x.dtype.type(0))
+
+
+def diagflat(v: Any, k: int = 0) -> Tensor:
+    """Return the matrix with the flattened entries on its `k`-th diagonal."""
+    return diag(strided(unlabelled(v), "diagflat").ravel(), k)
+
+
+def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
+    """Write `val`, repeated as needed, where all of the indices of `a` are equal.
+
+    With `wrap`, the diagonal of a tall matrix starts again below, after one row.
+    """
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ValueError(f"fill_diagonal needs a matrix, or axes of one length, not {a.shape}.")
+    rows = np.arange(len(a) if wrap else min(a.shape))
+    rows = rows[rows % (a.shape[1] + 1) < a.shape[1]]
+    if np.ndim(val):
+        values = own_tensor(val).ravel()
+        if not values.size:
+            return
+        val = take(values, np.arange(len(rows)), mode="wrap")
+    a[rows, *[rows % (a.shape[1] + 1)] * (a.ndim - 1)] = val
 
 
 def _on_or_below(x: Tensor, k: int) -> Tensor:

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend.device.choice import library
-from fastgrad.tensor.core import Tensor
+from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import own_tensor, plain_tensor
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.routines.arguments import floating, strided
 from fastgrad.tensor.routines.linalg import inv, lstsq
-from fastgrad.tensor.shapes import astype
+from fastgrad.tensor.shapes import astype, concatenate
+from fastgrad.tensor.routines.calculus import convolve
+from fastgrad.tensor.routines.joining import atleast_1d
 
-__all__ = ["polyfit", "polyval", "vander"]
+__all__ = ['polyadd', 'polyder', 'polyfit', 'polyint', 'polymul', 'polysub', 'polyval', 'vander']
 
 
 def polyval(p: Any, x: Any) -> Tensor:
@@ -25,6 +27,72 @@ def polyval(p: Any, x: Any) -> Tensor:
     result = own_tensor(library().zeros(x.shape, x.dtype))
     for coefficient in coefficients:
         result = result * x + coefficient
+    return result
+
+
+def _coefficients(value: Any, function: str) -> Tensor:
+    if isinstance(value, np.poly1d):
+        raise TypeError(f"{function} gives coefficients, and takes no poly1d; pass its coeffs.")
+    p: Tensor = atleast_1d(plain_tensor(value, function))
+    if p.ndim != 1:
+        raise ValueError(f"{function} needs a vector of coefficients, but got shape {p.shape}.")
+    return p
+
+
+def _aligned(function: str, *values: Any) -> list[Tensor]:
+    """Return the polynomials with leading zeros, up to one length."""
+    vectors = [_coefficients(value, function) for value in values]
+    length = max(map(len, vectors))
+    return [concatenate([library().zeros(length - len(p), p.dtype), p]) for p in vectors]
+
+
+def polyadd(a1: Any, a2: Any) -> Tensor:
+    """Return the sum of two polynomials."""
+    p, q = _aligned("polyadd", a1, a2)
+    return p + q
+
+
+def polysub(a1: Any, a2: Any) -> Tensor:
+    """Return the difference of two polynomials."""
+    p, q = _aligned("polysub", a1, a2)
+    return p - q
+
+
+def polymul(a1: Any, a2: Any) -> Tensor:
+    """Return the product of two polynomials.
+
+    Leading zeros are dropped first, as in NumPy, unless they are tracked: they have a gradient.
+    """
+    return convolve(*(_trimmed(_coefficients(a, "polymul")) for a in (a1, a2)))
+
+
+def _trimmed(p: Tensor) -> Tensor:
+    if p.requires_grad:
+        return p
+    present = np.flatnonzero(p._array)
+    return p[int(present[0]) if present.size else -1 :]
+
+
+def polyder(p: Any, m: int = 1) -> Tensor:
+    """Return the `m`-th derivative of a polynomial."""
+    if m < 0:
+        raise ValueError(f"The order of polyder cannot be negative, got {m}; use polyint.")
+    result = _coefficients(p, "polyder")
+    for _ in range(m):
+        result = result[:-1] * wrap(library().arange(len(result) - 1, 0, -1))
+    return result
+
+
+def polyint(p: Any, m: int = 1, k: Any = None) -> Tensor:
+    """Return the `m`-th antiderivative, with the constant `k`, or one for each integration."""
+    if m < 0:
+        raise ValueError(f"The order of polyint cannot be negative, got {m}; use polyder.")
+    result, constants = _coefficients(p, "polyint"), _coefficients(0 if k is None else k, "polyint")
+    if len(constants) != 1 and len(constants) < m:
+        raise ValueError(f"k must be one constant or {m}, but has {len(constants)}.")
+    for i in range(m):
+        powers = wrap(library().arange(len(result), 0, -1))
+        result = concatenate([result / powers, constants[i % len(constants), None]])
     return result
 
 

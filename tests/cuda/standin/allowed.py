@@ -32,7 +32,7 @@ FUNCTIONS = _rows(
     (Rule(keeps_order=True), "empty_like full_like ones_like zeros_like"),
     (Rule(), "ascontiguousarray atleast_1d atleast_2d broadcast_arrays broadcast_to diagonal"),
     (Rule(), "array_split expand_dims flip matrix_transpose moveaxis ravel reshape split squeeze"),
-    (Rule(), "swapaxes transpose diag diff pad repeat roll tile tril triu"),
+    (Rule(), "rollaxis swapaxes transpose diag diff pad repeat roll tile tril triu"),
     (Rule(), "clip copyto isclose round take where"),
     (Rule(), "all amax amin any argmax argmin count_nonzero max min nansum prod sum trace"),
     (Rule(), "argsort cumprod cumsum quantile sort"),

@@ -151,3 +151,16 @@ def test_copysign_passes_a_gradient_to_the_size_alone():
 def test_insert_does_not_round_a_gradient_away():
     with pytest.raises(TypeError, match="tracked values"):
         np.insert(np.arange(3), 0, fg.tensor(0.5, requires_grad=True))
+
+
+def test_a_leading_zero_of_a_polynomial_keeps_its_gradient():
+    slopes = fg.grad(lambda p: np.polyval(np.polymul(p, [1, 1]), 2))(np.array([0.0, 1]))
+    assert_equal(slopes, [6, 3])
+
+
+def test_the_diagonal_of_a_bare_array_takes_only_untracked_values():
+    a, values = np.zeros((2, 2)), fg.tensor([1.0, 2], requires_grad=True)
+    with pytest.raises(TypeError, match="gradient"):
+        np.fill_diagonal(a, values)
+    np.fill_diagonal(a, values.detach())
+    assert_equal(a, np.diag([1, 2]))
