@@ -21,7 +21,32 @@ from fastgrad.tensor.dispatch import apply, operand, own_tensor, recorded, view
 from fastgrad.tensor.layouts import movement as sparse
 from fastgrad.tensor.writes import write_out
 
-__all__ = ['astype', 'broadcast_arrays', 'broadcast_to', 'concatenate', 'copy', 'diagonal', 'expand_dims', 'flip', 'fliplr', 'flipud', 'imag', 'matrix_transpose', 'may_share_memory', 'moveaxis', 'ravel', 'real', 'real_if_close', 'reshape', 'rollaxis', 'shares_memory', 'squeeze', 'stack', 'swapaxes', 'transpose']
+__all__ = [
+    "astype",
+    "broadcast_arrays",
+    "broadcast_to",
+    "concatenate",
+    "copy",
+    "diagonal",
+    "expand_dims",
+    "flip",
+    "fliplr",
+    "flipud",
+    "imag",
+    "matrix_transpose",
+    "may_share_memory",
+    "moveaxis",
+    "ravel",
+    "real",
+    "real_if_close",
+    "reshape",
+    "rollaxis",
+    "shares_memory",
+    "squeeze",
+    "stack",
+    "swapaxes",
+    "transpose",
+]
 
 Order: TypeAlias = Literal["C", "F", "A", "K"]
 Axes: TypeAlias = int | Sequence[int]

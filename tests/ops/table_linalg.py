@@ -196,7 +196,7 @@ PLAIN = [
     numpy_row("linspace", lambda a, b: np.linspace(a, b, 5, axis=1), (BATCH,), ()),
     numpy_row("linspace: open", lambda b: np.linspace(1, b, 4, endpoint=False), ()),
     numpy_row("logspace", lambda a, b: np.logspace(a, b, 4, base=2.0, axis=1), (BATCH,), ()),
-    numpy_row("geomspace", lambda a, b: np.geomspace(a, b, 4), (2,), (), domain=(0.5, 2.0)),
+    numpy_row("geomspace", lambda a, b: np.geomspace(a, b, 4).T, (BATCH,), (), domain=(0.5, 2.0)),
     numpy_row("fill_diagonal", with_diagonal, MATRIX, (2,)),
     *each("polyadd polysub polymul", VECTOR, (2,)),
     numpy_row("polyder", lambda p: np.polyder(p, 2), (5,)),

@@ -29,7 +29,24 @@ from fastgrad.tensor.shapes import (
 )
 from fastgrad.tensor.writes import write_out
 
-__all__ = ['argsort', 'compress', 'delete', 'diag', 'diagflat', 'fill_diagonal', 'insert', 'nonzero', 'partition', 'select', 'sort', 'take', 'take_along_axis', 'trace', 'tril', 'triu']
+__all__ = [
+    "argsort",
+    "compress",
+    "delete",
+    "diag",
+    "diagflat",
+    "fill_diagonal",
+    "insert",
+    "nonzero",
+    "partition",
+    "select",
+    "sort",
+    "take",
+    "take_along_axis",
+    "trace",
+    "tril",
+    "triu",
+]
 
 
 def take(

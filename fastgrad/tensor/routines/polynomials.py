@@ -11,12 +11,12 @@ from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import own_tensor, plain_tensor
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.routines.arguments import floating, strided
-from fastgrad.tensor.routines.linalg import inv, lstsq
-from fastgrad.tensor.shapes import astype, concatenate
 from fastgrad.tensor.routines.calculus import convolve
 from fastgrad.tensor.routines.joining import atleast_1d
+from fastgrad.tensor.routines.linalg import inv, lstsq
+from fastgrad.tensor.shapes import astype, concatenate
 
-__all__ = ['polyadd', 'polyder', 'polyfit', 'polyint', 'polymul', 'polysub', 'polyval', 'vander']
+__all__ = ["polyadd", "polyder", "polyfit", "polyint", "polymul", "polysub", "polyval", "vander"]
 
 
 def polyval(p: Any, x: Any) -> Tensor:
