@@ -38,8 +38,8 @@ def check(row, draw, is_replayed=True):
         assert_replayed(jitted, *tensors)
 
 
-# Each of these would compile dozens of loops, so only a few take both forms.
-LONG = [row for i, row in enumerate(table_linalg.FACTORED) if i % 12]
+# Many of these would compile dozens of loops, so only a few take both forms.
+LONG = [row for i, row in enumerate(table_linalg.ROWS) if i % 12]
 
 
 @pytest.mark.parametrize("row", on_every_backend([r for r in TABLE if r not in LONG]), ids=str)

@@ -65,8 +65,8 @@ def cond(x: Any, p: Any = None) -> Tensor:
     with np.errstate(all="ignore"):
         if p in (None, 2, -2):
             s = svdvals(a)
-            ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
-            return where(s[..., 0] == 0, math.inf, ratio)
+            above, below = (s[..., -1], s[..., 0]) if p == -2 else (s[..., 0], s[..., -1])
+            return (above + (s[..., 0] == 0)) / below  # NumPy takes 0 / 0 for infinite.
         singular = slogdet(square(a.detach(), "cond")).sign == 0
         regular = where(singular[..., None, None], wrap(ops.eye_like(a._array)), a)
         sizes = matrix_norm(a, ord=p), matrix_norm(inv(regular), ord=p)

@@ -210,3 +210,11 @@ def test_a_replay_refuses_repeated_values_too(rng):
         assert_close(jitted(a), step(a))
     with raises_by_next_download(LinAlgError, "not unique"):
         jitted(fg.eye(3))
+
+
+@pytest.mark.parametrize("p", [None, 1, "fro"])
+@pytest.mark.parametrize("first", [0.0, 1.0])
+def test_an_infinite_condition_number_has_no_finite_gradient(p, first):
+    value, gradient = fg.value_and_grad(lambda a: np.linalg.cond(a, p))(np.diag([first, 0]))
+    assert value == np.inf
+    assert not np.isfinite(gradient).all()
