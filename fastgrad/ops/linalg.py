@@ -23,7 +23,7 @@ def eye_like(like: Array) -> Array:
 
 def used_columns(kept: Array) -> Array:
     """Return a row for each matrix, which says whether a column has a `kept` entry."""
-    return any_along(kept, (kept.ndim - 2,))
+    return library().asarray(any_along(kept, (kept.ndim - 2,)))
 
 
 def resolution(dtype: np.dtype[Any], shape: Shape) -> float:

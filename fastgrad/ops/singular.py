@@ -145,7 +145,7 @@ class SingularValues(OfSvd):
         self, index: int, grad: Any, kept: Array | None, *saved: Any, constant: Array | None = None
     ) -> Any:
         """`constant` has the values of `grad`, if that is known not to vary with the matrix."""
-        used = broadcast_mask(kept, grad.shape)[..., None, :]
+        used = used_columns(broadcast_mask(kept, grad.shape)[..., None, :])
         constant = None if constant is None else constant[..., None, :]
         return bind(saved[0], Reweighted(self.svd, self.signed, used, constant), grad[..., None, :])
 
@@ -161,7 +161,8 @@ class NuclearNorm(OfSvd):
 
     def selective_vjp(self, index: int, grad: Any, kept: Array | None, *saved: Any) -> Any:
         ones = np.ones_like(self.svd.s)
-        used = broadcast_mask(None if kept is None else self.by_matrix(kept), ones.shape)
+        kept = None if kept is None else self.by_matrix(kept)
+        used = used_columns(broadcast_mask(kept, ones.shape))
         return grad[..., None, None] * bind(saved[0], Reweighted(self.svd, False, used, ones), ones)
 
 

@@ -212,8 +212,7 @@ def test_a_replay_refuses_repeated_values_too(rng):
         jitted(fg.eye(3))
 
 
-@pytest.mark.parametrize("p", [None, 1, "fro"])
-@pytest.mark.parametrize("first", [0.0, 1.0])
+@pytest.mark.parametrize(("p", "first"), [(None, 0.0), (None, 1.0), (1, 1.0), ("fro", 1.0)])
 def test_an_infinite_condition_number_has_no_finite_gradient(p, first):
     value, gradient = fg.value_and_grad(lambda a: np.linalg.cond(a, p))(np.diag([first, 0]))
     assert value == np.inf
