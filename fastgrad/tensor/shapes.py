@@ -38,7 +38,9 @@ __all__ = [
     "moveaxis",
     "ravel",
     "real",
+    "real_if_close",
     "reshape",
+    "rollaxis",
     "shares_memory",
     "squeeze",
     "stack",
@@ -67,6 +69,11 @@ def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
 def real(val: Any) -> Tensor:
     """Return the tensor itself, as no dtype is complex."""
     return own_tensor(unlabelled(val))
+
+
+def real_if_close(a: Any, tol: float = 100) -> Tensor:
+    """Return the tensor itself, as no dtype is complex."""
+    return real(a)
 
 
 def imag(val: Any) -> Tensor:
@@ -151,6 +158,12 @@ def matrix_transpose(x: Any) -> Tensor:
 def moveaxis(x: Any, source: Axes, destination: Axes) -> Tensor:
     """Return the view with some axes moved, and the others in their old order."""
     return _rearranged(x, lambda array: np.moveaxis(array, source, destination))
+
+
+def rollaxis(a: Any, axis: Any = None, start: int = 0, *, dim: Any = None) -> Tensor:
+    """Return the view with `axis` moved to just before the axis that is now at `start`."""
+    axis = named_axis(axis, dim)
+    return _rearranged(a, lambda array: np.rollaxis(array, axis, start))
 
 
 def squeeze(

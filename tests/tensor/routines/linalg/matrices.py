@@ -3,7 +3,7 @@
 import numpy as np
 
 import fastgrad as fg
-from tests.support import assert_second_derivatives
+from tests.support import assert_close, assert_second_derivatives
 
 SHAPES = [(4, 4), (6, 4), (4, 6)]
 
@@ -16,6 +16,16 @@ def with_values(rng, shape, values):
 def assert_smooth(f, *arrays):
     fg.check_grad(f, *arrays)
     assert_second_derivatives(f, arrays)
+
+    def loss(arrays):
+        return np.sin(f(*arrays)).sum()
+
+    steps = [np.cos(np.arange(a.size)).reshape(a.shape) for a in arrays]
+    forward = fg.jvp(fg.grad(loss), [list(arrays)], [steps])[1]
+    for pair in zip(forward, fg.hvp(loss)(list(arrays), steps), strict=True):
+        assert_close(*pair, 1e-7, 1e-9)
+    slope = sum(map(np.vdot, fg.grad(loss)(list(arrays)), steps))
+    assert_close(fg.jvp(loss, [list(arrays)], [steps])[1], slope)
 
 
 def curvature(f, a):
