@@ -3,6 +3,7 @@
 The public interface is the names here, and those in the modules that are imported first below.
 """
 
+from fastgrad import array_api as array_api
 from fastgrad import distributed as distributed
 from fastgrad import linalg as linalg
 from fastgrad import masked as masked

@@ -168,4 +168,5 @@ def _times_log(name: str, log: Callable[[Array], Array], shift: int) -> Elementw
     return Elementwise(forward, lambda g, y: g * log(like(g, y)), by_y, name=name)
 
 
+entr = _called("entr", lambda g, x: g * (-1 - np.log(x)))
 xlogy, xlog1py = _times_log("xlogy", np.log, 0), _times_log("xlog1py", np.log1p, 1)

@@ -24,6 +24,7 @@ from fastgrad.tensor.dispatch import (
     plain_tensor,
     zero_filled,
 )
+from fastgrad.tensor.interchange import Interchange
 from fastgrad.tensor.layouts.lookup import at
 from fastgrad.tensor.routines import picking, repeating
 from fastgrad.tensor.spellings import Spellings
@@ -71,7 +72,7 @@ def _power(base: Any, exponent: Any) -> Tensor:
     return apply(ops.power, base, exponent)
 
 
-class Methods(Attributes, Spellings):
+class Methods(Attributes, Interchange, Spellings):
     """What `attach` gives to Tensor."""
 
     __add__, __radd__, __iadd__ = _arithmetic(_binary(ops.add))
@@ -221,7 +222,7 @@ class Methods(Attributes, Spellings):
 
 def attach() -> None:
     """Copy these methods onto Tensor. It cannot inherit them, as their modules import it."""
-    for part in (Spellings, Attributes, Methods):
+    for part in (Spellings, Attributes, Interchange, Methods):
         for name, member in vars(part).items():
             if callable(member) or isinstance(member, property):
                 setattr(Tensor, name, member)

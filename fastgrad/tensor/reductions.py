@@ -4,7 +4,8 @@ from typing import Any, Unpack
 
 from numpy.typing import DTypeLike
 
-from fastgrad.backend.layout.axes import Axis, degrees_of_freedom
+from fastgrad.backend.device.choice import library
+from fastgrad.backend.layout.axes import Axis, named_axis, degrees_of_freedom
 from fastgrad.ops.quantiles import Levels
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.reducing import (
@@ -19,6 +20,8 @@ from fastgrad.tensor.reducing import (
     summary,
     total,
 )
+from fastgrad.tensor.shapes import concatenate
+from fastgrad.tensor.writes import write_out
 
 __all__ = [
     "all",
@@ -30,6 +33,8 @@ __all__ = [
     "count",
     "cumprod",
     "cumsum",
+    "cumulative_prod",
+    "cumulative_sum",
     "log_softmax",
     "logsumexp",
     "max",
@@ -214,3 +219,47 @@ def cumprod(
 ) -> Tensor:
     """Return the running product along `axis`, by default of the flattened entries."""
     return cumulative("cumprod", x, axis, {"dtype": dtype, **options})
+
+
+def cumulative_sum(
+    x: Any,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+    include_initial: bool = False,
+    dim: int | None = None,
+) -> Tensor:
+    """Like `cumsum`, but it never flattens, and with `include_initial` it starts from 0."""
+    axis = _only_axis(x, named_axis(axis, dim))
+    return write_out(_started(cumsum(x, axis, dtype), axis, 0, include_initial), out)
+
+
+def cumulative_prod(
+    x: Any,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+    include_initial: bool = False,
+    dim: int | None = None,
+) -> Tensor:
+    """Like `cumprod`, but it never flattens, and with `include_initial` it starts from 1."""
+    axis = _only_axis(x, named_axis(axis, dim))
+    return write_out(_started(cumprod(x, axis, dtype), axis, 1, include_initial), out)
+
+
+def _only_axis(x: Any, axis: int | None) -> int | None:
+    if axis is None and np.ndim(x) > 1:
+        raise ValueError(f"This has {np.ndim(x)} axes; say along which with axis=.")
+    return axis
+
+
+def _started(running: Tensor, axis: int | None, initial: int, is_included: bool) -> Tensor:
+    if not is_included:
+        return running
+    shape = list(running.shape)
+    shape[axis or 0] = 1
+    return concatenate([library().full(tuple(shape), initial, running.dtype), running], axis or 0)

@@ -145,7 +145,7 @@ ELEMENTWISE = [
     numpy_row("xlogy: SciPy's", scipy.special.xlogy, *PAIR, domain=POSITIVE),
     *special_rows("ndtr log_expit i1"),
     *special_rows("log_ndtr", domain=(-9.0, 3.0)),
-    *special_rows("gamma", domain=POSITIVE),
+    *special_rows("entr gamma", domain=POSITIVE),
     *special_rows("beta betaln xlog1py", *PAIR, domain=POSITIVE),
     numpy_row("i0: SciPy's", scipy.special.i0),
     *map(incomplete_gamma_row, ("gammainc", "gammaincc")),
@@ -213,6 +213,8 @@ REDUCTIONS = [
     ),
     numpy_row("cumsum", lambda x: np.cumsum(x, 1), CUBE),
     numpy_row("cumprod", lambda x: np.cumprod(x, 1), (BATCH, 7)),
+    numpy_row("cumulative_sum", lambda x: np.cumulative_sum(x, axis=1, include_initial=True)),
+    numpy_row("cumulative_prod", lambda x: np.cumulative_prod(x, axis=-1)),
     numpy_row("cumsum: flattened", np.cumsum),
     numpy_row("cumprod: down the samples", lambda x: np.cumprod(x, 0)),
 ]

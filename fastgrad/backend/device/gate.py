@@ -7,6 +7,7 @@ refused, never stripped. No library is imported here: one that is not loaded has
 import itertools
 import sys
 import traceback
+from types import FrameType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -94,15 +95,20 @@ def scalar_data(data: Any) -> Any:
     return data.data if _has_named_axes(data) and not data.ndim else data
 
 
-def called_by(module: str, *through: str) -> bool:
-    """Return whether `module` made this call, with only fastgrad and those packages in between."""
+def caller_in(module: str, *through: str) -> FrameType | None:
+    """Return the frame in `module` that made this call, by way of fastgrad and those packages."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         name = frame.f_globals.get("__name__", "")
         if name.startswith(module):
-            return True
+            return frame
         if name.partition(".")[0] not in ("fastgrad", *through):
             break
-    return False
+    return None
+
+
+def called_by(module: str, *through: str) -> bool:
+    """Return whether `module` made this call, with only fastgrad and those packages in between."""
+    return caller_in(module, *through) is not None
 
 
 def xarrays_calls() -> dict[str, Any]:
@@ -117,8 +123,14 @@ def xarrays_calls() -> dict[str, Any]:
     return calls
 
 
-def advice_for_xarray() -> str:
-    """Return what to add to a refusal, if it is xarray that hands a tensor to compiled code."""
+def advice_for_caller() -> str:
+    """Return what to add to a refusal, if it is SciPy or xarray that wants a tensor's values."""
+    if called_by("scipy.special", "scipy", "numpy") or called_by("scipy.stats", "scipy", "numpy"):
+        return (
+            " SciPy keeps gradients in its array-API functions, such as special.logsumexp and "
+            "stats.skew, if SCIPY_ARRAY_API=1 is set before it is first imported. Its other "
+            "functions, and most p-values, need plain values."
+        )
     if not called_by("xarray.computation.rolling", "numbagg", "numba", "numpy"):
         return ""
     return (
@@ -184,8 +196,8 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
         )
     if str(getattr(data, "dtype", "")).endswith("bfloat16"):  # DLPack cannot bring it to NumPy.
         data = data.float() if is_torch(data) else data.astype(np.float32)
-    if not isinstance(data, np.ndarray) and not hasattr(data, "__dlpack__"):
-        if not type(data).__module__.startswith("fastgrad."):  # Ours raise their own errors.
+    if not _exports_memory(data):
+        if not _is_fastgrads(data):  # Ours raise their own errors.
             _require_plain(data)
         data = np.asanyarray(data)  # A netCDF variable gives a masked array.
     if is_numpy_ma(data):
@@ -193,11 +205,19 @@ def split_mask(data: Any, *, nan: bool = True) -> tuple[Any, Mask]:
     return view_of(data), None
 
 
+def _is_fastgrads(data: object) -> bool:
+    return type(data).__module__.startswith("fastgrad.")
+
+
+def _exports_memory(data: object) -> bool:
+    return isinstance(data, np.ndarray) or (hasattr(data, "__dlpack__") and not _is_fastgrads(data))
+
+
 def view_of(data: Any) -> Array | None:
     """Return an array on the very memory of `data`, or None if it exports none."""
     if type(data) is np.ndarray or _is_ours(data):
         return data
-    if not isinstance(data, np.ndarray) and not hasattr(data, "__dlpack__"):
+    if not _exports_memory(data):
         return None
     _require_plain(data)
     if isinstance(data, np.ndarray):
@@ -206,6 +226,11 @@ def view_of(data: Any) -> Array | None:
         if data.is_neg():  # DLPack would drop the sign.
             raise TypeError("This PyTorch tensor is negated lazily; pass its resolve_neg().")
         data = data.detach()
+    return from_dlpack(data)
+
+
+def from_dlpack(data: Any) -> Array:
+    """Return a NumPy or CuPy array on the memory that `data` exports, whatever else it means."""
     if data.__dlpack_device__()[0] != _DLPACK_CUDA:
         return np.from_dlpack(data)
     import cupy

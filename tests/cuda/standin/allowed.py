@@ -72,8 +72,8 @@ UFUNCS = _names("""
 
 # In cupyx.scipy.special, beside polygamma. SciPy's digamma calls itself psi.
 SPECIAL_UFUNCS = _names("""
-    beta betaln digamma erf erfc erfcx erfinv expit gamma gammainc gammaincc gammaln i0 i1 log_expit
-    log_ndtr logit ndtr psi xlog1py xlogy
+    beta betaln digamma entr erf erfc erfcx erfinv expit gamma gammainc gammaincc gammaln i0 i1
+    log_expit log_ndtr logit ndtr psi xlog1py xlogy
 """)
 
 # The dtypes of target that `ufunc.at` takes.
