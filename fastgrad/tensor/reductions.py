@@ -2,6 +2,7 @@
 
 from typing import Any, Unpack
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from fastgrad.backend.device.choice import library
