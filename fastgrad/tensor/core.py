@@ -22,7 +22,7 @@ from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.autograd.variable import Variable, new_untracked
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import read_only, to_host
-from fastgrad.backend.device.gate import advice_for_caller, called_by
+from fastgrad.backend.device.gate import advice_for_scipy, advice_for_xarray, called_by
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.sparse.pattern import Pattern
 
@@ -202,13 +202,13 @@ class Tensor(Variable, Methods):
         if mode.differentiating and mode.recording and self._is_tracked():
             raise TypeError(
                 "Converting a tracked tensor inside a function that grad is differentiating would "
-                f"lose its gradient. {_WAYS_TO_KEEP_IT}, say so with detach()."
-                + advice_for_caller()
+                f"lose its gradient. {_WAYS_TO_KEEP_IT}, say so with detach().{advice_for_scipy()}"
             )
         if implicitly and self._loses_gradient() and not called_by("numpy.testing", "numpy"):
             raise TypeError(
                 "Converting a tracked tensor to plain values would lose its gradient. "
-                f"{_WAYS_TO_KEEP_IT}, say so with detach() or item().{advice_for_caller()}"
+                f"{_WAYS_TO_KEEP_IT}, say so with detach() or item().{advice_for_xarray()}"
+                + advice_for_scipy()
             )
 
     def _values(self) -> NDArray[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastgrad.backend.device.arrays import WEAK_TYPES, read_only, to_host
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import advice_for_caller, xarrays_calls
+from fastgrad.backend.device.gate import advice_for_xarray, xarrays_calls
 from fastgrad.backend.device.special import scipy_ufunc
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.tensor import elementwise, ufuncs
@@ -167,7 +167,7 @@ def _on_raw_data(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
             raise TypeError(
                 f"fastgrad has no {name}, and NumPy's would lose this tensor's gradient or mask. "
                 "If that is what you want, pass tensor.detach() or masked.filled(value)."
-                + advice_for_caller()
+                + advice_for_xarray()
             )
         return read_only(to_host(value._array))
 

@@ -123,14 +123,19 @@ def xarrays_calls() -> dict[str, Any]:
     return calls
 
 
-def advice_for_caller() -> str:
-    """Return what to add to a refusal, if it is SciPy or xarray that wants a tensor's values."""
-    if called_by("scipy.special", "scipy", "numpy") or called_by("scipy.stats", "scipy", "numpy"):
-        return (
-            " SciPy keeps gradients in its array-API functions, such as special.logsumexp and "
-            "stats.skew, if SCIPY_ARRAY_API=1 is set before it is first imported. Its other "
-            "functions, and most p-values, need plain values."
-        )
+def advice_for_scipy() -> str:
+    """Return what to add to a refusal, if it is SciPy that wants a tracked tensor's values."""
+    if not any(called_by(f"scipy.{name}", "scipy", "numpy") for name in ("special", "stats")):
+        return ""
+    return (
+        " SciPy keeps gradients in its array-API functions, such as special.logsumexp and "
+        "stats.skew, if SCIPY_ARRAY_API=1 is set before it is first imported. Its other "
+        "functions, and most p-values, need plain values."
+    )
+
+
+def advice_for_xarray() -> str:
+    """Return what to add to a refusal, if it is xarray that hands a tensor to compiled code."""
     if not called_by("xarray.computation.rolling", "numbagg", "numba", "numpy"):
         return ""
     return (
