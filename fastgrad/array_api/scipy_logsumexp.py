@@ -31,7 +31,9 @@ def mended(result: Tensor, chosen: Any) -> Tensor:
                 "equal. Call fg.logsumexp, adding log(b) to the entries for weights."
             )
     elif frame.f_code.co_name == "logsumexp" and chosen is (names := frame.f_locals).get("out"):
-        return apply(_with_values_of, _plain(names["a"], names["b"], names["axis"]), result.detach())
+        return apply(
+            _with_values_of, _plain(names["a"], names["b"], names["axis"]), result.detach()
+        )
     return result
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.layout.axes import Axis, named_axis, degrees_of_freedom
+from fastgrad.backend.layout.axes import Axis, degrees_of_freedom, named_axis
 from fastgrad.ops.quantiles import Levels
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.reducing import (

@@ -122,7 +122,7 @@ CALLS = [
     repeat(x, 2), repeat(x, k, axis=1), tile(v, (2, 1)), roll(x, shift=1), roll(x, 1, axis=0)
     reshape(x, shape=(-1,)), reshape(x.T, (6,), copy=True), reshape(x, (3, 2), copy=False)
     nonzero(i), searchsorted(sort(v), v), searchsorted(v, 2.0, side="right", sorter=argsort(v))
-    isin(i, k), isin(1, k, invert=True), diff(x), diff(x, axis=0, n=2, prepend=x, append=x)
+    isin(i, k), isin(1, k), diff(x), diff(x, axis=0, n=2, prepend=x, append=x)
     sum(i), prod(i, axis=0, dtype=int16), sum(x, axis=(0, 1), dtype=float64), max(i), sum(x, axis=())
     std(x, correction=1), var(x, axis=0, correction=0.5)
     e, pi, inf, nan != nan, newaxis
@@ -153,7 +153,7 @@ ELEMENTWISE = [
 def test_elementwise_results_are_stricts(name):
     count = sum(p[0] == "x" for p in inspect.signature(getattr(strict, name)).parameters)
     unary = ["x", "i + 1", "x > 0"]
-    binary = ["x, v[:3]", "x, 2.0", "2, x", "i, i + 1", "i, 2", "x > 0, True"]
+    binary = ["x, v[:3]", "x, 2.0", "2, i + 1", "i, i + 1", "i, 2", "x > 0, True"]
     compared = 0
     for arguments in binary if count == 2 else unary:
         try:
@@ -180,7 +180,11 @@ def test_inspection():
 def test_another_device_is_refused():
     x = fg.zeros(2)
     assert x.to_device(x.device) is x
-    for call in (x.to_device, lambda to: ours.asarray(x, device=to), lambda to: ours.eye(2, device=to)):
+    for call in (
+        x.to_device,
+        lambda to: ours.asarray(x, device=to),
+        lambda to: ours.eye(2, device=to),
+    ):
         with pytest.raises(ValueError, match="FASTGRAD_BACKEND"):
             call("tpu")
 
@@ -201,6 +205,10 @@ def test_copies_are_made_only_as_asked_and_keep_the_gradient():
     ):
         with pytest.raises(ValueError, match="copy=None"):
             call()
+
+
+def test_isin_inverts():  # array-api-strict's ignores this option.
+    assert_equal(ours.isin(fg.arange(3), 1, invert=True), [True, False, True])
 
 
 def test_wider_bounds_do_not_widen_a_clip():

@@ -38,9 +38,17 @@ CALLS = {
     "where": lambda a: a.where(a > 0),
     "where, dropping": lambda a: a.where(WEIGHTS > 1, drop=True),
     "concat": lambda a: xr.concat([a, a.roll(time=1)], "site"),
+    "single points": lambda a: a.isel(time=("p", [1, 4, 2]), site=("p", [0, 1, 1])),
+    "a block assigned": lambda a: with_block(a.fillna(0) * 2, a.sum()),
+    "real, einsum and ufuncs": lambda a: xr.dot(xr.ufuncs.arctan(a.real.fillna(0)), WEIGHTS),
     "sortby": lambda a: a.sortby("time", ascending=False),
     "copy": lambda a: a.copy() * (a * 2).copy(),
 }
+
+
+def with_block(a, value):
+    a[[0, 2], [1, 0]] = value  # To xarray that is four entries, and to NumPy two.
+    return a
 
 
 def labelled(data):
