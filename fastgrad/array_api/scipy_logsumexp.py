@@ -20,7 +20,7 @@ _with_values_of = Elementwise(lambda x, y: y.copy(), lambda g: g, name="logsumex
 
 
 def mended(result: Tensor, chosen: Any) -> Tensor:
-    """Return the `result` of a `where`: mended, if with that call SciPy's `logsumexp` picks its own."""
+    """Return the `result` of a `where`: mended, if it is that of SciPy's `logsumexp` too."""
     frame = caller_in("scipy.special._logsumexp") if result.requires_grad else None
     if frame is None:
         return result

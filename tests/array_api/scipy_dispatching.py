@@ -20,8 +20,8 @@ def described(x):
 
 
 PLAIN = """
-    circmean circstd circvar differential_entropy entropy gmean gstd gzscore hmean iqr kstat kstatvar
-    kurtosis median_abs_deviation sem skew tmax tmean tmin tsem tstd tvar variation zscore
+    circmean circstd circvar differential_entropy entropy gmean gstd gzscore hmean iqr kstat
+    kstatvar kurtosis median_abs_deviation sem skew tmax tmean tmin tsem tstd tvar variation zscore
 """
 CALLS = {
     **{name: rows(getattr(special, name)) for name in ("logsumexp", "softmax", "log_softmax")},

@@ -123,8 +123,8 @@ CALLS = [
     reshape(x, shape=(-1,)), reshape(x.T, (6,), copy=True), reshape(x, (3, 2), copy=False)
     nonzero(i), searchsorted(sort(v), v), searchsorted(v, 2.0, side="right", sorter=argsort(v))
     isin(i, k), isin(1, k), diff(x), diff(x, axis=0, n=2, prepend=x, append=x)
-    sum(i), prod(i, axis=0, dtype=int16), sum(x, axis=(0, 1), dtype=float64), max(i), sum(x, axis=())
-    std(x, correction=1), var(x, axis=0, correction=0.5)
+    sum(i), prod(i, axis=0, dtype=int16), sum(x, axis=(0, 1), dtype=float64), max(i)
+    sum(x, axis=()), std(x, correction=1), var(x, axis=0, correction=0.5)
     e, pi, inf, nan != nan, newaxis
     linalg.cholesky(a, upper=True), linalg.det(a), linalg.inv(a), linalg.slogdet(a)
     linalg.eigvalsh(a), linalg.eigh(a).eigenvalues, linalg.solve(a, v[:2]), linalg.svdvals(x)
