@@ -147,5 +147,4 @@ def test_jit_still_compiles_scipys_ufuncs(x):
         jitted(-x),
         np.exp(stats.norm.logpdf(x) - special.log_ndtr(-x)) + 2 / np.pi**0.5 * np.exp(-x * x),
     )
-    print(jitted.explain(x))
     assert "erf" not in jitted.explain(x)
