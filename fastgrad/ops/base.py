@@ -128,6 +128,11 @@ def is_array(x: Any) -> bool:
     return isinstance(x, library().ndarray | np.generic)
 
 
+def bare(x: Any) -> Array:
+    """Return the values of the array or tensor that a rule was given, as a constant."""
+    return x if is_array(x) else x._array
+
+
 def pull_back(
     op: Op, index: int, grad: Array, kept: Array | None, shape: Shape, *saved: Array
 ) -> tuple[Array | Patch, Array | Patch | None]:

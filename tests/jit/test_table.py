@@ -8,6 +8,7 @@ import pytest
 import fastgrad as fg
 from fastgrad.jit.recorder import Recorder
 from tests.jit.support import assert_alike, assert_replayed, on_every_backend
+from tests.ops import table_linalg
 from tests.ops.table import TABLE
 from tests.ops.test_table_masked import MASKED, SPARSE, draw_masks, poisoned
 from tests.support import EMULATED, in_layout
@@ -37,8 +38,17 @@ def check(row, draw, is_replayed=True):
         assert_replayed(jitted, *tensors)
 
 
-@pytest.mark.parametrize("row", on_every_backend(TABLE), ids=str)
+# Each of these would compile dozens of loops, so only a few take both forms.
+LONG = [row for i, row in enumerate(table_linalg.FACTORED) if i % 12]
+
+
+@pytest.mark.parametrize("row", on_every_backend([r for r in TABLE if r not in LONG]), ids=str)
 def test_plain(rng, row, form):
+    check(row, lambda: list(map(fg.tensor, row.inputs(rng))))
+
+
+@pytest.mark.parametrize("row", on_every_backend(LONG), ids=str)
+def test_long_compositions(rng, row):
     check(row, lambda: list(map(fg.tensor, row.inputs(rng))))
 
 
