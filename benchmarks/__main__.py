@@ -26,6 +26,7 @@ CPU = (
     "adam",
     "outer",
     "elementary",
+    "special",
     "layers",
     "training",
     "noise",

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import sklearn
 from scipy import integrate, special, stats
+from sklearn.preprocessing import StandardScaler
 
 import fastgrad as fg
 from tests.support import assert_close, assert_equal, assert_per_sample, assert_second_derivatives
@@ -56,6 +58,8 @@ def test_values_and_two_derivatives(call, x):
         assert_close(found, wanted, tolerance, tolerance)
     fg.check_grad(call, x)
     assert_second_derivatives(call, [x])
+    step = 1e-6 * np.cos(np.arange(x.size)).reshape(x.shape)
+    assert_close(fg.jvp(call, (x,), (step,))[1], (call(x + step) - call(x - step)) / 2, 1e-5, 1e-12)
 
 
 @pytest.mark.parametrize("name", ["logsumexp", "log_softmax", "skew", "zscore"])
@@ -137,6 +141,19 @@ def test_what_needs_plain_values_takes_only_untracked_tensors(x):
     with pytest.raises(TypeError, match="most p-values, need plain values"):
         stats.ttest_1samp(fg.tensor(x[0], requires_grad=True), 1.0)
     assert_close(stats.ttest_1samp(fg.tensor(x[0]), 1.0).pvalue, stats.ttest_1samp(x[0], 1.0)[1])
+
+
+def test_scikit_learn_follows_the_namespace_only_if_asked(x):
+    def cubes(x):
+        return StandardScaler().fit_transform(x) ** 3
+
+    with pytest.raises(TypeError, match="lose its gradient"):
+        cubes(fg.tensor(x, requires_grad=True))
+    with sklearn.config_context(array_api_dispatch=True):
+        assert_close(cubes(fg.tensor(x)), cubes(x))
+        fg.check_grad(cubes, x)
+        with pytest.raises(TypeError, match="hidden entries"):
+            cubes(fg.masked_tensor(x, x > 0.7))
 
 
 @pytest.mark.skipif(fg.get_backend() != "cpu", reason="Only there does fg.jit compile on the host.")
