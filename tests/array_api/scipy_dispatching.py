@@ -143,6 +143,7 @@ def test_what_needs_plain_values_takes_only_untracked_tensors(x):
     assert_close(stats.ttest_1samp(fg.tensor(x[0]), 1.0).pvalue, stats.ttest_1samp(x[0], 1.0)[1])
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # It hides its own 0 / 0 only from NumPy.
 def test_scikit_learn_follows_the_namespace_only_if_asked(x):
     def cubes(x):
         return StandardScaler().fit_transform(x) ** 3
