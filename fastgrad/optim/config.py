@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastgrad.backend import Array
+from fastgrad.backend import Array, address
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library_of, on_device
-from fastgrad.kernels.formulas.updates import UpdateRule
-from fastgrad.kernels.interface import Update
+from fastgrad.kernels.formulas.updates import MOST_MOMENTS, UpdateRule
+from fastgrad.kernels.interface import Update, state_dtype
 
 REMAINDER = "remainder"
+_LARGE, _PAGE, _STAGGER = 1 << 20, 4096, 13 * 64  # Bytes.
 
 
 class Scalar(NamedTuple):
@@ -59,6 +60,7 @@ class Limits(NamedTuple):
 # A mean of squares needs each to fit. A sum cannot overflow by terms that it would round away.
 _FLOATS = np.finfo(np.float32), np.finfo(np.float64)
 MEAN_OF_SQUARES = Limits(*(math.sqrt(info.max) / 2 for info in _FLOATS))
+MEAN = Limits(*(float(info.max / 2) for info in _FLOATS))
 SUM = Limits(*(float(info.max * info.eps / 8) for info in _FLOATS))
 SUM_OF_SQUARES = Limits(*map(math.sqrt, SUM))
 
@@ -75,13 +77,14 @@ class Config(NamedTuple):
     squares: tuple[str, ...] = ()  # The moments, kept or not, that cannot be negative.
     limits: Limits = Limits()
     least_lr: float = 0.0
+    has_remainder: bool = True  # Whether a 16-bit parameter's state does.
 
     def state_names(self) -> list[str]:
         return [self.scalar.name, *filter(None, self.moments)]
 
     def kept_names(self, param: Array) -> list[str]:
-        """Return `state_names`, and for a float16 `param` the remainder that the classes add."""
-        return self.state_names() + [REMAINDER] * (param.itemsize == 2)
+        """Return `state_names`, and the remainder if `param` has one."""
+        return self.state_names() + [REMAINDER] * (self.has_remainder and param.itemsize == 2)
 
     def scalar_shape(self, param: Array) -> tuple[int]:
         return (len(param) if self.per_row and param.ndim else 1,)
@@ -99,7 +102,24 @@ class Config(NamedTuple):
         if name == self.scalar.name:
             return library_of(param).full(self.scalar_shape(param), self.first_scalar, np.float64)
         value = 0 if name == REMAINDER else self.first_moment
-        return np.full_like(param, value, state_dtype(param))
+        place = self.moments.index(name) if name in self.moments else MOST_MOMENTS
+        array = _empty_beside(param, place)
+        array.fill(value)
+        return array
+
+
+def _empty_beside(param: Array, place: int) -> Array:
+    """Return room for a piece of state, laid out like `param`.
+
+    Large arrays all start at the same place in a page, so a step's streams would compete for the
+    same sets of the cache, which can cost a sixth of its time. Each `place` starts elsewhere.
+    """
+    array = np.empty_like(param, state_dtype(param.dtype))
+    if on_device(array) or array.nbytes < _LARGE:
+        return array
+    room = np.empty(array.nbytes + _PAGE, np.uint8)
+    start = (_STAGGER * (place + 1) - address(room)) % _PAGE
+    return np.ndarray(array.shape, array.dtype, room, start, array.strides)
 
 
 class Policy(NamedTuple):
@@ -119,11 +139,6 @@ def policy_of(groups: Sequence[Mapping[str, Any]], check_finite: bool = False) -
     max_norm, skip = first["max_grad_norm"], flag("skip_nonfinite", first["skip_nonfinite"])
     max_norm = None if max_norm is None else positive("max_grad_norm", max_norm)
     return Policy(max_norm, skip, flag("check_finite", check_finite))
-
-
-def state_dtype(param: Array) -> np.dtype[Any]:
-    """Return the dtype in which a parameter's steps are computed, and its moments kept."""
-    return np.dtype(np.float64 if param.itemsize == 8 else np.float32)
 
 
 def update(
@@ -149,6 +164,13 @@ def positive(name: str, value: Any) -> float:
     if not (_is_real(value) and 0 < value < math.inf):
         raise ValueError(f"{name} must be positive and finite, got {value!r}.")
     return float(value)
+
+
+def pair_of_betas(betas: Any) -> dict[str, float]:
+    """Return the checked options `beta1` and `beta2`."""
+    if not isinstance(betas, list | tuple) or len(betas) != 2:
+        raise ValueError(f"betas must be a pair of numbers, got {betas!r}.")
+    return {f"beta{i}": number("Each of betas", beta, below=1) for i, beta in enumerate(betas, 1)}
 
 
 def flag(name: str, value: Any) -> bool:
