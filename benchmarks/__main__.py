@@ -26,6 +26,7 @@ CPU = (
     "optimizers",
     "outer",
     "elementary",
+    "special",
     "layers",
     "training",
     "noise",
