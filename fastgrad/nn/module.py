@@ -84,6 +84,38 @@ class Module:
         """Yield each parameter once."""
         return (parameter for _, parameter in self.named_parameters())
 
+    def named_modules(self) -> Iterator[tuple[str, "Module"]]:
+        """Yield this module, named "", and then each one inside it with its dotted name, once.
+
+        They are listed beforehand, so a loop over them may replace layers.
+        """
+        found: dict[int, tuple[str, Module]] = {id(self): ("", self)}
+        for name, member in self._members():
+            if isinstance(member, Module):
+                found.setdefault(id(member), (name, member))
+        return iter(found.values())
+
+    def modules(self) -> Iterator["Module"]:
+        """Yield this module, and then each one inside it once."""
+        return (module for _, module in self.named_modules())
+
+    def apply(self, fn: Callable[["Module"], object]) -> Self:
+        """Call `fn` once on each of `modules()`: on a module after those that it holds."""
+        unfinished: list[tuple[str, Module]] = []
+        for name, module in self.named_modules():
+            while unfinished and not name.startswith(unfinished[-1][0]):
+                fn(unfinished.pop()[1])
+            unfinished.append((name and f"{name}.", module))
+        for _, module in reversed(unfinished):
+            fn(module)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Train every parameter, or with False freeze it."""
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
     def zero_grad(self) -> None:
         """Clear every parameter's gradient."""
         for parameter in self.parameters():
@@ -96,15 +128,17 @@ class Module:
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Mismatch:
         """Copy values into the parameters and buffers: all, or none if a name or shape is wrong.
 
-        Unless `strict`, the names that only one side has are skipped, and returned.
+        A tied parameter needs only one of its names. Unless `strict`, the names that only one side
+        has are skipped, and returned.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(
                 f"state_dict must be a mapping, not {type(state_dict).__name__}; "
                 "fg.load(path) reads one from a file."
             )
-        own = self.state_dict()
-        missing = [name for name in own if name not in state_dict]
+        own = {name: t for name, t in self._members() if isinstance(t, Tensor)}
+        sources = {id(t): name for name, t in own.items() if name in state_dict}
+        missing = [name for name, t in own.items() if id(t) not in sources]
         unexpected = [name for name in state_dict if name not in own]
         if strict and (missing or unexpected):
             raise ValueError(
@@ -119,19 +153,29 @@ class Module:
                     f"{name} must have shape {parameter.shape}, but has {values[name].shape}."
                 )
         for name, parameter in own.items():
-            parameter.data = values[name]
+            source = sources[id(parameter)]
+            if source != name and not _same(values[name], values[source]):
+                raise ValueError(
+                    f"{name} and {source} are tied in this module, but differ in the state. "
+                    "Untie them, or leave one out of the state."
+                )
+        for name in sources.values():
+            own[name].data = values[name]
         return Mismatch(missing, unexpected)
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` on this module and all inside it."""
-        for module in (self, *(member for _, member in self._members())):
-            if isinstance(module, Module):
-                module.training = mode
+        for module in self.modules():
+            module.training = mode
         return self
 
     def eval(self) -> Self:
         """Do `train(False)`."""
         return self.train(False)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def _members(

@@ -13,7 +13,6 @@ from fastgrad.backend.launch.elementwise import SLOW, fused
 from fastgrad.ops.elementwise import Elementwise, Rule, fused_op
 from fastgrad.ops.ufuncs import erfc, sigmoid
 
-_FLAT = 40.0  # GELU is x times a distribution function, which is flat to the last bit from here.
 _decay = Elementwise(decay, lambda g, out: g * out)
 
 
@@ -24,28 +23,38 @@ def _normal(x: Array) -> tuple[Array, Array]:
 
 
 def _logistic(x: Array) -> tuple[Array, Array]:
-    """The same for the tanh form, as `(1 + tanh(u / 2)) / 2` is the logistic function of u."""
-    scale, cubic = math.sqrt(8 / math.pi), 0.044715 * x * x
-    u = scale * x * (1 + cubic)
-    odds = _decay(np.where(u < 0, u, -u))  # Unlike `abs`, this has the right derivatives at 0.
+    """Return the logistic function, and its density."""
+    odds = _decay(np.where(x < 0, x, -x))  # Unlike `abs`, this has the right derivatives at 0.
     more = 1 / (1 + odds)
-    return np.where(u < 0, odds * more, more), odds * more * more * scale * (1 + 3 * cubic)
+    return np.where(x < 0, odds * more, more), odds * more * more
 
 
-def _gelu(distribution: Callable[[Array], tuple[Array, Array]]) -> Elementwise:
+def _nearly_normal(x: Array) -> tuple[Array, Array]:
+    """The same for GELU's tanh form, as `(1 + tanh(u / 2)) / 2` is the logistic function of u."""
+    scale, cubic = math.sqrt(8 / math.pi), 0.044715 * x * x
+    below, density = _logistic(scale * x * (1 + cubic))
+    return below, density * scale * (1 + 3 * cubic)
+
+
+def _gated(
+    name: str, distribution: Callable[[Array], tuple[Array, Array]], flat: float
+) -> Elementwise:
+    """Return x times a distribution function, which is flat to the last bit beyond `flat`."""
+
     def forward(x: Array) -> Array:
-        x = np.clip(x, -_FLAT, math.inf)
+        x = np.clip(x, -flat, math.inf)
         with np.errstate(under="ignore"):
-            return x * distribution(np.clip(x, -math.inf, _FLAT))[0]
+            return x * distribution(np.clip(x, -math.inf, flat))[0]
 
     def vjp(g: Array, x: Array) -> Array:
-        below, density = distribution(near := np.clip(x, -_FLAT, _FLAT))
+        below, density = distribution(near := np.clip(x, -flat, flat))
         return g * (below + near * density)
 
-    return fused_op(forward, vjp, name="gelu")
+    return fused_op(forward, vjp, name=name)
 
 
-GELUS = {"none": _gelu(_normal), "tanh": _gelu(_logistic)}
+GELUS = {"none": _gated("gelu", _normal, 40.0), "tanh": _gated("gelu", _nearly_normal, 40.0)}
+silu = _gated("silu", _logistic, 750.0)
 
 
 def _leaky(factor: Array, x: Array, slope: float) -> Array:

@@ -12,6 +12,7 @@ CALLS = [
     ("elu", {"alpha": 1.7}),
     ("gelu", {}),
     ("gelu", {"approximate": "tanh"}),
+    ("silu", {}),
     ("softplus", {}),
     ("softplus", {"beta": 3, "threshold": 2}),
     ("tanh", {}),
@@ -40,7 +41,7 @@ def test_activations_keep_a_mask(name, options):
     assert np.isfinite([values, x.gradient()]).all()
 
 
-@pytest.mark.parametrize("name", ["relu", "leaky_relu", "elu"])
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "elu", "silu"])
 def test_inplace_writes_to_the_input(name):
     function, x = getattr(functional, name), fg.tensor([-1.0, 2.0], requires_grad=True)
     hidden = +x
@@ -115,3 +116,12 @@ def test_gelus_tail_underflows_quietly(approximate):
     with np.errstate(all="raise"):
         result = fg.nn.functional.gelu(fg.tensor(np.float32([15, -30])), approximate=approximate)
     assert get(result).tolist() == [15, 0]
+
+
+@pytest.mark.parametrize("copies", [1, 1000])
+def test_silu_is_accurate_in_its_tails_and_has_its_limits(copies):
+    x = fg.tensor(np.tile([-np.inf, -700, -50, 800, np.inf], copies), requires_grad=True)
+    result, tail = fg.nn.SiLU()(x), np.array([-700.0, -50])
+    result.backward()
+    assert_close(result[:5], [0, *tail * np.exp(tail), 800, np.inf], 1e-12, 0)
+    assert_close(x.grad[:5], [0, *(1 + tail) * np.exp(tail), 1, 1], 1e-12, 0)

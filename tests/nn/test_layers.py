@@ -36,7 +36,7 @@ def layer(name, input, *arguments, **options):
     return pytest.param(build, input, id=f"{name}{arguments}{options or ''}")
 
 
-KEEP_MASKS = ["ReLU", "LeakyReLU", "ELU", "GELU", "Softplus", "Tanh", "Sigmoid", "Flatten"]
+KEEP_MASKS = ["ReLU", "LeakyReLU", "ELU", "GELU", "SiLU", "Softplus", "Tanh", "Sigmoid", "Flatten"]
 LAYERS = [
     *(layer(name, LINES) for name in KEEP_MASKS),
     layer("LeakyReLU", LINES, 0.2),

@@ -4,7 +4,14 @@ import pytest
 import fastgrad as fg
 from fastgrad.nn import functional
 from tests.nn.twins import assert_function_agrees
-from tests.support import assert_close, assert_per_sample, get
+from tests.support import (
+    CONVERSIONS,
+    assert_close,
+    assert_per_sample,
+    get,
+    in_layout,
+    values_and_mask,
+)
 
 
 def test_norms_agree_with_pytorch_in_float64(rng):
@@ -112,3 +119,27 @@ X = np.ones((2, 4, 3))
 def test_bad_input(call, error, phrase):
     with pytest.raises(error, match=phrase):
         call()
+
+
+@pytest.mark.parametrize("p", [2, 1, 3.5, np.inf])
+@pytest.mark.parametrize("dim", [1, -1, (0, 2), (0, 1, 2)])
+def test_normalize_agrees_with_pytorch(rng, p, dim):
+    x = rng.standard_normal((5, 6, 70), np.float32)
+    x[1] *= 1e-4
+    assert_function_agrees("normalize", x, p=p, dim=dim, eps=0.01)
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [(np.float16, 2**13), (np.float64, 1e200)])
+def test_normalize_keeps_zeros_and_does_not_overflow(dtype, unit):
+    result = functional.normalize(np.array([[0, 0], [3, 4]], dtype) * unit)
+    assert result.dtype == dtype
+    assert_close(result, np.array([[0, 0], [0.6, 0.8]], dtype))
+
+
+@pytest.mark.parametrize(("layout", "p"), [("strided", 1), *((name, 2) for name in CONVERSIONS)])
+def test_normalize_skips_hidden_entries(layout, p):
+    x = np.array([[3, np.nan, 4], [np.nan] * 3])
+    masked = in_layout(layout, x, x == x, requires_grad=True)
+    values, valid = values_and_mask(functional.normalize(masked, p))
+    assert_close(values, np.nan_to_num(x) / np.linalg.norm([3, 4], p))
+    assert (valid == (x == x)).all()

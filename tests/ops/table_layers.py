@@ -41,7 +41,7 @@ def _dropout_reference(x):
 
 
 ACTIVATIONS = [
-    *(_row(name, ROWS) for name in ("leaky_relu", "elu", "gelu", "softplus")),
+    *(_row(name, ROWS) for name in ("leaky_relu", "elu", "gelu", "silu", "softplus")),
     _row("gelu", ROWS, label="tanh", approximate="tanh"),
     _row("binary_cross_entropy_with_logits", ROWS, ROWS, reduction="none"),
     _row("mse_loss", ROWS, ROWS, reduction="none"),
@@ -61,6 +61,8 @@ OTHERS = [
     _row("embedding", (4, 2), before=[IDS]),
     _row("layer_norm", (3, 3, 4), (4,), (4,), after=[(4,)]),
     _row("rms_norm", ROWS, (4,), after=[(4,)], eps=0.1),
+    _row("normalize", ROWS),
+    _row("normalize", (3, 2, 4), label="1-norm over two axes", p=1, dim=(1, 2)),
     _row("group_norm", (3, 4, 3), (4,), (4,), after=[2]),
     _row("instance_norm", (3, 2, 4), (2,), (2,), after=[None, None]),
     _row("scaled_dot_product_attention", (3, 2, 4), (3, 3, 4), (3, 3, 2)),

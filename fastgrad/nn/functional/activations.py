@@ -22,6 +22,7 @@ __all__ = [
     "log_softmax",
     "relu",
     "sigmoid",
+    "silu",
     "softmax",
     "softplus",
     "tanh",
@@ -57,6 +58,11 @@ def gelu(input: Any, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """Return `input` times the normal distribution function of it, or the tanh form of that."""
     one_of(approximate, "approximate", *activations.GELUS)
     return _activated(activations.GELUS[approximate], input)
+
+
+def silu(input: Any, inplace: bool = False) -> Tensor:
+    """Return `input * sigmoid(input)`."""
+    return _activated(activations.silu, input, inplace)
 
 
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

@@ -4,19 +4,22 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastgrad.autograd.mode import no_grad, require_outside_private_step
 from fastgrad.backend import Shape
+from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.launch.layers import working_dtype
 from fastgrad.backend.launch.norms import Norm
-from fastgrad.nn.arguments import Lengths, per_axis, plain_floats, shaped
+from fastgrad.nn.arguments import Lengths, floats, per_axis, plain_floats, shaped
 from fastgrad.ops.norms import Standardize
 from fastgrad.per_sample.expanded import expandable
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply, as_tensor, own_tensor
+from fastgrad.tensor.routines import linalg
 from fastgrad.tensor.shapes import as_lengths
 
-__all__ = ["group_norm", "instance_norm", "layer_norm", "rms_norm"]
+__all__ = ["group_norm", "instance_norm", "layer_norm", "normalize", "rms_norm"]
 
 
 def _trailing(input: Any, normalized_shape: Lengths, function: str) -> Shape:
@@ -65,6 +68,16 @@ def rms_norm(
     weight = shaped(weight, shape, "weight", "rms_norm")
     eps = float(np.finfo(working_dtype(input)).eps) if eps is None else eps
     return _normalised("rms_norm", shape, Norm(1, float(eps), centred=False), input, weight, None)
+
+
+def normalize(input: Any, p: float = 2.0, dim: Lengths = 1, eps: float = 1e-12) -> Tensor:
+    """Return `input / max(norm, eps)`, for the `p`-norm over `dim`. It skips hidden entries."""
+    x = own_tensor(floats(unlabelled(input), "normalize"))
+    wide = x.astype(np.promote_types(x.dtype, np.float32), copy=False)  # Float16 cannot hold eps.
+    norm = wide
+    for axis in normalize_axis_tuple(dim, x.ndim):  # Two at once would be a matrix's norm.
+        norm = linalg.norm(norm, p, axis, keepdims=True)
+    return (wide / norm.clip(eps, None)).astype(x.dtype, copy=False)
 
 
 def _per_channel(input: Any, function: str, **values: Any) -> list[Any]:

@@ -12,7 +12,18 @@ from fastgrad.nn.module import Module
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor
 
-__all__ = ["ELU", "GELU", "Dropout", "Flatten", "LeakyReLU", "ReLU", "Sigmoid", "Softplus", "Tanh"]
+__all__ = [
+    "ELU",
+    "GELU",
+    "Dropout",
+    "Flatten",
+    "LeakyReLU",
+    "ReLU",
+    "SiLU",
+    "Sigmoid",
+    "Softplus",
+    "Tanh",
+]
 
 
 @dataclass(eq=False)
@@ -55,6 +66,16 @@ class GELU(Module):
 
     def forward(self, input: Any) -> Tensor:
         return functional.gelu(input, self.approximate)
+
+
+@dataclass(eq=False)
+class SiLU(Module):
+    """`input * sigmoid(input)`."""
+
+    inplace: bool = False
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.silu(input, self.inplace)
 
 
 @dataclass(eq=False)

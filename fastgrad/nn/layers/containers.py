@@ -1,11 +1,18 @@
-"""Modules that hold a list of others."""
+"""Modules that hold a list or a dict of others."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from typing import Any, Self, TypeAlias
 
 from fastgrad.nn.module import Module
 
-__all__ = ["ModuleList", "Sequential"]
+__all__ = ["ModuleDict", "ModuleList", "Sequential"]
+
+_Named: TypeAlias = "Mapping[str, Module] | ModuleDict | Iterable[tuple[str, Module]]"
+
+
+def _require_module(container: Module, member: object) -> None:
+    if not isinstance(member, Module):
+        raise TypeError(f"{type(container).__name__} holds modules, but got {member!r}.")
 
 
 class ModuleList(Module):
@@ -16,8 +23,7 @@ class ModuleList(Module):
 
     def _hold(self, modules: list[Module]) -> Self:
         for module in modules:
-            if not isinstance(module, Module):
-                raise TypeError(f"{type(self).__name__} holds modules, but got {module!r}.")
+            _require_module(self, module)
         for position in range(len(self)):
             delattr(self, str(position))
         vars(self).update({str(position): module for position, module in enumerate(modules)})
@@ -74,3 +80,64 @@ class Sequential(ModuleList):
         for module in self:
             input = module(input)
         return input
+
+
+class ModuleDict(Module):
+    """A dict of modules, in the order of insertion. Its keys are its attributes too."""
+
+    def __init__(self, modules: "_Named | None" = None) -> None:
+        self.update(() if modules is None else modules)
+
+    def _held(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if isinstance(value, Module)}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._held())
+
+    def __len__(self) -> int:
+        return len(self._held())
+
+    def __getitem__(self, key: str) -> Any:
+        return self._held()[key]
+
+    def __setitem__(self, key: str, module: Module) -> None:
+        self.update({key: module})
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def keys(self) -> KeysView[str]:
+        """Return the modules' names."""
+        return self._held().keys()
+
+    def values(self) -> ValuesView[Any]:
+        """Return the modules."""
+        return self._held().values()
+
+    def items(self) -> ItemsView[str, Any]:
+        """Return pairs of a name and a module."""
+        return self._held().items()
+
+    def update(self, modules: _Named) -> None:
+        """Add or replace modules, from a mapping or from pairs: all, or none if one is refused."""
+        added: dict[str, Module] = dict(modules)  # type: ignore[arg-type]
+        for key, module in added.items():
+            _require_module(self, module)
+            if not isinstance(key, str):
+                raise TypeError(f"A module's name must be a string, but got {key!r}.")
+            if not key or "." in key:
+                raise KeyError(f"A module's name must not be empty or have a dot, but got {key!r}.")
+            if hasattr(self, key) and key not in self:
+                raise KeyError(f"{key!r} is an attribute of ModuleDict; choose another name.")
+        vars(self).update(added)
+
+    def pop(self, key: str) -> Any:
+        """Remove the module of that name, and return it."""
+        module = self[key]
+        delattr(self, key)
+        return module
+
+    def clear(self) -> None:
+        """Remove every module."""
+        for key in self:
+            delattr(self, key)
