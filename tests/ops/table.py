@@ -7,7 +7,7 @@ import scipy.special
 
 import fastgrad as fg
 from fastgrad.nn import functional
-from tests.ops import table_layers, table_numpy, table_series
+from tests.ops import table_layers, table_linalg, table_numpy, table_series
 from tests.ops.rows import BATCH, CUBE, MATRIX, Row, each, numpy_row, own_row
 from tests.support import CONVERSIONS
 
@@ -79,6 +79,20 @@ def group_softmax(x):
     return sum(share / share.sum(1, keepdims=True) for share in shares)
 
 
+def special_rows(names, *shapes, **options):
+    """Rows for functions of `scipy.special`: under fastgrad's name, and called as SciPy's."""
+    for name in names.split():
+        yield own_row(name, getattr(scipy.special, name), *shapes, **options)
+        yield numpy_row(f"{name}: SciPy's", getattr(scipy.special, name), *shapes, **options)
+
+
+def incomplete_gamma_row(name):
+    def call(x):
+        return getattr(scipy.special, name)(np.array([0.5, 1, 2, 3.5], x.dtype), x)
+
+    return numpy_row(f"{name}: in its second argument", call, domain=POSITIVE)
+
+
 def layout_row(label, ours, reference, *shapes):
     """A row that passes through a sparse layout, and ends in a plain, dense tensor."""
     return own_row(label, reference, *shapes, ours=ours)
@@ -129,10 +143,16 @@ ELEMENTWISE = [
     numpy_row("gammaln: SciPy's", scipy.special.gammaln, domain=POSITIVE),
     own_row("xlogy", scipy.special.xlogy, *PAIR, domain=POSITIVE),
     numpy_row("xlogy: SciPy's", scipy.special.xlogy, *PAIR, domain=POSITIVE),
+    *special_rows("ndtr log_expit i1"),
+    *special_rows("log_ndtr", domain=(-9.0, 3.0)),
+    *special_rows("gamma", domain=POSITIVE),
+    *special_rows("beta betaln xlog1py", *PAIR, domain=POSITIVE),
+    numpy_row("i0: SciPy's", scipy.special.i0),
+    *map(incomplete_gamma_row, ("gammainc", "gammaincc")),
     own_row("frac", lambda x: np.modf(x)[0]),
     own_row("relu", lambda x: x * (x > 0)),
     own_row("rsqrt", lambda x: x**-0.5, domain=POSITIVE),
-    *each("add subtract multiply arctan2 hypot logaddexp logaddexp2 nextafter", *PAIR),
+    *each("add subtract multiply arctan2 hypot logaddexp logaddexp2 nextafter copysign", *PAIR),
     *each("maximum minimum fmax fmin fmod remainder floor_divide divide", *PAIR),
     *each("equal not_equal less less_equal greater greater_equal", *PAIR),
     *each("logical_and logical_or logical_xor", *PAIR, domain=(0, 2)),
@@ -364,6 +384,7 @@ LAYERS = [*ACTIVATIONS, *LOSSES, *(Row(*row) for row in table_layers.OTHERS)]
 
 TABLE = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *PRODUCTS, *MOVEMENT, *LAYOUTS, *LAYERS]
 TABLE += table_numpy.ROWS
+TABLE += table_linalg.ROWS
 TABLE += table_series.ROWS
 DIFFERENTIABLE = [
     row
