@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastgrad.autograd.mode import no_grad, require_outside_private_step
 from fastgrad.backend import Shape
+from fastgrad.backend.layout.axes import Axis
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.launch.layers import working_dtype
 from fastgrad.backend.launch.norms import Norm
@@ -16,7 +16,7 @@ from fastgrad.ops.norms import Standardize
 from fastgrad.per_sample.expanded import expandable
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply, as_tensor, own_tensor
-from fastgrad.tensor.routines import linalg
+from fastgrad.tensor.routines.linalg.norms import vector_norm
 from fastgrad.tensor.shapes import as_lengths
 
 __all__ = ["group_norm", "instance_norm", "layer_norm", "normalize", "rms_norm"]
@@ -70,13 +70,11 @@ def rms_norm(
     return _normalised("rms_norm", shape, Norm(1, float(eps), centred=False), input, weight, None)
 
 
-def normalize(input: Any, p: float = 2.0, dim: Lengths = 1, eps: float = 1e-12) -> Tensor:
+def normalize(input: Any, p: float = 2.0, dim: Axis = 1, eps: float = 1e-12) -> Tensor:
     """Return `input / max(norm, eps)`, for the `p`-norm over `dim`. It skips hidden entries."""
     x = own_tensor(floats(unlabelled(input), "normalize"))
     wide = x.astype(np.promote_types(x.dtype, np.float32), copy=False)  # Float16 cannot hold eps.
-    norm = wide
-    for axis in normalize_axis_tuple(dim, x.ndim):  # Two at once would be a matrix's norm.
-        norm = linalg.norm(norm, p, axis, keepdims=True)
+    norm = vector_norm(wide, axis=dim, keepdims=True, ord=p)
     return (wide / norm.clip(eps, None)).astype(x.dtype, copy=False)
 
 
