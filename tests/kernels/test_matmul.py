@@ -73,6 +73,13 @@ def test_stacks_that_broadcast_are_not_copied():
         assert peak_bytes(partial(products.matmul, x, y)) < a.nbytes
 
 
+def test_a_stack_with_a_new_axis_stays_off_the_threads_of_blas(rng, monkeypatch):
+    a = whole(rng, 4, 64, 200)[:, None]  # Its stride is 0, as if it were broadcast.
+    expected = a @ a.mT
+    monkeypatch.delattr(np, "matmul")
+    np.testing.assert_array_equal(products.matmul(a, a.mT), expected)
+
+
 @pytest.mark.own_process
 def test_threads_with_small_stacks():
     code = """

@@ -8,6 +8,7 @@ import numpy as np
 from fastgrad.backend import Array
 from fastgrad.backend.device import pool, portable
 from fastgrad.backend.device.choice import kernels_for
+from fastgrad.backend.layout.memory import compact
 
 # OpenBLAS keeps a product of fewer multiplications on one thread. The kernel's tiles are cut for
 # the registers of x86, and elsewhere BLAS may have a matrix unit that they cannot match.
@@ -43,7 +44,7 @@ def _suits_tiles(a: Array, b: Array) -> bool:
         return False
     if max(a.ndim, b.ndim) > 3:  # Merging a stack's axes would copy what is broadcast along some.
         stacks = {x.shape[:-2] for x in (a, b) if x.ndim > 2}
-        if len(stacks) > 1 or 0 in a.strides[:-2] + b.strides[:-2]:
+        if len(stacks) > 1 or any(compact(x).shape[:-2] != x.shape[:-2] for x in (a, b)):
             return False
     each = a.shape[-2] * a.shape[-1] * b.shape[-1]
     return each >= LARGE / 16 and max(a.size * b.shape[-1], b.size * a.shape[-2]) >= LARGE
