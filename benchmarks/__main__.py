@@ -30,6 +30,7 @@ CPU = (
     "training",
     "noise",
     "private",
+    "minilm",
     "engine",
     "value_and_grad",
     "programs",

@@ -60,6 +60,10 @@ def transformer(library: Any) -> Any:
     return Block()
 
 
+def trained(model: Any) -> list[Any]:
+    return [param for param in model.parameters() if param.requires_grad]
+
+
 class Workload(NamedTuple):
     name: str
     build: Callable[[Any], Any]
@@ -84,7 +88,7 @@ def our_steps(work: Workload, noise: float) -> tuple[Any, Callable[[], None], Ca
     """Return a model, its private step and its ordinary one."""
     fg.manual_seed(0)
     model, batch = work.build(fg), len(work.x)
-    optimizer = fg.optim.SGD(model.parameters(), lr=LR)
+    optimizer = fg.optim.SGD(trained(model), lr=LR)
     private = fg.privacy.PrivateOptimizer(optimizer, MAX_NORM, noise, batch, 100 * batch)
     cross_entropy = fg.nn.functional.cross_entropy
 
@@ -106,7 +110,7 @@ def opacus_step(work: Workload, state: dict, mode: str, noise: float) -> tuple[A
     x, y = torch.tensor(work.x), torch.tensor(work.y)
     wrapped, optimizer, *others, _ = opacus.PrivacyEngine().make_private(
         module=model,
-        optimizer=torch.optim.SGD(model.parameters(), lr=LR),
+        optimizer=torch.optim.SGD(trained(model), lr=LR),
         data_loader=torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), len(x)),
         criterion=criterion,
         noise_multiplier=noise,
@@ -178,16 +182,20 @@ def custom_layers(n: int) -> Callable[[], object]:
     return lambda: fg.per_sample_grads(scaled(cube(layer(x)), gain).sum(1), params).clipped_sum(1)
 
 
+def opacus_row(work: Workload, private: Callable[[], None]) -> str:
+    with warnings.catch_warnings(action="ignore"):  # Opacus's advice on its own settings.
+        peers, refusing = opacus_steps(work)
+        times = race({"private": private, **peers}, rounds=5)
+    note = f" (refused in Opacus's {', '.join(refusing)} mode)" if refusing else ""
+    return row(f"private step, {work.name}{note}", times.pop("private"), times, work.target)
+
+
 def rows() -> Iterator[str]:
     for work in workloads():
         _, private, ordinary = our_steps(work, NOISE)
         peaks = peak_megabytes(private), peak_megabytes(ordinary)
-        with warnings.catch_warnings(action="ignore"):  # Opacus's advice on its own settings.
-            peers, refusing = opacus_steps(work)
-            times = race({"private": private, **peers}, rounds=5)
+        yield opacus_row(work, private)
         # These two share their thread pools, so turns can be short enough to share the drift.
         pair = race({"private": private, "ordinary": ordinary}, rounds=100, pause=0, turn=0.015)
-        note = f" (refused in Opacus's {', '.join(refusing)} mode)" if refusing else ""
-        yield row(f"private step, {work.name}{note}", times.pop("private"), times, work.target)
         yield overhead_row("the same", *pair.values(), work.most_overhead)
         yield overhead_row("the same, peak memory in MB", *peaks, 1.5)
