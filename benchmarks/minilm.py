@@ -61,9 +61,10 @@ def theirs(torch: Any, rank: int | None) -> Any:
                 linears.query, linears.value = LoRA(linears.query), LoRA(linears.value)
 
         def forward(self, ids: Any) -> Any:
-            # Opacus needs a row of positions for each sample. With no padding it needs no mask.
-            positions = torch.arange(ids.shape[1]).expand_as(ids)
-            return self.head(self.bert(ids, position_ids=positions).last_hidden_state.mean(1))
+            # Opacus needs these in memory for each sample. With no padding it needs no mask.
+            types, positions = torch.zeros_like(ids), torch.arange(TOKENS).repeat(len(ids), 1)
+            states = self.bert(ids, token_type_ids=types, position_ids=positions).last_hidden_state
+            return self.head(states.mean(1))
 
     return Classifier()
 

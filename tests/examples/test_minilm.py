@@ -45,9 +45,7 @@ def test_minilm_matches_transformers_trains_and_resumes(tmp_path):
     assert "another plan" in full["Refused"]
 
     expected, actual = (fg.load(tmp_path / name)["trained"] for name in ("whole", "broken"))
-    assert (
-        len(expected) == 2 + 2 * 2 * 2
-    )  # The head, and two factors of two adapters in two layers.
+    assert len(expected) == 6  # The head's weight and bias, and two adapters' factors.
     for name, values in expected.items():
         assert values.detach().all()
         assert_equal(actual[name], values)
