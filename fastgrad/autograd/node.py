@@ -8,13 +8,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastgrad.autograd.regions import Region
 from fastgrad.autograd.storage import Saved
 from fastgrad.backend import Array
+from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.launch.reduce import sum_to
-from fastgrad.backend.launch.select import copied, ordered_like
+from fastgrad.backend.launch.select import copied, copy_to, is_worth_sharing, ordered_like
 from fastgrad.backend.layout.memory import dense_strides, resized, zeros_strided
 from fastgrad.ops.base import Op, Patch
+from fastgrad.ops.ufuncs import add
 
 Edge: TypeAlias = tuple[int, "Node", Sequence[Saved]]
 """A tracked input: its position among the inputs, its node, and the values saved for its vjp."""
@@ -87,6 +90,8 @@ class Node:
         if total is not None and total[0].itemsize == 2:
             total = library().asarray(total[0], np.float32), True
         if isinstance(part, Patch):
+            if total is None and (whole := self._rearranged(part)) is not None:
+                return whole, True
             if total is None:
                 total = self.zeros(np.float32 if self.dtype == np.float16 else None), True
             elif not (
@@ -98,7 +103,20 @@ class Node:
         part = library().asarray(self.unbroadcast(part))
         if total is None:
             return part, owned
+        if not total[1] and is_worth_sharing(part):
+            return add.forward(total[0], part), True
         return library().asarray(np.add(total[0], part, out=total[0] if total[1] else None)), True
+
+    def _rearranged(self, part: Patch) -> Array | None:
+        """Return a large gradient from a view that shows each entry once, which needs no sum."""
+        view, values = part
+        if not (is_worth_sharing(values) and isinstance(view, Region)) or view.drops:
+            return None
+        if values.dtype != self.dtype or self.strides != dense_strides(self.shape, values.itemsize):
+            return None
+        whole = pool.empty(np, self.shape, self.dtype)
+        copy_to(view.forward(whole), values)
+        return whole
 
 
 class ViewNode(Node):

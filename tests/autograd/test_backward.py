@@ -330,3 +330,12 @@ def test_a_large_gradient_in_another_memory_order_arrives_whole(rng, shape):
     (y.T * np.ascontiguousarray(seed.T)).sum().backward()
     assert_equal(x.grad, seed)
     assert_equal(y.grad, seed)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_large_gradients_through_views_of_a_whole_tensor(rng, order):
+    weights = rng.integers(9, size=(2, 8, 130, 130)).astype(float)
+    x = fg.tensor(np.zeros((130, 8, 130), order=order), requires_grad=True)
+    y = +x
+    ((y.swapaxes(0, 1) * weights[0]).sum() + (y[::-1].swapaxes(0, 1) * weights[1]).sum()).backward()
+    assert_equal(x.grad, weights[0].swapaxes(0, 1) + weights[1].swapaxes(0, 1)[::-1])

@@ -1,7 +1,10 @@
+import runpy
+
 import pytest
 
 import fastgrad as fg
-from tests.support import assert_equal, run_python
+from benchmarks.allocation import peak_bytes
+from tests.support import ROOT, assert_equal, run_python
 
 pytestmark = pytest.mark.own_process
 
@@ -49,3 +52,25 @@ def test_minilm_matches_transformers_trains_and_resumes(tmp_path):
     for name, values in expected.items():
         assert values.detach().all()
         assert_equal(actual[name], values)
+
+
+def test_a_batch_of_1024_takes_the_memory_of_one_micro_batch(rng):
+    minilm = runpy.run_path(str(ROOT / "examples/minilm.py"))
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "layer_norm_eps": 1e-12}
+    sizes |= {"num_attention_heads": 2, "num_hidden_layers": 2, "pad_token_id": 0}
+    sizes |= {"max_position_embeddings": 32, "type_vocab_size": 1, "vocab_size": 100}
+    model = minilm["Classifier"](minilm["Bert"](sizes), classes=2, top=2)
+    model.add_adapters(4)
+    ids, labels = rng.integers(100, size=(1024, 32)), rng.integers(2, size=1024)
+    optimizer = fg.optim.Adam(param for param in model.parameters() if param.requires_grad)
+    private = fg.privacy.PrivateOptimizer(optimizer, 1.0, 1.0, 1024, 4000, seed=0)
+
+    def losses(rows):
+        logits = model.upper(model.lower(ids[rows], mask := ids[rows] > 0), mask)
+        return fg.nn.functional.cross_entropy(logits, labels[rows], reduction="none")
+
+    def peak(count):
+        return peak_bytes(lambda: private.step(losses, range(count), micro_batch=32))
+
+    private.step(losses, range(64), micro_batch=32)  # Compiles.
+    assert peak(1024) <= 1.2 * peak(32)

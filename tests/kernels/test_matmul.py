@@ -73,6 +73,12 @@ def test_stacks_that_broadcast_are_not_copied():
         assert peak_bytes(partial(products.matmul, x, y)) < a.nbytes
 
 
+def test_large_stacks_of_heads_in_either_order(rng):
+    a, b = (whole(rng, 6, 50, 9, 52).swapaxes(1, 2) for _ in range(2))
+    for x, y in (a, b.mT), (a.mT, b[::-1]), (a.copy(), b[0, 0].T):
+        np.testing.assert_array_equal(products.matmul(x, y), x @ y)
+
+
 def test_a_stack_with_a_new_axis_stays_off_the_threads_of_blas(rng, monkeypatch):
     a = whole(rng, 4, 64, 200)[:, None]  # Its stride is 0, as if it were broadcast.
     expected = a @ a.mT

@@ -1,5 +1,6 @@
 """Dense matrix products. Those that BLAS would share among its threads run on ours instead."""
 
+import itertools
 import math
 import platform
 
@@ -8,6 +9,7 @@ import numpy as np
 from fastgrad.backend import Array
 from fastgrad.backend.device import pool, portable
 from fastgrad.backend.device.choice import kernels_for
+from fastgrad.backend.launch.select import copy_to, is_worth_sharing
 from fastgrad.backend.layout.memory import compact
 
 # OpenBLAS keeps a product of fewer multiplications on one thread. The kernel's tiles are cut for
@@ -81,6 +83,16 @@ def _by_lines(a: Array, b: Array) -> Array:
 
 def _stacked(x: Array, stack: tuple[int, ...]) -> Array:
     """Return `x` broadcast to `stack`, with that as one axis."""
+    if len(stack) > 1 and is_worth_sharing(x) and not _merges(x):  # As the heads of attention are.
+        if x.strides[-2] < x.strides[-1]:  # The kernel transposes for nothing.
+            return _stacked(x.mT, stack).mT
+        x = copy_to(pool.empty(np, x.shape, x.dtype), x)
     if len(stack) > 1 or x.shape[:-2] != stack:
         return np.broadcast_to(x, stack + x.shape[-2:]).reshape(-1, *x.shape[-2:])
     return x if stack else x[None]
+
+
+def _merges(x: Array) -> bool:
+    """Return whether the axes of a stack can be viewed as one."""
+    axes = [(n, stride) for n, stride in zip(x.shape[:-2], x.strides, strict=False) if n > 1]
+    return all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(axes))

@@ -43,9 +43,17 @@ def ordered_like(model: Array, values: Array) -> Array:
         return values
     if _innermost(model) == _innermost(values) or 0 in values.strides or 0 in model.strides:
         return values
-    everywhere = np.broadcast_to(True, values.shape)
-    out = slicing.empty_entries(values.dtype, model)
-    return _select(everywhere, values, values.dtype.type(0), out)
+    return copy_to(slicing.empty_entries(values.dtype, model), values)
+
+
+def is_worth_sharing(values: Array) -> bool:
+    """Return whether this is a host array so large that all threads should copy it."""
+    return type(values) is np.ndarray and values.nbytes >= _SHARED_COPY
+
+
+def copy_to(out: Array, values: Array) -> Array:
+    """Fill a host array from another of its shape and dtype, on all threads, and return it."""
+    return _select(np.broadcast_to(True, values.shape), values, values.dtype.type(0), out)
 
 
 def _innermost(array: Array) -> tuple[int, ...]:
