@@ -120,7 +120,7 @@ class ModuleDict(Module):
 
     def update(self, modules: _Named) -> None:
         """Add or replace modules, from a mapping or from pairs: all, or none if one is refused."""
-        added: dict[str, Module] = dict(modules)  # type: ignore[arg-type]
+        added = dict(modules)
         for key, module in added.items():
             _require_module(self, module)
             if not isinstance(key, str):
