@@ -6,10 +6,17 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fastgrad.autograd import sharing
-from fastgrad.backend import Array, Shape
-from fastgrad.backend.device.arrays import as_array, is_writable, to_backend, to_library
+from fastgrad.backend import Array, Shape, address
+from fastgrad.backend.device.arrays import (
+    as_array,
+    checked_dtype,
+    is_writable,
+    to_backend,
+    to_library,
+)
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.gate import is_numpy_ma, is_torch, split_mask, view_of
+from fastgrad.kernels.interface import BFLOAT16
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import bare_array, is_sparse
 
@@ -32,7 +39,10 @@ Gradient = tuple[Array, RowNumbers | None]
 
 
 def target(value: Any, name: str) -> Array:
-    """Return the array behind `value`, never a copy, so that it can be updated in place."""
+    """Return the array behind `value`, never a copy, so that it can be updated in place.
+
+    Any library's bfloat16 comes as `BFLOAT16`.
+    """
     if isinstance(value, Tensor):
         if value._read_only:
             raise ValueError(f"{name} is read-only; pass a writable copy.")
@@ -46,8 +56,17 @@ def target(value: Any, name: str) -> Array:
     if not is_writable(array):  # It may be locked because backward saved it; a copy frees it.
         for storage in sharing.storages_on(array):
             storage.copy_saved()
-        return cast(Array, view_of(value))
-    return array
+        array = cast(Array, view_of(value))
+    if array.dtype.kind != "V" or is_torch(value):
+        return array
+    if not _is_bfloat16(array):
+        checked_dtype(array.dtype)  # It raises, as other raw bytes must not pass for bfloat16.
+    return array.view(BFLOAT16)
+
+
+def _is_bfloat16(array: Array) -> bool:
+    """Return whether an array has the dtype from `ml_dtypes`."""
+    return array.dtype.type.__name__ == "bfloat16" and array.dtype.isnative
 
 
 def fingerprint(value: Any) -> Any:
@@ -57,23 +76,27 @@ def fingerprint(value: Any) -> Any:
         if array is not value:  # A tensor's array keeps its layout.
             return array.flags.writeable and id(array)
         return id(array), array.shape, array.strides, array.dtype, array.flags.writeable
-    if on_device(array):
-        return id(array), array.shape, array.strides, array.dtype
     if is_torch(array):
         return array.data_ptr(), array.shape, array.stride(), array.dtype
+    if on_device(array):
+        return id(array), array.shape, array.strides, array.dtype
     return object()  # Such as a `numpy.ma` array, whose mask may have changed.
 
 
-def count_write(value: Any) -> None:
-    """Raise the version counters on its memory, so that a stale backward pass raises."""
-    if isinstance(value, Tensor):
-        value._shared_storage().count_write()
-        return
-    if sharing.in_use():
-        for storage in sharing.storages_on(target(value, "param")):
-            storage.count_write()
-    if type(value) is not np.ndarray and is_torch(value):
-        sys.modules["torch"].autograd.graph.increment_version(value)
+def count_write(*values: Any) -> None:
+    """Raise the version counters on their memory, so that a stale backward pass raises."""
+    foreign = []
+    for value in values:
+        if isinstance(value, Tensor):
+            value._shared_storage().count_write()
+        else:
+            foreign.append(value)
+    if foreign and sharing.in_use():
+        for value in foreign:
+            for storage in sharing.storages_on(target(value, "param")):
+                storage.count_write()
+    if foreign and (torch := sys.modules.get("torch")):
+        torch.autograd.graph.increment_version([x for x in foreign if isinstance(x, torch.Tensor)])
 
 
 def mask_of(value: Any) -> Array | None:
@@ -98,10 +121,27 @@ def gradient(value: Any, param: Any) -> Gradient:
         return _torch_gradient(value, param)
     elif isinstance(value, Indexed):
         return value
+    elif (type(value) is np.ndarray or on_device(value)) and _is_bfloat16(value):
+        return value.view(BFLOAT16), None
     else:
         values, valid = split_mask(value)
         grad = as_array(values)
     return grad if valid is None else np.where(to_library(valid, library_of(grad)), grad, 0), None
+
+
+def located_gradient(value: Any, param: Any) -> tuple[Any, RowNumbers | None, int, Any]:
+    """Return `gradient`, the address of its values, and all else that a step's checks depend on.
+
+    A dense PyTorch tensor on the CPU comes as it is, since to view it takes longer than to step it.
+    """
+    torch: Any = sys.modules.get("torch")
+    is_on_cpu = torch is not None and type(value) is torch.Tensor and value.is_cpu
+    if is_on_cpu and value.layout is torch.strided and not value.is_neg():
+        return value, None, value.data_ptr(), (value.shape, value.stride(), value.dtype)
+    grad, rows = gradient(value, param)
+    # Sorted rows are known to fit the parameter, and may be of any number but 0.
+    shape = grad.shape if rows is None else rows.are_sorted and grad.size > 0
+    return grad, rows, address(grad), (shape, grad.strides, grad.dtype, grad.device)
 
 
 def _sparse_gradient(value: Any, param: Any) -> Gradient:
@@ -126,11 +166,13 @@ def _zero_filled(sparse: Any) -> Any:
 
 def _torch_gradient(value: Any, param: Any) -> Gradient:
     if not value.is_sparse:
-        return as_array(_from_torch(value)), None
+        array = _from_torch(value)
+        return array if array.dtype == BFLOAT16 else as_array(array), None
     if value.sparse_dim() != 1:
         raise TypeError("A sparse PyTorch gradient must hold whole rows; pass its to_dense().")
     _check_shape(tuple(value.shape), param)
-    return _from_torch(value._values()), RowNumbers(_from_torch(value._indices()[0]))
+    values, rows = (_from_torch(x, may_grow=True) for x in (value._values(), value._indices()[0]))
+    return values, RowNumbers(rows)
 
 
 def _check_shape(shape: Shape, param: Any) -> None:
@@ -139,14 +181,24 @@ def _check_shape(shape: Shape, param: Any) -> None:
         raise ValueError(f"grad must have shape {wanted}, but has shape {shape}.")
 
 
-def _from_torch(tensor: Any) -> Array:
+def _from_torch(tensor: Any, may_grow: bool = False) -> Array:
+    """Return a view of a PyTorch tensor.
+
+    After the quick way, `numpy()`, PyTorch can never resize that memory. `may_grow` avoids it.
+    """
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided:
         raise TypeError(f"A PyTorch tensor in {tensor.layout} is not supported; use to_dense().")
-    if tensor.is_floating_point() and tensor.dtype not in (torch.half, torch.float, torch.double):
-        raise TypeError(f"fastgrad has no dtype {tensor.dtype}; use float16, float32 or float64.")
+    if tensor.dtype == torch.bfloat16:
+        return _from_torch(tensor.view(torch.int16), may_grow).view(BFLOAT16)
+    if tensor.is_complex() or (tensor.is_floating_point() and tensor.itemsize < 2):
+        raise TypeError(
+            f"fastgrad has no dtype {tensor.dtype}; use float16, bfloat16, float32 or float64."
+        )
+    if tensor.is_cpu:
+        return cast(Array, view_of(tensor)) if may_grow else tensor.detach().numpy()
     if not tensor.is_cuda:
-        return tensor.detach().numpy()
+        raise TypeError(f"fastgrad has no kernels for {tensor.device}; use the CPU or CUDA.")
     array: Any = view_of(tensor)
     with array.device:
         ours = sys.modules["cupy"].cuda.get_current_stream().ptr

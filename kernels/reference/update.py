@@ -4,37 +4,38 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from ..interface import Array, Target, Update, with_rows
+from ..interface import Array, Target, Update, converted, state_dtype, with_rows
 from .render import render
 
 
 class _Table(NamedTuple):
     targets: Sequence[Target]
+    grad_dtype: np.dtype[Any]
 
     def bind(
-        self, grads: Sequence[Array], rows: Sequence[Array | None] = ()
+        self, grads: Sequence[int], rows: Sequence[Array | None] = ()
     ) -> Callable[[Update], Array]:
-        pairs = list(zip(with_rows(self.targets, rows), grads, strict=True))
+        located = zip(with_rows(self.targets, rows), grads, strict=True)
+        pairs = [(target, target.grad_at(at, self.grad_dtype)) for target, at in located]
         return lambda update: np.array([_update(*pair, update) for pair in pairs])
 
 
 def update_table(targets: Sequence[Target], grad_dtype: np.dtype[Any]) -> _Table:
-    return _Table(targets)
+    return _Table(targets, grad_dtype)
 
 
 @np.errstate(all="ignore")
 def _update(target: Target, grad: Array, update: Update) -> Any:
-    wide = np.promote_types(target.param.dtype, np.float32)
+    stored, wide = target.param.dtype, state_dtype(target.param.dtype)
     rule, settings = update.rule.traced(wide), (update.lr, *update.options)
-    rows, grad = slice(None), as_strided(grad, target.grad_shape, target.grad_strides).astype(wide)
+    rows, grad = slice(None), converted(grad, wide)
     if target.rows is not None and update.merges_rows:
         rows, grad = _merged(target.rows, grad if target.order is None else grad[target.order])
-    param = target.param[rows].astype(wide)
+    param = converted(target.param[rows], wide).copy()
     if target.remainder is not None:
         exact = param + target.remainder[rows]
-        param = np.where(exact.astype(np.float16) == param, exact, param)
+        param = np.where(converted(converted(exact, stored), wide) == param, exact, param)
     grad = update.scale * grad + update.decay * param if update.decay else update.scale * grad
     squares = np.square(grad, dtype=np.float64).sum(axis=1)
 
@@ -47,9 +48,9 @@ def _update(target: Target, grad: Array, update: Update) -> Any:
     new = render(rule.apply, (*coefficients, param, grad, *old))
     for array, values in zip([target.param, *moments], new, strict=False):
         if array is not None:
-            array[rows] = values
+            array[rows] = converted(values, array.dtype)
     if new and target.remainder is not None:
-        rounded = target.param[rows]
+        rounded = converted(target.param[rows], wide)
         target.remainder[rows] = np.where(np.isfinite(rounded), new[0] - rounded, 0)
     if update.advances:
         total = squares if per_row else squares.sum()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastgrad.kernels.formulas import updates
-from fastgrad.kernels.interface import Target, Update
+from fastgrad.kernels.interface import Target, Update, address
 from tests.support import get
 
 DTYPES = [("f2", "f2"), ("f2", "f4"), ("f4", "f4"), ("f8", "f8")]
@@ -17,6 +17,8 @@ UPDATES = {
         Update(updates.sgd, 0.3, (0.5, 0.25, 1.0)),
         Update(updates.adam, 0.3, (0.8, 0.9, 0.01, 0.1)),
         Update(updates.adagrad, 0.3, (0.01, 0.1)),
+        Update(updates.rmsprop, 0.3, (0.9, 0.5, 0.5, 1.0)),
+        Update(updates.lion, 0.3, (0.8, 0.9, 0.1)),
     ]
 }
 
@@ -33,6 +35,8 @@ class Problem:
         self.grad = self.grad.astype(dtypes[1])
         scalar = rng.integers(1, 5, height if per_row else 1).astype(float)
         self.arrays = [scalar, param, *(rng.random(shape).astype(wide) for _ in range(moments))]
+        if moments:
+            self.arrays[2] += 1  # RMSprop's mean square is above the square of its mean.
 
 
 def outcome(kernels, put, problems, update):
@@ -51,5 +55,6 @@ def outcome(kernels, put, problems, update):
             )
         targets.append(target)
         arrays += own
-    squares = kernels.update_table(targets, grads[0].dtype).bind(grads)(update)
+    table = kernels.update_table(targets, grads[0].dtype)
+    squares = table.bind(list(map(address, grads)))(update)
     return [get(array) for array in arrays], get(squares).sum()
