@@ -8,7 +8,7 @@ import torch
 
 import fastgrad as fg
 from fastgrad.nn import functional
-from fastgrad.per_sample import uses
+from fastgrad.per_sample import branch, uses
 from tests.nn.twins import assert_twins
 from tests.support import (
     EMULATED,
@@ -92,7 +92,7 @@ def test_a_layer_agrees_with_pytorch_on_its_weights(rng, build, input, training)
 
 @every_layer
 def test_no_layer_needs_a_pass_for_each_sample(rng, monkeypatch, build, input):
-    for slow in (uses.Replayed, uses.Upstream):
+    for slow in (uses.Replayed, branch.Upstream):
         monkeypatch.delattr(slow, "form")
     model, scale = build(fg.nn), fg.tensor(1.5, np.float32, requires_grad=True)
     params, x = [scale, *model.parameters()], drawn(rng, input)
