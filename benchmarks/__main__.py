@@ -31,6 +31,7 @@ CPU = (
     "training",
     "noise",
     "private",
+    "minilm",
     "queries",
     "engine",
     "value_and_grad",

@@ -1,5 +1,6 @@
 """Dense matrix products. Those that BLAS would share among its threads run on ours instead."""
 
+import itertools
 import math
 import platform
 
@@ -8,6 +9,8 @@ import numpy as np
 from fastgrad.backend import Array
 from fastgrad.backend.device import pool, portable
 from fastgrad.backend.device.choice import kernels_for
+from fastgrad.backend.launch.select import copy_to, is_worth_sharing
+from fastgrad.backend.layout.memory import compact
 
 # OpenBLAS keeps a product of fewer multiplications on one thread. The kernel's tiles are cut for
 # the registers of x86, and elsewhere BLAS may have a matrix unit that they cannot match.
@@ -43,7 +46,7 @@ def _suits_tiles(a: Array, b: Array) -> bool:
         return False
     if max(a.ndim, b.ndim) > 3:  # Merging a stack's axes would copy what is broadcast along some.
         stacks = {x.shape[:-2] for x in (a, b) if x.ndim > 2}
-        if len(stacks) > 1 or 0 in a.strides[:-2] + b.strides[:-2]:
+        if len(stacks) > 1 or any(compact(x).shape[:-2] != x.shape[:-2] for x in (a, b)):
             return False
     each = a.shape[-2] * a.shape[-1] * b.shape[-1]
     return each >= LARGE / 16 and max(a.size * b.shape[-1], b.size * a.shape[-2]) >= LARGE
@@ -80,6 +83,16 @@ def _by_lines(a: Array, b: Array) -> Array:
 
 def _stacked(x: Array, stack: tuple[int, ...]) -> Array:
     """Return `x` broadcast to `stack`, with that as one axis."""
+    if len(stack) > 1 and is_worth_sharing(x) and not _merges(x):  # As the heads of attention are.
+        if x.strides[-2] < x.strides[-1]:  # The kernel transposes for nothing.
+            return _stacked(x.mT, stack).mT
+        x = copy_to(pool.empty(np, x.shape, x.dtype), x)
     if len(stack) > 1 or x.shape[:-2] != stack:
         return np.broadcast_to(x, stack + x.shape[-2:]).reshape(-1, *x.shape[-2:])
     return x if stack else x[None]
+
+
+def _merges(x: Array) -> bool:
+    """Return whether the axes of a stack can be viewed as one."""
+    axes = [(n, stride) for n, stride in zip(x.shape[:-2], x.strides, strict=False) if n > 1]
+    return all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(axes))
