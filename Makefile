@@ -3,11 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+# Pinning OpenBLAS to an old core would slow the peers.
+BENCHMARKS := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
 
 # Without bytecode, each process that a test or a benchmark starts would parse fastgrad anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-examples test-reference test-cuda check-gpu lint generated bench
+.PHONY: demo test test-examples test-reference test-cuda check-gpu lint generated bench performance
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
@@ -44,9 +46,13 @@ generated: $(VENV)/has-test
 	$(BIN)/python -m tests.tensor.stub
 	$(BIN)/python -m tests.ops.supported
 
-# ONLY="reduce wngrad" picks some. Pinning OpenBLAS to an old core would slow the peers.
+# ONLY="masked optim.wngrad" picks subjects or their parts.
 bench: $(VENV)/has-bench $(if $(shell command -v nvidia-smi),$(VENV)/has-cuda-toolchain)
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ONLY)
+	$(BENCHMARKS) $(ONLY)
+
+# Runs them all, and rewrites the tables of docs/performance.md.
+performance: $(VENV)/has-bench
+	$(BENCHMARKS) --write
 
 $(VENV)/has-%: $(VENV)/ready
 	$(BIN)/python -m pip install --quiet --group $*

@@ -1,83 +1,74 @@
-"""Run the named benchmarks, or all of them, and print a Markdown table."""
+"""Run the benchmarks, and print a Markdown table for each subject."""
 
+import argparse
 import importlib
 import os
-import platform
 import subprocess
 import sys
-from importlib import metadata
-from pathlib import Path
 
-import fastgrad as fg
+from benchmarks import page
 from benchmarks.harness import HEADER
 from fastgrad.backend.device.choice import _cuda_obstacle
 
-CPU = (
-    "reduce",
-    "reduce_gradient",
-    "shapes",
-    "series",
-    "groups",
-    "small",
+SUBJECTS = [
+    "masked",
+    "gaps",
     "sparse",
-    "picking",
-    "chunked",
-    "wngrad",
-    "optimizers",
-    "outer",
-    "elementary",
-    "special",
-    "layers",
-    "training",
-    "noise",
-    "private",
-    "minilm",
-    "queries",
-    "engine",
-    "value_and_grad",
-    "linalg",
-    "jacobian",
-    "programs",
-    "startup",
-    "scaling",
-)
-PACKAGES = "fastgrad numpy numba torch jax numbagg bottleneck opacus mygrad autograd"
+    "optim",
+    "functions",
+    "nn",
+    "per_sample",
+    "autograd",
+    "jit",
+    "costs",
+]
 
 
-def _version(package: str) -> str:
-    try:
-        return f"{package} {metadata.version(package)}"
-    except metadata.PackageNotFoundError:
-        return f"{package} not run"
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor()
+def table(subject: str, parts: list[str]) -> str:
+    """Print a subject's section as it is measured, and return it."""
+    title, _, introduction = importlib.import_module(f"benchmarks.{subject}").__doc__.partition(
+        "\n"
+    )
+    lines = [f"## {title}\n{introduction}\n{HEADER}\n"]
+    print(lines[0], end="", flush=True)
+    # In a process of its own, no part meets another's threads, garbage or settings.
+    for part in parts:
+        code = f"from benchmarks.{subject}.{part} import rows\nfor row in rows(): print(row)"
+        command, variables = [sys.executable, "-uc", code], os.environ | {"FASTGRAD_BACKEND": "cpu"}
+        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
+            for line in process.stdout:
+                print(line, end="", flush=True)
+                lines.append(line)
+        if process.returncode:
+            sys.exit(f"{subject}.{part} failed.")
+    print()
+    return "".join(lines)
 
 
 def main() -> None:
-    names = sys.argv[1:] or [*CPU, "gpu"]
-    if unknown := set(names) - {*CPU, "gpu"}:
-        sys.exit(f"No benchmark is named {', '.join(unknown)}; choose from {', '.join(CPU)}, gpu.")
-    # A process has one backend, so the GPU's benchmarks get one of their own.
-    os.environ["FASTGRAD_BACKEND"] = "cpu"
+    parts = {name: importlib.import_module(f"benchmarks.{name}").PARTS for name in SUBJECTS}
+    known = [*parts, *(f"{name}.{part}" for name in parts for part in parts[name]), "cuda"]
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("only", nargs="*", help=f"some of: {', '.join(known)}")
+    parser.add_argument("--write", action="store_true", help="rewrite docs/performance.md")
+    options = parser.parse_args()
+    if unknown := [name for name in options.only if name not in known]:
+        parser.error(f"no benchmark is named {unknown[0]}; choose from {', '.join(known)}")
+    if options.write and options.only:
+        parser.error("the page holds one whole run, so --write takes no names")
 
-    print(f"{_processor()}, {fg.get_num_threads()} threads, Python {platform.python_version()}")
-    print(", ".join(map(_version, PACKAGES.split())), end="\n\n")
-    if names != ["gpu"]:
-        print(HEADER)
-    for name in (name for name in CPU if name in names):
-        for row in importlib.import_module(f"benchmarks.{name}").rows():
-            print(row, flush=True)
-    if "gpu" in names and not _cuda_obstacle():
-        sys.stdout.flush()
-        on_device = {**os.environ, "FASTGRAD_BACKEND": "cuda"}
-        subprocess.run([sys.executable, "-m", "benchmarks.gpu"], env=on_device, check=True)
-    elif "gpu" in names:
-        print("\nGPU: not run, as CuPy finds no device.")
+    only, sections = set(options.only or known), [page.machine()]
+    print(sections[0])
+    for name in parts:
+        if chosen := [part for part in parts[name] if only & {name, f"{name}.{part}"}]:
+            sections.append(table(name, chosen))
+    if options.write:
+        page.write(sections)
+    if "cuda" in only and (obstacle := _cuda_obstacle()):
+        print(f"The GPU's benchmarks were not run: {obstacle}")
+    elif "cuda" in only:
+        on_device = os.environ | {"FASTGRAD_BACKEND": "cuda"}
+        subprocess.run([sys.executable, "-m", "benchmarks.cuda.table"], env=on_device, check=True)
 
 
 main()

@@ -12,7 +12,7 @@ import numpy as np
 Contenders = Mapping[str, Callable[[], Any]]
 
 HEADER = (
-    "| workload | fastgrad, ms | fastest peer, ms | ratio | target | other peers, ms |\n"
+    "| workload | fastgrad, ms | fastest peer, ms | ratio | target | next peer, and others |\n"
     "|---|---|---|---|---|---|"
 )
 ROUNDS = 7
@@ -62,16 +62,31 @@ def row(
 ) -> str:
     """Return a line of the table. `target` is the least ratio of the peer's time to ours.
 
-    The times `beside` are shown after the peers', and do not count for the ratio.
+    The times `beside` are shown after the two fastest peers', and do not count for the ratio.
     """
     if not peers:
-        return f"| {workload} | {ours:.3g} | not run | | | |"
+        return _line(workload, _figure(ours), "not run", "", "", "")
     fastest, *others = (f"{name} {_figure(peers[name])}" for name in sorted(peers, key=peers.get))
-    others += [f"{name} {_figure(figure)}" for name, figure in beside.items()]
+    others = [*others[:1], *(f"{name} {_figure(figure)}" for name, figure in beside.items())]
     ratio = min(peers.values()) / ours
-    verdict = "" if target is None else f"{target:g}x, {'met' if ratio >= target else '**missed**'}"
-    cells = workload, _figure(ours), fastest, f"{ratio:.2f}x", verdict, ", ".join(others)
+    shown = f"{ratio:.2f}x" if ratio >= 1 else f"**{ratio:.2f}x**"
+    verdict = "" if target is None else f"{target:g}x, {_verdict(ratio >= target)}"
+    return _line(workload, _figure(ours), fastest, shown, verdict, ", ".join(others))
+
+
+def cost_row(workload: str, ours: float, base: float, name: str, most: float | None) -> str:
+    """Return a line that compares two costs of our own. `name` says what costs `base`."""
+    verdict = "" if most is None else f"within {most:g}x, {_verdict(ours <= most * base)}"
+    ratio = f"{ours / base:.2f}x the cost"
+    return _line(workload, _figure(ours), f"{name} {_figure(base)}", ratio, verdict, "")
+
+
+def _line(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
 
 
 def _figure(milliseconds: float) -> str:

@@ -100,7 +100,7 @@ def sanitizer(options):
 def benchmarks(options):
     size = "shrink=100, rounds=1" if options.emulated else ""
     start = "from tests.support import start_backend; start_backend()"
-    code = f"{start}; from benchmarks import gpu; gpu.main({size})"
+    code = f"{start}; from benchmarks.cuda import table; table.main({size})"
     return run([sys.executable, "-u", "-c", code], options.seconds)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import gpu
+from benchmarks.cuda import table
 
 from .launches import on_cuda
 
@@ -13,7 +13,7 @@ SHRINK = 100
 
 
 def test_the_table_has_a_row_for_each_workload(capsys):
-    gpu.main(SHRINK, rounds=1)
+    table.main(SHRINK, rounds=1)
     lines = capsys.readouterr().out.splitlines()
     header, _, *rows = (line[2:-2].split(" | ") for line in lines if line.startswith("|"))
     layouts = ["40 x 40, axis 1", "40 x 41, axis 0", "100 x 8, axis 1", "100 x 8, axis 0"]
@@ -39,14 +39,14 @@ def test_the_table_has_a_row_for_each_workload(capsys):
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 def test_pytorchs_forms_compute_the_same():
-    for workload in gpu.workloads(SHRINK):
-        assert "PyTorch" in gpu.checked_calls(workload, torch, "cpu")
+    for workload in table.workloads(SHRINK):
+        assert "PyTorch" in table.checked_calls(workload, torch, "cpu")
 
 
 def test_a_wrong_result_is_not_timed():
-    workload = next(gpu.workloads(SHRINK))
+    workload = next(table.workloads(SHRINK))
     with pytest.raises(AssertionError, match="fastgrad: masked sum"):
-        gpu.checked_calls(workload._replace(ours=lambda data, mask: (data.sum(1),)), None, "cpu")
+        table.checked_calls(workload._replace(ours=lambda data, mask: (data.sum(1),)), None, "cpu")
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,6 @@ def test_a_wrong_result_is_not_timed():
 )
 def test_the_target_needs_the_bandwidth_and_both_peers(ours, peers, verdict):
     names = ("fastgrad", "CuPy", "PyTorch")
-    times = {name: gpu.Timing(ms, 0) for name, ms in zip(names, (ours, *peers), strict=False)}
-    workload = next(gpu.workloads(SHRINK))._replace(traffic=10**6)
-    assert verdict in gpu.table_row(workload, times, copy_gb_per_s=1)
+    times = {name: table.Timing(ms, 0) for name, ms in zip(names, (ours, *peers), strict=False)}
+    workload = next(table.workloads(SHRINK))._replace(traffic=10**6)
+    assert verdict in table.table_row(workload, times, copy_gb_per_s=1)

@@ -1,4 +1,4 @@
-"""Work is counted here, and timed in `benchmarks/queries.py`."""
+"""Work is counted here, and timed in `benchmarks/per_sample/queries.py`."""
 
 import numpy as np
 import pytest

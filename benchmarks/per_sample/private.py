@@ -9,11 +9,12 @@ import numpy as np
 
 import fastgrad as fg
 from benchmarks.allocation import peak_bytes
-from benchmarks.harness import Contenders, peer, race, row
+from benchmarks.harness import Contenders, cost_row, peer, race, row
 
 MAX_NORM, NOISE, LR = 1.0, 1.0, 0.01
 WORDS, LENGTH, WIDTH, HEADS = 2000, 32, 128, 4
 OPACUS_MODES = ("ghost", "hooks", "ew")
+ORDINARY = "our ordinary step"
 
 
 def mlp(library: Any) -> Any:
@@ -161,21 +162,6 @@ def peak_megabytes(step: Callable[[], None]) -> float:
     return peak_bytes(step) / 1e6
 
 
-def overhead_row(
-    workload: str,
-    private: float,
-    ordinary: float,
-    most: float | None,
-    name: str = "our ordinary step",
-) -> str:
-    ratio = private / ordinary
-    verdict = (
-        "" if most is None else f"within {most:g}x, {'met' if ratio <= most else '**missed**'}"
-    )
-    cells = f"{private:.3g}", f"{name} {ordinary:.3g}", f"{ratio:.2f}x the cost", verdict
-    return f"| {workload} | {' | '.join(cells)} | |"
-
-
 def custom_layers(n: int) -> Callable[[], object]:
     """Return a call that clips `n` samples' gradients through a user's activation and gain."""
     cube = fg.custom_vjp(lambda x: x * x * x, lambda grad, out, x: 3 * grad * x * x)
@@ -203,5 +189,5 @@ def rows() -> Iterator[str]:
         yield opacus_row(work, private)
         # These two share their thread pools, so turns can be short enough to share the drift.
         pair = race({"private": private, "ordinary": ordinary}, rounds=100, pause=0, turn=0.015)
-        yield overhead_row("the same", *pair.values(), work.most_overhead)
-        yield overhead_row("the same, peak memory in MB", *peaks, 1.5)
+        yield cost_row("the same", *pair.values(), ORDINARY, work.most_overhead)
+        yield cost_row("the same, peak memory in MB", *peaks, ORDINARY, 1.5)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchmarks.reduce import Workload, rows_of
+from benchmarks.masked.reduce import Workload, rows_of
 
 WORKLOADS = [
     Workload("mean", (8, 8)),
@@ -18,4 +18,4 @@ WORKLOADS = [
 
 def rows() -> Iterator[str]:
     for workload in WORKLOADS:
-        yield next(rows_of(workload._replace(target=None)))
+        yield from rows_of(workload._replace(target=None))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fastgrad as fg
-from benchmarks.gpu_workload import Workload
+from benchmarks.cuda.workload import Workload
 
 RANK = 32
 

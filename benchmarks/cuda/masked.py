@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import fastgrad as fg
-from benchmarks.gpu_workload import Workload
+from benchmarks.cuda.workload import Workload
 
 
 def plain(statistic: str, axis: int, xp: Any, data: Any, mask: Any) -> tuple[Any]:

@@ -3,7 +3,6 @@
 Results stay under the size from which they get memory that `tracemalloc` cannot see.
 """
 
-import gc
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,9 +10,9 @@ import numpy as np
 
 import fastgrad as fg
 from benchmarks.allocation import peak_bytes
-from benchmarks.engine import fill_and_read
-from benchmarks.harness import race
-from benchmarks.private import custom_layers
+from benchmarks.autograd.graph import fill_and_read
+from benchmarks.harness import cost_row, race
+from benchmarks.per_sample.private import custom_layers
 
 Call = Callable[[], object]
 
@@ -104,19 +103,14 @@ WORKLOADS = [
     ("a sparse embedding's gradient, added up over {:,} passes", _accumulation, 50),
     ("{:,} CSR rows of 1,000 entries one by one, and backward", _sparse_rows, 100),
     ("a first step of Adam on {:,} columns of one matrix", _columns, 100),
-    ("the same on {:,} columns that are leaves of their own", _column_leaves, 100),
+    ("Adam on {:,} columns that are leaves of their own", _column_leaves, 100),
 ]
 
 
 def rows() -> Iterator[str]:
-    yield "\n| workload | ms | at ten times the size: time | peak memory | target |"
-    yield "|---|---|---|---|---|"
-    gc.freeze()  # Or the cycle collector's passes would be mostly over the peers' modules.
     for workload, make, n in WORKLOADS:
-        calls = {"small": make(n), "large": make(10 * n)}
-        small, large = race(calls, rounds=9, turn=0.2).values()
-        few, many = map(peak_bytes, calls.values())
-        growths = large / small, many / few
-        verdict = f"within {MOST:g}x, {'met' if max(growths) <= MOST else '**missed**'}"
-        cells = workload.format(n), f"{small:.3g}", *(f"{g:.1f}x" for g in growths), verdict
-        yield f"| {' | '.join(cells)} |"
+        calls = {"large": make(10 * n), "small": make(n)}
+        times = race(calls, rounds=9, turn=0.2).values()
+        yield cost_row(workload.format(10 * n), *times, "a tenth", MOST)
+        peaks = (peak_bytes(call) / 1e6 for call in calls.values())
+        yield cost_row("the same, peak memory in MB", *peaks, "a tenth", MOST)

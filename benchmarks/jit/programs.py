@@ -16,9 +16,9 @@ import numpy as np
 
 import fastgrad as fg
 from benchmarks.harness import peer, race, row
-from benchmarks.program_peers import PEERS, installed
-from benchmarks.program_workloads import WORKLOADS, Program
-from benchmarks.training import LARGE, SMALL, label
+from benchmarks.jit.peers import PEERS, installed
+from benchmarks.jit.workloads import WORKLOADS, Program
+from benchmarks.nn.training import LARGE, SMALL, label
 
 # A description, and the target against the fastest peer.
 TARGETS = {
@@ -111,7 +111,7 @@ def first_calls(name: str, who: str) -> None:
 
 def _cold_then_warm(name: str, who: str) -> list[float]:
     """Return the figures of two new processes, of which the first fills the second's cache."""
-    code = f"from benchmarks.programs import first_calls; first_calls({name!r}, {who!r})"
+    code = f"from benchmarks.jit.programs import first_calls; first_calls({name!r}, {who!r})"
     with tempfile.TemporaryDirectory() as cache:
         variables = os.environ | {
             "NUMBA_CACHE_DIR": cache,

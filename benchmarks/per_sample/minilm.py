@@ -11,10 +11,19 @@ import numpy as np
 
 import fastgrad as fg
 from benchmarks.allocation import peak_bytes
-from benchmarks.private import LR, MAX_NORM, NOISE, Workload, opacus_row, our_steps, trained
+from benchmarks.harness import cost_row
+from benchmarks.per_sample.private import (
+    LR,
+    MAX_NORM,
+    NOISE,
+    Workload,
+    opacus_row,
+    our_steps,
+    trained,
+)
 
 # Opacus installs a package named `examples`, which would hide ours.
-minilm = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/minilm.py")))
+minilm = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/minilm.py")))
 
 BATCH, TOKENS, LAYERS, RANK = 16, 64, 6, 8
 MICRO_BATCH, LOGICAL_BATCH = 32, 1024
@@ -87,14 +96,8 @@ def memory_row(ids: np.ndarray, labels: np.ndarray) -> str:
 
     step(MICRO_BATCH)
     one, many = (peak_bytes(functools.partial(step, n)) / 1e6 for n in (MICRO_BATCH, len(ids)))
-    cells = (
-        f"the same at batch {len(ids):,} in micro-batches of {MICRO_BATCH}, peak memory in MB",
-        f"{many:.0f}",
-        f"one micro-batch {one:.0f}",
-        f"{many / one:.2f}x the cost",
-        f"within 1.2x, {'met' if many <= 1.2 * one else '**missed**'}",
-    )
-    return f"| {' | '.join(cells)} | |"
+    workload = f"the same at batch {len(ids):,}, {MICRO_BATCH} at a time, peak memory in MB"
+    return cost_row(workload, many, one, "one micro-batch", 1.2)
 
 
 def rows() -> Iterator[str]:

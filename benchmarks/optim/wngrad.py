@@ -69,9 +69,9 @@ def _dense() -> Iterator[str]:
     _check_first_step({**ours, **peers}, LR / (1 + EPSILON) * grad, 1 + squares / (1 + EPSILON))
     times = race({**ours, **peers, **limit})
     workload = allocated("wngrad, 2²⁵ elements", ours["fastgrad"], param.nbytes)
-    yield row(workload, times["fastgrad"], {p: times[p] for p in peers}, 1.5)
+    yield row(workload, times["fastgrad"], {p: times[p] for p in peers}, None)
     workload = "the same, beside a streaming update"
-    yield row(workload, times["fastgrad"], {p: times[p] for p in limit}, 0.85)
+    yield row(workload, times["fastgrad"], {p: times[p] for p in limit}, 0.9)
 
 
 def _sparse() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The programs of `program_workloads`, each rewritten as its peers like it best."""
+"""The programs of `workloads`, each rewritten as its peers like it best."""
 
 import warnings
 from collections.abc import Callable
@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import fastgrad as fg
-from benchmarks import program_workloads as plain
 from benchmarks.harness import peer
-from benchmarks.program_workloads import DIFFUSION, DT, MAX_NORM, SWEEPS, Program
-from benchmarks.training import LR, eager_step, jax_step, mlp
+from benchmarks.jit import workloads as plain
+from benchmarks.jit.workloads import DIFFUSION, DT, MAX_NORM, SWEEPS, Program
+from benchmarks.nn.training import LR, eager_step, jax_step, mlp
 
 jax, jnp = peer("jax"), peer("jax.numpy")
 

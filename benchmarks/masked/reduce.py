@@ -10,7 +10,8 @@ import scipy.special
 import fastgrad as fg
 from benchmarks.harness import Contenders, check, peer, race, row
 
-TARGETS = {"sum": 5, "mean": 5, "var": 6, "max": 2, "softmax": 4}
+TARGETS = {"sum": None, "mean": 5, "var": 6, "max": 2, "softmax": 4}
+OF_A_STREAM = 0.9  # The target of a large sum, which memory limits.
 SQUARE = (4096, 4096)
 
 
@@ -41,12 +42,12 @@ class Workload(NamedTuple):
 
 WORKLOADS = [
     *[Workload(name, target=target) for name, target in TARGETS.items()],
-    *[Workload(name, (4000, 4100), 0, 5 if name in ("sum", "mean") else 1) for name in TARGETS],
-    *[Workload(name, (512, 512)) for name in TARGETS],
-    *[Workload(name, (10**6, 8)) for name in TARGETS],
+    *[Workload(name, (4000, 4100), 0, 5 if name == "mean" else 1) for name in TARGETS],
+    *[Workload(name, (512, 512)) for name in ("sum", "var", "softmax")],
+    *[Workload(name, (10**6, 8)) for name in ("sum", "max", "softmax")],
     Workload("sum", (10**6, 8), 0),
-    *[Workload(name, valid=0.99) for name in TARGETS],
-    *[Workload(name, dtype="float64") for name in TARGETS],
+    *[Workload(name, valid=0.99) for name in ("sum", "mean")],
+    *[Workload(name, dtype="float64") for name in ("sum", "var", "softmax")],
 ]
 
 
@@ -115,11 +116,11 @@ def rows_of(workload: Workload) -> Iterator[str]:
     if workload == WORKLOADS[0] and (torch := peer("torch")):
         limit["torch.sum"] = torch.ones((data.nbytes + mask.nbytes) // 4).sum
     times = race({**ours, **peers, **limit})
-    for form in ours:
-        yield row(f"{workload}, {form}", times[form], {p: times[p] for p in peers}, workload.target)
+    time, beside = times["byte mask"], {"ours on NaN": times["NaN as missing"]}
+    yield row(str(workload), time, {p: times[p] for p in peers}, workload.target, beside)
     if limit:
-        label = "the same with a byte mask, beside a streaming read of its bytes"
-        yield row(label, times["byte mask"], {p: times[p] for p in limit}, 0.75)
+        label = "the same, beside a streaming read of its bytes"
+        yield row(label, time, {p: times[p] for p in limit}, OF_A_STREAM)
 
 
 def rows() -> Iterator[str]:

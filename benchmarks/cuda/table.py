@@ -13,8 +13,8 @@ import cupy
 import numpy as np
 
 import fastgrad as fg
-from benchmarks import gpu_masked, gpu_sparse
-from benchmarks.gpu_workload import Workload
+from benchmarks.cuda import masked, sparse
+from benchmarks.cuda.workload import Workload
 
 TARGET = 0.8  # Of the copy bandwidth.
 LR, EPSILON = -0.1, 1e-5
@@ -74,8 +74,8 @@ def workloads(shrink: int) -> Iterator[Workload]:
     def cut(length: int, times: int = 1) -> int:
         return max(length // shrink**times, 2)
 
-    yield from gpu_masked.workloads(rng, cut)
-    yield from gpu_sparse.workloads(rng, cut)
+    yield from masked.workloads(rng, cut)
+    yield from sparse.workloads(rng, cut)
 
     size, b = cut(2**25, 2), np.ones(1, np.float32)
     yield Workload(

@@ -8,7 +8,7 @@ import numpy as np
 
 import fastgrad as fg
 from benchmarks.harness import check, peer, race, row
-from benchmarks.reduce import TARGETS, Workload, in_jax, in_torch
+from benchmarks.masked.reduce import TARGETS, Workload, in_jax, in_torch
 
 WORKLOADS = [Workload(name) for name in TARGETS]
 

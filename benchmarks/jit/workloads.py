@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fastgrad as fg
-from benchmarks.training import LARGE, LR, SMALL, mlp
+from benchmarks.nn.training import LARGE, LR, SMALL, mlp
 
 DT, DIFFUSION, SWEEPS, MAX_NORM = 0.05, 0.2, 10, 3.0
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import fastgrad as fg
-from benchmarks.harness import check, peer, race, row
-from benchmarks.private import overhead_row, peak_megabytes, state_of, transformer
+from benchmarks.harness import check, cost_row, peer, race, row
+from benchmarks.per_sample.private import peak_megabytes, state_of, transformer
 
 MAX_NORM = 1.0
 
@@ -75,9 +75,9 @@ def uneven_users(rng: np.random.Generator) -> Iterator[str]:
     for name, call in calls.items():
         check({name: partial(_flat, call)}, _flat(partial(clipped_in_a_loop, losses[name], model)))
     workload = "clipping 512 rows by 64 users, of whom one has 449"
-    yield overhead_row(workload, *race(calls).values(), 1.5, "even users")
+    yield cost_row(workload, *race(calls).values(), "even users", 1.5)
     peaks = map(peak_megabytes, calls.values())
-    yield overhead_row("the same, peak memory in MB", *peaks, 1.5, "even users")
+    yield cost_row("the same, peak memory in MB", *peaks, "even users", 1.5)
 
 
 def products(rng: np.random.Generator) -> Iterator[str]:

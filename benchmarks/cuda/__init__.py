@@ -1,0 +1,1 @@
+"""The benchmarks for a GPU, which are timed with device events."""
