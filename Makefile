@@ -41,10 +41,11 @@ lint: $(VENV)/has-lint
 	cp -pr fastgrad pyproject.toml build/lint && cp -pr kernels build/lint/fastgrad
 	cd build/lint && $(abspath $(BIN))/mypy && $(abspath $(BIN))/lint-imports
 
-# The files that list every operation.
+# The files that list every operation, and the reference.
 generated: $(VENV)/has-test
 	$(BIN)/python -m tests.tensor.stub
 	$(BIN)/python -m tests.ops.supported
+	$(BIN)/python -m tests.reference
 
 # ONLY="masked optim.wngrad" picks subjects or their parts.
 bench: $(VENV)/has-bench $(if $(shell command -v nvidia-smi),$(VENV)/has-cuda-toolchain)
