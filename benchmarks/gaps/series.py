@@ -1,11 +1,13 @@
 """Rolling windows, exponential weights and filled gaps, on a table that is a fifth NaN."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import check, peer, race, row
+import fastgrad as fg
+from benchmarks.harness import check, cost_row, peer, race, row
 
 SHAPE, ALPHA = (2000, 2000), 0.1
 Calls = dict[str, Callable[[], Any]]
@@ -110,5 +112,24 @@ def row_of(work: Workload) -> str:
     return row(str(work), times.pop("fastgrad"), times, work.target)
 
 
+def gradient_row(function: str, *args: Any, **options: Any) -> str:
+    """No peer has these gradients, so they stand beside the function itself."""
+    rng = np.random.default_rng(0)
+    x = fg.masked_tensor(rng.normal(size=SHAPE), rng.random(SHAPE) < 0.8, requires_grad=True)
+    forward = partial(getattr(fg, function), x, *args, **options)
+
+    def both() -> None:
+        x.grad = None
+        forward().sum().backward()
+
+    both()
+    times = race({"both": both, "forward": forward}, rounds=3).values()
+    return cost_row(f"`{function}` {args[-1]}, its sum and backward", *times, "the function", None)
+
+
 def rows() -> Iterator[str]:
-    return map(row_of, WORKLOADS)
+    yield from map(row_of, WORKLOADS)
+    for op in ("mean", "std"):
+        yield gradient_row("rolling", 30, op, min_count=2)
+        yield gradient_row("ewm", ALPHA, op)
+    yield gradient_row("fill_gaps", "linear")
