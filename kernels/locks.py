@@ -1,4 +1,4 @@
-"""The library's one lock, and helpers that stay safe if another thread forks."""
+"""The library's shared lock, and helpers that stay safe if another thread forks."""
 
 import _signal  # type: ignore[import-not-found]  # The enums of `signal` take ten times as long.
 import contextlib
@@ -12,9 +12,9 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 lock = threading.RLock()
-"""Held while compiling, adding to a `.grad` or stepping an optimizer, and never around user code.
+"""Held while compiling, adding to a `.grad` or stepping an optimizer.
 
-There is only one, so no order of taking locks can deadlock. A fork waits for it, so the child
+`fg.jit` holds it from a write until that can no longer be undone. A fork waits for it, so the child
 inherits no half-finished step.
 """
 

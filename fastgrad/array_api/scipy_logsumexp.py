@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend.device.gate import caller_in
 from fastgrad.ops.elementwise import Elementwise
 from fastgrad.tensor import reductions
+from fastgrad.tensor.callers import caller_in
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply
 from fastgrad.tensor.elementwise import where

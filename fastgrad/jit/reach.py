@@ -1,12 +1,10 @@
 """Find the Python state that a function can reach, without running any of the user's code.
 
 Code reaches the globals that it names and its closure, and on any object the attributes that any
-reached code names. *Trusted* code (the standard library, NumPy, SciPy, fastgrad) is taken to depend
-only on what it is handed, so its globals are left alone.
+reached code names. The globals of the code that `libraries.py` trusts are left alone.
 """
 
 import contextvars
-import dis
 import functools
 import gc
 import importlib
@@ -15,17 +13,40 @@ import pickle
 import random
 import re
 import sys
-import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import zip_longest
-from typing import Any, Generic, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from fastgrad.jit.bytecode import uses_of
+from fastgrad.jit.introspection import (
+    accessors,
+    cell_value,
+    cells_of,
+    class_attribute,
+    class_dict,
+    class_name,
+    dict_getter,
+    is_native,
+    mro,
+)
+from fastgrad.jit.libraries import (
+    has_no_contents,
+    is_compiled_function,
+    is_impure,
+    is_inert,
+    is_library_class,
+    is_published,
+    is_pure,
+    is_reflection,
+    is_trusted,
+    origin_of,
+    reads_state,
+)
 from fastgrad.jit.snapshot import (
     MISSING,
     Bytes,
@@ -46,39 +67,6 @@ MAX_ITEMS = 20_000
 MAX_BYTES = 256 << 20
 
 
-def _any_of(patterns: str) -> Any:
-    return re.compile(rf"(?:{'|'.join(patterns.split())})(?:\..*)?").fullmatch
-
-
-# These match dotted names, and all names inside them. A class that may be called ends in "()".
-_is_pure = _any_of(r"""
-    _?(abc|bisect|collections|datetime|decimal|functools|heapq|json|operator|random|statistics)
-    _?(struct|typing|warnings|weakref) _py_warnings _weakrefset _thread._local annotationlib
-    argparse.Namespace builtins c?math contextlib copy dataclasses enum fractions itertools logging
-    numbers pathlib pprint re reprlib string sys.(float|version)_info textwrap types""")
-_is_impure = _any_of(r"""
-    builtins.(open|input|eval|exec|globals|locals|__import__|breakpoint) decimal.\w*context
-    datetime.*\.(now|utcnow|today) random.(Random\(\)|SystemRandom.*)
-    pathlib.*\.(open|(read|write)_\w+|exists|is_(file|dir)|l?stat|r?glob|iterdir|walk|mkdir|touch)
-    pathlib.*\.(unlink|rmdir|rename|resolve|cwd|home) scipy.(io|datasets) scipy.*_npz
-    numpy(\.\w+)*\.(load|save\w*|loadtxt|genfromtxt|fromfile|fromregex|memmap\(\)|[gs]eterr\w*)
-    numpy.random.*(default_rng|seed|_state|(?<!Generator)\(\))
-    fastgrad.(privacy|distributed|checkpoint|torch|rng) fastgrad.*_num_threads""")
-_is_reflection = _any_of(r"""
-    builtins.((get|set|del|has)attr|vars|dir) _?operator.(attrgetter|methodcaller) copy pprint
-    dataclasses.(asdict|astuple|replace) string.Formatter""")
-_is_inert = _any_of(r"""
-    logging _?typing annotationlib pathlib re.Pattern numpy.dtypes numpy.[fi]info _abc fastgrad.ops
-    _thread.(lock|RLock) _?ctypes.\w*CFuncPtr types.(GenericAlias|UnionType) _?struct.Struct
-    builtins.(NoneType|NotImplementedType|ellipsis|range|code|\w+_descriptor)
-    _?collections._tuplegetter numba.(core|np|cuda) uarray._Function""")
-_is_compiled_function = _any_of(r".*\.\w*(function|ufunc|fortran|builtin_m|FunctionDispatcher)\w*")
-_has_no_contents = _any_of(r"""
-    builtins.(object|bool|int|float|complex|str|bytes) decimal.Decimal datetime
-    types.SimpleNamespace _thread._local""")
-# The methods of these bases read no attribute of a subclass's, or are provided for below.
-_is_passive = _any_of(r"abc.ABC typing enum fastgrad.(nn.module|optim|tensor|autograd)")
-
 _REFLECTIVE = {"__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
 _UNWATCHABLE = {"inplace_version", "tofile", "__globals__", "__closure__", "f_globals", "f_locals"}
 _UNWATCHABLE |= {"type()", "writeable"}  # A tracer would give its own, or the first call's.
@@ -91,8 +79,12 @@ _SPECIAL = {  # What Python, NumPy and enums look up on a class without the user
 } - {"__class__", "__doc__", "__init_subclass__", "__setstate__", *_CONSTRUCTORS}
 _MEMBER_READERS = {"parameters", "named_parameters", "state_dict", "load_state_dict", "train"}
 _MEMBER_READERS |= {"eval", "call_for_per_sample_grads"}
+_MEMBER_LISTERS = _MEMBER_READERS | {"modules", "named_modules", "apply", "requires_grad_"}
 _OPTIMIZER_STATE = {"state_dict", "load_state_dict", "add_param_group", "_states", "_readings"}
 _OPTIMIZER_STATE |= {"grad_norm", "skipped_steps"}
+# Watched by `_Walk.optimizer`, or read afresh by each step.
+_STEP_STATE = {"param_groups", "_params", "_plan", "_last_settings", "_states", "_complete"}
+_STEP_STATE |= {"_defaults", "_readings"}
 _STREAM_READERS = {"seed", "spawn", "jumped", "bit_generator", "deepcopy"}
 _STREAM_READERS |= {"getstate", "setstate", "get_state", "set_state"}
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -212,44 +204,44 @@ class _Walk:
 
     def screen(self, name: str) -> None:
         """Stop at trusted code that depends on more than its arguments, and note reflection."""
-        if _is_impure(name) or (_origin(name) == "standard" and not _is_pure(name)):
+        if is_impure(name) or (origin_of(name) == "standard" and not is_pure(name)):
             self.stop(f"uses {name.removesuffix('()')}, whose results or effects cannot be watched")
         self.may_draw |= name.startswith(("scipy", "numpy.random", "random", "statistics"))
-        if _is_reflection(name):
+        if is_reflection(name):
             self.names.add("__dict__")
 
     def visit(self, value: Any) -> None:
         cls = type(value)
-        name, base = _name(cls), next(filter(_is_native, _mro(cls)))
+        name, base = class_name(cls), next(filter(is_native, mro(cls)))
         self.may_draw |= name.startswith("scipy")
         if cls is types.FunctionType:
             self.function(value)
         elif issubclass(cls, type):
-            if _is_library_class(value):
-                self.screen(f"{_name(value)}()")
-            self.enter(_name(value), f"the class {_name(value)}")
+            if is_library_class(value):
+                self.screen(f"{class_name(value)}()")
+            self.enter(class_name(value), f"the class {class_name(value)}")
             self.visit_class(value, constructed=True)
             self.visit_class(cls)
         elif issubclass(cls, types.ModuleType):
             self.visit_class(cls)
-            self.module(_attributes(value)())
+            self.module(dict_getter(value)())
         elif issubclass(cls, getattr(sys.modules.get("cupy"), "ndarray", ())):
             self.stop("is a CuPy array; pass it as an argument, or wrap it in fg.asarray")
         elif value is os.environ:
             self.watches.append(Contents(self.path, self.kind, vars(value)["_data"], dict))
-        elif cls is base and _is_compiled_function(name):
+        elif cls is base and is_compiled_function(name):
             self.compiled_function(value)
-        elif _is_inert(name) or _is_inert(_name(base)):
+        elif is_inert(name) or is_inert(class_name(base)):
             if name.startswith("pathlib"):  # Some of its methods reach the disk.
                 self.visit_class(cls)
             elif name.endswith("GenericAlias"):  # Calling `A[int]` calls `A`.
                 self.push(self.path, value.__origin__)
-        elif _class_attribute(cls, "is_jitted") is True:
+        elif class_attribute(cls, "is_jitted") is True:
             self.push(self.path, object.__getattribute__(value, "__wrapped__"))
         elif issubclass(cls, random.Random | np.random.Generator | np.random.RandomState):
             self.generator(value)
         elif value is not sys.stdout and value is not sys.stderr:
-            if callable(value) and _is_published(value, name.rpartition(".")[0]):
+            if callable(value) and is_published(value, name.rpartition(".")[0]):
                 return  # It is as good as a trusted function, as `scipy.stats.norm` is.
             self.enter(name, f"a {name.partition('.')[0]} {name.rpartition('.')[2]}")
             self.contents(value, base)
@@ -258,7 +250,7 @@ class _Walk:
 
     def enter(self, name: str, what: str) -> None:
         """Note whether what comes next is a library's own state, or the user's again."""
-        origin = _origin(name)
+        origin = origin_of(name)
         if origin == "user":
             self.library = ""
         elif origin in ("installed", "numpy", "scipy") and name != "numpy.ndarray":
@@ -268,21 +260,23 @@ class _Walk:
         code, module = function.__code__, str(dict.get(function.__globals__, "__name__"))
         if function is os.getenv:
             self.push("os.environ", os.environ)
-        elif not _is_trusted(module):
+        elif not is_trusted(module):
             # A dataclass's generated methods read only its fields, which are all watched anyway.
             if not code.co_qualname.startswith("__create_fn__") or code.co_name == "__init__":
                 self.enter(module, f"a function of {module.partition('.')[0]}")
                 self.users_function(function)
         else:
             self.screen(f"{module}.{code.co_qualname}")
-            if _is_published(function, function.__module__) or _is_published(function, module):
+            if is_published(function, function.__module__) or is_published(function, module):
                 self.names.add(code.co_name)  # As np.sum(x) calls x.sum().
                 return
-            self.push_all((n, _held(cell)) for n, cell in _cells(function) if "cache" not in n)
+            self.push_all(
+                (n, cell_value(cell)) for n, cell in cells_of(function) if "cache" not in n
+            )
             self.namespace(self.path, vars(function), self.names & vars(function).keys())
 
     def users_function(self, function: Any) -> None:
-        name, uses = function.__code__.co_name, _uses(function.__code__)
+        name, uses = function.__code__.co_name, uses_of(function.__code__)
         # What is being constructed has had all its constructors visited.
         self.names |= uses.attributes - (_CONSTRUCTORS if name in _CONSTRUCTORS else set())
         self.stored |= uses.stored
@@ -290,13 +284,13 @@ class _Walk:
             self.text(text)
         for part in ("__code__", "__defaults__", "__kwdefaults__"):
             if getattr(function, part) is not None:
-                self.value(f"{name}.{part}", *_access(function, part))
+                self.value(f"{name}.{part}", *accessors(function, part))
         self.namespace(name, vars(function), self.wanted(vars(function)), self.reflects)
-        for name, cell in _cells(function):
-            if name == "__class__" and issubclass(type(_held(cell)), type):  # For super().
+        for name, cell in cells_of(function):
+            if name == "__class__" and issubclass(type(cell_value(cell)), type):  # For super().
                 self.visit_class(cell.cell_contents)
             else:
-                self.value(name, *_access(cell, "cell_contents"))
+                self.value(name, *accessors(cell, "cell_contents"))
         for name in uses.globals:
             if self.lookup(function.__globals__, name, self.kind) is MISSING:
                 self.lookup(function.__builtins__, name, self.kind)
@@ -333,7 +327,7 @@ class _Walk:
 
     def module(self, space: Any) -> None:
         name = str(space.get("__name__"))
-        if not _is_trusted(name):
+        if not is_trusted(name):
             self.enter(name, f"the module {name}")
             self.namespace(self.path, space, self.wanted(space) | {"__getattr__"}, self.reflects)
             return
@@ -352,23 +346,23 @@ class _Walk:
         extra = _SPECIAL | {"forward", "training"} if issubclass(cls, Module) else set(_SPECIAL)
         if constructed or self.reflects or "__class__" in self.names:
             extra |= _CONSTRUCTORS
-        trusted = list(filter(_is_library_class, _mro(cls)))
-        if not _is_library_class(cls):
-            change = Change(f"the bases of `{_name(cls)}`", self.kind)
-            self.watches.append(Value(change, partial(_mro, cls)))
+        trusted = list(filter(is_library_class, mro(cls)))
+        if not is_library_class(cls):
+            change = Change(f"the bases of `{class_name(cls)}`", self.kind)
+            self.watches.append(Value(change, partial(mro, cls)))
         for parent in trusted:
-            name, space = _name(parent), _class_dict(parent)
+            name, space = class_name(parent), class_dict(parent)
             for method in sorted(self.names & space.keys()):
-                if _is_impure(f"{name}.{method}"):
+                if is_impure(f"{name}.{method}"):
                     self.screen(f"{name}.{method}")
             if name.startswith("fastgrad"):  # Its methods call one another's overrides.
                 extra |= {key for key in space if "__" not in key} - _MEMBER_READERS
         if issubclass(cls, Module) and self.names & _MEMBER_READERS:
             extra |= {"parameters", "named_parameters", *(["train"] * ("eval" in self.names))}
-        active = any(_reads_state(parent) for parent in trusted) and not issubclass(cls, Module)
-        for parent in _mro(cls):
-            if not _is_library_class(parent):
-                space, path = _class_dict(parent), _name(parent).rpartition(".")[2]
+        active = any(reads_state(parent) for parent in trusted) and not issubclass(cls, Module)
+        for parent in mro(cls):
+            if not is_library_class(parent):
+                space, path = class_dict(parent), class_name(parent).rpartition(".")[2]
                 names = self.wanted(space, active) | extra
                 watch = self.namespace(path, space, names, self.reflects, parent)
                 if any(type(value) is classmethod for value in watch.saved.values()):
@@ -378,9 +372,9 @@ class _Walk:
 
     def contents(self, value: Any, base: Any) -> None:
         """Watch the part of `value` that its built-in class `base` holds."""
-        path, name = self.path, _name(base)
+        path, name = self.path, class_name(base)
         if base in (list, set, deque, dict, defaultdict, OrderedDict):
-            if base is OrderedDict and not all(_is_native(type(key)) for key in dict.keys(value)):
+            if base is OrderedDict and not all(is_native(type(key)) for key in dict.keys(value)):
                 self.stop("is an OrderedDict whose keys hash themselves")
             if base.__len__(value) > MAX_ITEMS:
                 self.stop(f"has more than {MAX_ITEMS} items")
@@ -421,34 +415,34 @@ class _Walk:
             self.effects.append(misses)
             for part in gc.get_referents(value):  # The function, and the results that it keeps.
                 held = part.values() if type(part) is dict else [part]
-                self.push_all((path, x) for x in held if "_lru_list" not in _name(type(x)))
+                self.push_all((path, x) for x in held if "_lru_list" not in class_name(type(x)))
         elif base is types.MappingProxyType or name.startswith("operator."):
             self.screen(name)
             self.push_all((path, part) for part in gc.get_referents(value))
-        elif base is np.void or not (_has_no_contents(name) or issubclass(base, np.generic)):
+        elif base is np.void or not (has_no_contents(name) or issubclass(base, np.generic)):
             self.stop(f"is a {name.removeprefix('builtins.')}, whose contents cannot be watched")
 
     def instance(self, value: Any, base: Any) -> None:
         """Watch the slots and the `__dict__` of `value`."""
-        cls, path, read = type(value), self.path, _attributes(value)
+        cls, path, read = type(value), self.path, dict_getter(value)
         if cls is base and not read:
             return
-        trusted = list(filter(_is_library_class, _mro(cls)))
+        trusted = list(filter(is_library_class, mro(cls)))
         for parent in trusted:
-            self.screen(_name(parent))
+            self.screen(class_name(parent))
         if issubclass(cls, Tensor):
             self.tensors.append(value)
-            own = {name for parent in trusted for name in _class_dict(parent)}
+            own = {name for parent in trusted for name in class_dict(parent)}
             self.namespace(path, read(), self.wanted(read()) - own)
             return
-        everything = self.reflects or any(map(_reads_state, trusted))
-        everything |= _class_attribute(cls, "__dataclass_fields__") is not None
+        everything = self.reflects or any(map(reads_state, trusted))
+        everything |= class_attribute(cls, "__dataclass_fields__") is not None
         if cls is not base:
             change = Change(f"`{path}.__class__`", self.kind)
             self.watches.append(Value(change, partial(type, value)))
-        for parent in _mro(cls):
-            for name, slot in _class_dict(parent).items():
-                is_slot = type(slot) is types.MemberDescriptorType and not _is_native(parent)
+        for parent in mro(cls):
+            for name, slot in class_dict(parent).items():
+                is_slot = type(slot) is types.MemberDescriptorType and not is_native(parent)
                 if is_slot and (everything or name in self.names):
                     access = slot.__get__, slot.__set__, slot.__delete__
                     self.value(f"{path}.{name}", *(partial(method, value) for method in access))
@@ -462,12 +456,12 @@ class _Walk:
         if issubclass(cls, Optimizer):
             names, closed = self.optimizer(value, space, names), False
         elif issubclass(cls, Module):
-            lists = self.names & _MEMBER_READERS
+            lists = self.names & _MEMBER_LISTERS
             members = {name for name, item in space.items() if lists or _holds_members(item)}
             names, closed = names | members | {"training", "forward"}, True
         watch = self.namespace(path, space, names, closed)
         cached = functools.cached_property
-        watch.lazy = {name for name in names if type(_class_attribute(cls, name)) is cached}
+        watch.lazy = {name for name in names if type(class_attribute(cls, name)) is cached}
 
     def optimizer(self, optimizer: Any, space: Any, names: set[str]) -> set[str]:
         """Watch what `step` does not read afresh. Return the other attributes to watch."""
@@ -493,22 +487,13 @@ class _Walk:
                 elif type(option) is list:
                     watches = self.watches if key == "params" else options
                     watches.append(Contents(where, "python", option, list))
-        return names - {
-            "param_groups",
-            "_params",
-            "_plan",
-            "_last_settings",
-            "_states",
-            "_complete",
-            "_defaults",
-            "_readings",
-        }
+        return names - _STEP_STATE
 
     def generator(self, generator: Any) -> None:
-        self.screen(_name(type(generator)))
+        self.screen(class_name(type(generator)))
         if named := self.names & _STREAM_READERS:
             self.stop(f"is a random generator, and the function uses `{min(named)}`")
-        if not _is_library_class(type(generator)):
+        if not is_library_class(type(generator)):
             self.stop("is a random generator of a class whose draws cannot be watched")
         self.stream(f"the generator `{self.path}`", generator)
 
@@ -520,7 +505,7 @@ class _Walk:
         elif isinstance(generator, np.random.RandomState):
             read, write = partial(generator.get_state, legacy=False), generator.set_state
         else:
-            read, write, _ = _access(generator.bit_generator, "state")
+            read, write, _ = accessors(generator.bit_generator, "state")
         self.effects.append(
             Value(
                 Change(path, "draw"), lambda: pickle.dumps(read()), lambda s: write(pickle.loads(s))
@@ -528,136 +513,11 @@ class _Walk:
         )
 
 
-class _Uses(NamedTuple):
-    globals: dict[str, None]  # A set in order, so that paths are the same in every run.
-    attributes: set[str]
-    imports: list[str]
-    strings: list[str]
-    stored: set[str]
-
-
-@functools.lru_cache(maxsize=1024)
-def _uses(code: types.CodeType) -> _Uses:
-    """Return what `code` and the code inside it name. An unknown opcode counts as naming both."""
-    uses, matches = _Uses({}, set(), [], [], set()), False
-    constants: list[Any] = [code]
-    for constant in constants:
-        if type(constant) is str:
-            uses.strings.append(constant)
-        elif isinstance(constant, tuple | frozenset):
-            constants += constant
-        elif type(constant) is types.CodeType:
-            constants += constant.co_consts
-            ops = list(dis.get_instructions(constant))
-            matches |= any(op.opname == "MATCH_CLASS" for op in ops)
-            ops = [op for op in ops if op.opcode in dis.hasname or "STORE" in op.opname]
-            for op, following in zip_longest(ops, [op.argval for op in ops[1:]]):
-                if op.opcode not in dis.hasname:
-                    continue
-                if op.opname.startswith(("STORE", "DELETE")):
-                    uses.stored.add(op.argval)
-                if op.opname == "IMPORT_NAME":
-                    uses.imports.append(op.argval)
-                elif not re.search("ATTR|METHOD|IMPORT_FROM", op.opname):
-                    uses.globals[op.argval] = None
-                if op.argval == "__class__" or (op.argval == "type" and "GLOBAL" in op.opname):
-                    use = op.argval.replace("type", "type()")  # To name a class is harmless.
-                    uses.attributes.update([] if following == "__name__" else [use])
-                elif not re.search("GLOBAL|NAME", op.opname):
-                    uses.attributes.add(op.argval)
-    uses.attributes.update(uses.strings if matches else ())  # As in `case Point(x=0)`.
-    return uses
-
-
-# These read a class through `type`'s own descriptors, which a metaclass cannot intercept.
-_mro = vars(type)["__mro__"].__get__
-
-
-def _class_dict(cls: Any) -> dict[str, Any]:
-    return gc.get_referents(vars(type)["__dict__"].__get__(cls))[0]
-
-
-def _class_attribute(cls: Any, name: str) -> Any:
-    return next((space[name] for space in map(_class_dict, _mro(cls)) if name in space), None)
-
-
-def _name(cls: Any) -> str:
-    module = vars(type)["__module__"].__get__(cls)
-    return f"{module if type(module) is str else ''}.{vars(type)['__name__'].__get__(cls)}"
-
-
-def _is_native(cls: Any) -> bool:
-    """Return whether `cls` is written in C, so that it may hold state outside of attributes."""
-    heap, immutable, no_instances = 1 << 9, 1 << 8, 1 << 7
-    flags = vars(type)["__flags__"].__get__(cls) & (heap | immutable | no_instances)
-    own_new = type(_class_dict(cls).get("__new__")) is types.BuiltinFunctionType
-    return (flags != heap or own_new) and cls is not Generic  # Generic holds nothing.
-
-
-def _origin(name: str) -> str:
-    """Return whose a dotted name is: "standard", "installed", "user", or a trusted package's."""
-    top = name.partition(".")[0]
-    if top in ("numpy", "scipy", "fastgrad"):
-        return top
-    module = sys.modules.get(top)
-    file = vars(module).get("__file__") or "" if type(module) is types.ModuleType else ""
-    if "site-packages" in file or "dist-packages" in file:
-        return "installed"
-    is_standard = not file.endswith(".py") or file.startswith(os.path.dirname(random.__file__))
-    return "standard" if top in sys.stdlib_module_names and is_standard else "user"
-
-
-def _is_trusted(name: str) -> bool:
-    return _origin(name) not in ("user", "installed")
-
-
-def _is_published(value: Any, module: Any) -> bool:
-    """Return whether `value` is one of the globals of a trusted module."""
-    if type(module) is not str or not _is_trusted(module):
-        return False
-    return id(value) in map(id, getattr(sys.modules.get(module), "__dict__", {}).values())
-
-
-def _is_library_class(cls: Any) -> bool:
-    origin = _origin(_name(cls))
-    if _is_native(cls) or origin in ("numpy", "scipy", "fastgrad"):
-        return True
-    return _is_published(cls, _name(cls).rpartition(".")[0])  # make_dataclass's claim "types".
-
-
-def _reads_state(cls: Any) -> bool:
-    """Return whether the methods of a trusted class may read any attribute of an instance."""
-    return cls is types.SimpleNamespace or not (_is_native(cls) or _is_passive(_name(cls)))
-
-
-def _attributes(value: Any) -> Any:
-    """Return the call that gives the `__dict__` of `value`, or None if it has none."""
-    if issubclass(type(value), threading.local):
-        return partial(threading.local.__getattribute__, value, "__dict__")
-    for space in map(_class_dict, _mro(type(value))):
-        kind: type = type(space.get("__dict__"))
-        if kind is types.GetSetDescriptorType or kind is types.MemberDescriptorType:
-            return partial(space["__dict__"].__get__, value)
-    return None
-
-
-def _access(owner: Any, name: str) -> list[Any]:
-    return [partial(function, owner, name) for function in (getattr, setattr, delattr)]
-
-
-def _cells(function: Any) -> Iterable[tuple[str, Any]]:
-    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-
-
-def _held(cell: Any) -> Any:
-    return next(iter(gc.get_referents(cell)), MISSING)
-
-
 def _holds_members(value: Any) -> bool:
     """Return whether `Module.parameters` may find something in `value`."""
     items, seen = [value], set()
     for item in items:
-        if issubclass(type(item), Module) or _class_attribute(type(item), "_is_state") is True:
+        if issubclass(type(item), Module) or class_attribute(type(item), "_is_state") is True:
             return True
         if issubclass(type(item), list | tuple | dict) and id(item) not in seen:
             seen.add(id(item))

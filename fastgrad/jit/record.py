@@ -61,9 +61,9 @@ def record(function: Callable[..., Any], arguments: Any, reached: Reach) -> Trac
     try:
         with tape.undo, watched(tensors), tape.running(), np.errstate(all="ignore"):
             args, options = mapped(inputs.argument, arguments)
-            before = _contents((args, options))
+            before = _identities((args, options))
             returned = function(*args, **options)
-            if _contents((args, options)) != before:
+            if _identities((args, options)) != before:
                 raise ArgumentChanged
             tape.finish()
             results = inputs.results(returned)
@@ -81,7 +81,8 @@ def record(function: Callable[..., Any], arguments: Any, reached: Reach) -> Trac
     return Trace(tape.steps, tape.buffers, *given, results)
 
 
-def _contents(value: Any) -> Any:
+def _identities(value: Any) -> Any:
+    """Return the nesting with each leaf's id, which shows any change to a list or a dict."""
     return mapped(id, value)
 
 
@@ -149,10 +150,10 @@ class _Inputs:
 
     def argument(self, value: Any) -> Any:
         """Return what stands in for one of the leaves of the arguments."""
-        if id(value) in self._tape.shadows or not self._tape.untraced(is_input, value):
-            if self._tape.untraced(is_input, value):
-                self._tape.give_up("an argument is also reached in another way")
+        if not self._tape.untraced(is_input, value):
             return value
+        if id(value) in self._tape.shadows:
+            self._tape.give_up("an argument is also reached in another way")
         if isinstance(value, Tensor):
             return self._standin(value)
         return self._input(np.asarray(value) if type(value) is np.memmap else value)

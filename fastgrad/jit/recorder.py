@@ -82,12 +82,12 @@ class _Library:
         made[...] = fill_value
         return made
 
-    def _converted(self, function: Any, name: str, data: Any, *args: Any) -> Any:
+    def _converted(self, function: Any, name: str, data: Any, *args: Any, **options: Any) -> Any:
         if isinstance(data, Traced) and on_device(data) == (self.module is not np):
-            return self.tape.view(function, name, data, *args)
-        if is_array(type(data)) and function(data, *args) is data:
+            return self.tape.view(function, name, data, *args, **options)
+        if is_array(type(data)) and function(data, *args, **options) is data:
             return self.tape.borrowed(data)
-        return self.tape.note(function, (data, *args), {}, "array")
+        return self.tape.note(function, (data, *args), options, "array")
 
 
 class Recorder(NumpyTape):

@@ -29,6 +29,7 @@ _FLAT = frozenset({*_KINDS, *SCALAR_TYPES})
 _UFUNCS = {x: x.nin for x in vars(np).values() if type(x) is np.ufunc and x.nout == 1}
 _LENIENT = frozenset({"ignore", "warn"})
 STRICT = "NumPy is set to raise or to call on floating-point errors"
+_LENT = "it writes to an array that it has passed to numpy.asarray"
 _UNSEEN = "it writes to a plain array that is not an argument"
 
 
@@ -65,7 +66,7 @@ class Tape:
     def finish(self) -> None:
         """Check what can be checked only once the function has returned."""
         if any(lent.tobytes() != copy.tobytes() for lent, copy in self._lent):
-            self.give_up("it writes to an array that it has passed to numpy.asarray")
+            self.give_up(_LENT)
 
     def give_up(self, reason: str) -> NoReturn:
         """End the recording. `reason` completes "the function runs as it is, because"."""
@@ -327,7 +328,7 @@ class Tape:
             return value
         lent = value.copy("K")  # Compiled code may write even to a read-only array.
         if shares:
-            tracer._origin.refusal = "it writes to an array that it has passed to numpy.asarray"
+            tracer._origin.refusal = _LENT
             self._lent.append((lent, lent.copy("K")))
         return lent
 

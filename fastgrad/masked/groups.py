@@ -12,11 +12,11 @@ from fastgrad.backend.device.arrays import to_host, to_library
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.groups.rescaling import reduce_in_range
 from fastgrad.backend.groups.scattered import ScatteredGroups, checked_labels
-from fastgrad.backend.launch.reduce import result_dtype
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.masked import chunked, states
 from fastgrad.masked.arguments import check_fill, needs_fill, plain, values_and_mask
 from fastgrad.masked.quantiles import group_quantiles
+from fastgrad.masked.states import ends, final_dtype
 from fastgrad.ops.grouping import Operation, bare_labels, checked_levels, labelled_axes
 from fastgrad.ops.quantiles import Levels
 
@@ -138,14 +138,13 @@ def _of_chunk(
 
 
 def _statistic(op: str, groups: ScatteredGroups, values: Array, fill: Any, ddof: float) -> Array:
+    dtype = final_dtype(op, values.dtype)
     if op == "count":
-        dtype, counts = np.dtype(np.int64), groups.counts(values)
-        result = counts
+        result = counts = groups.counts(values)
     elif op in ("first", "last"):
-        dtype, (rows, counts) = values.dtype, groups.reduce(f"arg{op}", values, count=True)
-        result = np.take_along_axis(values, rows, 0) if values.size else rows.astype(dtype)
+        result, _, counts = ends(op, groups, values)
     else:
-        fits = check_fill(fill, dtype := result_dtype(op, values.dtype))
+        fits = check_fill(fill, dtype)
         result, counts, _ = reduce_in_range(op, groups, values, fill if fits else 0, ddof, not fits)
         if fits:
             return result

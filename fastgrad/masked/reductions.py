@@ -1,4 +1,4 @@
-"""Reductions, quantiles, softmax and running totals of plain arrays."""
+"""Reductions, softmax and running totals of plain arrays."""
 
 import functools
 import math

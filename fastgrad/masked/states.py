@@ -38,13 +38,18 @@ def _reduced(name: str, groups: Groups, values: Array) -> Array:
 
 
 @np.errstate(all="ignore")
+def ends(name: str, groups: Groups, x: Array) -> tuple[Array, Array, Array]:
+    """Return each group's "first" or "last" valid entry, its row, and the group's count."""
+    rows, count = groups.reduce(f"arg{name}", x, count=True)
+    return np.take_along_axis(x, rows, 0) if x.size else rows.astype(x.dtype), rows, count
+
+
 def summarize(name: str, groups: Groups, x: Array, locate: Callable[[Array], Array]) -> Array:
     """Return each group's state. `locate` turns a position in the chunk into one in the whole."""
     if name == "count":
         return _records(count=(count := groups.counts(x)), value=count)
     if name in _ENDS:  # Only labels ask for these, and they group the first axis.
-        rows, count = groups.reduce(f"arg{name}", x, count=True)
-        value = np.take_along_axis(x, rows, 0) if x.size else rows.astype(x.dtype)
+        value, rows, count = ends(name, groups, x)
         return _records(count=count, value=value, position=locate(to_host(rows)))
     if x.dtype.kind == "f" and name in _ROUNDED:
         x = x.astype(np.float64, copy=False)  # The whole may need more range or digits of a chunk.

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.special import decay, soft_ramp
-from fastgrad.backend.launch import layers
+from fastgrad.backend.launch import dropout as launch
 from fastgrad.backend.launch.elementwise import SLOW, fused
 from fastgrad.ops.elementwise import Elementwise, Rule, fused_op
 from fastgrad.ops.special import erfc
@@ -106,7 +106,7 @@ class Dropout(Elementwise):
     """Saves nothing: `key` gives the same draws again for the gradient."""
 
     def __init__(self, key: int, p: float) -> None:
-        super().__init__(lambda x: layers.dropout(x, key, p), name="dropout", fresh=True)
+        super().__init__(lambda x: launch.dropout(x, key, p), name="dropout", fresh=True)
 
     def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
         return self(grad)

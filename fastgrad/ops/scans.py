@@ -9,6 +9,7 @@ from fastgrad.backend.device import portable
 from fastgrad.backend.groups.dense import Groups
 from fastgrad.backend.launch.scan import cumsum
 from fastgrad.backend.layout.masks import mask_and
+from fastgrad.kernels.reference.statistics import running_product
 from fastgrad.ops.base import OUT
 from fastgrad.ops.reductions import OverGroups
 
@@ -88,7 +89,7 @@ def product_of_others(rows: Array, values: Array | None = None) -> Array:
 
     For a tensor, `values` is its bare array. The factors are scaled so that no part overflows.
     """
-    powers = portable.running_product(rows if values is None else values)[1].astype(np.int64)
+    powers = running_product(rows if values is None else values)[1].astype(np.int64)
     steps = powers - np.concatenate([np.zeros_like(powers[..., :1]), powers[..., :-1]], -1)
     dtype, rows = rows.dtype, _scaled(rows.astype(np.float64), -steps)
     others = _product_before(rows) * _product_before(rows[..., ::-1])[..., ::-1]

@@ -11,7 +11,7 @@ import numpy as np
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.launch.convolve import method_for
-from fastgrad.backend.launch.layers import working_dtype
+from fastgrad.backend.launch.floats import working_dtype
 from fastgrad.backend.launch.reduce import narrowed
 from fastgrad.backend.launch.windows import Windows
 from fastgrad.backend.layout.masks import any_to

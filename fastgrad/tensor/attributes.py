@@ -11,9 +11,9 @@ from fastgrad.autograd import sharing
 from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import read_only, to_host
-from fastgrad.backend.device.gate import called_by
 from fastgrad.backend.layout.memory import is_same_view
 from fastgrad.tensor import creation, dispatch, gradients, printing, protocols
+from fastgrad.tensor.callers import called_by
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.layouts import lookup
 from fastgrad.tensor.writes import write

@@ -22,9 +22,9 @@ from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.autograd.variable import Variable, new_untracked
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import read_only, to_host
-from fastgrad.backend.device.gate import advice_for_scipy, advice_for_xarray, called_by
 from fastgrad.backend.groups.dense import AxisGroups, Groups
 from fastgrad.backend.sparse.pattern import Pattern
+from fastgrad.tensor.callers import advice_for_scipy, advice_for_xarray, called_by
 
 if TYPE_CHECKING:
     from fastgrad.tensor.methods import Methods

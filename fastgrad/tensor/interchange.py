@@ -9,9 +9,9 @@ import numpy as np
 
 from fastgrad.backend import imported
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import called_by, caller_in
 from fastgrad.backend.device.tracing import recording
 from fastgrad.ops.base import takes_no_sparse
+from fastgrad.tensor.callers import called_by, caller_in
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.protocols import SPECIAL
 

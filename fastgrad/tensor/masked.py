@@ -10,12 +10,13 @@ from fastgrad.backend import Array
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import SCALAR_TYPES, to_host
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import advice_for_xarray, is_scipy_sparse, lined_up
+from fastgrad.backend.device.gate import is_scipy_sparse, lined_up
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, mask_and
 from fastgrad.backend.layout.memory import compact, compact_copy
 from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.ops.elementwise import where
+from fastgrad.tensor.callers import advice_for_xarray
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.creation import asarray, shared
 from fastgrad.tensor.dispatch import as_tensor, evaluate, own_tensor, view_through

@@ -11,10 +11,10 @@ import numpy as np
 
 from fastgrad.backend.device.arrays import WEAK_TYPES, read_only, to_host
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import advice_for_xarray, xarrays_calls
 from fastgrad.backend.device.special import scipy_ufunc
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.tensor import elementwise, ufuncs
+from fastgrad.tensor.callers import advice_for_xarray, xarrays_calls
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import bare_array, operand
 from fastgrad.tensor.shapes import astype

@@ -4,11 +4,11 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array
-from .chunks import flat_chunks, group_chunks
+from .chunks import claimed, flat_chunks, group_chunks
 from .control import Local, repeat, span
 from .jit import launch
 from .memory import Pointer
-from .runs import claimed, run
+from .runs import run
 from .values import WIDTH, Value, as_value, larger, smaller, splat, where
 
 _CHUNK = 1 << 15  # Elements in a chunk.

@@ -7,9 +7,10 @@ from llvmlite import ir
 
 from .. import threads
 from ..interface import Array, Patches
+from .chunks import claims
 from .control import Local, span
 from .jit import launch
-from .memory import Pointer, claims
+from .memory import Pointer
 from .values import WIDTH, WORD, Value, current, multiply_add, smaller, splat
 
 _ROWS_PER_CHUNK = 96

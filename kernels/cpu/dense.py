@@ -17,10 +17,10 @@ from .. import threads
 from ..formulas.folds import MOST_FIELDS, Reduction, TracedReduction, traced
 from ..interface import Array, Hidden, Repeat, Slices
 from .blocks import Across, Along, Block, Operand, Sources, most_reads
+from .chunks import claimed
 from .control import Local, repeat, span, when
 from .jit import compiled, run
 from .memory import Pointer, working_type
-from .runs import claimed
 from .states import Results, States
 from .values import WIDTH, Value, smaller, where
 

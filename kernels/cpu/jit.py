@@ -29,8 +29,9 @@ from .. import locks, threads
 from ..interface import Array
 from ..interface import address as address_of
 from . import cache, team
+from .chunks import SHARE_WORDS, SHARES
 from .control import Local, either, function_of_words, span, when
-from .memory import SHARE_WORDS, SHARES, Pointer
+from .memory import Pointer, words_at
 from .values import WORD, Value, current, larger, smaller, where
 
 _SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "ENABLE_AVX"
@@ -162,14 +163,14 @@ def _share(
     *places, size = _places(kinds)
 
     def job(start: Value, member: Value) -> None:
-        shared, ticket = _words(start), Pointer.on_stack(np.int64, 3)
+        shared, ticket = words_at(start), Pointer.on_stack(np.int64, 3)
 
         def out_of_bounds() -> None:
             shared[_STRAYED] = 1
             current.builder.ret_void()
 
         ticket[0], ticket[1], ticket[2] = member, shared[_SHARES], (shared + SHARE_WORDS).address
-        arguments = [*map(_traced_argument, kinds, (_words(shared[_ARGS]) + i for i in places))]
+        arguments = [*map(_traced_argument, kinds, (words_at(shared[_ARGS]) + i for i in places))]
         current.out_of_bounds = out_of_bounds if context.enable_boundscheck else None
         body(ticket, *arguments)
         current.out_of_bounds = None
@@ -186,7 +187,7 @@ def _share(
     address, workers = Value(address, np.int64), Value(workers, np.int64)
     with either(workers == _ASK, likely=False) as (asked, launched):
         with asked:
-            _words(address)[0] = entry
+            words_at(address)[0] = entry
         with launched, when(run_job(address, workers, entry, words.address)):
             context.call_conv.return_user_exc(current.builder, IndexError, (OUT_OF_BOUNDS,))
 
@@ -274,19 +275,15 @@ def _unbox_extent(_: _Extent, array: Any, boxer: Any) -> Any:
     _start_tracing(boxer.context, boxer.builder)
     address = Value(boxer.builder.ptrtoint(array, WORD), np.int64)
     # `interface/arrays.py` names these fields of NumPy's ABI, and checks them.
-    fields = _words(address + object.__basicsize__)
-    first, shape, strides = fields[0], _words(fields[2]), _words(fields[3])
-    low, high = Local(first), Local(first + _words(fields[5] + object.__basicsize__)[3])
+    fields = words_at(address + object.__basicsize__)
+    first, shape, strides = fields[0], words_at(fields[2]), words_at(fields[3])
+    low, high = Local(first), Local(first + words_at(fields[5] + object.__basicsize__)[3])
     for axis in span(0, (fields + 1).view(np.int32)[0]):
         reach = (shape[axis] - 1) * strides[axis]
         low.set(low.get() + smaller(reach, 0))
         high.set(where(shape[axis] == 0, first, high.get() + larger(reach, 0)))
     addresses = [first.llvm, low.get().llvm, high.get().llvm]
     return NativeValue(cgutils.pack_array(boxer.builder, addresses))
-
-
-def _words(address: Value) -> Pointer:
-    return Pointer(address, np.dtype(np.int64))
 
 
 _EXTENT = _Extent("extent")

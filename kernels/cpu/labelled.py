@@ -14,12 +14,12 @@ from ..expression import Expr
 from ..formulas.folds import Reduction, TracedReduction, run_passes, traced
 from ..interface import Hidden, Labelled
 from .blocks import Across, Entries, Operand, Sources, most_reads
+from .chunks import claimed, claims
 from .columns import Layout
 from .control import Local, either, repeat, span
 from .jit import launch
-from .memory import Pointer, claims, working_type
+from .memory import Pointer, working_type
 from .render import emit
-from .runs import claimed
 from .states import Results, State, States
 from .values import WIDTH, Value, as_value, opaque, smaller, splat, where
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .chunks import claimed
 from .control import either, span
 from .memory import Pointer
-from .runs import claimed
 from .scan import transposed
 from .values import Number, Value, as_value, larger, smaller, splat, where
 

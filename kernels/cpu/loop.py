@@ -18,11 +18,11 @@ from .. import threads
 from ..expression import Expr, Function, ancestors, interned, interpret, invariants
 from ..formulas.elementary import FORMULAS
 from ..interface import Array, Kind, nest_of
+from .chunks import claimed
 from .control import Local, either, repeat, span
 from .jit import compiled, launch, run, scratch
 from .memory import Pointer, first_lanes
 from .render import emit
-from .runs import claimed
 from .tiles import copy_strided
 from .values import WIDTH, Number, Value, fold_lanes, larger, shuffle, smaller, splat, where
 

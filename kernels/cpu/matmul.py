@@ -14,9 +14,10 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array
+from .chunks import claims
 from .control import Local, either, span, subroutine, when
 from .jit import launch, scratch
-from .memory import Pointer, claims
+from .memory import Pointer
 from .packing import pack
 from .values import WIDTH, Number, Value, current, multiply_add, smaller, splat, where
 

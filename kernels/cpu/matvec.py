@@ -6,10 +6,11 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array
+from .chunks import claimed_rows, claims
 from .control import Local, span
 from .jit import launch
-from .memory import Pointer, claims
-from .runs import claimed_rows, run
+from .memory import Pointer
+from .runs import run
 from .values import WIDTH, Value, fold_lanes, multiply_add, smaller, splat
 
 _TOGETHER = 4  # Lines of the matrix that are streamed at once.

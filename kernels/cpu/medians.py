@@ -13,11 +13,11 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array
+from .chunks import claimed
 from .control import Local, repeat, span, when
 from .jit import launch
 from .memory import Pointer
-from .runs import claimed
-from .series import own_room, room_for
+from .room import own_room, room_for
 from .values import Value, as_value, lane_numbers, larger, smaller, splat, where
 
 _PIECE = 2048  # Steps, for a small window.

@@ -1,7 +1,6 @@
 """Pointers, through which a traced kernel reads and writes arrays."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from llvmlite import ir
 
 from ..interface import BFLOAT16
 from . import bfloat16, half
-from .control import Local, either, repeat, span, when
+from .control import either, when
 from .values import (
     INT32,
     WIDTH,
@@ -161,29 +160,5 @@ def first_lanes(count: Value, lanes: int = WIDTH) -> Value:
     return lane_numbers(range(lanes)) < count.to(np.int32)
 
 
-SHARES, SHARE_WORDS = 8, 16
-"""The most shares that a launch's chunks are cut into, and the room for each one's counter."""
-
-
-def claims(ticket: Pointer, chunks: Value) -> Iterator[Value]:
-    """Loop over the chunk numbers that this thread claims.
-
-    It starts on its own share, which its cache may hold from the last kernel, and then helps with
-    the others. `ticket` holds the thread's number, that of the shares, and their counters' address.
-    """
-    shares, counters = ticket[1], Pointer(ticket[2], np.dtype(np.int64))
-    chunk = Local(0)
-
-    def quotient(a: Value, b: Value) -> Value:  # A 64-bit division would show in small calls.
-        return (a.to(np.float64) / b.to(np.float64)).to(np.int64)
-
-    length = quotient(chunks + shares - 1, shares)
-    for turn in span(ticket[0], ticket[0] + shares):
-        share = turn - quotient(turn, shares) * shares
-
-        def claim(share: Value = share) -> Value:
-            chunk.set(share * length + (counters + share * SHARE_WORDS).exchange(1, "add"))
-            return chunk.get() < smaller((share + 1) * length, chunks)
-
-        with repeat(claim):
-            yield chunk.get()
+def words_at(address: Value) -> Pointer:
+    return Pointer(address, np.dtype(np.int64))

@@ -2,9 +2,10 @@
 
 from .. import threads
 from ..interface import Array
+from .chunks import claimed
 from .jit import launch
 from .memory import Pointer
-from .runs import claimed, run
+from .runs import run
 from .values import Value, as_value
 
 # Fresh memory is faulted in by huge pages of 2 MB. Threads that share one wait for each other.

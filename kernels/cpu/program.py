@@ -27,7 +27,7 @@ from ..expression import Function, interned
 from ..interface import Array, address
 from . import jit, team
 from .control import Local, call_address, function_of_words, repeat, span, when
-from .memory import Pointer
+from .memory import Pointer, words_at
 from .render import render
 from .values import INT32, Value, call_c, smaller
 
@@ -164,11 +164,11 @@ def _walk(
 ) -> None:
     state[_OUTCOME], state[_LIMIT] = _FINISHED, limit
     # In Python's ABI an object's header ends with its type. A list's length and items come next.
-    items = _words(memory + object.__basicsize__)
+    items = words_at(memory + object.__basicsize__)
     for i in span(0, slots.size()):
         is_found = Local(False)
         with when((slots[i] >= 0) & (slots[i] < items[0])):
-            fields = _words(_words(items[1])[slots[i]] + object.__basicsize__)
+            fields = words_at(words_at(items[1])[slots[i]] + object.__basicsize__)
             is_found.set(fields[-1] == array_type)
             with when(~is_found.get(), likely=False):
                 is_subclass = call_c("PyType_IsSubtype", INT32, fields[-1], array_type)
@@ -179,7 +179,7 @@ def _walk(
             state[_OUTCOME] = _NO_ARRAY
     at, end = Local(code.address), code.address + code.size()
     with repeat(lambda: (at.get() < end) & (state[_OUTCOME] == _FINISHED)):
-        item, start = _words(at.get()), at.get() + _HEADER.size
+        item, start = words_at(at.get()), at.get() + _HEADER.size
         at.set(start + item[1])
         call_address(item[0], state.address, registers.address, start, at.get())
 
@@ -225,7 +225,7 @@ def _copy(way: str, kind: str, state: Value, registers: Value, start: Value, end
 
 
 def _check(state: Value, registers: Value, start: Value, end: Value) -> None:
-    outcome = _words(state) + _OUTCOME
+    outcome = words_at(state) + _OUTCOME
     for row in _rows(start, end, np.int32, 2):
         has_failed = _register(registers, row[0], np.dtype(bool))[0] == 0
         with when(has_failed, likely=False), when(outcome[0] == _FINISHED):
@@ -233,16 +233,16 @@ def _check(state: Value, registers: Value, start: Value, end: Value) -> None:
 
 
 def _same(state: Value, registers: Value, start: Value, end: Value) -> None:
-    slot, offset, expected, size, number = (_words(start)[i] for i in range(5))
+    slot, offset, expected, size, number = (words_at(start)[i] for i in range(5))
     order = call_c("memcmp", INT32, _slot(state, slot) + offset, expected, size)
     with when(Value(order, np.int32) != 0):
-        _words(state)[_OUTCOME] = number
+        words_at(state)[_OUTCOME] = number
 
 
 def _launch(state: Value, registers: Value, start: Value, end: Value) -> None:
     """A move is the index of an array among the arguments' words, its slot, and three offsets."""
-    shared, (job, workers, count) = _words(state), (_words(start)[i] for i in range(3))
-    moves = _words(start) + 3
+    shared, (job, workers, count) = words_at(state), (words_at(start)[i] for i in range(3))
+    moves = words_at(start) + 3
     words = moves + count
     for move in _rows(moves.address, words.address, np.int64, 5):
         place, origin = words + move[0], _slot(state, move[1])
@@ -266,12 +266,8 @@ def _rows(start: Value, end: Value, kind: DTypeLike, length: int) -> Iterator[Po
 
 
 def _register(registers: Value, number: Value, dtype: np.dtype[Any]) -> Pointer:
-    return (_words(registers) + number).view(dtype)
+    return (words_at(registers) + number).view(dtype)
 
 
 def _slot(state: Value, slot: Value) -> Value:
-    return _words(state)[_SLOTS + slot]
-
-
-def _words(start: Value) -> Pointer:
-    return Pointer(start, np.dtype(np.int64))
+    return words_at(state)[_SLOTS + slot]

@@ -13,11 +13,11 @@ from llvmlite import ir
 from .. import threads
 from ..interface import Array, Columns, Hidden
 from .blocks import Across, Along, Operand
+from .chunks import claimed
 from .columns import Layout
 from .control import Local, either, repeat, span, when
 from .jit import launch
 from .memory import Pointer, first_lanes
-from .runs import claimed
 from .values import (
     WIDTH,
     Value,

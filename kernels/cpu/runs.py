@@ -1,14 +1,12 @@
-"""Loops over contiguous entries, 16 at a time, and over the work that a thread claims."""
+"""Loops over contiguous entries, 16 at a time."""
 
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from .chunks import flat_chunks
+from .chunks import ENTRIES_PER_CHUNK, flat_chunks
 from .control import span, when
 from .memory import Pointer
 from .values import WIDTH, Value
-
-_ENTRIES_PER_CHUNK = 1 << 14
 
 Lanes: TypeAlias = tuple[Value, Value | None]
 """The index of a vector's first entry, and its number of entries, or None if it is full."""
@@ -25,16 +23,5 @@ def run(start: Value, stop: Value) -> Iterator[Lanes]:
 
 def claimed_entries(ticket: Pointer, size: Value) -> Iterator[Lanes]:
     """Loop over this thread's share of a flat array."""
-    for _, start, end in flat_chunks(ticket, size, _ENTRIES_PER_CHUNK):
+    for _, start, end in flat_chunks(ticket, size, ENTRIES_PER_CHUNK):
         yield from run(start, end)
-
-
-def claimed(ticket: Pointer, count: Value, batch: Value) -> Iterator[Value]:
-    """Loop over this thread's share of `count` things, which it takes `batch` at a time."""
-    for _, start, end in flat_chunks(ticket, count, batch):
-        yield from span(start, end)
-
-
-def claimed_rows(ticket: Pointer, rows: Value, width: Value) -> Iterator[Value]:
-    """Loop over this thread's share of a matrix."""
-    return claimed(ticket, rows, (width + _ENTRIES_PER_CHUNK) // width)

@@ -12,11 +12,12 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array
+from .chunks import claimed
 from .control import Local, span, when
 from .jit import launch
 from .memory import Pointer
 from .render import any_lane
-from .runs import claimed, run
+from .runs import run
 from .values import WIDTH, Value, as_value, shuffle, smaller, splat
 
 _ABREAST = 8  # Rows that a thread sums together, one in each lane.

@@ -16,17 +16,17 @@ from .. import threads
 from ..formulas.sweeps import Sweep
 from ..interface import Array
 from .control import Local, span, when
-from .jit import launch, scratch
+from .jit import launch
 from .lines import ABREAST, STRIP, Arrays, Cut, Leg, along_rows, down_columns
 from .memory import Pointer
 from .render import render
+from .room import own_room, room_for
 from .values import Number, Value, as_value, smaller, splat, where
 
 _PIECE = 4000  # Steps. At a power of two, pieces would compete for the same lines of the cache.
 _ROW_LEG, _COLUMN_LEG = 256, 64  # Steps.
 _CARRIED = STRIP + ABREAST  # The room for each field of running states, likewise.
 _HUGE = 1 << 16  # A longer window takes a single lane, as eight would multiply its room.
-_MOST_KEPT = 1 << 22  # Bytes of scratch memory that outlive a call.
 
 
 def rolling(
@@ -71,17 +71,6 @@ def running(
         _launch(_total, form, cut, fields * _CARRIED, reverse, totals, mask, out, inputs, numbers)
         launch(_accumulate, (sweep,), 1, totals, outer, pieces, inner, int(reverse))
     _launch(_run, form, cut, fields * _CARRIED, reverse, totals, mask, out, inputs, numbers)
-
-
-def room_for(workers: int, words: int) -> Array:
-    """Return scratch memory with this many words for each thread."""
-    nbytes = 8 * workers * words + 64
-    return scratch(nbytes) if nbytes <= _MOST_KEPT else np.empty(nbytes, np.uint8)
-
-
-def own_room(ticket: Pointer, room: Pointer, words: Value) -> Pointer:
-    """Return this thread's part of `room_for`, which starts on a cache line."""
-    return (room + (-room.address & 63)).view(np.int64) + ticket[0] * words
 
 
 class _Form(NamedTuple):

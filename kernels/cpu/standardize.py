@@ -13,10 +13,11 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array, Norm
+from .chunks import claimed_rows
 from .control import Local, span, when
 from .jit import launch
 from .memory import Pointer, first_lanes
-from .runs import claimed_rows, run
+from .runs import run
 from .values import WIDTH, Value, as_value, call, fold_lanes, shuffle, smaller, splat, where
 
 T = TypeVar("T")

@@ -23,7 +23,7 @@ from llvmlite import ir
 from .. import locks
 from ..interface import address
 from .control import Local, call_address, either, function_of_words, repeat, span, when
-from .memory import Pointer
+from .memory import Pointer, words_at
 from .values import INT32, WORD, Value, as_value, call_c, call_llvm
 
 MOST = 512
@@ -66,7 +66,7 @@ def run(team: Value, workers: Value, job: Value, frame: Value) -> None:
     """Call the function at address `job` with `(frame, member)` on up to `workers` threads."""
     with either(workers > 1) as (together, alone):
         with together:
-            call_address(Pointer(team, np.dtype(np.int64))[_LEAD], team, workers, job, frame)
+            call_address(words_at(team)[_LEAD], team, workers, job, frame)
         with alone:
             call_address(job, frame, 0)
 
@@ -90,7 +90,7 @@ def serve(ticket: Any, team: Pointer, number: Value) -> None:
 
 
 def _lead(start: Value, workers: Value, job: Value, frame: Value) -> None:
-    team = Pointer(start, np.dtype(np.int64))
+    team = words_at(start)
     with either((team + _STATE).replace(_IDLE, _WORKING)) as (is_free, is_taken):
         with is_free:
             team[_JOB], team[_FRAME], team[_WORKERS] = job, frame, workers
@@ -101,7 +101,7 @@ def _lead(start: Value, workers: Value, job: Value, frame: Value) -> None:
 
 
 def _work(start: Value, number: Value) -> None:
-    team = Pointer(start, np.dtype(np.int64))
+    team = words_at(start)
     children = 2 * number + 1, 2 * number + 3
     for child in span(*children):
         with when(child < team[_WORKERS]):

@@ -13,10 +13,11 @@ from .. import table_layout, threads
 from ..formulas.updates import TracedRule, UpdateRule
 from ..interface import Array, Target, Update, state_dtype, with_rows
 from . import jit
+from .chunks import claimed
 from .control import Local, repeat, span, when
 from .memory import NARROW, Pointer
 from .render import render
-from .runs import claimed, run
+from .runs import run
 from .tiles import TILE, Matrix
 from .values import WIDTH, Value, as_value, fold_lanes, smaller, splat, where
 

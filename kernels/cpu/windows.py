@@ -8,9 +8,10 @@ import numpy as np
 
 from .. import threads
 from ..interface import Array
+from .chunks import claims
 from .control import Local, span, when
 from .jit import launch
-from .memory import Pointer, claims
+from .memory import Pointer
 from .values import WIDTH, Value, as_value, smaller, splat, where
 
 _ROWS_PER_CHUNK = 2048

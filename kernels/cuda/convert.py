@@ -32,16 +32,16 @@ def _move_rows(
     target = out.data, plans.struct(*plans.indices(targets))
     sizes = np.int64(rows * width), np.int64(width)
     with device_of(out):
-        grid = (grids.flat_blocks(rows * width, loader.multiprocessors()),)
-        loader.launch("convert.cu", f"move_rows<{_WORDS[word]}>", grid, *source, *target, *sizes)
+        loader.launch_flat(
+            "convert.cu", f"move_rows<{_WORDS[word]}>", rows * width, *source, *target, *sizes
+        )
 
 
 def expand(offsets: Array, labels: Array) -> None:
-    packs = grids.ceil_divide(labels.nbytes, grids.PACK_BYTES)
+    packs = grids.packs_in(labels.nbytes)
     arguments = offsets, np.int64(offsets.size - 1), labels, np.int64(labels.size)
     with device_of(labels):
-        grid = (grids.flat_blocks(packs, loader.multiprocessors()),)
-        loader.launch("convert.cu", f"expand<{loader.c_type(labels)}>", grid, *arguments)
+        loader.launch_flat("convert.cu", f"expand<{loader.c_type(labels)}>", packs, *arguments)
 
 
 def sort_labels(labels: Array, offsets: Array, order: Array) -> None:

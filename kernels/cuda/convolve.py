@@ -11,7 +11,7 @@ _TERMS_PER_PACK = 8  # Neighbouring outputs share their cache lines, so few lane
 
 def convolve(patches: Patches, dense: Array, bias: Array | None, length: int, out: Array) -> None:
     pieces, height, width = out.shape
-    across = grids.ceil_divide(width * out.itemsize, grids.PACK_BYTES)
+    across = grids.packs_in(width * out.itemsize)
     grid = (grids.ceil_divide(pieces * grids.ceil_divide(height, _ROWS) * across, grids.BLOCK),)
     name = f"convolve<{loader.c_type(out)}, {str(patches.depthwise).lower()}, {_ROWS}>"
     biases = dense if bias is None else bias, np.int32(bias is not None)

@@ -15,8 +15,7 @@ def elementwise(function: Function, inputs: Sequence[Array | np.generic], out: A
     places = [0 if isinstance(x, np.generic) else address(x) for x in inputs]
     numbers = np.array([x if isinstance(x, np.generic) else 0 for x in inputs], np.float64)
     arguments = plans.struct(*places, *numbers.view(np.int64)), out, np.int64(out.size)
-    packs = grids.ceil_divide(out.nbytes, grids.PACK_BYTES)
+    packs = grids.packs_in(out.nbytes)
     with device_of(out):
-        grid = (grids.flat_blocks(packs, loader.multiprocessors()),)
-        loader.launch("elementwise.cu", name, grid, *arguments)
+        loader.launch_flat("elementwise.cu", name, packs, *arguments)
     return False

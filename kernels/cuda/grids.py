@@ -72,6 +72,10 @@ def ceil_divide(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def packs_in(nbytes: int) -> int:
+    return ceil_divide(nbytes, PACK_BYTES)
+
+
 def flat_blocks(packs: int, multiprocessors: int) -> int:
     """Return the number of blocks for a grid-stride loop over `packs`."""
     enough = multiprocessors * _BLOCKS_PER_MULTIPROCESSOR

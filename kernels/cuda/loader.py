@@ -8,7 +8,7 @@ from typing import Any
 
 import cupy
 
-from .grids import BLOCK
+from .grids import BLOCK, flat_blocks
 
 FOLDER = Path(__file__).parent
 
@@ -57,6 +57,11 @@ def options(folder: Path = FOLDER) -> tuple[str, ...]:
 def launch(file: str, name: str, grid: tuple[int, ...], *arguments: Any) -> None:
     """Queue a kernel on the current device's current stream. Scalars must have its exact types."""
     _kernel(file, name, cupy.cuda.Device().id)(grid, (BLOCK,), arguments)
+
+
+def launch_flat(file: str, name: str, packs: int, *arguments: Any) -> None:
+    """Queue a kernel whose grid strides over this many packs."""
+    launch(file, name, (flat_blocks(packs, multiprocessors()),), *arguments)
 
 
 @functools.cache

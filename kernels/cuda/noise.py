@@ -12,5 +12,6 @@ def add_noise(values: Array, stream: Stream, deviation: float, scale: float) -> 
     scalars = np.int64(len(values)), *factors, key, np.int32(stream.double_rounds)
     blocks = grids.ceil_divide(len(values), 8)
     with device_of(values):
-        grid = (grids.flat_blocks(blocks, loader.multiprocessors()),)
-        loader.launch("noise.cu", f"add_noise<{loader.c_type(values)}>", grid, values, *scalars)
+        loader.launch_flat(
+            "noise.cu", f"add_noise<{loader.c_type(values)}>", blocks, values, *scalars
+        )

@@ -38,4 +38,4 @@ def sparse_product(
 
 
 def _packs_per_row(matrix: Array) -> int:
-    return grids.ceil_divide(matrix.shape[1] * matrix.itemsize, grids.PACK_BYTES)
+    return grids.packs_in(matrix.shape[1] * matrix.itemsize)

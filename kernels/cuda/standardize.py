@@ -26,7 +26,7 @@ def standardize_gradient(
 
 
 def _packs(x: Array, entries: int) -> int:
-    return grids.ceil_divide(entries * x.itemsize, grids.PACK_BYTES)
+    return grids.packs_in(entries * x.itemsize)
 
 
 def _by_groups(kernel: str, norm: Norm, x: Array, *arrays: Array) -> None:

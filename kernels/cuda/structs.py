@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..expression import Expr, Function
-from ..formulas.folds import Reduction, Terms, in_range, run_passes, traced
+from ..formulas.folds import Reduction, Terms, run_passes, traced
+from ..formulas.rescaling import in_range
 from ..formulas.updates import UpdateRule
 from ..reference.render import emit as evaluate
 from .loader import define

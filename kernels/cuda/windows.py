@@ -18,7 +18,8 @@ def window_max(images: Array, table: Array, winners: Array, out: Array) -> None:
 def _launch(name: str, images: Array, table: Array, winners: Array, out: Array) -> None:
     samples, rows, width = out.shape
     sizes = map(np.int64, (*images.shape, *table.shape, width))
-    packs = samples * rows * grids.ceil_divide(width * out.itemsize, grids.PACK_BYTES)
+    packs = samples * rows * grids.packs_in(width * out.itemsize)
     with device_of(out):
-        grid = (grids.flat_blocks(packs * table.shape[1], loader.multiprocessors()),)
-        loader.launch("windows.cu", name, grid, images, table, winners, out, *sizes)
+        loader.launch_flat(
+            "windows.cu", name, packs * table.shape[1], images, table, winners, out, *sizes
+        )

@@ -346,7 +346,7 @@ def logaddexp(x: Expr, y: Expr) -> Expr:
     return ratio * series + larger(x, y)
 
 
-# These three are in calls that CuPy's arrays take too, since CuPy's namesakes lose digits.
+# `remainder`, `floor_divide` and `logaddexp2` run on CuPy's arrays too, as CuPy's lose digits.
 
 
 def _is_past_floor(rest: Any, y: Any) -> Any:
@@ -387,7 +387,6 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "arctan": lambda x: np.arctan2(x, 1),
     "arcsin": lambda x: np.arctan2(x, np.sqrt((1 - x) * (1 + x))),
     "arccos": lambda x: np.arctan2(np.sqrt((1 - x) * (1 + x)), x),
-    "positive": lambda x: x,
     "conjugate": lambda x: x,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,

@@ -133,6 +133,20 @@ statistic("sum_squares", _squares, lambda s, _: s.value(), dtype=np.float64, ide
 statistic("norm", _squares, lambda s, _: np.sqrt(s.value()), _norm_vjp, identity=0, degree=1)
 
 
+def _is_far(x: Expr) -> Expr:
+    size = abs(x.astype(np.float64))
+    return ((size > 2.0**300) & (size < math.inf)) | ((size < 2.0**-190) & (size > 0))
+
+
+# The finite entries that are so large or small that a sweep's squares may leave the range.
+statistic(
+    "count_far",
+    Sum.of(lambda block: where(_is_far(block.x), np.float64(1), 0)),
+    lambda state, ddof: state.value(),
+    identity=0,
+)
+
+
 class Moments(State):
     """Sums of deviations from a centre near the mean, so that data far from zero loses nothing.
 
@@ -342,19 +356,6 @@ class Exponentials(State):
     def softmax(self, x: Expr, scale: Any = 1) -> Expr:
         return call("decay", x - self.peak) * (scale / self.total).astype(x.dtype)
 
-
-def _is_far(x: Expr) -> Expr:
-    size = abs(x.astype(np.float64))
-    return ((size > 2.0**300) & (size < math.inf)) | ((size < 2.0**-190) & (size > 0))
-
-
-# The finite entries that are so large or small that a sweep's squares may leave the range.
-statistic(
-    "count_far",
-    Sum.of(lambda block: where(_is_far(block.x), np.float64(1), 0)),
-    lambda state, ddof: state.value(),
-    identity=0,
-)
 
 statistic(
     "logsumexp",

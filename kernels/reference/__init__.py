@@ -1,4 +1,4 @@
-"""The kernels in plain NumPy: the oracle for tests, and a debugging aid."""
+"""The kernels in plain NumPy: they run small host arrays, and are the oracle for the others."""
 
 from .convert import compress, expand, put, sort_labels, sum_rows, take
 from .convolve import convolve, convolve_vectors

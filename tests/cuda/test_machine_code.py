@@ -11,7 +11,7 @@ from fastgrad import masked
 from fastgrad.backend import STATISTICS
 from fastgrad.backend.groups.dense import AxisGroups
 from fastgrad.backend.groups.labelled import LabelGroups
-from fastgrad.backend.launch import gather, layers, norms
+from fastgrad.backend.launch import dropout, gather, norms
 from fastgrad.backend.launch.convolve import Direct
 from fastgrad.backend.launch.select import select
 from fastgrad.backend.launch.series import Lines, Window
@@ -88,7 +88,7 @@ def call_layers(x):
         op.vjp(0, x, x.shape, op.forward(x))
     norm = norms.Norm(1, 0.0, True), (1,)
     norms.standardize_gradient(
-        *norm, norms.standardize(*norm, x, 1, 0), 1, layers.dropout(x, 0, 0.5)
+        *norm, norms.standardize(*norm, x, 1, 0), 1, dropout.dropout(x, 0, 0.5)
     )
     for reverse in (False, True):
         cuda.cumsum(x, reverse, x.copy())

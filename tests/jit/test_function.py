@@ -658,3 +658,10 @@ def test_under_the_numpy_backend_the_function_simply_runs():
         print(calls, f.explain(1))
     """
     assert run_python(code, FASTGRAD_BACKEND="numpy").startswith("[1, 2] append runs as it is")
+
+
+def test_the_gradient_of_what_to_sparse_left_out_is_replayed():
+    slopes = fg.jit(fg.grad(lambda x: (3 * x.to_sparse().to_dense()).sum()))
+    for scale in (1.0, 2.0):
+        assert_equal(slopes(x := scale * np.eye(2)), np.full((2, 2), 3.0))
+    assert_replayed(slopes, x)

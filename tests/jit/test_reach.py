@@ -160,6 +160,10 @@ CHANGES = [
     (NET, "net.spare.clear()", "net.spare"),
     (NET, "net.layer.bias = None", "net.layer.bias"),
     (NET + "f = lambda: net.parameters()", "net.history.append(nn.ReLU())", "net.history"),
+    *(
+        (NET + f"net.head = None; f = lambda: net.{walk}", "net.head = nn.ReLU()", "net.head")
+        for walk in ("modules()", "named_modules()", "apply(id)", "requires_grad_()")
+    ),
     (TRAINING, "model[2].eval()", "model.2.training"),
     (TRAINING, "model[2].p = 0.5", "model.2.p"),
     (TRAINING, "model.append(nn.ReLU())", "model.4"),

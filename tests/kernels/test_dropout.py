@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fastgrad.backend.launch.layers import dropout
+from fastgrad.backend.launch.dropout import dropout
 from tests.support import assert_equal, get, put
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.backend import Array, imported
+from fastgrad.backend import Array
 from fastgrad.backend.device.choice import kernels_for, library_of, on_device
 from fastgrad.backend.device.tracing import recording
 from fastgrad.kernels.formulas import elementary
+from fastgrad.kernels.reference.statistics import running_product
 
 Function = Callable[..., Array]
 
@@ -103,7 +104,7 @@ def i0(x: Array) -> Array:
 def logaddexp2(x: Any, y: Any) -> Array:
     """CuPy's loses a term that is small beside 1."""
     x, y = _promoted(np.logaddexp2, x, y)
-    return elementary.FORMULAS["logaddexp2"](_widened(x), _widened(y)).astype(x.dtype, copy=False)
+    return elementary.logaddexp2(_widened(x), _widened(y)).astype(x.dtype, copy=False)
 
 
 @_in_place_of(np.nextafter)
@@ -198,11 +199,6 @@ def cumprod(rows: Array) -> Array:
         with contextlib.suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
             return rows.cumprod(-1)
     return np.ldexp(*running_product(rows)).astype(rows.dtype, copy=False)
-
-
-def running_product(rows: Array) -> Any:
-    """Return the products along the last axis, as fractions and powers of 2."""
-    return imported("fastgrad.kernels.reference.statistics").running_product(rows)
 
 
 def sign(x: Array) -> Array:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastgrad.kernels.expression import Expr
-from fastgrad.kernels.formulas.folds import Reduction, in_range, traced
+from fastgrad.kernels.formulas.folds import Reduction, traced
+from fastgrad.kernels.formulas.rescaling import in_range
 from fastgrad.kernels.reference.render import emit
 
 _FOLDS: dict[str, tuple[str, Callable[..., Any]]] = {

@@ -41,11 +41,8 @@ class ScatteredGroups(LabelGroups):
     def settled(self) -> "ScatteredGroups":
         """Return the same groups with labels of their own, and a mask that hides skipped rows."""
         other = self.under(self._without_skipped(self.valid))
-        other.partition, other.labels, other._may_skip = (
-            self.partition,
-            self.partition.labels,
-            False,
-        )
+        other.partition, other.labels = self.partition, self.partition.labels
+        other._may_skip = False
         return other
 
     def _without_skipped(self, valid: Array | None) -> Array | None:

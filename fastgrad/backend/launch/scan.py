@@ -4,7 +4,7 @@ import math
 
 from fastgrad.backend import Array
 from fastgrad.backend.device.choice import kernels_for
-from fastgrad.backend.launch.layers import flattened
+from fastgrad.backend.launch.floats import flattened
 from fastgrad.backend.layout import slicing
 from fastgrad.backend.layout.memory import inverse_order, memory_order
 

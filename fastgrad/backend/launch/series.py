@@ -9,7 +9,7 @@ import numpy as np
 from fastgrad.backend import Array, Hidden, Shape
 from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library_of
-from fastgrad.backend.launch.layers import working_dtype
+from fastgrad.backend.launch.floats import working_dtype
 from fastgrad.backend.launch.reduce import narrowed, result_dtype
 from fastgrad.backend.layout.memory import inverse_order, memory_order
 from fastgrad.backend.layout.slicing import kernels_by_size

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fastgrad.backend import Array, Shape, cached_property
 from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library_of, untraced_library
-from fastgrad.backend.launch.layers import working_dtype
+from fastgrad.backend.launch.floats import working_dtype
 from fastgrad.backend.layout.slicing import kernels_by_size
 
 

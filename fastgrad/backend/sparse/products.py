@@ -11,6 +11,7 @@ import numpy as np
 from fastgrad.backend import Array
 from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library_of
+from fastgrad.backend.launch.reduce import narrowed
 from fastgrad.backend.layout.slicing import kernels_by_size
 from fastgrad.backend.sparse.partition import Partition
 
@@ -22,7 +23,7 @@ def sampled_product(left: Array, rows: Partition, right: Array, columns: Partiti
         return xp.zeros(rows.size, dtype)
     out = pool.empty(xp, (rows.size,), left.dtype)
     kernels_by_size(out).sampled_product(left, rows, right, columns, out)
-    return _rounded(out, dtype)
+    return narrowed(out, dtype)
 
 
 def sparse_product(values: Array, rows: Partition, dense: Array, columns: Partition) -> Array:
@@ -33,7 +34,7 @@ def sparse_product(values: Array, rows: Partition, dense: Array, columns: Partit
         return xp.zeros(shape, dtype)
     out = pool.empty(xp, shape, values.dtype)
     kernels_by_size(values).sparse_product(values, rows, dense, columns, out)
-    return _rounded(out, dtype)
+    return narrowed(out, dtype)
 
 
 def _promoted(a: Array, b: Array) -> tuple[np.dtype[Any], Array, Array]:
@@ -42,8 +43,3 @@ def _promoted(a: Array, b: Array) -> tuple[np.dtype[Any], Array, Array]:
     wide = np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.int64
     contiguous = library_of(a).ascontiguousarray
     return dtype, contiguous(a, wide), contiguous(b, wide)
-
-
-@np.errstate(over="ignore")
-def _rounded(out: Array, dtype: np.dtype[Any]) -> Array:
-    return out.astype(dtype, copy=False)

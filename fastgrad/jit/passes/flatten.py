@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend import Array
-from fastgrad.jit.passes.loops import is_small, is_summed
+from fastgrad.jit.passes.loops import is_small, is_summed, unchanged
 from fastgrad.jit.passes.schedule import Operation, Run, Schedule, operation_named
 from fastgrad.jit.steps import Buffers, Check, Loop, Ref, Step, offsets
 from fastgrad.kernels.expression import Function, ancestors
@@ -72,15 +72,13 @@ class Graph:
         return found
 
     def _folded(self, operation: Operation, *args: int) -> int | None:
-        name, known = operation.name, list(map(self.constants.get, args))
-        if name == "where" and known[0] is not None:
-            return args[1 if known[0] else 2]
+        known = list(map(self.constants.get, args))
+        if (i := unchanged(operation.name, known)) is not None:
+            return args[i]
         if all(value is not None for value in known):
             assert operation.function
             return self.constant(operation.dtype.type(render(operation.function, known)[0]))
-        if name in ("multiply", "divide") and known[1] == 1:
-            return args[0]
-        return args[1] if name == "multiply" and known[0] == 1 else None
+        return None
 
     def _read(self, ref: Ref) -> list[int]:
         cells, start = self._cells[ref.buffer], ref.offset

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastgrad.backend import Shape
-from fastgrad.jit.passes.loops import is_small, is_summed, kernel_sums
+from fastgrad.jit.passes.loops import is_small, is_summed, kernel_sums, unchanged
 from fastgrad.jit.steps import Buffers, Loop, Ref, Step
 from fastgrad.kernels.expression import Expr, Function, ancestors, as_expr, fence, variable
 
@@ -116,12 +116,8 @@ class _Group(_Footprint):
 
     def _node(self, node: Expr, *args: Expr) -> Expr:
         known = [arg.value if arg.op == "constant" else None for arg in args]
-        if node.op == "where" and known[0] is not None:
-            return args[1 if known[0] else 2]
-        if node.op in ("multiply", "divide") and known[1] == 1:
-            return args[0]
-        if node.op == "multiply" and known[0] == 1:
-            return args[1]
+        if (i := unchanged(node.op, known)) is not None:
+            return args[i]
         key = node.op, node.dtype, repr(node.value), *(arg.serial for arg in args)
         if key not in self._nodes:
             made = Expr(node.op, node.dtype, *args, value=node.value)

@@ -167,3 +167,12 @@ def _function(formula: Any, given: Any, taken: Any, result: np.dtype[Any]) -> Fu
         if node.op != "constant" and not can_render(node.op, dtypes):
             return None
     return Function(inputs, (out,)) if all(dtype.isnative for dtype in (*given, result)) else None
+
+
+def unchanged(op: str, known: Sequence[Any]) -> int | None:
+    """Return which argument is the result, if those that are `known` constants decide that."""
+    if op == "where" and known[0] is not None:
+        return 1 if known[0] else 2
+    if op in ("multiply", "divide") and known[1] == 1:
+        return 0
+    return 1 if op == "multiply" and known[0] == 1 else None

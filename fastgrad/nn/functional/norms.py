@@ -8,7 +8,7 @@ import numpy as np
 from fastgrad.autograd.mode import no_grad, require_outside_private_step
 from fastgrad.backend import Shape
 from fastgrad.backend.device.gate import unlabelled
-from fastgrad.backend.launch.layers import working_dtype
+from fastgrad.backend.launch.floats import working_dtype
 from fastgrad.backend.launch.norms import Norm
 from fastgrad.backend.layout.axes import Axis
 from fastgrad.nn.arguments import Lengths, floats, per_axis, plain_floats, shaped
