@@ -349,7 +349,8 @@ def _joined(sources: list[Source]) -> Source:
 
 
 def _summed(parts: Iterable[Array]) -> Array:
-    return functools.reduce(np.add, parts)
+    """Return the sum of new arrays, which it may overwrite."""
+    return functools.reduce(lambda a, b: np.add(a, b, out=a if a.dtype == b.dtype else None), parts)
 
 
 def _sketched(factor: Array, hashed: Hash) -> Array:

@@ -28,7 +28,7 @@ def picked(rows: Any, places: Sequence[int]) -> Any:
     if isinstance(rows, list | tuple):
         return [rows[place] for place in places]
     rows = np.asarray(rows) if isinstance(rows, range) else getattr(rows, "iloc", rows)
-    return rows[np.fromiter(places, np.int64)]
+    return rows[list(places)]  # PyTorch would take an array of one place for an integer.
 
 
 def losses_of(loss_fn: LossFunction, rows: Any) -> Tensor:
