@@ -83,16 +83,22 @@ def build(rank: int | None, library: Any) -> Any:
 
 
 def memory_row(ids: np.ndarray, labels: np.ndarray) -> str:
-    """Compare what a step on all the rows allocates with one on a single micro-batch."""
-    model = Ours(RANK)
+    """Compare what a step on all the rows allocates with one on the longest micro-batch.
+
+    The rows rise in length, and are padded to the longest of their micro-batch, as in the example.
+    Unlike there, every layer runs in the step.
+    """
+    model, lengths = Ours(RANK), np.linspace(8, TOKENS, len(ids)).round().astype(int)
+    ids = np.where(np.arange(TOKENS) < lengths[:, None], ids, 0)
     optimizer = fg.optim.SGD(trained(model), lr=LR)
     private = fg.privacy.PrivateOptimizer(optimizer, MAX_NORM, NOISE, len(ids), 100 * len(ids))
 
     def losses(rows: np.ndarray) -> fg.Tensor:
-        return fg.nn.functional.cross_entropy(model(ids[rows]), labels[rows], reduction="none")
+        logits = model(ids[rows, : lengths[rows].max()])
+        return fg.nn.functional.cross_entropy(logits, labels[rows], reduction="none")
 
     def step(count: int) -> None:
-        private.step(losses, np.arange(count), micro_batch=MICRO_BATCH)
+        private.step(losses, np.arange(len(ids))[-count:], micro_batch=MICRO_BATCH)
 
     step(MICRO_BATCH)
     one, many = (peak_bytes(functools.partial(step, n)) / 1e6 for n in (MICRO_BATCH, len(ids)))

@@ -25,8 +25,11 @@ def real(name: str, value: Any, *, zero: bool = False, below: float = math.inf) 
 
 def max_norm(value: Any, count: int) -> float | list[float]:
     """Return one limit, or a list of one for each of `count` parameters."""
-    if isinstance(value, list | tuple | np.ndarray):
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, list | tuple):
         return limits([real("max_norm", limit) for limit in value], count)
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"max_norm must be a number or a list, not {type(value).__name__}.")
     return real("max_norm", value)
 
 

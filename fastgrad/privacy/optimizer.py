@@ -5,13 +5,14 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastgrad.backend import Array, atomic, cached_property
+from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library
 from fastgrad.distributed.ranks import Ranks, ranks_of
 from fastgrad.distributed.replicas import Replica, outline
@@ -209,6 +210,11 @@ class PrivateOptimizer(Replica):
             raise TypeError(
                 "step takes a function and the batch that it is for: step(loss_fn, rows)."
             )
+        if isinstance(rows, Mapping | Set):
+            raise TypeError(
+                f"rows must be in order, as row numbers are, but is a {type(rows).__name__}. Pass "
+                "the batch from batches(), and look up its data in loss_fn."
+            )
         if not all(isinstance(param, Tensor) for param in self._params()):
             raise TypeError("Private training needs tensors as parameters, not plain arrays.")
         trained = {i: param for i, param in enumerate(self._params()) if param.requires_grad}
@@ -222,14 +228,16 @@ class PrivateOptimizer(Replica):
         if not self._assume_independent:
             least = min(max_norm, default=0) if isinstance(max_norm, list) else max_norm
             self._checks.before_step(loss_fn, rows, size, params, least)
-        sums, losses = _clipped(loss_fn, picked(rows, places[:size]), params, max_norm)
-        parts = [losses]
-        for start in range(size, len(rows), size):
-            chunk = places[start : start + size]
-            more, losses = _clipped(loss_fn, picked(rows, chunk), params, max_norm)
+        sums, parts = list[Array](), []
+        for start in range(0, len(rows), size):
+            if size < len(rows):  # Or each length of padding would leave its own blocks behind.
+                pool.release_at_next_miss()
+            chunk = picked(rows, places[start : start + size])
+            more, losses = _clipped(loss_fn, chunk, params, max_norm)
             parts.append(losses)
             for total in sums:
                 total += more.pop(0)
+            sums = sums or more
         return dict(zip(trained, sums, strict=True)), concatenate(parts)
 
     def epsilon(self, delta: float) -> float:

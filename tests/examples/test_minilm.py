@@ -1,5 +1,6 @@
 import runpy
 
+import numpy as np
 import pytest
 
 import fastgrad as fg
@@ -61,16 +62,18 @@ def test_a_batch_of_1024_takes_the_memory_of_one_micro_batch(rng):
     sizes |= {"max_position_embeddings": 32, "type_vocab_size": 1, "vocab_size": 100}
     model = minilm["Classifier"](minilm["Bert"](sizes), classes=2, top=2)
     model.add_adapters(4)
-    ids, labels = rng.integers(100, size=(1024, 32)), rng.integers(2, size=1024)
+    ids, labels = rng.integers(1, 100, (1024, 32)), rng.integers(2, size=1024)
+    lengths = np.arange(1024) // 32 + 1  # Each micro-batch is longer than the last.
     optimizer = fg.optim.Adam(param for param in model.parameters() if param.requires_grad)
     private = fg.privacy.PrivateOptimizer(optimizer, 1.0, 1.0, 1024, 4000, seed=0)
 
     def losses(rows):
-        logits = model.upper(model.lower(ids[rows], mask := ids[rows] > 0), mask)
+        mask = np.arange(lengths[rows].max()) < lengths[rows, None]
+        logits = model.upper(model.lower(ids[rows, : mask.shape[1]], mask), mask)
         return fg.nn.functional.cross_entropy(logits, labels[rows], reduction="none")
 
     def peak(count):
-        return peak_bytes(lambda: private.step(losses, range(count), micro_batch=32))
+        return peak_bytes(lambda: private.step(losses, range(1024)[-count:], micro_batch=32))
 
-    private.step(losses, range(64), micro_batch=32)  # Compiles.
+    peak(1024)  # Compiles.
     assert peak(1024) <= 1.2 * peak(32)

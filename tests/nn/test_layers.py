@@ -92,8 +92,8 @@ def test_a_layer_agrees_with_pytorch_on_its_weights(rng, build, input, training)
 
 @every_layer
 def test_no_layer_needs_a_pass_for_each_sample(rng, monkeypatch, build, input):
-    for slow in (uses.Replayed, branch.Upstream):
-        monkeypatch.delattr(slow, "form")
+    monkeypatch.delattr(uses.Replayed, "patches")
+    monkeypatch.delattr(branch.Branch, "gradients")
     model, scale = build(fg.nn), fg.tensor(1.5, np.float32, requires_grad=True)
     params, x = [scale, *model.parameters()], drawn(rng, input)
     losses = np.sin(model(x if input is IDS else x * scale)).reshape(len(x), -1).mean(1)

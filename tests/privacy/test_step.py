@@ -42,6 +42,21 @@ def test_memory_follows_the_micro_batch(rng):
     assert peaks[2] < 1.5 * peaks[1]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_micro_batches_of_many_lengths_take_the_memory_of_the_longest(rng, order):
+    (private, w), x = make([(64, 64)], assume_independent=True), rng.normal(size=(8, 256, 64))
+
+    def loss_fn(lengths):
+        return np.tanh(np.tanh(x[:, : max(lengths)] @ w) @ w).sum((1, 2))
+
+    def peak(lengths):
+        return peak_bytes(lambda: private.step(loss_fn, np.repeat(lengths, 8), micro_batch=8))
+
+    lengths = [64, 90, 128, 180, 256][::order]
+    peak(lengths)  # Compiles.
+    assert peak(lengths) < 1.2 * peak([256])
+
+
 MIXING = {
     "in-batch negatives": lambda x, w: cross_entropy(
         (x * w + x) @ (x[:, ::-1] * w + 1).T, np.arange(len(x)), reduction="none"
@@ -100,6 +115,18 @@ def test_a_batch_keeps_its_container():
         w.data = 1
         losses = private.step(functools.partial(loss, w=w), batch, micro_batch=2)
         assert_equal(values_and_mask(losses)[0], [3, 3, 9])
+
+
+def test_a_batch_may_be_a_tensor_of_pytorch_s():
+    rows, (private, w) = pytest.importorskip("torch").arange(3), make()
+    assert private.step(lambda part: X[part.numpy()] @ w, rows, micro_batch=2).shape == (3,)
+
+
+@pytest.mark.parametrize("rows", [{"x": X}, {1, 2}])
+def test_rows_without_an_order_are_refused(rows):
+    private, w = make()
+    with pytest.raises(TypeError, match="rows must be in order"):
+        private.step(losses_of(w), rows)
 
 
 def test_an_exact_fit_raises_no_alarm(rng):

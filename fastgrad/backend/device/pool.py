@@ -22,6 +22,7 @@ _LARGE, _MOST_SPARE, _LINE = 1 << 25, 1 << 27, 64
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=8)
 _spare_medium: dict[int, list[memoryview]] = {}  # By size, of which the last was used last.
 _spare_bytes = 0
+_release_at_miss = False
 _lent: dict[int, tuple[Any, Any]] = {}  # By its id, a weak reference to an array, and the block.
 
 
@@ -39,10 +40,16 @@ def empty(library: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
 
 def release() -> None:
     """Let go of the blocks that are kept."""
-    global _spare_bytes
+    global _spare_bytes, _release_at_miss
     _spare.clear()
     _spare_medium.clear()
-    _spare_bytes = 0
+    _spare_bytes, _release_at_miss = 0, False
+
+
+def release_at_next_miss() -> None:
+    """Keep the blocks only until a result fits none, for work that repeats but may change size."""
+    global _release_at_miss
+    _release_at_miss = True
 
 
 # Any thread may run these at any time, so each change to the lists is a single call.
@@ -59,6 +66,8 @@ def _take_medium(size: int) -> memoryview:
             continue
         _spare_bytes -= fitting
         return block
+    if _release_at_miss:
+        release()
     room = np.empty(size + _LINE, np.uint8)
     return room[-address(room) % _LINE :][:size].data
 
@@ -85,6 +94,8 @@ def _take(size: int) -> mmap.mmap:
             with contextlib.suppress(ValueError):  # Another thread was quicker.
                 _spare.remove(block)
                 return block
+    if _release_at_miss:
+        release()
     try:
         block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError as error:
