@@ -1,6 +1,7 @@
 """The arrays behind what optimizers are given, whichever library that comes from."""
 
 import itertools
+import operator
 import sys
 import weakref
 from collections.abc import Collection
@@ -23,6 +24,8 @@ from fastgrad.backend.device.gate import is_numpy_ma, is_torch, split_mask, view
 from fastgrad.kernels.interface import BFLOAT16
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import bare_array, is_sparse
+
+_KIND = operator.attrgetter("layout", "is_cpu")
 
 
 class RowNumbers(NamedTuple):
@@ -77,9 +80,11 @@ def fingerprint(value: Any) -> Any:
     """Return something that changes when `target(value)` does, and costs far less."""
     array: Any = value._array if isinstance(value, Tensor) else value
     if type(array) is np.ndarray:
+        if not array.flags.writeable:  # Only `target` can tell whether it is merely locked.
+            return object()
         if array is not value:  # A tensor's array keeps its layout.
-            return array.flags.writeable and id(array)
-        return id(array), array.shape, array.strides, array.dtype, array.flags.writeable
+            return id(array)
+        return id(array), array.shape, array.strides, array.dtype
     if is_torch(array):
         return array.data_ptr(), array.shape, array.stride(), array.dtype
     if on_device(array):
@@ -152,14 +157,26 @@ def located_gradient(value: Any, param: Any) -> tuple[Any, RowNumbers | None, in
 
     A dense PyTorch tensor on the CPU comes as it is, since to view it takes longer than to step it.
     """
-    torch: Any = sys.modules.get("torch")
-    is_on_cpu = torch is not None and type(value) is torch.Tensor and value.is_cpu
-    if is_on_cpu and value.layout is torch.strided and not value.is_neg():
-        return value, None, value.data_ptr(), (value.shape, value.stride(), value.dtype)
+    if type(value) is type(param) is Tensor:
+        if value._pattern is value._valid is param._pattern is None:
+            grad = value._array
+            return grad, None, address(grad), (grad.shape, grad.strides, grad.dtype, grad.device)
+    elif addresses := plain_addresses([value]):
+        return value, None, addresses[0], (value.shape, value.stride(), value.dtype)
     grad, rows = gradient(value, param)
     # Sorted rows are known to fit the parameter, and may be of any number but 0.
     shape = grad.shape if rows is None else rows.are_sorted and grad.size > 0
     return grad, rows, address(grad), (shape, grad.strides, grad.dtype, grad.device)
+
+
+def plain_addresses(values: Collection[Any]) -> list[int] | None:
+    """Return their addresses if all are dense PyTorch tensors that hold their values on the CPU."""
+    if not (torch := sys.modules.get("torch")) or {*map(type, values)} != {torch.Tensor}:
+        return None
+    if {*map(_KIND, values)} != {(torch.strided, True)} or any(map(torch.Tensor.is_neg, values)):
+        return None
+    addresses = [*map(torch.Tensor.data_ptr, values)]
+    return addresses if all(addresses) else None  # Zeros may have no memory.
 
 
 def _sparse_gradient(value: Any, param: Any) -> Gradient:
@@ -214,7 +231,8 @@ def _from_torch(tensor: Any, may_grow: bool = False) -> Array:
             f"fastgrad has no dtype {tensor.dtype}; use float16, bfloat16, float32 or float64."
         )
     if tensor.is_cpu:
-        return cast(Array, view_of(tensor)) if may_grow else tensor.detach().numpy()
+        is_quick = not (may_grow or tensor._is_zerotensor())
+        return tensor.detach().numpy() if is_quick else cast(Array, view_of(tensor))
     if not tensor.is_cuda:
         raise TypeError(f"fastgrad has no kernels for {tensor.device}; use the CPU or CUDA.")
     array: Any = view_of(tensor)

@@ -27,7 +27,8 @@ Member = tuple[int, Any, State]
 class Plan:
     """Takes steps. One that is like the last reuses its checks and its kernels' tables.
 
-    It notices by itself when a parameter changes. If its state is replaced, call `forget`.
+    It notices by itself when a parameter changes. If its state is replaced, call `forget`. It holds
+    only the last step's parameters, so that those which are dropped can be freed.
     """
 
     def __init__(self) -> None:
@@ -127,14 +128,15 @@ class Plan:
         return self._written.meets(addresses, reaches)
 
     def _check_states(self, configs: Sequence[Config], members: Sequence[Member]) -> None:
-        states = []
+        states, kept = [], {}
         for group, param, state in members:
             key = _NEEDS(configs[group]), operands.fingerprint(param)
             known = self._known.get(id(param))
             if known is None or known[0] != key:
-                checked = ParamState(configs[group], param, state)
-                known = self._known[id(param)] = key, checked, param
+                known = key, ParamState(configs[group], param, state), param
+            kept[id(param)] = known
             states.append(known[1])
+        self._known = kept
         if states != self._states:
             written = Footprint(named for state in states for named in state.written)
             self._states, self._written, self._device = states, written, _device_of(states)

@@ -1,5 +1,6 @@
 """A `torch.optim.Optimizer` whose steps are taken by fastgrad's kernels."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable, Sized
@@ -11,7 +12,7 @@ from torch.utils.dlpack import from_dlpack
 from fastgrad import optim
 from fastgrad.backend import Array, atomic
 from fastgrad.optim import operands
-from fastgrad.optim.config import Config, policy_of
+from fastgrad.optim.config import Config, Policy, policy_of
 from fastgrad.optim.groups import Group, options_of
 from fastgrad.optim.plan import Plan
 from fastgrad.optim.readings import HasReadings, Readings
@@ -26,7 +27,7 @@ _REFUSED = {
     "differentiable": "be differentiated",
 }
 _TELLTALES = {"alpha", "b0", "betas", "dampening", "eps", "lr_decay"}  # No two rules have the same.
-_SHAPE, _DTYPE, _LAYOUT, _IS_CPU = map(operator.attrgetter, ("shape", "dtype", "layout", "is_cpu"))
+_DTYPE, _GRAD = map(operator.attrgetter, ("dtype", "grad"))
 
 
 class FusedOptimizer(HasReadings, torch.optim.Optimizer):
@@ -61,6 +62,12 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
             policy_of([*self.param_groups, options], self.check_finite)
             self._config_of(options)
         super().add_param_group(param_group)
+        if len({*(params := self.param_groups[-1]["params"])}) < len(params):
+            self.param_groups.pop()
+            raise ValueError(
+                "A parameter is listed twice, as a tied weight can be, and PyTorch would step it "
+                "twice. List it once: `list(dict.fromkeys(params))`."
+            )
 
     def _config_of(self, group: Group) -> Config:
         for name, ability in _REFUSED.items():
@@ -82,61 +89,77 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
     def _step(self) -> None:
         configs = list(map(self._config_of, self.param_groups))
         policy = policy_of(self.param_groups, self.check_finite)
-        grouped = [self._gradients(group) for group in self.param_groups]
-        grads = [grad for own in grouped for grad in own if grad is not None]
-        params = [
-            [param for param, grad in zip(group["params"], own, strict=True) if grad is not None]
-            for group, own in zip(self.param_groups, grouped, strict=True)
-        ]
-        outline = self._outline(configs, params, grads)
-        if outline and outline == self._last_outline:
-            addresses = [*map(torch.Tensor.data_ptr, grads)]
-            if self._plan.repeat(configs, addresses, policy, self._readings):
+        grouped = [group["params"] for group in self.param_groups]
+        grads = [*map(_GRAD, itertools.chain(*grouped))]
+        if type(None) in map(type, grads):
+            grouped = [[param for param in own if param.grad is not None] for own in grouped]
+            grads = [grad for grad in grads if grad is not None]
+        outline = None
+        if addresses := operands.plain_addresses(grads):
+            outline = self._outline(configs, grouped, grads)
+            is_like = outline == self._last_outline
+            if is_like and self._plan.repeat(configs, addresses, policy, self._readings):
                 return
         self._last_outline = None
-        members = [
-            (i, p, self._state_for(configs[i], p)) for i, own in enumerate(params) for p in own
-        ]
-        is_taken = self._plan.step(configs, members, grads, policy, self._readings)
-        started = [(p, state) for _, p, state in members if state is not self.state.get(p)]
-        if not started:
+        if not self._step_anew(configs, policy, grouped):
             self._last_outline = outline
-        elif is_taken:  # Only now, so that a refused step leaves no state behind.
-            for param, state in started:
-                self.state[param].update(state)
 
     def _outline(self, configs: list[Config], grouped: list[list[Any]], grads: list[Any]) -> Any:
-        """Return all that a step's checks depend on, or None unless it is dense and on the CPU.
+        """Return all that a step's checks depend on, but for the gradients' addresses.
 
         PyTorch's attributes are read a list at a time, as they take longer than a small update.
         """
-        if {*map(type, grads)} != {torch.Tensor} or {*map(_LAYOUT, grads)} != {torch.strided}:
-            return None
         params = [*itertools.chain(*grouped)]
-        if not all(map(_IS_CPU, params)) or any(map(torch.Tensor.is_neg, grads)):
-            return None
         states, tensors = filter(None, map(self.state.get, params)), params + grads
         return (
             [(config.moments, config.per_row) for config in configs],
             [[*map(id, own)] for own in grouped],
-            _addresses([*itertools.chain(params, *map(dict.values, states))]),
-            [[*map(read, tensors)] for read in (_SHAPE, _DTYPE, torch.Tensor.stride)],
+            _places([*itertools.chain(params, *map(dict.values, states))]),
+            [*map(torch.Tensor.stride, grads)],
+            [*map(torch.Tensor.size, tensors)],
+            [*map(_DTYPE, tensors)],
         )
 
-    def _state_for(self, config: Config, param: torch.Tensor) -> State:
-        """Return a parameter's state, or a completed copy, and tell the plan if it is new.
+    def _step_anew(self, configs: list[Config], policy: Policy, grouped: list[list[Any]]) -> bool:
+        """Take a step with all its checks, and return whether it had to make any state.
 
-        Anyone may replace, move or clear a PyTorch optimizer's state.
+        Anyone may replace, move or clear a PyTorch optimizer's state, so the plan is told of that.
         """
-        state = self.state.get(param, {})
-        if self._seen.get(id(param)) != (config.moments, param.dtype, _addresses(state.values())):
-            state = completed(config, param, state)
-            self._seen[id(param)] = config.moments, param.dtype, _addresses(state.values())
-            self._plan.forget(param)
-        return state
+        members, grads, made, seen = [], [], {}, {}
+        for i, (config, params) in enumerate(zip(configs, grouped, strict=True)):
+            for param in params:
+                state, grad = self.state.get(param, {}), self._gradient(config, param)
+                if self._seen.get(id(param)) != (key := _key(config, param, state)):
+                    self._plan.forget(param)
+                    if (whole := self._completed(config, param, state)) is not state:
+                        made[param], state, key = whole, whole, None
+                seen[id(param)] = key
+                if "step" in state and not (grad._nnz() if grad.is_sparse else grad.numel()):
+                    # PyTorch counts a step on no entries, so a stand-in takes it.
+                    param, grad = (param.new_zeros(1) for _ in range(2))
+                    state = self._completed(config, param, {"step": state["step"]})
+                members.append((i, param, state))
+                grads.append(grad)
+        self._seen = seen
+        if self._plan.step(configs, members, grads, policy, self._readings):
+            for param, state in made.items():  # Only now, so that a refused step leaves none.
+                self.state[param].update(state)
+        return bool(made)
 
-    def _gradients(self, group: Group) -> list[Any]:
-        return [param.grad for param in group["params"]]
+    def _gradient(self, config: Config, param: Any) -> Any:
+        return param.grad
+
+    def _completed(self, config: Config, param: Any, state: State) -> State:
+        """Return `state` if a step can use it, and else a copy with pieces added or converted."""
+        wide, made = torch.float64 if param.itemsize == 8 else torch.float32, {}
+        for name in config.kept_names(param):
+            value, is_scalar = state.get(name), name == config.scalar.name
+            if value is None:
+                made[name] = _as_tensor(name, config.fresh(name, operands.target(param, "param")))
+            elif not (isinstance(value, torch.Tensor) and (is_scalar or value.dtype == wide)):
+                dtype = torch.float64 if is_scalar else wide
+                made[name] = torch.as_tensor(value, dtype=dtype, device=param.device)
+        return state | made if made else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take on a state of this class or of PyTorch's: all of it, or nothing if it does not fit.
@@ -149,12 +172,13 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
         # As the innermost hooks, these two follow a user's pre-hooks and precede the post-hooks.
         def take(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             groups = self._loaded_groups(saved.get("param_groups", ()))
+            others = dict(saved["state"])
             for group, own in zip(groups, self.param_groups, strict=True):
                 config = self._config_of(group)
                 for key, param in zip(group["params"], own["params"], strict=True):
-                    if state := saved["state"].get(key):
+                    if state := others.pop(key, None):
                         states[param] = self._loaded_state(config, param, state)
-            return {**saved, "param_groups": groups, "state": {}}
+            return {**saved, "param_groups": groups, "state": others}
 
         def put(_: Any) -> None:
             self.state.update(states)
@@ -166,8 +190,9 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _loaded_groups(self, saved: list[Group]) -> list[Group]:
-        rule = _TELLTALES & self.defaults.keys()
-        is_same_rule = all(_TELLTALES & group.keys() == rule for group in saved)
+        rule = _TELLTALES & self.defaults.keys()  # A user's own keys may be among the others.
+        pairs = zip(saved, self.param_groups, strict=False)
+        is_same_rule = all(rule <= _TELLTALES & group.keys() <= own.keys() for group, own in pairs)
         if _sizes(saved) != _sizes(self.param_groups) or not is_same_rule:
             raise ValueError(
                 f"This state is not from a {type(self).__name__} with the same parameter groups."
@@ -187,26 +212,27 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
         needed = [name for name in config.state_names() if name != "momentum_buffer"]
         if missing := [name for name in needed if name not in saved]:
             raise ValueError(f"This state lacks {missing} for one of the parameters.")
-        arrays = {name: _dense(value) for name, value in saved.items() if value is not None}
+        names = [name for name in config.kept_names(param) if saved.get(name) is not None]
+        arrays = {name: _dense(saved[name]) for name in names}
         if "step" in arrays:
             arrays["step"] = [float(arrays["step"])]
         state = loaded_state(config, operands.target(param, "param"), arrays)
-        return {name: _as_tensor(name, array) for name, array in state.items()}
+        unused = {name: copy.deepcopy(value) for name, value in saved.items() if name not in names}
+        return unused | {name: _as_tensor(name, array) for name, array in state.items()}
 
 
-def completed(config: Config, param: Any, state: State) -> State:
-    """Return `state` if it has all that a step needs, and else a copy with the rest added."""
-    if not (missing := [name for name in config.kept_names(param) if state.get(name) is None]):
-        return state
-    array = operands.target(param, "param")
-    return state | {name: _as_tensor(name, config.fresh(name, array)) for name in missing}
+def _key(config: Config, param: torch.Tensor, state: State) -> Any:
+    """Return something that changes when `state` must be looked at again."""
+    return config.moments, param.dtype, [*state], _places(state.values())
 
 
-def _addresses(values: Collection[Any]) -> list[int]:
+def _places(values: Collection[Any]) -> Any:
+    """Return the addresses and strides of tensors."""
     try:
-        return [*map(torch.Tensor.data_ptr, values)]
-    except TypeError:  # Someone keeps more than tensors in the state.
-        return [value.data_ptr() for value in values if isinstance(value, torch.Tensor)]
+        return [*map(torch.Tensor.data_ptr, values)], [*map(torch.Tensor.stride, values)]
+    except (RuntimeError, TypeError):  # Someone keeps more than dense tensors in the state.
+        tensors = [x for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+        return [x.data_ptr() for x in tensors], [x.stride() for x in tensors]
 
 
 def _as_tensor(name: str, array: Array) -> torch.Tensor:

@@ -14,7 +14,7 @@ from fastgrad import optim
 from fastgrad.optim.base import options_in
 from fastgrad.optim.config import Config
 from fastgrad.optim.groups import Group
-from fastgrad.torch.base import FusedOptimizer, State, completed
+from fastgrad.torch.base import FusedOptimizer, State
 
 Rate = float | torch.Tensor
 
@@ -66,17 +66,20 @@ class SGD(FusedOptimizer):
     ) -> None:
         super().__init__(**options_in(locals()))
 
-    def _gradients(self, group: Group) -> list[Any]:
-        grads = super()._gradients(group)
-        if not group["momentum"]:
-            return grads
+    def _gradient(self, config: Config, param: Any) -> Any:
         # In PyTorch, momentum goes on moving the rows that a sparse gradient leaves out.
-        return [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
+        return param.grad.to_dense() if param.grad.is_sparse and any(config.moments) else param.grad
+
+    # PyTorch keeps no count, which only says whether the buffer has been filled.
+
+    def _completed(self, config: Config, param: Any, state: State) -> State:
+        is_filled = state.get("momentum_buffer") is not None
+        if is_filled != bool(state.get("step")):
+            state = state | {"step": is_filled}
+        return super()._completed(config, param, state)
 
     def _loaded_state(self, config: Config, param: torch.Tensor, saved: State) -> State:
-        # PyTorch keeps no count, which only says whether the buffer has been filled.
-        count = saved.get("step") or saved.get("momentum_buffer") is not None
-        return super()._loaded_state(config, param, {**saved, "step": count})
+        return super()._loaded_state(config, param, {"step": 0, **saved})
 
 
 class Adam(FusedOptimizer):
@@ -164,7 +167,8 @@ class Adagrad(FusedOptimizer):
         """Make the sums, and move them to memory that other processes can share."""
         for group in self.param_groups:
             for param in group["params"]:
-                self.state[param] = completed(self._config_of(group), param, self.state[param])
+                config = self._config_of(group)
+                self.state[param] = self._completed(config, param, self.state[param])
                 self.state[param]["sum"].share_memory_()
 
 

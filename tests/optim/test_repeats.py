@@ -154,3 +154,15 @@ def test_a_tensor_that_is_made_on_a_parameter_later_counts_its_steps():
         for _ in range(2):
             optimizer.step(grads)
     assert [tensor.inplace_version for tensor in tensors] == [4, 2]
+
+
+def test_a_parameter_that_was_locked_for_backward_may_later_be_read_only():
+    param, grads = np.zeros(1 << 17), [np.ones(1 << 17)]
+    optimizer = fg.optim.SGD([param], lr=1)
+    loss = (fg.tensor(1.0, requires_grad=True) * fg.asarray(param)).sum()
+    optimizer.step(grads)
+    del loss
+    param.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        optimizer.step(grads)
+    assert param[0] == -1

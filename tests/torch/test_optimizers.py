@@ -5,6 +5,7 @@ import inspect
 import io
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -223,9 +224,9 @@ def embedding_after(*makers):
         optimizer = maker(table.parameters())
         if saved:
             optimizer.load_state_dict(saved)
-        for rows in ([i, 3, 3], [4, 1]):
+        for rows in ([i, 3, 3], [], [4, 1]):
             optimizer.zero_grad()
-            table(torch.tensor(rows)).square().sum().backward()
+            table(torch.tensor(rows, dtype=int)).square().sum().backward()
             with torch.sparse.check_sparse_tensor_invariants():
                 optimizer.step()
         saved = optimizer.state_dict()
@@ -233,7 +234,7 @@ def embedding_after(*makers):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {})]
+    ("name", "options"), [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {"lr_decay": 0.5})]
 )
 def test_sparse_gradients_go_as_in_pytorch(name, options):
     own, theirs = (
@@ -279,11 +280,28 @@ def test_gradients_may_change_their_strides_and_be_the_parameter():
     assert_close(param, twin)
 
 
+def zeros_without_memory():
+    (leaf := torch.ones(2, 2, requires_grad=True)).sgn().sum().backward()
+    assert not leaf.grad.data_ptr()
+    return leaf.grad
+
+
+def test_zeros_without_memory_are_zeros_to_the_rest_of_fastgrad():
+    optimizer = fg.optim.SGD([param := torch.zeros(2, 2)], lr=1)
+    for grad in (torch.ones(2, 2), torch.ones(2, 2), zeros_without_memory()):
+        optimizer.step([grad])
+    assert param.tolist() == [[-2, -2]] * 2
+    for convert in (fg.tensor, fg.asarray):
+        assert convert(zeros_without_memory()).tolist() == [[0, 0]] * 2
+
+
 CHANGES = {
     "parameter": lambda param, _: setattr(param, "data", param.data + 1),
     "its strides": lambda param, _: setattr(param, "data", param.data.T),
     "state": lambda param, optimizer: optimizer.state[param].update(exp_avg=torch.ones(2, 2)),
     "its memory": lambda param, o: setattr(o.state[param]["exp_avg"], "data", torch.ones(2, 2)),
+    "its order": lambda param, optimizer: optimizer.state[param]["exp_avg"].t_(),
+    "zeros": lambda param, _: setattr(param, "grad", zeros_without_memory()),
     "no state": lambda param, optimizer: optimizer.state.clear(),
     "no gradient": lambda param, _: setattr(param, "grad", None),
     "options": lambda param, optimizer: optimizer.param_groups[0].update(lr=1, maximize=True),
@@ -305,6 +323,44 @@ def test_a_change_between_like_steps_is_followed(change):
         return param, other
 
     assert_close(run(ours), run(torch.optim))
+
+
+def test_a_momentum_buffer_that_is_given_dropped_or_of_another_dtype():
+    def run(module):
+        model = new_model(torch.float32)
+        optimizer, weight = make(module, "SGD", model), model[0].weight
+        optimizer.state[weight]["momentum_buffer"] = torch.ones_like(weight)
+        train(model, optimizer, range(3))
+        optimizer.state[weight]["momentum_buffer"] = None
+        train(model, optimizer, range(3))
+        train(model.double(), optimizer, range(3))
+        return model
+
+    assert_same(run(ours), run(torch.optim), 1e-6)
+
+
+def test_a_parameter_that_is_replaced_is_freed_with_its_state():
+    param = torch.ones(2)
+    optimizer, references = ours.Adam([param]), []
+    for _ in range(3):
+        param.grad = torch.ones(2)
+        optimizer.step()
+        state = optimizer.state.pop(param)
+        references += (weakref.ref(x.untyped_storage()) for x in (param, state["exp_avg"]))
+        optimizer.param_groups[0]["params"] = [param := torch.ones(2)]
+    assert [reference() for reference in references[:4]] == [None] * 4
+
+
+def test_a_users_own_options_and_state_are_saved_and_loaded():
+    (param := torch.ones(2)).grad = torch.ones(2)
+    optimizer, resumed = (ours.Adam([{"params": [param], "alpha": 16}]) for _ in range(2))
+    optimizer.step()
+    optimizer.state["epoch"], own = 4, {"seen": 3, "best": torch.arange(5).to_sparse()}
+    optimizer.state[param].update(own)
+    optimizer.step()
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_close(resumed.state_dict()["state"], optimizer.state_dict()["state"])
+    assert resumed.state["epoch"] == 4
 
 
 def test_state_that_is_cleared_or_annotated_is_followed():
@@ -347,6 +403,10 @@ def test_what_cannot_be_honoured_is_refused():
     for option in ("capturable", "differentiable"):
         with pytest.raises(ValueError, match=f"{option}=True, use torch.optim"):
             ours.Adam([torch.ones(1)], **{option: True})
+    optimizer = ours.Adam([torch.ones(1)])
+    with pytest.raises(ValueError, match="listed twice"), pytest.warns(match="duplicate"):
+        optimizer.add_param_group({"params": [torch.ones(1)] * 2})
+    assert len(optimizer.param_groups) == 1
     param = torch.ones(1, device="meta")
     param.grad = param.clone()
     with pytest.raises(TypeError, match="no kernels for meta"):

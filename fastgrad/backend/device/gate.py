@@ -230,6 +230,8 @@ def view_of(data: Any) -> Array | None:
     if is_torch(data):
         if data.is_neg():  # DLPack would drop the sign.
             raise TypeError("This PyTorch tensor is negated lazily; pass its resolve_neg().")
+        if data._is_zerotensor():  # Some gradients are, and DLPack would show stray memory.
+            data = data.new_zeros(()).expand(data.shape)
         data = data.detach()
     return from_dlpack(data)
 
