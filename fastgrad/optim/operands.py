@@ -1,7 +1,6 @@
 """The arrays behind what optimizers are given, whichever library that comes from."""
 
 import itertools
-import operator
 import sys
 import weakref
 from collections.abc import Collection
@@ -24,8 +23,6 @@ from fastgrad.backend.device.gate import is_numpy_ma, is_torch, split_mask, view
 from fastgrad.kernels.interface import BFLOAT16
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import bare_array, is_sparse
-
-_KIND = operator.attrgetter("layout", "is_cpu")
 
 
 class RowNumbers(NamedTuple):
@@ -158,25 +155,17 @@ def located_gradient(value: Any, param: Any) -> tuple[Any, RowNumbers | None, in
     A dense PyTorch tensor on the CPU comes as it is, since to view it takes longer than to step it.
     """
     if type(value) is type(param) is Tensor:
-        if value._pattern is value._valid is param._pattern is None:
+        if value._pattern is None and value._valid is None and param._pattern is None:
             grad = value._array
             return grad, None, address(grad), (grad.shape, grad.strides, grad.dtype, grad.device)
-    elif addresses := plain_addresses([value]):
-        return value, None, addresses[0], (value.shape, value.stride(), value.dtype)
+    elif (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
+        is_plain = value.is_cpu and value.layout is torch.strided and not value.is_neg()
+        if is_plain and (at := value.data_ptr()):  # Zeros may have no memory.
+            return value, None, at, (value.shape, value.stride(), value.dtype)
     grad, rows = gradient(value, param)
     # Sorted rows are known to fit the parameter, and may be of any number but 0.
     shape = grad.shape if rows is None else rows.are_sorted and grad.size > 0
     return grad, rows, address(grad), (shape, grad.strides, grad.dtype, grad.device)
-
-
-def plain_addresses(values: Collection[Any]) -> list[int] | None:
-    """Return their addresses if all are dense PyTorch tensors that hold their values on the CPU."""
-    if not (torch := sys.modules.get("torch")) or {*map(type, values)} != {torch.Tensor}:
-        return None
-    if {*map(_KIND, values)} != {(torch.strided, True)} or any(map(torch.Tensor.is_neg, values)):
-        return None
-    addresses = [*map(torch.Tensor.data_ptr, values)]
-    return addresses if all(addresses) else None  # Zeros may have no memory.
 
 
 def _sparse_gradient(value: Any, param: Any) -> Gradient:
@@ -201,7 +190,7 @@ def _zero_filled(sparse: Any) -> Any:
 
 def _torch_gradient(value: Any, param: Any) -> Gradient:
     if not value.is_sparse:
-        array = _from_torch(value)
+        array = _from_torch(value.resolve_neg())
         return array if array.dtype == BFLOAT16 else as_array(array), None
     if value.sparse_dim() != 1:
         raise TypeError("A sparse PyTorch gradient must hold whole rows; pass its to_dense().")

@@ -27,7 +27,7 @@ _REFUSED = {
     "differentiable": "be differentiated",
 }
 _TELLTALES = {"alpha", "b0", "betas", "dampening", "eps", "lr_decay"}  # No two rules have the same.
-_DTYPE, _GRAD = map(operator.attrgetter, ("dtype", "grad"))
+_DTYPE, _GRAD, _IS_CPU, _LAYOUT = map(operator.attrgetter, ("dtype", "grad", "is_cpu", "layout"))
 
 
 class FusedOptimizer(HasReadings, torch.optim.Optimizer):
@@ -95,7 +95,7 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
             grouped = [[param for param in own if param.grad is not None] for own in grouped]
             grads = [grad for grad in grads if grad is not None]
         outline = None
-        if addresses := operands.plain_addresses(grads):
+        if addresses := _plain_addresses(grads):
             outline = self._outline(configs, grouped, grads)
             is_like = outline == self._last_outline
             if is_like and self._plan.repeat(configs, addresses, policy, self._readings):
@@ -156,10 +156,11 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
             value, is_scalar = state.get(name), name == config.scalar.name
             if value is None:
                 made[name] = _as_tensor(name, config.fresh(name, operands.target(param, "param")))
-            elif not (isinstance(value, torch.Tensor) and (is_scalar or value.dtype == wide)):
-                dtype = torch.float64 if is_scalar else wide
-                made[name] = torch.as_tensor(value, dtype=dtype, device=param.device)
-        return state | made if made else state
+            elif not is_scalar:
+                made[name] = torch.as_tensor(value, dtype=wide, device=param.device)
+            elif not isinstance(value, torch.Tensor):
+                made[name] = torch.as_tensor(value, dtype=torch.float64, device=param.device)
+        return state if all(made[name] is state.get(name) for name in made) else state | made
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take on a state of this class or of PyTorch's: all of it, or nothing if it does not fit.
@@ -204,7 +205,7 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
         policy_of(groups)
         return groups
 
-    def _loaded_state(self, config: Config, param: torch.Tensor, saved: State) -> State:
+    def _loaded_state(self, config: Config, param: Any, saved: State) -> State:
         """Return a checked copy of a parameter's saved state."""
         if torch.nn.parameter.is_lazy(param):
             raise ValueError("A lazy module has no shapes yet; load the model's state first.")
@@ -219,6 +220,16 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
         state = loaded_state(config, operands.target(param, "param"), arrays)
         unused = {name: copy.deepcopy(value) for name, value in saved.items() if name not in names}
         return unused | {name: _as_tensor(name, array) for name, array in state.items()}
+
+
+def _plain_addresses(grads: list[Any]) -> list[int] | None:
+    """Return their addresses, if all are dense and hold their values on the CPU."""
+    if {*map(type, grads)} != {torch.Tensor} or {*map(_LAYOUT, grads)} != {torch.strided}:
+        return None
+    if not all(map(_IS_CPU, grads)) or any(map(torch.Tensor.is_neg, grads)):
+        return None
+    addresses = [*map(torch.Tensor.data_ptr, grads)]
+    return addresses if all(addresses) else None  # Zeros may have no memory.
 
 
 def _key(config: Config, param: torch.Tensor, state: State) -> Any:

@@ -124,12 +124,12 @@ class Pointer:
                 operands = value, pointer, INT32(1), first_lanes(count, lanes)
                 call_llvm(f"masked.store.{suffix(value)}.p0", ir.VoidType(), *operands)
 
-    def prefetch(self, count: int = WIDTH) -> None:
-        """Start fetching `count` elements from here, which need not exist."""
+    def prefetch(self, count: int = WIDTH, level: int = 2) -> None:
+        """Start fetching `count` elements from here, which need not exist, into this cache."""
         for line in range(0, count * self.dtype.itemsize, 64):
             address = (self.address + line).llvm
             pointer = current.builder.inttoptr(address, ir.IntType(8).as_pointer())
-            flags = map(INT32, (0, 2, 1))  # To read, into the L2 cache, as data.
+            flags = map(INT32, (0, 4 - level, 1))  # To read, as data.
             call_llvm("prefetch.p0", ir.VoidType(), pointer, *flags)
 
     # Atomic operations on an int64. All threads see them in one order.

@@ -23,7 +23,7 @@ from .values import WIDTH, Value, as_value, fold_lanes, smaller, splat, where
 _CHUNK = 1 << 16  # Entries.
 _CLAIMS = 64  # Threads take chunks in about so many turns,
 _MOST_TOGETHER = 8  # but no more than this at once.
-_BYTES_AHEAD = 4096  # How early a long stream is prefetched.
+_BYTES_AHEAD = 1024  # How early a stream is prefetched.
 _ROWS_AHEAD = 8  # And a scattered row.
 _ROW_BYTES = 512  # How much of that row; the processor follows a longer one by itself.
 _NEAR = 1 << 17  # A parameter of so few entries is likely to be in the cache.
@@ -317,10 +317,10 @@ class _Walk:
         """Update entries that lie side by side."""
         named, apply = dict(zip(self.names, arrays, strict=True)), self.rule.traced.apply
         ahead, zeros = _BYTES_AHEAD // self.dtype.itemsize, splat(self.dtype.type(0))
-        lead = smaller(size // 64 * WIDTH, ahead)  # What follows a short row may not be wanted.
+        lead = where(size > ahead, ahead, 0)  # What follows a short row may not be wanted.
         for at, count in run(as_value(0), size):
             for array in (*arrays[: self.written], grads):
-                (array + (at + lead)).prefetch(WIDTH if count is None else 0)
+                (array + (at + lead)).prefetch(WIDTH if count is None else 0, level=1)
             old = {name: (named[name] + at).load(count=count) for name in self.names[1:]}
             stored = Local(zeros)
             with when(as_value(True) if self.written else self.arrays[0].exists):

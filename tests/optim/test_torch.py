@@ -93,6 +93,20 @@ def test_state_resumes_from_a_fastgrad_checkpoint(tmp_path):
     assert all(map(torch.equal, model.parameters(), twin.parameters()))
 
 
+def test_state_that_the_release_saved_loads_whole():
+    options = {"lr": 0.5, "b0": 1.0, "variant": "caffe2", "epsilon": 0.0, "momentum": 0.5}
+    options |= {"weight_decay": 0.0, "per_row": True, "max_grad_norm": 9.0, "skip_nonfinite": True}
+    state = {"b": torch.tensor([2.0, 4.0]).double(), "momentum_buffer": torch.tensor([2.0, 6.0])}
+    saved = {"state": {0: state}, "param_groups": [{**options, "params": [0]}]}
+    optimizer = WNGrad([param := torch.zeros(2, dtype=torch.float16)])
+    optimizer.load_state_dict(saved)
+    torch.testing.assert_close(optimizer.state[param], state, rtol=0, atol=0)
+    assert optimizer.param_groups[0].items() >= options.items()
+    param.grad = torch.ones_like(param)
+    optimizer.step()
+    assert (param.tolist(), optimizer.state[param]["b"].tolist()) == ([-0.5, -0.5], [2.5, 4.25])
+
+
 def test_what_loading_hooks_do_to_the_state_stands():
     param = torch.nn.Parameter(torch.zeros(1))
     optimizer, b = WNGrad([param]), torch.tensor([0.1], dtype=torch.float64)

@@ -280,8 +280,8 @@ def test_gradients_may_change_their_strides_and_be_the_parameter():
     assert_close(param, twin)
 
 
-def zeros_without_memory():
-    (leaf := torch.ones(2, 2, requires_grad=True)).sgn().sum().backward()
+def zeros_without_memory(dtype=torch.float32):
+    (leaf := torch.ones(2, 2, dtype=dtype, requires_grad=True)).sgn().sum().backward()
     assert not leaf.grad.data_ptr()
     return leaf.grad
 
@@ -290,6 +290,7 @@ def test_zeros_without_memory_are_zeros_to_the_rest_of_fastgrad():
     optimizer = fg.optim.SGD([param := torch.zeros(2, 2)], lr=1)
     for grad in (torch.ones(2, 2), torch.ones(2, 2), zeros_without_memory()):
         optimizer.step([grad])
+    optimizer.step([zeros_without_memory(torch.bfloat16)])
     assert param.tolist() == [[-2, -2]] * 2
     for convert in (fg.tensor, fg.asarray):
         assert convert(zeros_without_memory()).tolist() == [[0, 0]] * 2
@@ -302,6 +303,7 @@ CHANGES = {
     "its memory": lambda param, o: setattr(o.state[param]["exp_avg"], "data", torch.ones(2, 2)),
     "its order": lambda param, optimizer: optimizer.state[param]["exp_avg"].t_(),
     "zeros": lambda param, _: setattr(param, "grad", zeros_without_memory()),
+    "negated": lambda param, _: setattr(param, "grad", torch._neg_view(param.grad)),
     "no state": lambda param, optimizer: optimizer.state.clear(),
     "no gradient": lambda param, _: setattr(param, "grad", None),
     "options": lambda param, optimizer: optimizer.param_groups[0].update(lr=1, maximize=True),
