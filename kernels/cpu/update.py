@@ -320,7 +320,7 @@ class _Walk:
         lead = where(size > ahead, ahead, 0)  # What follows a short row may not be wanted.
         for at, count in run(as_value(0), size):
             for array in (*arrays[: self.written], grads):
-                (array + (at + lead)).prefetch(WIDTH if count is None else 0)
+                (array + (at + lead)).prefetch(WIDTH if count is None else 0, level=1)
             old = {name: (named[name] + at).load(count=count) for name in self.names[1:]}
             stored = Local(zeros)
             with when(as_value(True) if self.written else self.arrays[0].exists):
