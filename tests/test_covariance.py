@@ -133,3 +133,8 @@ def test_only_the_ratios_of_aweights_matter(cov, scale):
 def test_weights_in_another_order_are_refused(cov, name):
     with pytest.raises(ValueError, match="different orders"):
         cov(pd.Series([1.0, 2, 4]), **{name: pd.Series([1, 2, 5], [2, 1, 0])})
+
+
+def test_a_correlation_whose_sums_would_overflow(rng):
+    x = rng.uniform(-1, 1, (2, 50))
+    np.testing.assert_allclose(fg.masked.corrcoef(x * 1.7e308), np.corrcoef(x))

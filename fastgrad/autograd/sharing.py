@@ -1,23 +1,19 @@
-"""Memory that tensors share with a user's plain arrays, through `asarray` or `data`.
+"""Memory that tensors share with a user's plain arrays, through `asarray`, `data` or `numpy`.
 
 Its storages are listed by address, so that all tensors on it count their writes together. A write
-through a plain array cannot be seen, so values saved for backward are copied or made read-only.
+through a plain array cannot be counted, so values saved for backward get a copy or a checksum.
 """
 
 import bisect
-import mmap
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastgrad.autograd.storage import Storage
-from fastgrad.backend import Array, address, lock
-from fastgrad.backend.device.arrays import is_writable
+from fastgrad.backend import Array, lock
 from fastgrad.backend.device.tracing import Tracer
-from fastgrad.backend.layout.memory import is_same_view, span_of, window
-
-_TOO_LARGE_TO_COPY = 1 << 20
+from fastgrad.backend.layout.memory import span_of
 
 
 class _Span(NamedTuple):
@@ -85,37 +81,12 @@ class _Handle:
 
 
 def exposed(array: Array, storage: Storage) -> Array:
-    """Return `array`, for a user to keep. While it or a view of it lives, backward takes copies."""
+    """Return `array`, for a user to keep. While it or a view of it lives, `storage` is on guard."""
     with lock:
-        storage.copy_saved()
+        storage.protect()
         storage.handles = storage.handles or weakref.WeakSet()
         if type(array) is not np.ndarray:  # Nothing says when CuPy's last view has gone.
             storage.handles.add(storage)
             return array
         storage.handles.add(handle := _Handle(array))
         return np.asarray(handle)
-
-
-def borrowed_from(source: Any, array: Array, storage: Storage) -> Array:
-    """Return `array`, which lies in a user's `source`, for a tensor to hold."""
-    with lock:
-        first: Any = storage.memory
-        if storage.lockable and storage.lockable[-1] is source and is_same_view(first, array):
-            return first.view()  # Taken before any lock.
-        if (held := storage.locked()) and held.arrays and not is_writable(array):
-            if array.dtype == first.dtype:  # A view taken under our lock is read-only by accident.
-                array = window(first, address(array) - address(first), array.shape, array.strides)
-        elif first is array and (lockable := _lockable_arrays(source)):
-            storage.lockable = lockable
-            return array
-        return exposed(array, storage)
-
-
-def _lockable_arrays(source: Any) -> list[Array]:
-    """Return a large array's bases and then itself, or nothing if the bases hold more memory."""
-    if type(source) not in (np.ndarray, np.memmap) or source.nbytes < _TOO_LARGE_TO_COPY:
-        return []
-    if source.flags.owndata or isinstance(source.base, mmap.mmap):
-        return [source]
-    bases = _lockable_arrays(source.base)
-    return [*bases, source] if bases and bases[-1].nbytes == source.nbytes else []

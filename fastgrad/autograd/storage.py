@@ -5,23 +5,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from fastgrad.backend import Array, lock
+from fastgrad.backend import Array
+from fastgrad.backend.launch.checksum import checksum
 from fastgrad.backend.layout.memory import compact_copy
 
 _tick = itertools.count().__next__
-
-
-class Lock:
-    """Keeps a user's arrays read-only for as long as it lives. Bases come before their views."""
-
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        self.arrays = [array for array in arrays if array.flags.writeable]
-        for array in self.arrays:
-            array.flags.writeable = False
-
-    def __del__(self) -> None:
-        for array in self.arrays:
-            array.flags.writeable = True
 
 
 class Storage:
@@ -35,8 +23,6 @@ class Storage:
     memory: Array | None = None  # Held, so that its addresses are not used again.
     joined: Sequence["Storage"] = ()  # Overlapping storages, this one too; a write counts in all.
     handles: weakref.WeakSet[Any] | None = None  # Users' arrays, which can write unseen.
-    lockable: Sequence[Array] = ()  # A user's arrays that are locked, being too large to copy.
-    lock: weakref.ref[Lock] | None = None
 
     def __init__(self) -> None:
         self.version = 0
@@ -50,57 +36,44 @@ class Storage:
             saved.time = _tick()
             self.saved.add(reference)
             if self.handles or self.joined:
-                saved.array, saved.is_copy = compact_copy(saved.array), True
-            elif self.lockable:
-                with lock:
-                    saved.lock = self.locked() or Lock(self.lockable)
-                    self.lock = weakref.ref(saved.lock)
+                _protect([saved])
 
-    def locked(self) -> Lock | None:
-        """Return the lock on the user's arrays, if a saved value holds one."""
-        return None if self.lock is None else self.lock()
-
-    def copy_saved(self) -> list["Saved"]:
-        """Give the saved values their own copies, and return them. They stay watched."""
-        copies: dict[int, tuple[Array, Array]] = {}
+    def _saved_values(self) -> list["Saved"]:
         references = [each for storage in self.joined or (self,) for each in tuple(storage.saved)]
         values = [saved for reference in references if (saved := reference()) is not None]
-        for saved in sorted(values, key=lambda saved: saved.time):  # The same in every run.
-            if not saved.is_copy:
-                array = saved.array
-                if id(array) not in copies:  # Holding the original keeps its id unique.
-                    copies[id(array)] = array, compact_copy(array)
-                saved.array, saved.is_copy, saved.lock = copies[id(array)][1], True, None
-        return values
+        return sorted(values, key=lambda saved: saved.time)  # The same in every run.
+
+    def protect(self) -> None:
+        """Guard the saved values against writes that are not counted. They stay watched."""
+        if self.saved or self.joined:
+            _protect(self._saved_values())
 
     def preserve(self) -> None:
         """Copy the saved values ahead of a recorded write, so that backward can still use them."""
-        for saved in self.copy_saved():
+        _copy(values := self._saved_values())
+        for saved in values:
             saved.storage = None
 
     def count_write(self) -> None:
         """Note a write. Saved values that were not preserved are now stale."""
         for storage in self.joined or (self,):
             storage.version += 1
-            if storage.lockable:
-                for saved in filter(None, [reference() for reference in tuple(storage.saved)]):
-                    saved.lock = None
             storage.saved.clear()
 
 
 class Saved:
     """A value kept for backward. If it can be overwritten, `storage` holds its version counter."""
 
-    __slots__ = ("__weakref__", "array", "is_copy", "lock", "owner", "storage", "time", "version")
+    __slots__ = ("__weakref__", "array", "is_copy", "owner", "seal", "storage", "time", "version")
 
     version: int
     time: int
-    lock: Lock | None
 
     def __init__(self, array: Any, owner: weakref.ref[Any] | None = None) -> None:
         self.array, self.owner = array, owner  # Its tensor, until a storage watches it.
         self.storage: Storage | None = None
         self.is_copy = False
+        self.seal: bytes | None = None  # Its checksum, if it is too large to copy.
 
     def shared_storage(self) -> Storage | None:
         """Return the storage for another tensor on this value, if anyone can write to it."""
@@ -117,7 +90,35 @@ class Saved:
                 f"{self.version}. It was written through detach() or data, under no_grad or by an "
                 "optimizer. Write after backward, or to a copy()."
             )
+        if self.seal is not None and checksum(self.array) != self.seal:
+            raise RuntimeError(
+                f"A tensor that the gradient of {operation} needs has been overwritten, through an "
+                "array or a file that shares its memory. Write after backward, or give the tensor "
+                "memory of its own with fg.tensor."
+            )
         return self.array
+
+
+def _protect(values: Sequence[Saved]) -> None:
+    """Give each value a checksum if it is large, and else a copy."""
+    seals: dict[int, bytes | None] = {}
+    for saved in values:
+        if not saved.is_copy and saved.seal is None:
+            if id(saved.array) not in seals:
+                seals[id(saved.array)] = checksum(saved.array)
+            saved.seal = seals[id(saved.array)]
+    _copy([saved for saved in values if saved.seal is None])
+
+
+def _copy(values: Sequence[Saved]) -> None:
+    """Give the values their own copies. A seal stays, as the original may have changed already."""
+    copies: dict[int, tuple[Array, Array]] = {}
+    for saved in values:
+        if not saved.is_copy:
+            array = saved.array
+            if id(array) not in copies:  # Holding the original keeps its id unique.
+                copies[id(array)] = array, compact_copy(array)
+            saved.array, saved.is_copy = copies[id(array)][1], True
 
 
 def unpack(saved: Sequence[Saved], operation: str) -> list[Array]:

@@ -189,10 +189,10 @@ class Variable:
         self._base, self._node, self._frozen = None, None, False
         self._read_only = other._read_only
 
-    def _share_with(self, source: Any) -> None:
+    def _share_memory(self) -> None:
         """Take note that this new variable lies in another library's array."""
         storage = self._storage = sharing.register(self._array)
-        self._array = sharing.borrowed_from(source, self._array, storage)
+        self._array = sharing.exposed(self._array, storage)
         self._read_only = not is_writable(self._array) or overlaps_itself(self._array)
         storage.bases = storage.bases or weakref.WeakValueDictionary()
         storage.bases[id(self)] = self

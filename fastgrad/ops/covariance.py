@@ -138,6 +138,9 @@ def _redone(
         return (terms if weights is None else weights * terms).sum(1, keepdims=True)
 
     def deviations(rows: Any, both: Array) -> Any:
+        if scaled:  # Then no sum overflows. A power of two rounds nothing.
+            peak = abs(select(both, bare(rows))).max(1, keepdims=True)
+            rows = rows / select(peak > _HUGE, library_of(both).full(peak.shape, _HUGE), 1)
         # Starting from an entry makes them exactly 0 if all are equal.
         rows = select(both, rows - reduce("max", bare(rows), both, (1,), keepdims=True).values)
         rows = select(both, rows - total(rows) / total(both))

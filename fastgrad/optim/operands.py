@@ -14,7 +14,6 @@ from fastgrad.backend import Array, Shape, address
 from fastgrad.backend.device.arrays import (
     as_array,
     checked_dtype,
-    is_writable,
     to_backend,
     to_library,
 )
@@ -57,10 +56,6 @@ def target(value: Any, name: str) -> Array:
             f"{name} is updated in place, so it must be an array or a tensor, "
             f"not {type(value).__name__}."
         )
-    if not is_writable(array):  # It may be locked because backward saved it; a copy frees it.
-        for storage in sharing.storages_on(array):
-            storage.copy_saved()
-        array = cast(Array, view_of(value))
     if array.dtype.kind != "V" or is_torch(value):
         return array
     if not _is_bfloat16(array):

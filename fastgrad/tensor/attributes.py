@@ -36,7 +36,7 @@ class Attributes:
 
     @property
     def data(self: Any) -> Array:
-        """The backend's own array. A write through it changes nothing that backward needs.
+        """The backend's own array. A write through it never gives backward a wrong value.
 
         Assigning to it, as `w.data -= step` does, counts as a write under `no_grad`.
         """

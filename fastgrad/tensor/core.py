@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from fastgrad.autograd import sharing
 from fastgrad.autograd.mode import mode, no_grad
 from fastgrad.autograd.variable import Variable, new_untracked
 from fastgrad.backend import Array, Shape
@@ -219,7 +220,7 @@ class Tensor(Variable, Methods):
         """Return the values as a read-only host array, which on the CPU shares their memory."""
         values = self._values()
         if values is self._array:
-            self._registered()
+            values = sharing.exposed(values, self._registered())  # Some ignore the read-only flag.
         return read_only(values)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:

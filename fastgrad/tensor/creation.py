@@ -86,7 +86,7 @@ def shared(data: Any, dtype: DTypeLike | None = None) -> Tensor:
         return result if dtype is None else astype(result, dtype, copy=False)
     result, is_copy = _converted(data, dtype)
     if not is_copy:
-        result._share_with(data)
+        result._share_memory()
     return result
 
 

@@ -36,7 +36,9 @@ class MaskedTensor(Tensor):
 
     def __init__(self, data: Any, mask: Any = None, requires_grad: bool = False) -> None:
         source = as_masked_tensor(data, mask)
-        if (data if isinstance(data, Tensor) else source).requires_grad:
+        if not isinstance(data, Tensor):  # It may hold tensors.
+            source._check_convertible(implicitly=True)
+        elif data.requires_grad:
             warnings.warn(
                 "It is not recommended to create a MaskedTensor with a tensor that requires_grad. "
                 "This copy passes it no gradient; as_masked_tensor does.",

@@ -22,12 +22,12 @@ from fastgrad.tensor.shapes import astype
 _OVERRIDES: dict[Any, Callable[..., Any]] = {}
 
 _METADATA_ONLY = (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
-# These give positions, counts or booleans, so running NumPy's own loses no gradient.
+# These give positions, counts, booleans or steps, so running NumPy's own loses no gradient.
 _NO_GRADIENT = {
     *(np.allclose, np.array_equal, np.array_equiv, np.isclose, np.isin, np.isneginf, np.isposinf),
     *(np.argpartition, np.argwhere, np.digitize, np.flatnonzero, np.lexsort, np.searchsorted),
     *(np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
-    np.count_nonzero,
+    *(np.count_nonzero, np.spacing),
 }
 _WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 _NULL_TESTS = {np.isnan, np.full_like}  # xarray's, for floats and for the rest.

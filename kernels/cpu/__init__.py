@@ -1,6 +1,7 @@
 """The kernels in Numba, compiled on first use and run on a pool of threads."""
 
 from ..reference.convolve import convolve_vectors  # NumPy's is a loop of BLAS dot products.
+from .checksum import checksum
 from .convert import compress, expand, put, sort_labels, sum_rows, take
 from .convolve import convolve
 from .dropout import dropout

@@ -1,5 +1,6 @@
 """The kernels in CUDA C++, compiled by CuPy on first use. No launcher waits for the device."""
 
+from ..reference.checksum import checksum  # Unused: comparing two would wait for the device.
 from ..reference.matmul import matmul, matvec  # On CuPy's arrays, these are cuBLAS.
 from .convert import compress, expand, put, sort_labels, sum_rows, take
 from .convolve import convolve, convolve_vectors

@@ -16,6 +16,7 @@ from .arrays import device_of as device_of
 from .arrays import distance as distance
 from .bfloat16 import BFLOAT16 as BFLOAT16
 from .bfloat16 import converted as converted
+from .checksum import ChecksumKernels
 from .layers import *
 from .layers import LayerKernels
 from .loop import Kind as Kind
@@ -34,6 +35,7 @@ from .update import UpdateKernels
 
 
 class Kernels(
+    ChecksumKernels,
     LayerKernels,
     LoopKernels,
     NoiseKernels,

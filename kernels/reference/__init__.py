@@ -1,5 +1,6 @@
 """The kernels in plain NumPy: the oracle for tests, and a debugging aid."""
 
+from .checksum import checksum
 from .convert import compress, expand, put, sort_labels, sum_rows, take
 from .convolve import convolve, convolve_vectors
 from .dropout import dropout

@@ -1,5 +1,6 @@
 """Memory that bare arrays can reach too."""
 
+import ctypes
 import gc
 
 import numpy as np
@@ -10,8 +11,8 @@ from fastgrad.autograd import sharing
 from fastgrad.backend.device.choice import library
 from tests.support import assert_equal, put
 
-LOCKED = 1 << 17  # So many float64 are too many to copy.
-sizes = pytest.mark.parametrize("n", [2, 2000, LOCKED])
+LARGE = 1 << 17  # So many float64 are too many to copy.
+sizes = pytest.mark.parametrize("n", [2, 2000, LARGE])
 
 
 def graph_on(array):
@@ -38,35 +39,56 @@ def test_a_write_through_data_changes_no_gradient(taken):
     assert_equal(w.grad, [2, 4])
 
 
+def assert_right_or_raises(loss, w, expected, *, has_checksum):
+    if has_checksum and library() is np:
+        with pytest.raises(RuntimeError, match="overwritten, through an array"):
+            loss.backward()
+    else:
+        loss.backward()
+        assert_equal(w.grad, expected)
+
+
 @sizes
-@pytest.mark.parametrize("wrapped", [np.s_[...], np.s_[1:]], ids=["whole", "part"])
+@pytest.mark.parametrize("wrapped", [np.s_[...], np.s_[1:], np.s_[::-1]], ids=str)
 @pytest.mark.parametrize("wrap", [fg.asarray, fg.masked_nan])
-def test_a_write_through_the_wrapped_array_fails_or_changes_no_gradient(n, wrapped, wrap):
-    b, w = put(np.full(n, 3.0)), fg.ones((), requires_grad=True)
-    part = b[wrapped]
+def test_a_write_through_any_view_of_a_wrapped_array_gives_no_wrong_gradient(n, wrapped, wrap):
+    b, w = put(np.full(n + 1, 3.0)), fg.ones((), requires_grad=True)
+    older, part = b[:], b[wrapped]
     loss = (w * wrap(part)).sum()
-    for array in (b, part):
-        if (n, wrapped, library()) == (LOCKED, ..., np):
-            with pytest.raises(ValueError, match="read-only"):
-                array[...] = 0
-        else:
-            array[...] = 0
-    loss.backward()
-    assert w.grad.item() == 3 * len(part)
-    b[...] = part[...] = 1  # The lock has gone with the graph.
+    older[1] = 0
+    is_dense = wrapped != np.s_[::-1]
+    assert_right_or_raises(loss, w, 3 * len(part), has_checksum=n == LARGE and is_dense)
 
 
-def test_a_large_array_is_not_copied_and_is_free_once_its_last_graph_goes():
-    b = np.ones(LOCKED)
-    graphs = [graph_on(b), graph_on(b)]
-    assert b.flags.writeable == (library() is not np)
-    graphs.pop()
-    assert b.flags.writeable == (library() is not np)
-    graphs.pop()
-    assert b.flags.writeable
-    b.flags.writeable = False
-    graph_on(b)
-    assert not b.flags.writeable
+@sizes
+@pytest.mark.parametrize("taken", ["before", "after"])
+def test_a_write_that_ignores_the_read_only_flag_gives_no_wrong_gradient(n, taken):
+    w = fg.ones(n, requires_grad=True)
+    raw = w.numpy() if taken == "before" else None
+    loss = (w * w).sum()
+    ctypes.memset((w.numpy() if raw is None else raw).ctypes.data, 0, 8)
+    assert_right_or_raises(loss, w, np.full(n, 2.0), has_checksum=n == LARGE)
+
+
+def test_a_recorded_write_does_not_hide_an_earlier_one():
+    b, w = put(np.ones(LARGE)), fg.ones((), requires_grad=True)
+    x = fg.asarray(b)
+    loss = (w * x).sum()
+    b[0] = 0
+    x[1] = w
+    assert_right_or_raises(loss, w, LARGE, has_checksum=True)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, np.transpose, lambda x: x[:, None]])
+def test_a_large_array_is_not_copied_until_a_recorded_write(view):
+    b, w = put(np.ones((2, LARGE // 2))), fg.ones((), requires_grad=True)
+    x = fg.asarray(b)
+    y = w * view(x)
+    ((_, _, (saved,)),) = y._node.edges
+    assert saved.is_copy == (library() is not np)
+    x[0] = w * 5
+    y.sum().backward()
+    assert w.grad.item() == LARGE
 
 
 WRITES = {
@@ -124,8 +146,8 @@ def test_a_plain_tensor_cannot_replace_what_a_module_saves():
     assert_equal(layer.state_dict()["weight"], [0.25, 0.25])
 
 
-def test_a_part_that_is_wrapped_while_the_whole_is_locked_can_be_written():
-    b = put(np.ones(LOCKED))
+def test_a_part_that_is_wrapped_while_backward_needs_the_whole_can_be_written():
+    b = put(np.ones(LARGE))
     _, loss = graph_on(b)
     part = fg.asarray(b[1:3])
     loss.backward()

@@ -59,6 +59,12 @@ def test_the_ways_out_keep_the_gradient():
     assert_equal(w.grad, [4 + 2, 8 + 1])
 
 
+def test_a_masked_copy_of_a_list_of_tracked_tensors_is_refused():
+    w = fg.tensor([2.0, 3.0], requires_grad=True)
+    with pytest.raises(TypeError, match="lose its gradient"):
+        fg.masked_tensor([w[0], w[1]], [True, False])
+
+
 def test_explicit_conversions_and_assertions_take_tracked_tensors():
     w = fg.tensor([2.0], requires_grad=True)
     assert [w.item(), w.tolist()[0], w.numpy()[0], fg.tensor(w).item(), int(w)] == [2] * 5
@@ -66,6 +72,7 @@ def test_explicit_conversions_and_assertions_take_tracked_tensors():
     np.testing.assert_allclose(w * 2, [4])
     np.testing.assert_array_equal([2], w)
     np.testing.assert_almost_equal(w[0], 2)
+    np.testing.assert_array_almost_equal_nulp(w, w * 1)
     with pytest.raises(AssertionError):
         np.testing.assert_allclose(w, [3])
     np.testing.assert_raises(TypeError, lambda: np.asarray(w))

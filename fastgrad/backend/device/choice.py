@@ -106,6 +106,11 @@ def kernels_for(array: Array) -> interface.Kernels:
     return tape.kernels(kernels) if (tape := recording()) else kernels
 
 
+def host_kernels() -> interface.Kernels:
+    """Return the kernels for NumPy's arrays, unseen by any recording."""
+    return _kernels(_on_host() if get_backend() == "cuda" else get_backend())
+
+
 def reference_kernels() -> interface.Kernels:
     """Return the kernels in plain NumPy, which need no compiling."""
     get_backend()  # A bad choice is refused, whatever the size of the first call.
