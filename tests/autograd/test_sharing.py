@@ -66,7 +66,8 @@ def test_a_write_that_ignores_the_read_only_flag_gives_no_wrong_gradient(n, take
     w = fg.ones(n, requires_grad=True)
     raw = w.numpy() if taken == "before" else None
     loss = (w * w).sum()
-    ctypes.memset((w.numpy() if raw is None else raw).ctypes.data, 0, 8)
+    raw = w.numpy() if raw is None else raw
+    ctypes.memset(raw.ctypes.data, 0, 8)
     assert_right_or_raises(loss, w, np.full(n, 2.0), has_checksum=n == LARGE)
 
 
