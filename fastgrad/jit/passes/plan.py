@@ -1,11 +1,14 @@
 """All the passes, in their order."""
 
+import operator
+
 from fastgrad.backend import Array
 from fastgrad.jit.passes.flatten import flatten
 from fastgrad.jit.passes.fuse import fuse
 from fastgrad.jit.passes.lower import lower
 from fastgrad.jit.passes.schedule import Run
 from fastgrad.jit.passes.simplify import postpone_writes, prune, skip_copies
+from fastgrad.jit.passes.unroll import unrolled
 from fastgrad.jit.record import Trace
 from fastgrad.jit.steps import Step
 
@@ -17,4 +20,7 @@ def plan(trace: Trace) -> tuple[list[Step | Run], Array]:
     steps = prune(skip_copies(steps, buffers, results), buffers, results)
     steps = postpone_writes(steps, buffers)
     steps = prune(fuse(steps, buffers), buffers, results)
+    narrow = [unrolled(step, buffers) for step in steps]
+    if any(map(operator.is_not, narrow, steps)):
+        steps = prune(fuse(narrow, buffers), buffers, results)
     return flatten(steps, buffers, results)
