@@ -1,10 +1,11 @@
 """Whether operations are being recorded, and the other modes that each thread has."""
 
 import functools
+import gc
 import inspect
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -104,3 +105,15 @@ class intersecting_masks(_Scope):
 
     def __exit__(self, *_: object) -> None:
         mode.intersecting -= 1
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Pause the search for cycles, which would double the time to record a long program."""
+    if was_enabled := gc.isenabled():  # Else another thread may be about to enable it.
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,10 +1,9 @@
 """One function's recordings: which serves a call, and whether to make another."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from fastgrad.autograd.mode import without_collecting
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import get_backend
 from fastgrad.backend.device.tracing import Unrecordable
@@ -108,7 +107,7 @@ class Recordings:
     def _record(self, entry: _Entry, args: Any, kwargs: Any, why: str | None) -> _Recording | None:
         if why or any(other.recordings for other in self.entries.values()):
             self._why = why or "its arguments had other shapes, dtypes, strides or values"
-        with _without_collecting():
+        with without_collecting():
             try:
                 reached, trace = trusted_trace(self._function, args, kwargs)
             except Unrecordable as obstacle:
@@ -153,15 +152,3 @@ def _cause(error: Exception) -> str:
     if checks.LATE in getattr(error, "__notes__", ()):  # Running the function would not repeat it.
         raise error
     return str(error) if isinstance(error, Diverged) else f"it raises {type(error).__name__}"
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """A long recording makes millions of tuples, and looking for cycles would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from fastgrad.autograd.mode import without_collecting
 from fastgrad.backend.device.choice import library
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.creation import asarray, zeros
 from fastgrad.tensor.layouts.lookup import left_out_zeros
 from fastgrad.tensor.shapes import concatenate, stack
 from fastgrad.transforms.call import Argnums, Call, to_plain
-from fastgrad.transforms.linearize import Linearization
 from fastgrad.transforms.tangents import paired_leaves, seed_for, unit_seeds
 from fastgrad.transforms.trees import tree_leaves, tree_like, tree_map
 
@@ -72,9 +72,11 @@ def jvp(f: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
     pairs = zip(call.nodes.items(), directions, strict=True)
     seeds = {node: seed_for(x, direction) for (x, node), direction in pairs}
     values = tree_leaves(call.result)
+    with without_collecting():
+        found = call.linearized(values)(seeds)
     found = [
         with_layout(tangent, value._valid, value._pattern, value.layout)
-        for value, tangent in zip(values, call.linearized(values)(seeds), strict=True)
+        for value, tangent in zip(values, found, strict=True)
     ]
     both = call.result, tree_like(call.result, found)
     return both if call.gives_tensors else tree_map(to_plain, both)
@@ -93,14 +95,12 @@ def jacobian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
     @functools.wraps(f)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         call = Call(results, argnums, args, kwargs)
-        values, forward = tree_leaves(call.result), None
+        values, blocks = tree_leaves(call.result), None
         if sum(x._array.size for x in call.nodes) < sum(value.size for value in values):
             with contextlib.suppress(NotImplementedError):  # A `custom_vjp` runs only in reverse.
-                forward = call.linearized(values)
-        if forward is None:
+                blocks = _by_columns(call, values)
+        if blocks is None:
             blocks = [_by_rows(call, value) for value in values]
-        else:
-            blocks = _by_columns(call, values, forward)
         return tree_like(call.result, [call.for_inputs(own.__getitem__) for own in blocks])
 
     return evaluate
@@ -117,10 +117,10 @@ def _by_rows(call: Call, value: Tensor) -> dict[Tensor, Tensor]:
     }
 
 
-def _by_columns(
-    call: Call, values: Sequence[Tensor], forward: Linearization
-) -> list[dict[Tensor, Tensor]]:
+@without_collecting()
+def _by_columns(call: Call, values: Sequence[Tensor]) -> list[dict[Tensor, Tensor]]:
     """Return `_by_rows` for each result, from a forward pass for each stored entry of an input."""
+    forward = call.linearized(values)
     blocks: list[dict[Tensor, Tensor]] = [{} for _ in values]
     for x, node in call.nodes.items():
         columns = [forward({node: seed}) for seed in unit_seeds(x)]

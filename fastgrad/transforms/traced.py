@@ -57,7 +57,7 @@ def traced_walk(
     while queue:
         node = heappop(queue)[1]
         (grad, owned), op = pending.pop(node), node.op
-        grad = grad.astype(node.dtype, copy=False)
+        grad = _in_dtype(grad, node.dtype)
         if node in wanted:
             found[node], owned = grad, False
         if op is None:
@@ -82,7 +82,7 @@ def traced_walk(
                 continue
             part = _unbroadcast(only(read, part) if saved else part, parent)
             if total is not None:
-                part = total[0].astype(np.promote_types(part.dtype, np.float32), copy=False) + part
+                part = _in_dtype(total[0], np.promote_types(part.dtype, np.float32)) + part
             pending[parent] = part, op.consumes_grad
     return found
 
@@ -115,4 +115,8 @@ def _unbroadcast(part: Tensor, node: Node) -> Tensor:
     """Undo the broadcasting and promotion that the node's tensor went through."""
     if part.shape != node.shape:
         part = part.sum(broadcast_axes(node.shape, part.shape)).reshape(node.shape)
-    return part.astype(node.dtype, copy=False)
+    return _in_dtype(part, node.dtype)
+
+
+def _in_dtype(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    return x if x._array.dtype == dtype else x.astype(dtype)  # Quicker than `copy=False`.
