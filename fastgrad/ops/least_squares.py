@@ -117,7 +117,7 @@ class Complement(Selective):
 
     def selective_vjp(self, index: int, grad: Any, kept: Array | None, *saved: Any) -> Any:
         (a, columns), used = saved, used_columns(broadcast_mask(kept, grad.shape))
-        if not used.any():
+        if not (a.size and used.any()):
             return np.zeros_like(a)
         svd = decompose(bare(a), self.dtype)[0]
         if columns.shape[-1] > 1 or (used & svd.zeros()).any():

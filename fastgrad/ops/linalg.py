@@ -31,6 +31,15 @@ def resolution(dtype: np.dtype[Any], shape: Shape) -> float:
     return 32 * float(np.finfo(dtype).eps) + 4 * max(shape[-2:]) * math.ulp(1)
 
 
+def shared_by_ties(row: Any, values: Array, tolerance: float) -> Any:
+    """Average a row over each run of equal `values`, which are sorted. It is its own adjoint."""
+    before = np.concatenate([values[..., :1], values[..., :-1]], -1)
+    runs = (np.abs(values - before) > np.abs(values) * tolerance).cumsum(-1)
+    tied = runs == _t(runs)
+    sizes = tied.sum(-2, keepdims=True).astype(values.dtype)
+    return np.where(tied, _t(row), 0).sum(-2, keepdims=True) / sizes
+
+
 def _lower(n: int) -> Array:
     return _triangle(n, np.dtype(bool))
 
@@ -192,7 +201,10 @@ class Cholesky(OfMatrices):
 
 
 class Eigh(Selective):
-    """Gives a row of eigenvalues, and below it the matrix of eigenvectors."""
+    """Gives a row of eigenvalues, and below it the matrix of eigenvectors.
+
+    Equal values share their gradients, as in `max`, so that the solver's basis does not matter.
+    """
 
     name = "linalg.eigh"
     drops = True
@@ -206,16 +218,18 @@ class Eigh(Selective):
 
     def selective_vjp(self, index: int, grad: Any, kept: Array | None, *saved: Any) -> Any:
         values, vectors, n = saved[0][..., :1, :], saved[0][..., 1:, :], grad.shape[-1]
-        used = used_columns(broadcast_mask(kept, grad.shape)[..., 1:, :])
-        left = vectors * grad[..., :1, :]
-        if used.any():
-            # Eigenvectors of equal eigenvalues have no derivative, so give NaN. Zero, or a quotient
-            # of rounding errors, would be silently wrong even where the loss itself is smooth.
-            gaps, mixed = values - _t(values), used & (eye_like(grad) == 0)
-            noise = np.abs(values).max(-1, keepdims=True) * (4 * n * np.finfo(grad.dtype).eps)
-            gaps = np.where(np.abs(gaps) > noise, gaps, math.nan)
-            left = left + vectors @ np.where(mixed, _t(vectors) @ grad[..., 1:, :] / gaps, 0)
-        return _onto_lower_triangle(left @ _t(vectors))
+        kept, ties = broadcast_mask(kept, grad.shape), (bare(values), resolution(grad.dtype, (n,)))
+        used, weights = used_columns(kept[..., 1:, :]), shared_by_ties(grad[..., :1, :], *ties)
+        if not used.any():  # Then a second derivative needs only the kept values' own vectors.
+            vectors = np.where(shared_by_ties(used_columns(kept), *ties) > 0, vectors, 0)
+            return _onto_lower_triangle(vectors * weights @ _t(vectors))
+        # Eigenvectors of equal eigenvalues have no derivative, so give NaN. Zero, or a quotient
+        # of rounding errors, would be silently wrong even where the loss itself is smooth.
+        gaps, mixed = values - _t(values), used & (eye_like(grad) == 0)
+        noise = np.abs(values).max(-1, keepdims=True) * (4 * n * np.finfo(grad.dtype).eps)
+        gaps = np.where(np.abs(gaps) > noise, gaps, math.nan)
+        turns = vectors @ np.where(mixed, _t(vectors) @ grad[..., 1:, :] / gaps, 0)
+        return _onto_lower_triangle((vectors * weights + turns) @ _t(vectors))
 
 
 class Qr(Selective):

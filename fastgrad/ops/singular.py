@@ -16,7 +16,7 @@ from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.lapack import lapack
 from fastgrad.backend.layout.masks import broadcast_mask
 from fastgrad.ops.base import bind, is_array
-from fastgrad.ops.linalg import Selective, resolution, used_columns
+from fastgrad.ops.linalg import Selective, resolution, shared_by_ties, used_columns
 from fastgrad.ops.products import transposed as _t
 
 
@@ -179,13 +179,8 @@ class Reweighted(OfSvd):
         self.svd, self.signed, self.used, self.constant = svd, signed, used, constant
 
     def _shared(self, row: Any) -> Any:
-        """Average over each run of equal singular values. This map is its own adjoint."""
-        s = self.svd.s
-        before = np.concatenate([s[..., :1], s[..., :-1]], -1)
-        runs = (before - s > s * self.svd.resolution).cumsum(-1)
-        tied = runs == _t(runs)
-        row = np.where(tied, _t(row), 0).sum(-2, keepdims=True) / tied.sum(-2, keepdims=True)
-        return row if self.signed else row * np.sign(s)
+        row = shared_by_ties(row, self.svd.s, self.svd.resolution)
+        return row if self.signed else row * np.sign(self.svd.s)
 
     def forward(self, a: Array, weights: Array) -> Array:
         return self.svd.u * self._shared(weights) @ _t(self.svd.v)

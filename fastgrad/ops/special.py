@@ -152,6 +152,14 @@ i0 = Elementwise(portable.i0, lambda g, x: g * i1(x))
 
 # Products with a logarithm.
 
+# A quotient whose 0 / 0 is 0. Choosing another divisor there would give it a finite slope in `x`.
+_quotient: Elementwise = Elementwise(
+    lambda x, y: x / np.where((x == 0) & (y == 0), 1, y),
+    lambda g, y: g / y,
+    lambda g, y, out: -g * bind(out, _quotient, y),
+    name="divide",
+)
+
 
 def _times_log(name: str, log: Callable[[Array], Array], shift: int) -> Elementwise:
     """Return `x * log(y)`, or 0 where `x` is 0, for a `log` whose slope is `1 / (y + shift)`."""
@@ -163,7 +171,7 @@ def _times_log(name: str, log: Callable[[Array], Array], shift: int) -> Elementw
         return np.where((x == 0) & (y == y), 0, x * log(y))
 
     def by_y(g: Array, x: Array, y: Array) -> Array:
-        return g * x / np.where((like(g, x) == 0) & (y == -shift), 1, y + shift)
+        return g * bind(like(g, x), _quotient, like(g, y) + shift)
 
     return Elementwise(forward, lambda g, y: g * log(like(g, y)), by_y, name=name)
 

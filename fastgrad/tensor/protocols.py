@@ -35,8 +35,8 @@ _ABOUT_NULLS = {*_NULL_TESTS, np.sum, np.prod}
 _UFUNC_METHODS = ("accumulate", "at", "outer", "reduce")
 
 _SPECIAL_NAMES = """
-    beta betaln digamma entr erf erfc erfinv expit gamma gammainc gammaincc gammaln i0 i1
-    log_expit log_ndtr logit ndtr xlog1py xlogy
+    beta betaln digamma entr erf erfc erfinv expit expm1 gamma gammainc gammaincc gammaln i0 i1
+    log1p log_expit log_ndtr logit ndtr xlog1py xlogy
 """
 SPECIAL = {name: (vars(ufuncs) | vars(elementwise))[name] for name in _SPECIAL_NAMES.split()}
 """The ufuncs of `scipy.special` that fastgrad has, by the names that they give themselves."""

@@ -148,6 +148,8 @@ ELEMENTWISE = [
     *special_rows("entr gamma", domain=POSITIVE),
     *special_rows("beta betaln xlog1py", *PAIR, domain=POSITIVE),
     numpy_row("i0: SciPy's", scipy.special.i0),
+    numpy_row("expm1: SciPy's", scipy.special.expm1),
+    numpy_row("log1p: SciPy's", scipy.special.log1p, domain=POSITIVE),
     *map(incomplete_gamma_row, ("gammainc", "gammaincc")),
     own_row("frac", lambda x: np.modf(x)[0]),
     own_row("relu", lambda x: x * (x > 0)),

@@ -142,11 +142,11 @@ def test_beta_at_lopsided_operands(name, exact, dtype, tolerance):
 
 def test_a_logarithm_times_zero():
     a, b = np.array([0, 0, 2, 2, 0]), np.array([-1, 3, 1e-200, 1e100, nan])
-    value, da, db, _, dab, _, dbb = partials(scipy.special.xlog1py, a * 1.0, b)
+    value, da, db, _, dab, dba, dbb = partials(scipy.special.xlog1py, a * 1.0, b)
     assert_close(value, scipy.special.xlog1py(a, b), atol=0)
     assert_close(da, [-inf, np.log(4), 1e-200, np.log(1e100), nan], atol=0)
     assert_close(db, [0, 0, 2, 2e-100, nan], atol=0)
-    assert_close(dab, [inf, 0.25, 1, 1e-100, nan], atol=0)
+    assert_close([dab, dba], [[inf, 0.25, 1, 1e-100, nan]] * 2, atol=0)
     assert_close(dbb, [0, 0, -2, -2e-200, nan], atol=0)
 
 

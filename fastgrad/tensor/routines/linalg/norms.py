@@ -68,10 +68,10 @@ def cond(x: Any, p: Any = None) -> Tensor:
             above, below = (s[..., -1], s[..., 0]) if p == -2 else (s[..., 0], s[..., -1])
             return (above + (s[..., 0] == 0)) / below  # NumPy takes 0 / 0 for infinite.
         singular = slogdet(square(a.detach(), "cond")).sign == 0
-        regular = where(singular[..., None, None], wrap(ops.eye_like(a._array)), a)
-        sizes = matrix_norm(a, ord=p), matrix_norm(inv(regular), ord=p)
-        # An infinite factor, unlike a constant, leaves no finite gradient.
-        return (sizes[0] + singular) * where(singular, math.inf, sizes[1])
+        # The identity stands in for a singular matrix, whose gradient is then inf * 0.
+        a = where(singular[..., None, None], a * 0 + wrap(ops.eye_like(a._array)), a)
+        product = matrix_norm(a, ord=p) * matrix_norm(inv(a), ord=p)
+        return where(singular, product * math.inf, product)
 
 
 def _vector_norm(x: Tensor, order: Any, axis: tuple[int, ...], keepdims: bool) -> Tensor:

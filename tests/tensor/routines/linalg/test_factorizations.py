@@ -212,8 +212,20 @@ def test_a_replay_refuses_repeated_values_too(rng):
         jitted(fg.eye(3))
 
 
-@pytest.mark.parametrize(("p", "first"), [(None, 0.0), (None, 1.0), (1, 1.0), ("fro", 1.0)])
+@pytest.mark.parametrize("p", [None, 1, "fro"])
+@pytest.mark.parametrize("first", [0.0, 1.0])
 def test_an_infinite_condition_number_has_no_finite_gradient(p, first):
     value, gradient = fg.value_and_grad(lambda a: np.linalg.cond(a, p))(np.diag([first, 0]))
     assert value == np.inf
-    assert not np.isfinite(gradient).all()
+    assert np.isnan(gradient).all()
+
+
+@pytest.mark.parametrize("p", [1, "fro"])
+def test_a_singular_matrix_leaves_the_other_condition_numbers_their_gradients(rng, p):
+    slopes = fg.grad(lambda a: np.linalg.cond(a, p).sum())
+    a = rng.normal(size=(2, 2))
+    assert_close(slopes(np.stack([a, np.zeros((2, 2))]))[0], slopes(a))
+
+
+def test_the_basis_that_completes_no_columns_is_constant():
+    assert fg.grad(lambda a: np.linalg.svd(a).U.sum())(np.zeros((3, 0))).shape == (3, 0)

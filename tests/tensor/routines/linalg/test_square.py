@@ -130,6 +130,20 @@ def test_repeated_eigenvalues_spoil_only_what_passes_through_their_vectors(rng, 
     assert_close(nested, np.eye(3))
 
 
+def test_equal_eigenvalues_share_their_gradients_in_any_basis(rng):
+    basis = np.linalg.qr(rng.normal(size=(3, 3)))[0]
+    plane = basis[:, 1:] @ basis[:, 1:].T
+    for i in 1, 2:
+        slopes = fg.grad(lambda a, i=i: np.linalg.eigvalsh((a + a.T) / 2)[i])
+        assert_close(slopes(np.eye(3) + plane), plane / 2)
+
+
+def test_a_lone_eigenvalue_has_a_second_derivative_beside_repeated_ones(rng):
+    x = rng.normal(size=(1, 3))  # The largest eigenvalue of `x.T @ x` is `x @ x.T`.
+    assert_close(fg.hessian(lambda x: np.linalg.eigvalsh(x.T @ x)[-1])(x)[0, :, 0], 2 * np.eye(3))
+    assert np.isnan(fg.hessian(lambda x: np.linalg.eigvalsh(x.T @ x)[0])(x)).all()
+
+
 @pytest.mark.parametrize("order", [None, 0, 0.5, 1, 2, 3, np.inf, -1, -np.inf])
 def test_a_vector_norm_is_flat_where_an_entry_is_zero(order):
     gradient = fg.grad(lambda x: np.linalg.norm(x, order))
