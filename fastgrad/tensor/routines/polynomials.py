@@ -63,7 +63,8 @@ def polymul(a1: Any, a2: Any) -> Tensor:
 
     Leading zeros are dropped first, as in NumPy, unless they are tracked: they have a gradient.
     """
-    return convolve(*(_trimmed(_coefficients(a, "polymul")) for a in (a1, a2)))
+    p, q = (_trimmed(_coefficients(a, "polymul")) for a in (a1, a2))
+    return convolve(p, q)
 
 
 def _trimmed(p: Tensor) -> Tensor:
