@@ -247,7 +247,7 @@ class Tape:
             self._add(Call(function, args, options, expected, reads, writes, name, effects.save))
         return result
 
-    def _note_ufunc(self, ufunc: np.ufunc, args: tuple[Any, ...], name: str) -> Any:
+    def _note_ufunc(self, ufunc: Any, args: tuple[Any, ...], name: str) -> Any:
         """Do what `note` comes to for most calls: flat arguments, and one result in new memory."""
         found: list[Traced] = []
         values = [self.untrace(found, x) for x in args]
