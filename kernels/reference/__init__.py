@@ -1,5 +1,6 @@
 """The kernels in plain NumPy: they run small host arrays, and are the oracle for the others."""
 
+from .checksum import checksum
 from .convert import compress, expand, put, sort_labels, sum_rows, take
 from .convolve import convolve, convolve_vectors
 from .dropout import dropout
