@@ -5,9 +5,10 @@ import numpy as np
 from .. import threads
 from ..interface import Array
 from ..interface.checksum import CHECKSUM_LANES, absorbed
+from .chunks import claims
 from .control import Local, span
 from .jit import launch
-from .memory import Pointer, claims
+from .memory import Pointer
 from .values import WIDTH, Value, splat
 
 
