@@ -12,7 +12,10 @@ from fastgrad.backend.launch.select import select
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.masked import chunked
 from fastgrad.masked.arguments import check_fill, needs_fill, values_and_mask
-from fastgrad.ops.series import Ewm, FillGaps, Rolling, along
+from fastgrad.ops.series.base import along
+from fastgrad.ops.series.ewm import Ewm
+from fastgrad.ops.series.gaps import FillGaps
+from fastgrad.ops.series.rolling import Rolling
 
 
 def rolling(

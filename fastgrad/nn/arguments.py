@@ -50,12 +50,6 @@ def per_axis(value: Lengths, rank: int, name: str, least: int = 1) -> Shape:
     return lengths
 
 
-def one_of(value: Any, name: str, *choices: str) -> None:
-    """Raise unless `value` is among the choices."""
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
-
-
 def probability(value: float, name: str) -> float:
     """Return `value`, which must lie between 0 and 1."""
     if not 0 <= value <= 1:

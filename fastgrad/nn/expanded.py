@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.nn.module import Module, Parameter
+from fastgrad.ops.arguments import one_of
 from fastgrad.per_sample.expanded import ExpandedWeight
 
 
@@ -21,8 +22,7 @@ def call_for_per_sample_grads(
         raise RuntimeError(f"Module passed must be nn.Module, got {type(module).__name__}.")
     if batch_size is not None and not (isinstance(batch_size, int | np.integer) and batch_size > 0):
         raise RuntimeError(f"Batch size must be None or a positive integer, got {batch_size!r}.")
-    if loss_reduction not in ("sum", "mean"):
-        raise ValueError(f'loss_reduction must be "sum" or "mean", got {loss_reduction!r}.')
+    one_of(loss_reduction, "loss_reduction", "sum", "mean")
 
     def call(*args: Any, **kwargs: Any) -> Any:
         size = batch_size or _common_length([*args, *kwargs.values()])

@@ -1,4 +1,8 @@
-"""Activations and dropout. Small arrays run as NumPy calls, where `numpy.where` is slow."""
+"""Activations and dropout.
+
+On small arrays these formulas run as NumPy calls, so they choose by arithmetic where they can:
+`numpy.where` is slow.
+"""
 
 import functools
 import math

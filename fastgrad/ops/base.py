@@ -74,8 +74,9 @@ class MaskRule:
 
 
 class Op(MaskRule):
-    """One call of an operation: its settings, without its array inputs. It is immutable.
+    """One call of an operation: its settings, without its array inputs.
 
+    They never change, though `vjp` may keep for the next input what one pass found for all.
     Its rules for per-sample gradients and for higher derivatives are registered by its class, in
     the packages `per_sample` and `transforms`.
     """

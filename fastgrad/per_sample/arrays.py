@@ -9,7 +9,7 @@ from fastgrad.backend import Array
 from fastgrad.backend.device.arrays import to_library
 from fastgrad.backend.device.choice import library_of
 from fastgrad.backend.launch.reduce import reduce_all
-from fastgrad.per_sample import outer_product as backend
+from fastgrad.per_sample import outer_product
 from fastgrad.per_sample.factor_rules import Factors
 from fastgrad.per_sample.factored import constant, factored
 from fastgrad.per_sample.forms import Dense, PerSampleGrad, Zeros
@@ -24,7 +24,7 @@ def outer(inputs: Any, grad_outputs: Any) -> Array:
     where `inputs` lives.
     """
     g, x = _factors(inputs, grad_outputs, "per_sample.outer")
-    return backend.outer(g, x)
+    return outer_product.outer(g, x)
 
 
 def from_factors(layers: Iterable[tuple[Any, Any]], bias: bool = False) -> PerSampleGrads:

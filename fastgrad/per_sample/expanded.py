@@ -14,14 +14,16 @@ from fastgrad.autograd.variable import new_untracked
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.layout.memory import dense_strides
+from fastgrad.ops.arguments import one_of
 from fastgrad.ops.base import Op
 from fastgrad.ops.elementwise import Elementwise
 from fastgrad.per_sample.sample_id_rules import input_sample_ids
-from fastgrad.per_sample.sample_ids import Cotangent, along
+from fastgrad.per_sample.sample_ids import Cotangent
 from fastgrad.per_sample.walk import per_sample_walk
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.dispatch import evaluate, own_tensor
 from fastgrad.tensor.methods import Methods
+from fastgrad.tensor.spellings import Spellings
 
 P = ParamSpec("P")
 
@@ -42,8 +44,7 @@ class ExpandedWeight:
             raise RuntimeError(
                 "Can only make Expanded Weights of plain, strided Tensors that require grad."
             )
-        if loss_reduction not in ("sum", "mean"):
-            raise ValueError(f'loss_reduction must be "sum" or "mean", got {loss_reduction!r}.')
+        one_of(loss_reduction, "loss_reduction", "sum", "mean")
         self.orig_weight, self.batch_size = weight, operator.index(batch_size)
         self.loss_reduction, self.requires_grad = loss_reduction, True
         self.shape, self.ndim, self.size = weight.shape, weight.ndim, weight.size
@@ -78,8 +79,8 @@ def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-# Every method and operator of a tensor raises on an ExpandedWeight.
-for _name, _member in vars(Methods).items():
+# A tensor's arithmetic, by method or by operator, raises on an ExpandedWeight.
+for _name, _member in (vars(Spellings) | vars(Methods)).items():
     if (callable(_member) or isinstance(_member, property)) and _name not in ("__eq__", "__ne__"):
         _refusal = functools.partial(_refuse, _name.strip("_"))
         _kind = property if isinstance(_member, property) else staticmethod
@@ -266,7 +267,7 @@ class _Tap(Op):
                 f"grad_sample has shape {np.shape(earlier)}, but this pass gives {shape}. "
                 "Set it to None between batches."
             )
-        ids = along(0, np.arange(len(grad), dtype=np.int32), grad.ndim)
+        ids = np.arange(len(grad), dtype=np.int32).reshape(-1, *[1] * (grad.ndim - 1))
         leaf, cotangent = collector.stand_in._required_history(), Cotangent(grad, kept, ids)
         (per_sample,) = per_sample_walk([leaf], self.root, cotangent, len(grad), self.since)
         return per_sample.form(slice(None)), None

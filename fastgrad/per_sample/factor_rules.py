@@ -19,7 +19,8 @@ from fastgrad.ops.indexing import Selection
 from fastgrad.ops.multilinear import Skipping
 from fastgrad.ops.norms import Standardize
 from fastgrad.ops.products import Einsum, Linear, Matmul, aligned
-from fastgrad.ops.sparse import Lookup, SampledProduct, SparseProduct, as_rows
+from fastgrad.ops.sparse import Lookup
+from fastgrad.ops.sparse_products import SampledProduct, SparseProduct, as_rows
 from fastgrad.ops.windows import Convolution, alike, channels_last
 from fastgrad.per_sample.sample_id_rules import entry_ids, listed_ids
 from fastgrad.per_sample.sample_ids import Cotangent, SampleIds, by_label, collapse

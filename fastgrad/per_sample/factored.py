@@ -273,9 +273,9 @@ class Factored(PerSampleGrad):
             if not length:
                 return self.xp.zeros((count, dim), pair.right.dtype)
             if pair.one_hot:
-                owners = self.xp.arange(count).repeat(length * n)
+                ids = self.xp.arange(count).repeat(length * n)
                 hashed = rows.at(pair.left.reshape(-1)).outer(columns)
-                return hashed.of_entries(pair.right.reshape(-1), owners, count)
+                return hashed.of_entries(pair.right.reshape(-1), ids, count)
             if not by_terms:
                 return sketch.entries.of_rows(self._product(pair).reshape(count, self.size))
             return _summed(

@@ -188,8 +188,8 @@ class Disjoint(PerSampleGrad):
         return np.diag(self.norms() ** 2) if other is self else super().gram(other)
 
     def project(self, sketch: Sketch) -> Array:
-        owners = np.broadcast_to(self._ids, self.shape).reshape(-1)
-        return sketch.entries.of_entries(self._grad.reshape(-1), owners, self.batch)
+        ids = np.broadcast_to(self._ids, self.shape).reshape(-1)
+        return sketch.entries.of_entries(self._grad.reshape(-1), ids, self.batch)
 
 
 class Patched(PerSampleGrad):
@@ -283,7 +283,7 @@ class ThroughView(Patched):
         return self._placed(self._of_view.variance()) if self._one_to_one else super().variance()
 
 
-class Total(PerSampleGrad):
+class SumOfUses(PerSampleGrad):
     """The sum over a parameter's uses."""
 
     def __init__(self, parts: Sequence[PerSampleGrad], dtype: np.dtype[Any]) -> None:

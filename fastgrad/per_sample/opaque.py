@@ -22,7 +22,10 @@ from fastgrad.per_sample.uses import Use
 
 
 class OpaqueUse(Use):
-    """An entry gets the id of the sample whose gradient is not 0 there."""
+    """A use by a `custom_vjp`, whose sample ids are found by trial.
+
+    An entry belongs to the one sample whose gradient is not 0 there.
+    """
 
     op: Opaque
 

@@ -29,7 +29,8 @@ from fastgrad.ops.products import Einsum, Linear, Matmul, aligned
 from fastgrad.ops.rearranging import BinSums, Permutation
 from fastgrad.ops.reductions import GroupReduction
 from fastgrad.ops.scans import Scan
-from fastgrad.ops.sparse import Lookup, SampledProduct, Scatter, SparseProduct, ZerosLeftOut
+from fastgrad.ops.sparse import Lookup, Scatter, ZerosLeftOut
+from fastgrad.ops.sparse_products import SampledProduct, SparseProduct
 from fastgrad.ops.windows import Convolution, Pool
 from fastgrad.per_sample.sample_ids import (
     NO_SAMPLE,

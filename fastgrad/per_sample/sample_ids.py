@@ -35,11 +35,6 @@ def unread(shape: Shape) -> SampleIds:
     return np.full(shape, NO_SAMPLE, np.int32)
 
 
-def along(axis: int, ids: SampleIds, ndim: int) -> SampleIds:
-    """Reshape 1-d `ids` to lie along `axis` of an array with `ndim` axes."""
-    return ids.reshape([-1 if i == axis else 1 for i in range(ndim)])
-
-
 def varying_axes(ids: SampleIds) -> list[int]:
     """Return the axes along which the ids may change."""
     return [axis for axis, n in enumerate(ids.shape) if n > 1]

@@ -42,9 +42,9 @@ class Hash(NamedTuple):
         groups = ScatteredGroups(self.buckets, self.dim, None, (len(rows),))
         return groups.reduce("sum", (rows * self.signs).T).values.T
 
-    def of_entries(self, values: Array, owners: Array, count: int) -> Array:
-        """Return `count` sketches. Each of `values` goes to that of its owner, or none for -1."""
-        labels = np.where(owners < 0, -1, owners.astype(np.int64) * self.dim + self.buckets)
+    def of_entries(self, values: Array, ids: Array, count: int) -> Array:
+        """Return `count` sketches. Each of `values` goes to that of its id, or to none for -1."""
+        labels = np.where(ids < 0, -1, ids.astype(np.int64) * self.dim + self.buckets)
         groups = ScatteredGroups(labels, count * self.dim, None, ())
         return groups.reduce("sum", values * self.signs).values.reshape(count, self.dim)
 

@@ -21,7 +21,7 @@ from fastgrad.ops.elementwise import Elementwise
 from fastgrad.ops.ufuncs import positive
 from fastgrad.per_sample.branch import Branch, Shared, Upstream
 from fastgrad.per_sample.factored import Factored
-from fastgrad.per_sample.forms import Patched, Patchwork, PerSampleGrad, Total, Zeros
+from fastgrad.per_sample.forms import Patched, Patchwork, PerSampleGrad, SumOfUses, Zeros
 from fastgrad.per_sample.opaque import OpaqueUse
 from fastgrad.per_sample.sample_id_rules import input_sample_ids, mixes_along_axis
 from fastgrad.per_sample.sample_ids import NO_SAMPLE, Cotangent, SampleIds, merge
@@ -194,5 +194,5 @@ def _total(grads: list[PerSampleGrad], node: Node, batch: int) -> PerSampleGrad:
         parts.append(whole.unpadded())
     parts += others
     if len(parts) > 1:
-        return Total(parts, node.dtype)
+        return SumOfUses(parts, node.dtype)
     return parts[0] if parts else Zeros(batch, node.shape)

@@ -41,12 +41,18 @@ def _library() -> Any:
     return dp_accounting
 
 
+def steps_by_settings(history: Iterable[Phase]) -> collections.Counter[tuple[float, float]]:
+    """Return how many steps each pair of a noise multiplier and a sample rate has had."""
+    counts = collections.Counter[tuple[float, float]]()
+    for noise, sample_rate, steps in history:
+        counts[noise, sample_rate] += steps
+    return counts
+
+
 def epsilon_of(history: Iterable[Phase], delta: float, spacing: float = _SPACING) -> float:
     """Return an upper bound on the epsilon that these steps spend, for add-or-remove neighbours."""
     delta = arguments.real("delta", delta, below=1)
-    counts: collections.Counter[tuple[float, float]] = collections.Counter()
-    for noise, sample_rate, steps in history:
-        counts[noise, sample_rate] += steps
+    counts = steps_by_settings(history)
     if any(noise == 0 for noise, _ in counts):
         return math.inf
     library = _library()

@@ -1,12 +1,11 @@
 """The record of a private run: which steps were taken, and whether they followed the batches."""
 
-import collections
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from fastgrad.privacy import arguments
-from fastgrad.privacy.accounting import Phase, checked_phase
+from fastgrad.privacy.accounting import Phase, checked_phase, steps_by_settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,18 +47,13 @@ class Ledger:
 
     def merged(self, loaded: "Ledger") -> "Ledger":
         """Return `loaded` plus any steps that only this ledger has, so that none is forgotten."""
-        beyond = self._counts() - loaded._counts()
+        ours, theirs = steps_by_settings(self.history), steps_by_settings(loaded.history)
+        beyond = ours - theirs
         history = *loaded.history, *(Phase(*settings, steps) for settings, steps in beyond.items())
         batches = max(self.batches - (self.waiting is not None), loaded.batches)
-        if not loaded._counts() - self._counts():
+        if not theirs - ours:
             history = self.history
         return Ledger(history, batches, None, self.breach or loaded.breach)
-
-    def _counts(self) -> collections.Counter[tuple[float, float]]:
-        counts = collections.Counter[tuple[float, float]]()
-        for noise, sample_rate, steps in self.history:
-            counts[noise, sample_rate] += steps
-        return counts
 
     def saved(self) -> dict[str, Any]:
         """Return plain values. A batch that awaits its step is left for a resumed run to draw."""

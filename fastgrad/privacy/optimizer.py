@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fastgrad.backend import Array, atomic, cached_property
 from fastgrad.backend.device import pool
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.launch.floats import working_dtype
 from fastgrad.distributed.ranks import Ranks, ranks_of
 from fastgrad.distributed.replicas import Replica, outline
 from fastgrad.optim.base import Optimizer
@@ -30,7 +31,7 @@ from fastgrad.tensor.shapes import concatenate
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Limits: TypeAlias = float | list[float]
+MaxNorm: TypeAlias = float | list[float]
 
 # Each object's lock, by process id: a fork may inherit a lock that is held. They are kept outside
 # the objects so that those can be copied and pickled.
@@ -63,7 +64,7 @@ class PrivateOptimizer(Replica):
     its own row alone. With an MPI `comm`, its ranks share each batch.
     """
 
-    _assume_independent = False
+    _assume_independent = False  # Older pickles lack it.
 
     def __init__(
         self,
@@ -116,7 +117,7 @@ class PrivateOptimizer(Replica):
         """How many steps have been taken, those of a loaded history included."""
         return self._ledger.steps
 
-    def _strengths(self) -> tuple[Limits, float]:
+    def _strengths(self) -> tuple[MaxNorm, float]:
         """Return `max_norm` and `noise_multiplier`, checked, as users may set them at any time."""
         noise = arguments.real("noise_multiplier", self.noise_multiplier, zero=True)
         return arguments.max_norm(self.max_norm, len(self._params())), noise
@@ -203,7 +204,7 @@ class PrivateOptimizer(Replica):
         return losses
 
     def _clipped_sums(
-        self, loss_fn: LossFunction, rows: Any, micro_batch: int | None, max_norm: Limits
+        self, loss_fn: LossFunction, rows: Any, micro_batch: int | None, max_norm: MaxNorm
     ) -> tuple[dict[int, Array], Tensor]:
         """Return the sums, in at least float32 and by the parameters' positions, and the losses."""
         if not callable(loss_fn) or not isinstance(rows, Sized):
@@ -223,7 +224,9 @@ class PrivateOptimizer(Replica):
         if micro_batch is not None:
             size = arguments.integer("micro_batch", micro_batch, 1)
         if not len(rows):
-            return {i: library().zeros(p.shape, _wide(p)) for i, p in trained.items()}, zeros(0)
+            return {
+                i: library().zeros(p.shape, working_dtype(p._array)) for i, p in trained.items()
+            }, zeros(0)
         max_norm = _limits_of(trained, max_norm)
         if not self._assume_independent:
             least = min(max_norm, default=0) if isinstance(max_norm, list) else max_norm
@@ -273,19 +276,17 @@ class PrivateOptimizer(Replica):
             self._ledger = self._ledger.merged(ledger)
 
 
-def _limits_of(positions: Iterable[int], max_norm: Limits) -> Limits:
+def _limits_of(positions: Iterable[int], max_norm: MaxNorm) -> MaxNorm:
     return [max_norm[i] for i in positions] if isinstance(max_norm, list) else max_norm
 
 
 def _clipped(
-    loss_fn: LossFunction, rows: Any, params: list[Tensor], max_norm: Limits
+    loss_fn: LossFunction, rows: Any, params: list[Tensor], max_norm: MaxNorm
 ) -> tuple[list[Array], Tensor]:
     """Return some rows' clipped sums and their losses, and let their graph go."""
     losses = losses_of(loss_fn, rows)
     sums = per_sample_grads(losses, params)._clipped_arrays(max_norm)
     pairs = zip(params, sums, strict=True)
-    return [library().asarray(total, _wide(param)) for param, total in pairs], losses.detach()
-
-
-def _wide(param: Tensor) -> np.dtype[Any]:
-    return np.promote_types(param.dtype, np.float32)
+    return [
+        library().asarray(total, working_dtype(param._array)) for param, total in pairs
+    ], losses.detach()

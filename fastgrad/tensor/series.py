@@ -10,7 +10,10 @@ from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.ops.base import takes_no_sparse
-from fastgrad.ops.series import Ewm, FillGaps, Rolling, Series, along
+from fastgrad.ops.series.base import Series, along
+from fastgrad.ops.series.ewm import Ewm
+from fastgrad.ops.series.gaps import FillGaps
+from fastgrad.ops.series.rolling import Rolling
 from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.dispatch import as_tensor, evaluate
 

@@ -33,7 +33,7 @@ from fastgrad.ops.quantiles import Quantile
 from fastgrad.ops.rearranging import BinSums
 from fastgrad.ops.reductions import Summary
 from fastgrad.ops.scans import Cumulative, Softmax, cumprod_gradient, product_of_others
-from fastgrad.ops.series import Recurrence, Series
+from fastgrad.ops.series.base import Recurrence, Series
 from fastgrad.ops.singular import SingularValues
 from fastgrad.ops.sparse import Scatter, ZerosLeftOut
 from fastgrad.ops.ufuncs import cusp

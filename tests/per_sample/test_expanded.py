@@ -54,6 +54,7 @@ def test_a_pass_that_raises_sets_nothing():
         (lambda w: functional.relu(w), "relu"),
         (lambda w: w.T, "T"),
         (lambda w: w.mean(0), "mean"),
+        (lambda w: w.exp(), "exp"),
         (lambda w: w[0], "getitem"),
         (lambda w: 2 + w, "radd"),
     ],

@@ -6,8 +6,9 @@ from numpy.typing import DTypeLike
 
 from fastgrad.autograd.mode import mode
 from fastgrad.backend.device.gate import unlabelled
-from fastgrad.nn.arguments import floats, one_of, probability
+from fastgrad.nn.arguments import floats, probability
 from fastgrad.ops import activations, ufuncs
+from fastgrad.ops.arguments import one_of
 from fastgrad.ops.base import Op
 from fastgrad.rng import next_key
 from fastgrad.tensor import reductions

@@ -9,8 +9,9 @@ from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import is_surely_full, mask_and
-from fastgrad.nn.arguments import floats, one_of, probability, shaped
+from fastgrad.nn.arguments import floats, probability, shaped
 from fastgrad.ops import ufuncs
+from fastgrad.ops.arguments import one_of
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.losses import CrossEntropy, binary_cross_entropy
 from fastgrad.tensor.core import Tensor, wrap

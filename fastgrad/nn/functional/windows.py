@@ -6,7 +6,8 @@ import numpy as np
 
 from fastgrad.backend import Shape
 from fastgrad.backend.launch.windows import Slide, Windows, windows
-from fastgrad.nn.arguments import Lengths, one_of, per_axis, plain_floats, shaped
+from fastgrad.nn.arguments import Lengths, per_axis, plain_floats, shaped
+from fastgrad.ops.arguments import one_of
 from fastgrad.ops.base import Op
 from fastgrad.ops.windows import AveragePool, Convolution, MaxPool, channels_first, channels_last
 from fastgrad.per_sample.expanded import expandable

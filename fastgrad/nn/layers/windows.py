@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastgrad.nn import functional
-from fastgrad.nn.arguments import Lengths, one_of, per_axis
+from fastgrad.nn.arguments import Lengths, per_axis
 from fastgrad.nn.functional.windows import Padding, margins
 from fastgrad.nn.layers import initial
 from fastgrad.nn.module import Module
+from fastgrad.ops.arguments import one_of
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor
 

@@ -12,7 +12,7 @@ from fastgrad.backend.sparse.partition import Partition
 from fastgrad.backend.sparse.pattern import Pattern, checked_shape
 from fastgrad.ops.elementwise import cast
 from fastgrad.ops.multilinear import Product, Skipping
-from fastgrad.ops.sparse import SampledProduct, SparseProduct
+from fastgrad.ops.sparse_products import SampledProduct, SparseProduct
 from fastgrad.ops.ufuncs import multiply
 from fastgrad.tensor.core import Tensor, with_layout
 from fastgrad.tensor.dispatch import evaluate, is_masked, is_sparse, run, summarized, zero_filled
