@@ -10,7 +10,8 @@ from fastgrad.backend.device.arrays import SCALAR_TYPES, to_host, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.tracing import recording
 from fastgrad.optim import groups, operands
-from fastgrad.optim.config import Config, Policy, number, policy_of
+from fastgrad.optim.arguments import number
+from fastgrad.optim.config import Config, Policy, policy_of
 from fastgrad.optim.groups import Group
 from fastgrad.optim.plan import Member, Plan
 from fastgrad.optim.readings import HasReadings, Readings
@@ -40,10 +41,11 @@ class Optimizer(HasReadings):
     together until their norm is at most that.
 
     A gradient that is not finite, or could overflow the state, raises FloatingPointError and
-    changes nothing. `skip_nonfinite` skips such a step, and `check_finite=False` saves the pass.
+    changes nothing. `skip_nonfinite` skips such a step. `check_finite=False` turns the check off,
+    which saves reading the gradients twice.
     """
 
-    check_finite = True
+    check_finite = True  # Older pickles lack it.
     _last_settings: _Settings | None = None
 
     def __init__(self, params: Iterable[Any], *, check_finite: bool, **defaults: Any) -> None:
@@ -69,6 +71,7 @@ class Optimizer(HasReadings):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """Tensors unpickle on the current backend, so their state must follow them there."""
         vars(self).update(attributes, _complete=[], _plan=Plan())
+        # Older pickles have a stepper, and lack the other two.
         vars(self).pop("_stepper", None)
         vars(self).setdefault("_readings", Readings())
         vars(self).setdefault("_defaults", groups.options_of(self.param_groups[0]))
@@ -190,10 +193,7 @@ class Optimizer(HasReadings):
         (configs, _), states = self._checked(saved["param_groups"]), []
         stored = groups.states_in_order(saved, self.param_groups)
         for i, param, state in zip(self._group_numbers(), self._params, stored, strict=True):
-            config = configs[i]
-            if missing := [name for name in config.state_names() if name not in state]:
-                raise ValueError(f"This state lacks {missing} for one of the parameters.")
-            states.append(loaded_state(config, operands.target(param, "param"), state))
+            states.append(loaded_state(configs[i], operands.target(param, "param"), state))
         for group, options in zip(self.param_groups, saved["param_groups"], strict=True):
             group.update(copy.deepcopy(groups.options_of(options)))
         self._states, self._plan = states, Plan()

@@ -1,7 +1,6 @@
 """An optimizer's checked options: which kernels a step runs, and what state they need."""
 
 import math
-import numbers
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.kernels.formulas.updates import MOST_MOMENTS, UpdateRule
 from fastgrad.kernels.interface import Update, state_dtype
+from fastgrad.optim.arguments import flag, number, positive
 
 REMAINDER = "remainder"
 _LARGE, _PAGE, _STAGGER = 1 << 20, 4096, 13 * 64  # Bytes.
@@ -151,33 +151,3 @@ def update(
     values = tuple([number(name, options[name]) for name in rule.options])
     sign = -1.0 if flag("maximize", maximize) else 1.0
     return Update(rule, lr, values, number("weight_decay", weight_decay), sign)
-
-
-def number(name: str, value: Any, below: float = math.inf) -> float:
-    if not (_is_real(value) and 0 <= value < below):
-        limit = "finite" if below == math.inf else f"below {below}"
-        raise ValueError(f"{name} must be a number, {limit} and not negative, got {value!r}.")
-    return float(value)
-
-
-def positive(name: str, value: Any) -> float:
-    if not (_is_real(value) and 0 < value < math.inf):
-        raise ValueError(f"{name} must be positive and finite, got {value!r}.")
-    return float(value)
-
-
-def pair_of_betas(betas: Any) -> dict[str, float]:
-    """Return the checked options `beta1` and `beta2`."""
-    if not isinstance(betas, list | tuple) or len(betas) != 2:
-        raise ValueError(f"betas must be a pair of numbers, got {betas!r}.")
-    return {f"beta{i}": number("Each of betas", beta, below=1) for i, beta in enumerate(betas, 1)}
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise ValueError(f"{name} must be True or False, got {value!r}.")
-    return bool(value)
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, float | numbers.Real)

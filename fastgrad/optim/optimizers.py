@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from fastgrad.backend.device.choice import on_device
 from fastgrad.kernels.formulas import updates
+from fastgrad.optim.arguments import flag, number, pair_of_betas, positive
 from fastgrad.optim.base import Optimizer, options_in
 from fastgrad.optim.config import (
     MEAN,
@@ -15,10 +16,6 @@ from fastgrad.optim.config import (
     Config,
     Limits,
     Scalar,
-    flag,
-    number,
-    pair_of_betas,
-    positive,
     update,
 )
 

@@ -231,10 +231,10 @@ def _temporary(
     return copy
 
 
-def loaded_state(config: Config, param: Array, saved: State) -> dict[str, Array]:
+def loaded_state(config: Config, param: Array, saved: State, *optional: str) -> dict[str, Array]:
     """Return a checked copy of a parameter's saved state, beside `param` and laid out like it."""
-    if (scalar := config.scalar.name) not in saved:
-        raise ValueError(f"A parameter's state must hold {scalar}, but has {list(saved)}.")
+    if missing := [name for name in config.state_names() if name not in (*saved, *optional)]:
+        raise ValueError(f"This state lacks {missing} for one of the parameters.")
     state = {}
     for name, value in saved.items():
         own = state[name] = config.fresh(name, param)

@@ -25,7 +25,8 @@ from fastgrad.backend.device.tracing import recording
 from fastgrad.kernels.formulas import updates
 from fastgrad.kernels.interface import BFLOAT16, Update
 from fastgrad.optim import operands
-from fastgrad.optim.config import REMAINDER, Config, Policy, Scalar, number
+from fastgrad.optim.arguments import number
+from fastgrad.optim.config import REMAINDER, Config, Policy, Scalar
 from fastgrad.optim.optimizers import SGD, Adagrad, Adam, Lion, RMSprop, WNGrad
 from fastgrad.optim.plan import Plan
 from fastgrad.optim.readings import Readings

@@ -47,7 +47,7 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        vars(self).setdefault("_readings", Readings())
+        vars(self).setdefault("_readings", Readings())  # Older pickles lack it.
         self._forget()
 
     def _forget(self) -> None:
@@ -209,15 +209,12 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
         """Return a checked copy of a parameter's saved state."""
         if torch.nn.parameter.is_lazy(param):
             raise ValueError("A lazy module has no shapes yet; load the model's state first.")
-        # PyTorch makes a buffer only when it first steps with momentum, so that may be absent.
-        needed = [name for name in config.state_names() if name != "momentum_buffer"]
-        if missing := [name for name in needed if name not in saved]:
-            raise ValueError(f"This state lacks {missing} for one of the parameters.")
         names = [name for name in config.kept_names(param) if saved.get(name) is not None]
         arrays = {name: _dense(saved[name]) for name in names}
         if "step" in arrays:
             arrays["step"] = [float(arrays["step"])]
-        state = loaded_state(config, operands.target(param, "param"), arrays)
+        # PyTorch makes a buffer only when it first steps with momentum, so that may be absent.
+        state = loaded_state(config, operands.target(param, "param"), arrays, "momentum_buffer")
         unused = {name: copy.deepcopy(value) for name, value in saved.items() if name not in names}
         return unused | {name: _as_tensor(name, array) for name, array in state.items()}
 

@@ -132,6 +132,15 @@ def test_another_rules_state_or_part_of_one_is_refused(name):
             optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: {"step": 1}}})
 
 
+def test_a_moment_that_is_none_is_refused_and_not_restarted():
+    optimizer = make(ours, "Adam", model := new_model())
+    train(model, optimizer, range(1))
+    saved = through_a_file(optimizer.state_dict())
+    saved["state"][0]["exp_avg_sq"] = None
+    with pytest.raises(ValueError, match=r"lacks \['exp_avg_sq'\]"):
+        optimizer.load_state_dict(saved)
+
+
 @each
 def test_closures_added_groups_and_copies(name):
     def run(module, duplicate):
