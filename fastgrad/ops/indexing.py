@@ -5,6 +5,7 @@ place wins. So a key is checked here, and reduced to a flat list of coordinates.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from fastgrad.backend import Array, Shape
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import to_host, to_library
 from fastgrad.backend.device.choice import library, library_of, on_device
+from fastgrad.backend.device.tracing import recording
 from fastgrad.backend.groups.labelled import LabelGroups
+from fastgrad.backend.launch.gather import take
 from fastgrad.backend.launch.select import ordered_like
 from fastgrad.backend.layout.slicing import SMALL
 from fastgrad.backend.sparse.partition import Partition
@@ -83,14 +86,24 @@ class Selection(Key, Movement):
         self.indices = tuple(to_library(index, library()) for index in indices)
 
     def _front(self, array: Array) -> Array:
-        return np.moveaxis(array[self.basic], self.axes, range(len(self.axes)))
+        return _moved(array[self.basic], self.axes, range(len(self.axes)))
+
+    def _positions(self) -> Array:
+        is_flat = len(self.indices) == 1
+        return self.indices[0] if is_flat else flat_positions(self.indices, self.lengths)
+
+    def _is_dense(self, target: Array) -> bool:
+        """Return whether so many rows are picked that a pass over all is quicker than NumPy."""
+        rest = target.shape[len(self.axes) :]
+        size = len(self.indices[0]) * math.prod(rest)
+        return bool(rest) and size > max(target.size // 4, SMALL)
 
     def result_axes(self) -> range:
         return range(self.position, self.position + len(self.picked))
 
     def listed(self, values: Array) -> Array:
         """Rearrange values from the result's shape to one row for each coordinate."""
-        values = np.moveaxis(values, self.result_axes(), range(len(self.picked)))
+        values = _moved(values, self.result_axes(), range(len(self.picked)))
         return values.reshape(math.prod(self.picked), *values.shape[len(self.picked) :])
 
     def result_shape(self, array: Array) -> Shape:
@@ -99,13 +112,18 @@ class Selection(Key, Movement):
 
     def forward(self, array: Array) -> Array:
         """Read the entries; with `for_writing`, zeros stand in for writes that were overwritten."""
-        rows = self._front(array)[self.indices]
+        front = self._front(array)
+        if type(front) is np.ndarray and front.flags.c_contiguous and not recording():
+            table = front.reshape(math.prod(self.lengths), *front.shape[len(self.axes) :])
+            rows = take(table, self._positions())
+        else:
+            rows = front[self.indices]
         if self.winners is not None:
             won = rows
             rows = library_of(won).zeros((math.prod(self.picked), *won.shape[1:]), won.dtype)
             rows[self.winners] = won
         rows = rows.reshape(self.picked + rows.shape[1:])
-        return np.moveaxis(rows, range(len(self.picked)), self.result_axes())
+        return _moved(rows, range(len(self.picked)), self.result_axes())
 
     def vjp(self, index: int, grad: Array, shape: Shape) -> Patch:
         return Patch(self, grad)
@@ -115,9 +133,8 @@ class Selection(Key, Movement):
         if self.unique:
             target[self.indices] += rows
             return
-        if rows.ndim > 1 and max(target.size // 4, SMALL) < rows.size:  # `add.at` is slow on rows.
-            places = flat_positions(self.indices, self.lengths)
-            groups = Partition(math.prod(self.lengths), places)
+        if self._is_dense(target):
+            groups = Partition(math.prod(self.lengths), self._positions())
             segments = LabelGroups(groups, None, rows.shape[1:], target.shape)
             totals = segments.reduce("any" if rows.dtype == bool else "sum", rows).values
             target += ordered_like(target, totals)
@@ -130,15 +147,24 @@ class Selection(Key, Movement):
             target[...] = wide
 
     def mark(self, mask: Array, kept: Array | None) -> None:
-        if kept is None:
-            self._front(mask)[self.indices] = True
-        else:
+        target = self._front(mask)
+        if kept is not None:
             self.add(mask, kept)
+        elif self._is_dense(target):
+            rows = library_of(mask).zeros(self.lengths, bool)
+            rows[self.indices] = True
+            target |= rows[(..., *[None] * (target.ndim - rows.ndim))]
+        else:
+            target[self.indices] = True
 
     def write(self, array: Array, values: Array) -> None:
         """Assign `values`, which have the result's shape. With a repeated index the last wins."""
         rows = self.listed(values)
         self._front(array)[self.indices] = rows if self.winners is None else rows[self.winners]
+
+
+def _moved(array: Array, axes: Sequence[int], places: Sequence[int]) -> Array:
+    return array if list(axes) == list(places) else np.moveaxis(array, axes, places)
 
 
 def _axes_taken(part: Any) -> int:
@@ -173,8 +199,10 @@ def _coordinates(part: Array, shape: Shape, axis: int) -> list[tuple[Array, int]
         part = to_host(part)  # There is nothing that a bad index could be made to read instead.
     checks.in_range(part, -n, n, f"axis {axis} with size {n}")
     places = library_of(part).array(part, np.int64)
-    if on_device(part) or (part.size and part.min() < 0):  # A GPU's range check raises late.
+    if on_device(part):  # Its range check raises late.
         places %= max(n, 1)
+    elif recording() or (part.size and part.item(part.argmin()) < 0):
+        places = np.where(places < 0, places + n, places)
     return [(places, n)]
 
 

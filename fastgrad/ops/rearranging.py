@@ -1,5 +1,7 @@
 """Operations that send entries to given places."""
 
+from typing import Any
+
 import numpy as np
 
 from fastgrad.backend import Array, Shape
@@ -7,6 +9,8 @@ from fastgrad.backend.device.choice import library
 from fastgrad.ops.base import Op
 from fastgrad.ops.indexing import Selection
 from fastgrad.ops.movement import Movement
+
+_WIDE = {"f": np.float64, "u": np.uint64}
 
 
 class Permutation(Movement):
@@ -27,15 +31,15 @@ class Permutation(Movement):
 
 
 class BinSums(Op):
-    """Adds each entry to one of `count` bins. `bins` has the input's shape."""
+    """Adds up the input in an array of `shape`, at the places that an index `key` picks."""
 
     name = "add.at"
 
-    def __init__(self, bins: Array, count: int) -> None:
-        self.places, self.count = Selection((bins,), (count,)), count
+    def __init__(self, key: tuple[Any, ...], shape: Shape) -> None:
+        self.places, self.shape = Selection(key, shape), shape
 
     def forward(self, x: Array) -> Array:
-        sums = library().zeros(self.count, np.float64 if x.dtype.kind == "f" else np.int64)
+        sums = library().zeros(self.shape, _WIDE.get(x.dtype.kind, np.int64))
         self.places.add(sums, x)
         return sums.astype(x.dtype, copy=False)
 

@@ -297,7 +297,7 @@ class Rolling(Statistic):
         sources = self._lines(x).sources(self.statistic, x, self.window, self.least)
         own = library().arange(x.size).reshape(x.shape)
         step = math.prod(x.shape[self.axis + 1 :])
-        parts = [bind(grad, BinSums(own + step * ahead, x.size)) for ahead in sources]
+        parts = [bind(grad, BinSums((own + step * ahead,), (x.size,))) for ahead in sources]
         return (parts[0] if len(parts) == 1 else (parts[0] + parts[1]) / 2).reshape(x.shape)
 
 

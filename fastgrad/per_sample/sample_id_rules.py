@@ -130,7 +130,7 @@ def _(op: Permutation, index: int, ids: SampleIds, shape: Shape) -> SampleIds | 
 
 @input_sample_ids.register
 def _(op: BinSums, index: int, ids: SampleIds, shape: Shape) -> SampleIds | None:
-    return _selected(op.places, ids, (op.count,))
+    return _selected(op.places, ids, op.shape)
 
 
 @input_sample_ids.register

@@ -20,7 +20,7 @@ _BASIC = frozenset({int, slice, type(None), type(...)})
 
 
 def getitem(tensor: Any, key: Any) -> Tensor:
-    key, basic = ((key,), True) if type(key) in _BASIC else _parse(key)
+    key, basic = ((key,), True) if type(key) in _BASIC else parsed_key(key)
     if tensor._pattern is not None:
         return indexed(tensor, key, basic)
     if not basic:
@@ -39,7 +39,7 @@ def getitem(tensor: Any, key: Any) -> Tensor:
 
 
 def setitem(tensor: Any, key: Any, value: Any) -> None:
-    key, basic = ((key,), True) if type(key) in _BASIC else _parse(key)
+    key, basic = ((key,), True) if type(key) in _BASIC else parsed_key(key)
     if tensor._pattern is not None:
         raise takes_no_sparse("Assignment by index")
     target = tensor
@@ -56,7 +56,7 @@ def setitem(tensor: Any, key: Any, value: Any) -> None:
     write(target, value, entries)
 
 
-def _parse(key: Any) -> tuple[tuple[Any, ...], bool]:
+def parsed_key(key: Any) -> tuple[tuple[Any, ...], bool]:
     """Return `key` as a tuple, and whether it is basic. If not, its integers become 0-d arrays."""
     parts = key if isinstance(key, tuple) else (key,)
     if _BASIC.issuperset(map(type, parts)):

@@ -32,7 +32,7 @@ def taken(values: Array, indices: Array) -> Array:
 
 def _move_rows(gathers: bool, scattered: Array, indices: Array, listed: Array) -> None:
     bits, width = f"u{listed.itemsize}", listed.shape[1]
-    arrays = scattered.view(bits), np.ascontiguousarray(indices), listed.view(bits)
+    arrays = scattered.view(bits), indices, listed.view(bits)
     workers = threads.threads_for(listed.nbytes + 16 * len(listed))
     launch(_move, (gathers, width > 1), workers, *arrays, width)
 

@@ -34,7 +34,7 @@ from .values import INT32, Value, call_c, smaller
 CAPTURABLE = {
     *("fused_loop", "matmul", "matvec", "outer", "convolve", "window_max", "window_sum"),
     *("reduce", "reduce_gradient", "softmax", "softmax_gradient", "select"),
-    *("standardize", "standardize_gradient", "dropout", "cumsum"),
+    *("standardize", "standardize_gradient", "dropout", "cumsum", "take"),
 }
 """The kernels that only launch, as `Program.launch` needs.
 

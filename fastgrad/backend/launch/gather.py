@@ -30,6 +30,7 @@ def take(values: Array, indices: Array) -> Array:
         return values.take(indices, 0)
     out = pool.empty(library_of(values), (len(indices), *values.shape[1:]), values.dtype)
     if out.size:
+        indices = library_of(indices).ascontiguousarray(indices)
         kernels_by_size(out).take(_bits(values), indices, _bits(out))
     return out
 
@@ -37,6 +38,7 @@ def take(values: Array, indices: Array) -> Array:
 def put(values: Array, indices: Array, out: Array) -> Array:
     """Assign `out[indices] = values`, and return `out`, which is C-contiguous. No index repeats."""
     if values.size:
+        indices = library_of(indices).ascontiguousarray(indices)
         kernels_by_size(values).put(_bits(values), indices, _bits(out))
     return out
 

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fastgrad.backend import Hidden
+from fastgrad.backend import Array, Hidden
 from fastgrad.backend.device.choice import get_backend, reference_kernels
 from fastgrad.backend.launch import products
 from fastgrad.backend.layout.memory import dense_strides
 from fastgrad.jit.passes.factorizations import MOST, factorization
 from fastgrad.jit.passes.loops import FEW, FEW_TERMS, Loops, Unsupported, same
-from fastgrad.jit.steps import Buffers, Call, Check, Kernel, Loop, Ref, Step
+from fastgrad.jit.steps import CHECKS, Buffers, Call, Check, Kernel, Loop, Ref, Step
 from fastgrad.jit.templates import leaves, mapped, refs_in
 from fastgrad.kernels.interface import Slices
+from fastgrad.ops.indexing import Selection
 
 Rule = Callable[..., Any]
 
@@ -305,7 +306,7 @@ def _numbered(sources: list[Any], leaf: Any) -> Any:
     return np.arange(len(sources) - len(entries), len(sources)).reshape(getattr(leaf, "shape", ()))
 
 
-@_rule("array", "column_stack", "diag", "getitem", "hstack", "repeat", "roll", "take", "tile")
+@_rule("array", "column_stack", "diag", "hstack", "repeat", "roll", "take", "tile")
 @_rule("tril", "triu", "vstack")
 def _move(loops: Loops, call: Call, data: Any, *args: Any, **options: Any) -> None:
     """Find where each of a few entries comes from, by making the call on their numbers."""
@@ -319,7 +320,64 @@ def _move(loops: Loops, call: Call, data: Any, *args: Any, **options: Any) -> No
         loops.map(same, place, sources[number], dtypes=[out.dtype])
 
 
-@_rule("setitem", "add.at")
+def _is_dense(ref: Ref) -> bool:
+    return ref.strides == dense_strides(ref.shape, ref.dtype.itemsize)
+
+
+def _picks_rows(table: Any, key: Any) -> bool:
+    """Return whether a key is many integers, for the first axis of a host array."""
+    if type(table) is not Ref or type(key) is not Ref or key.dtype.kind != "i":
+        return False
+    is_usual = table.dtype.char in "?bhilqBHILQefd" and table.dtype.isnative
+    return is_usual and table.size > 0 and key.size > FEW and get_backend() == "cpu"
+
+
+def _is_outside(index: Any, n: Any) -> Any:
+    return (index < -n) | (index >= n)
+
+
+def _wrapped(index: Any, n: Any) -> Any:
+    return np.where(index < 0, index + n, index)
+
+
+@_rule("getitem")
+def _gather(loops: Loops, call: Call, table: Any, key: tuple[Any, ...]) -> None:
+    if len(key) != 1 or not _picks_rows(table, index := key[0]):
+        return _move(loops, call, table, key)
+    _require(_is_dense(table) and _is_dense(out := call.result))
+    n, both, itemsize = table.shape[0], [_INT] * 2, table.dtype.itemsize
+    count = loops.temporary(out, _INT, (1,) * len(index.shape))
+    loops.sum(_is_outside, count, index, n, dtypes=both)
+    rows = loops.map(_wrapped, loops.temporary(index, _INT), index, n, dtypes=both)
+    ok = loops.map(np.equal, loops.temporary(count, _BOOL), count, 0, dtypes=both)
+    loops.steps.append(Check(ok.laid_out((), ()), "an index is out of range"))
+    width, bits = table.size // n, np.dtype(f"u{itemsize}")
+    source, target = (
+        x.laid_out((x.size // width, width), (width * itemsize, itemsize))._replace(dtype=bits)
+        for x in (table, out)
+    )
+    args = source, rows.laid_out((rows.size,), (_INT.itemsize,)), target
+    kernel, reads = Kernel(reference_kernels(), "take"), (CHECKS, table.buffer, rows.buffer)
+    loops.steps.append(Call(kernel, args, {}, None, reads, call.writes, "kernel take"))
+
+
+def _add_rows(table: Array, index: Array, rows: Array) -> None:
+    places = Selection((index,), table.shape)
+    places.add(table, np.broadcast_to(rows, places.result_shape(table)))
+
+
+@_rule("add.at")
+def _add_at(loops: Loops, call: Call, table: Ref, key: Any, values: Any) -> None:
+    """NumPy adds rows one entry at a time."""
+    if not _picks_rows(table, key) or len(table.shape) < 2 or type(values) is not Ref:
+        return _scatter(loops, call, table, key, values)
+    _require(values.dtype == table.dtype and table.dtype.char in "fd")
+    _require(table.buffer not in (key.buffer, values.buffer))
+    _require(len(values.shape) < len(key.shape) + len(table.shape))
+    loops.steps.append(call._replace(function=_add_rows))
+
+
+@_rule("setitem")
 def _scatter(loops: Loops, call: Call, target: Ref, key: Any, values: Any) -> None:
     places: list[Any] = []
     sources: list[Any] = []

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastgrad.backend.device.arrays import SCALAR_TYPES
-from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.backend.layout.axes import Axis
 from fastgrad.ops.base import Op
 from fastgrad.ops.rearranging import BinSums
 from fastgrad.tensor import elementwise, reductions
-from fastgrad.tensor.core import Tensor, wrap
+from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply, own_tensor, plain_tensor
+from fastgrad.tensor.indexing import parsed_key
 from fastgrad.tensor.masked import MaskedTensor, as_masked_tensor
 from fastgrad.tensor.routines.arguments import integers, strided
 from fastgrad.tensor.shapes import astype, broadcast_to, moveaxis
@@ -137,9 +137,11 @@ def _at(function: Ufunc, a: Any, indices: Any, b: Any, /) -> None:
     b = np.result_type(target.dtype, b).type(b) if type(b) in SCALAR_TYPES else b
     values = plain_tensor(b, name)
     values = astype(values, np.promote_types(values.dtype, target.dtype), copy=False)
-    bins = wrap(library().arange(target.size).reshape(target.shape))[indices]._array
-    sums = apply(BinSums(bins, target.size), broadcast_to(values, bins.shape))
-    write_out(function(target, sums.reshape(target.shape)), a)
+    key, is_basic = parsed_key(indices)
+    op = BinSums(parsed_key((True, *key))[0] if is_basic else key, target.shape)
+    shape = op.places.result_shape(target._array)
+    values = broadcast_to(values, shape[1:])[None] if is_basic else broadcast_to(values, shape)
+    write_out(function(target, apply(op, values)), a)
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
@@ -151,8 +153,8 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
         raise ValueError("bincount takes no negative entries, and no negative minlength.")
     count = max(int(bins.max()) + 1 if bins.size else 0, operator.index(minlength))
     if weights is None:
-        return apply(BinSums(bins, count), broadcast_to(1, bins.shape))
+        return apply(BinSums((bins,), (count,)), broadcast_to(1, bins.shape))
     weights = plain_tensor(weights, "bincount")
     if weights.shape != bins.shape:
         raise ValueError(f"weights must have shape {bins.shape}, but has shape {weights.shape}.")
-    return apply(BinSums(bins, count), astype(weights, np.float64, copy=False))
+    return apply(BinSums((bins,), (count,)), astype(weights, np.float64, copy=False))
