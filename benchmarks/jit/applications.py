@@ -59,7 +59,13 @@ def _add_at(total: Any, places: Any, values: Any) -> Any:
 
 
 def graph_network(
-    weights: Any, h: Any, points: Any, senders: Any, receivers: Any, lib: Any = np, add: Any = _add_at
+    weights: Any,
+    h: Any,
+    points: Any,
+    senders: Any,
+    receivers: Any,
+    lib: Any = np,
+    add: Any = _add_at,
 ) -> Any:
     """Nodes pass messages along edges, which fade with their length."""
     lengths = lib.linalg.norm(points[senders] - points[receivers], axis=1)

@@ -93,7 +93,7 @@ class Summary(GroupReduction):
 
 
 class Total(Summary):
-    """The sum or the mean of slices in which nothing is hidden. Most graphs have some."""
+    """The sum, mean or logsumexp of slices in which nothing is hidden. Most graphs have some."""
 
     groups: AxisGroups
 
@@ -105,6 +105,8 @@ class Total(Summary):
         return reduce_all(self.name, x, self.groups.axes, self.groups.keepdims)
 
     def vjp(self, index: int, grad: Array, shape: Shape, *saved: Array) -> Array:
+        if saved:
+            return self.groups.reduce_gradient(self.name, saved[0], grad, 0)
         if self.name == "mean":
             if grad.itemsize == 2:
                 return super().vjp(index, grad, shape)

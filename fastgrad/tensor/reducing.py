@@ -86,10 +86,10 @@ def over(
 
 
 def total(name: str, x: Any, axis: Axis, dtype: DTypeLike | None, options: Keywords) -> Tensor:
-    """Return the "sum" or the "mean". For a plain tensor, the operation is made only once."""
-    is_usual = (
-        dtype is None and (axis is None or type(axis) is int) and options.keys() <= {"keepdims"}
-    )
+    """Return the "sum", "mean" or "logsumexp". For a plain tensor, the operation is made once."""
+    is_usual = dtype is None and (axis is None or type(axis) is int)
+    for option, value in options.items():
+        is_usual &= option == "keepdims" or (value is None and option in ("where", "out"))
     if is_usual and isinstance(x, Tensor) and x._is_plain() and x._array.size:
         return apply(_total(name, x._array.shape, axis, bool(options.get("keepdims"))), x)
     return over(summary(name), x, axis, dtype=dtype, **options)

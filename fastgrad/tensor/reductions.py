@@ -152,9 +152,11 @@ def norm(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
     return over(summary("norm"), x, axis, **options)
 
 
-def logsumexp(x: Any, axis: Axis = None, **options: Unpack[Options]) -> Tensor:
+def logsumexp(
+    x: Any, axis: Axis = None, *, dtype: DTypeLike | None = None, **options: Unpack[Keywords]
+) -> Tensor:
     """Return `log(sum(exp(x)))` over `axis`, without overflow."""
-    return over(summary("logsumexp"), x, axis, **options)
+    return total("logsumexp", x, axis, dtype, options)
 
 
 def median(

@@ -76,9 +76,9 @@ def sort_labels(labels: Array, offsets: Array, order: Array) -> None:
     parts = max(min(threads.threads_for(4 * labels.nbytes), len(labels) // (4 * count)), 1)
     tallies, size = np.zeros((parts, count), np.int64), -(-len(labels) // parts)
     launch(_count_or_place, (), parts, labels, tallies, count, size, None)
-    offsets[0] = 0
-    np.cumsum(tallies.sum(0), out=offsets[1:])
-    cursors = offsets[:-1] + (tallies.cumsum(0) - tallies)
+    ends = tallies.T.cumsum().reshape(count, parts)
+    offsets[0], offsets[1:] = 0, ends[:, -1]
+    cursors = np.subtract(ends.T, tallies, order="C")
     launch(_count_or_place, (), parts, labels, cursors, count, size, order)
 
 

@@ -63,19 +63,16 @@ def reduce_slices(
     values, mask, kept = slices
     arrays = values, None if isinstance(mask, Hidden) else mask, grads, out
     strides = tuple([None if array is None else array.strides for array in arrays])
-    across, grid, table = _plan(values.shape, values.dtype, strides, kept)
+    across, grid, table = _plan(values.shape, values.dtype, strides, kept, reduction.cost)
     form = traced(reduction, working_type(values.dtype)), across, mask is Hidden.NAN
     kernel = compiled(_kernel, form, (table, 0, _NOTHING, *arrays, *results))
-    chunks, work, ddof = grid.tiles * grid.pieces, values.nbytes * reduction.cost, results.ddof
+    chunks, ddof = grid.tiles * grid.pieces, results.ddof
+    work = grid.tiles * grid.tile * grid.length * values.itemsize * reduction.cost  # All lanes.
     is_whole = grid.pieces == 1 or reduction.summarize is None
-    is_small = is_whole and work < threads.SERIAL_BYTES
 
     def again(x: Any, mask: Any, grads: Any, out: Any, flat: Any, counts: Any, fill: Any) -> None:
         counts = _NOTHING if counts is None else counts
         args = table, _AT_ONCE, _NOTHING, x, mask, grads, out, flat, counts, fill, ddof
-        if is_small:
-            run(kernel, 1, args)
-            return
         workers = min(threads.threads_for(work), chunks)
         if is_whole:
             run(kernel, workers, args)
@@ -86,13 +83,17 @@ def reduce_slices(
         if out is not None:
             run(kernel, workers, (table, _FINISH, *rest))
 
+    def alone(x: Any, mask: Any, grads: Any, out: Any, flat: Any, counts: Any, fill: Any) -> None:
+        counts = _NOTHING if counts is None else counts
+        kernel(0, 1, (table, _AT_ONCE, _NOTHING, x, mask, grads, out, flat, counts, fill, ddof))
+
     again(*arrays, *results[:3])
-    return again
+    return alone if is_whole and work < threads.SERIAL_BYTES else again
 
 
 @functools.lru_cache(maxsize=256)
 def _plan(
-    shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[Any, ...], kept: int
+    shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[Any, ...], kept: int, cost: int
 ) -> tuple[bool, _Grid, Array]:
     sizes = dtype.itemsize, 1, dtype.itemsize, dtype.itemsize
     steps = [np.array(s or strides[0]) // size for s, size in zip(strides, sizes, strict=True)]
@@ -112,7 +113,7 @@ def _plan(
     piece = _part_size(length, max(chunk // tile, _MIN_PIECE, length * tiles // _ENOUGH_CHUNKS))
     piece += -piece % depth
     ahead = max(_DEPTH, _AHEAD // tile) if in_columns else _AHEAD
-    pieces, batch = -(-length // piece), max(_CHUNK // 8 // (tile * min(piece, length)), 1)
+    pieces, batch = -(-length // piece), max(_CHUNK // 8 // (tile * min(piece, length) * cost), 1)
     grid = _Grid(kept, len(shape), length, tile, tiles, piece, pieces, depth, ahead, batch)
     return across, grid, np.concatenate([grid, np.transpose([shape, *steps]).ravel()])
 

@@ -24,7 +24,18 @@ from .memory import Pointer, first_lanes
 from .render import emit
 from .runs import claimed
 from .tiles import copy_strided
-from .values import WIDTH, Number, Value, fold_lanes, larger, shuffle, smaller, splat, where
+from .values import (
+    WIDTH,
+    Number,
+    Value,
+    current,
+    fold_lanes,
+    larger,
+    shuffle,
+    smaller,
+    splat,
+    where,
+)
 
 _CHUNK = 1 << 13  # Entries that a thread claims at once.
 _GATHERED = 256  # The widest tile with a strided array, whose lines must stay cached for a row.
@@ -42,7 +53,14 @@ class _Form(NamedTuple):
     function: Function
     ndim: int
     kinds: tuple[Kind, ...]
-    lanes: int
+    is_long: bool  # Whether rows are long, and have a series to compute.
+
+    @property
+    def lanes(self) -> int:
+        """Each step of a series waits for the last, so it takes several to keep a core busy."""
+        if self.is_long and current.has_avx512:
+            return 4 * WIDTH
+        return 2 * WIDTH if self.is_long and np.float64 not in _series(self.function) else WIDTH
 
     @property
     def widest(self) -> int:
@@ -93,7 +111,8 @@ def _plan(function: Function, shape: tuple[int, ...], *strides: tuple[int, ...])
         turned = zip(nodes, nest.steps, strict=True)
         strides = tuple((b * x.dtype.itemsize, a * x.dtype.itemsize) for x, (a, b) in turned)
         nest = nest_of(function, nest.shape[::-1], strides)
-    form = _Form(interned(function), len(nest.shape), nest.kinds, _lanes(function, nest.shape[-1]))
+    is_long = bool(_series(function)) and nest.shape[-1] >= _GATHERED
+    form = _Form(interned(function), len(nest.shape), nest.kinds, is_long)
     grid = _grid(form, math.prod(nest.shape[:-1]), nest.shape[-1])
 
     room, table, merges = 0, [*grid, *nest.shape], []
@@ -111,10 +130,9 @@ def _plan(function: Function, shape: tuple[int, ...], *strides: tuple[int, ...])
     return _Plan(kernel, words, work // 4, chunks, room, merges)
 
 
-def _lanes(function: Function, columns: int) -> int:
-    """Each step of a series waits for the last, so one register of float32 leaves a core idle."""
-    series = [node.dtype for node in ancestors(function.outputs) if node.op in FORMULAS]
-    return 2 * WIDTH if series and np.float64 not in series and columns >= _GATHERED else WIDTH
+def _series(function: Function) -> list[np.dtype[Any]]:
+    """Return the dtype of each elementary function."""
+    return [node.dtype for node in ancestors(function.outputs) if node.op in FORMULAS]
 
 
 def _is_better_down(shape: tuple[int, ...], cost: int, streams: int) -> bool:

@@ -45,13 +45,18 @@ def split(x: Expr) -> tuple[Expr, Expr]:
 
     Zeros and infinities give a fraction of their sign.
     """
+    tiny = abs(x) < np.finfo(x.dtype).tiny
+    fraction, exponent = _split_normal(where(tiny, x * 2.0**_HEADROOM, x))
+    return fraction, exponent - tiny.astype(np.int32) * _HEADROOM
+
+
+def _split_normal(x: Expr) -> tuple[Expr, Expr]:
     info, size = np.finfo(x.dtype), x.dtype.itemsize
-    tiny = abs(x) < info.tiny
-    bits = where(tiny, x * 2.0**_HEADROOM, x).view(f"u{size}")
+    bits = x.view(f"u{size}")
     carry = -int(x.dtype.type(math.sqrt(2)).view(f"u{size}")) % 2**info.nmant
     exponent = ((bits & (2 ** (8 * size - 1) - 1)) + carry >> info.nmant) - (info.maxexp - 1)
     fraction = (bits - (exponent << info.nmant)).view(x.dtype)
-    return fraction, exponent.astype(np.int32) - tiny.astype(np.int32) * _HEADROOM
+    return fraction, exponent.astype(np.int32)
 
 
 def scaled(x: Expr, exponent: Expr) -> Expr:
@@ -115,16 +120,23 @@ def expm1(x: Expr) -> Expr:
 
 def log(x: Expr, base: float = math.e) -> Expr:
     fraction, exponent = split(x)
-    ratio = (fraction - 1) / (fraction + 1)
+    return _log_of_parts(x, fraction - 1, exponent, base)
+
+
+def _log_of_parts(x: Expr, excess: Expr, exponent: Expr, base: float = math.e) -> Expr:
+    """Return the logarithm of `(1 + excess) * 2**exponent`, which rounds to `x`."""
+    ratio = excess / (excess + 2)
     rest = ratio * _series(ratio * ratio, lambda n: 2 / (2 * n + 1) / math.log(base), 5, 11)
     result = exponent.astype(x.dtype) * math.log(2, base) + rest
     return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, math.nan))
 
 
 def log1p(x: Expr) -> Expr:
-    whole = 1 + x
-    lost = where((whole > 0) & (whole < math.inf), (x - (whole - 1)) / whole, 0)
-    return where(whole == 1, x, np.log(whole) + lost)
+    info, (fraction, exponent) = np.finfo(x.dtype), _split_normal(whole := 1 + x)
+    # What the addition lost goes back into the fraction. Beside a huge `x` it is nothing.
+    bits = np.maximum(info.maxexp - 1 - exponent, 0).astype(_integer(x)) << info.nmant
+    excess = (fraction - 1) + (x - (whole - 1)) * bits.view(x.dtype)
+    return where(whole == 1, x, _log_of_parts(whole, excess, exponent))
 
 
 def cosh(x: Expr) -> Expr:

@@ -296,6 +296,27 @@ def test_custom_vjp_and_what_has_no_compiled_form_are_replayed_as_calls(rng):
 
 
 @pytest.mark.own_process
+@pytest.mark.parametrize("differentiated", [False, True])
+def test_many_rows_are_picked_and_added_by_indices_that_change(rng, differentiated):
+    def f(table, senders, receivers):
+        total = np.zeros_like(table)
+        np.add.at(total, receivers, table[senders] ** 2)
+        return (total * table).sum()
+
+    f = fg.value_and_grad(f) if differentiated else f
+    jitted = fg.jit(f)
+    for least in 0, -50, 10:
+        args = rng.normal(size=(50, 3)), *rng.integers(least, 50, (2, 20, 30), np.int8)
+        assert_alike(jitted(*args), f(*args))
+    assert_replayed(jitted, *args)
+    for index, bad in (args[1], 50), (args[1], -51), (args[2], 50):
+        index[7, 7] = bad
+        with raises_by_next_download(IndexError):
+            jitted(*args)
+        index[7, 7] = 0
+    assert_alike(jitted(*args), f(*args))
+
+
 def test_a_ufunc_is_not_taken_for_its_namesake():
     @numba.vectorize(["float64(float64)"])
     def square(x):

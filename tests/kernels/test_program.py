@@ -54,6 +54,7 @@ CALLS = [
         lambda *x: (Norm(1, 1e-5, True), *x[:3], 3, *x[3:]),
     ),
     ("cumsum", [(2, 9000, 1)] * 2, lambda x, y: (x, True, y)),
+    ("take", [(4, 21), (3, 21)], lambda x, y: (x.view("u8"), np.array([3, 0, 3]), y.view("u8"))),
     ("dropout", [99, 99], lambda x, y: (x, 2**63 + 5, 2**62, 1.5, y)),
 ]
 

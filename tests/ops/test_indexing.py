@@ -56,6 +56,12 @@ def test_any_key_reads_and_writes_what_numpy_does(key):
     assert_equal(x.grad, expected.reshape(SHAPE) >= 0)
     assert_equal(source.grad, expected[picked] == -seed)
 
+    sums, source.grad = fg.zeros(SHAPE, float), None
+    np.add.at(sums, key, source)
+    assert_equal(sums, np.bincount(picked.ravel(), -seed.ravel(), places.size).reshape(SHAPE))
+    sums.backward(places.astype(float))
+    assert_equal(source.grad, picked)
+
 
 @pytest.mark.parametrize("convert", [list, np.array, fg.tensor])
 @pytest.mark.parametrize("bad", [3, -4])
@@ -103,3 +109,31 @@ def test_many_repeated_rows_add_their_gradients_where_they_are_kept(rng, axis):
     x = fg.tensor(np.where(reads, values, 0), requires_grad=True)  # The root's slope is inf at 0.
     np.where(kept, np.sqrt(x)[key], 0).backward(seed)
     assert_close(x.grad, totals / (2 * np.sqrt(values)))
+
+
+@pytest.mark.parametrize("axes", [1, 2])
+def test_rows_that_many_picks_leave_out_get_no_gradient(rng, axes):
+    values, key = rng.random((40, 30, 20)), tuple(rng.integers(-25, 5, (axes, 2000)))
+    reads = np.zeros_like(values)
+    np.add.at(reads, key, 1)
+    x = fg.tensor(np.where(reads, values, 0), requires_grad=True)
+    picked = np.sqrt(x)[key]
+    assert_close(picked, np.sqrt(values)[key])
+    picked.backward()
+    assert_close(x.grad, reads / (2 * np.sqrt(values)))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i4", "u1", "?"])
+def test_many_rows_are_added_at_their_places(rng, dtype):
+    rows, picks = rng.integers(0, 3, (700, 19)).astype(dtype), rng.integers(-50, 0, 700)
+    total, expected = fg.zeros((60, 19), dtype), np.zeros((60, 19), dtype)
+    for target in total, expected:
+        np.add.at(target, picks, rows)
+    assert_equal(total, expected)
+
+
+def test_added_rows_keep_small_terms_and_infinities():
+    rows, total = np.full((3000, 2), 2.0**-60), fg.zeros((2, 2), float)
+    rows[0] = 1, np.inf
+    np.add.at(total, np.arange(3000) % 2, rows)
+    assert_close(total, [[1 + 1499 * 2.0**-60, np.inf], [1500 * 2.0**-60] * 2], 5e-16, 0)

@@ -38,6 +38,7 @@ class SlicePlan(NamedTuple):
     unsort: list[int]  # Transposes `stored` back to the order of the axes.
     result: Shape
     is_arranged: bool  # Whether the arrays are slices as they are.
+    is_in_order: bool  # Whether the result lies in C order.
 
     def arrange(self, array: Array) -> Array:
         return array if self.is_arranged else array.transpose(self.order).reshape(self.merged)
@@ -49,13 +50,13 @@ class SlicePlan(NamedTuple):
     def restore(self, flat: Array) -> Array:
         if len(self.result) == 1:
             return flat
-        if len(self.stored) < 2:
+        if self.is_in_order:
             return flat.reshape(self.result)
         return flat.reshape(self.stored).transpose(self.unsort).reshape(self.result)
 
     def flatten(self, result: Array) -> Array:
         """Undo `restore`."""
-        if len(self.stored) < 2:
+        if self.is_in_order:
             return result.reshape(-1)
         unstored = [self.stored[axis] for axis in self.unsort]
         return result.reshape(unstored).transpose(inverse_order(self.unsort)).reshape(-1)
@@ -147,9 +148,8 @@ def plan_slices(
     result = tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
     order, merged, unsort = kept + reduced, outer + inner, inverse_order(kept)
     is_arranged = merged == shape and order == list(range(len(shape)))
-    return SlicePlan(
-        order, merged, len(outer), math.prod(stored), stored, unsort, result, is_arranged
-    )
+    sizes = len(outer), math.prod(stored), stored
+    return SlicePlan(order, merged, *sizes, unsort, result, is_arranged, kept == sorted(kept))
 
 
 def as_columns(values: Array, mask: Array | Hidden, axes: int) -> interface.Columns:
