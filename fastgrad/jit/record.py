@@ -78,7 +78,9 @@ def record(function: Callable[..., Any], arguments: Any, reached: Reach) -> Trac
     if tape.obstacle:
         raise Unrecordable(tape.obstacle)
     given = inputs.slots, inputs.fixed, reached.arrays, inputs.guards, inputs.gradients
-    return Trace(tape.steps, tape.buffers, *given, results)
+    trace = Trace(tape.steps, tape.buffers, *given, results)
+    tape.steps, tape.buffers = [], Buffers()  # The tape is in cycles, and would keep them alive.
+    return trace
 
 
 def _contents(value: Any) -> Any:

@@ -110,13 +110,11 @@ class Recordings:
             self._why = why or "its arguments had other shapes, dtypes, strides or values"
         with _without_collecting():
             try:
-                reached, trace = trusted_trace(self._function, args, kwargs)
+                new = _recording(self._function, args, kwargs)
             except Unrecordable as obstacle:
                 entry.fail(str(obstacle))
                 new = None
             else:
-                steps, registers = plan(trace)
-                new = _Recording(reached, Replay(trace, steps, registers), explain.lines(steps))
                 entry.recordings[:] = [new, *entry.recordings][:MOST_BRANCHES]
                 entry.obstacle = None
         self._misses, self._debt = 0, max(self._debt, 0) + 1
@@ -142,6 +140,13 @@ class Recordings:
         if self._why:
             lines.append(f"It last recorded again because {self._why}.")
         return "\n".join(lines)
+
+
+def _recording(function: Callable[..., Any], args: Any, kwargs: Any) -> _Recording:
+    """The trace dies here, before the cycle collector is back to walk over it."""
+    reached, trace = trusted_trace(function, args, kwargs)
+    steps, registers = plan(trace)
+    return _Recording(reached, Replay(trace, steps, registers), explain.lines(steps))
 
 
 def _change(recording: _Recording) -> str:

@@ -14,10 +14,10 @@ Lanes: TypeAlias = tuple[Value, Value | None]
 """The index of a vector's first entry, and its number of entries, or None if it is full."""
 
 
-def run(start: Value, stop: Value) -> Iterator[Lanes]:
+def run(start: Value, stop: Value, lanes: int = WIDTH) -> Iterator[Lanes]:
     """Loop over a range. The body is traced twice: for full vectors, and for the remainder."""
-    rest = (stop - start) % WIDTH
-    for at in span(start, stop - rest, WIDTH):
+    rest = (stop - start) % lanes
+    for at in span(start, stop - rest, lanes):
         yield at, None
     with when(rest > 0):
         yield stop - rest, rest

@@ -17,10 +17,22 @@ from .control import Local, span, when
 from .jit import launch
 from .memory import Pointer, first_lanes
 from .runs import claimed_rows, run
-from .values import WIDTH, Value, as_value, call, fold_lanes, shuffle, smaller, splat, where
+from .values import (
+    WIDTH,
+    Value,
+    as_value,
+    call,
+    current,
+    fold_lanes,
+    shuffle,
+    smaller,
+    splat,
+    where,
+)
 
 T = TypeVar("T")
 
+_PAIR = 2 * WIDTH
 _BLOCK = 16  # Terms that a lane adds up before it hands them to a float64 total.
 # Between these, float32 holds the products of a deviation, a gradient and a scale.
 _VARIANCES, _GRADIENTS = (2.0**-40, 2.0**40), (2.0**-70, 2.0**40)
@@ -38,27 +50,40 @@ def standardize_gradient(
 
 def _launch(body: Callable[..., None], norm: Norm, length: int, x: Array, *arrays: Array) -> None:
     samples, pixels, channels = x.shape
-    sizes = length, samples, None if pixels == 1 else pixels, channels, channels // norm.groups
+    width = channels // norm.groups
+    sizes = length, samples, None if pixels == 1 else pixels, channels, width
     workers = threads.threads_for(3 * x.nbytes)
-    launch(body, (norm.centred,), workers, x, *arrays, norm.epsilon, *sizes)
+    # Down the pixels, the hardware fetches cache lines in pairs, so it pays to use both.
+    is_paired = pixels > 1 and channels >= _PAIR and (width > _PAIR or _PAIR % width == 0)
+    launch(
+        body,
+        (norm.centred, is_paired and x.itemsize == 4),
+        workers,
+        x,
+        *arrays,
+        norm.epsilon,
+        *sizes,
+    )
 
 
 class _Column(NamedTuple):
-    """Up to 16 neighbouring channels, which make one vector at each pixel."""
+    """Neighbouring channels, which make one vector at each pixel."""
 
     channel: Value
-    present: Value | None  # How many there are, or None if 16.
+    present: Value | None  # How many there are, or None if they fill the lanes.
     dtype: np.dtype[Any]
+    lanes: int
 
     def load(self, array: Pointer) -> Value:
-        return (array + self.channel).load(WIDTH, self.present).to(self.dtype)
+        return (array + self.channel).load(self.lanes, self.present).to(self.dtype)
 
     def store(self, array: Pointer, value: Value) -> None:
         (array + self.channel).store(value, self.present)
 
     def prefetch(self, array: Pointer) -> None:
         """Start a fetch for a later pass, so that memory stays busy while this one computes."""
-        (array + self.channel).prefetch()
+        if self.lanes == WIDTH:  # The hardware does better with pairs of lines.
+            (array + self.channel).prefetch()
 
 
 class _Bundle(NamedTuple):
@@ -68,6 +93,7 @@ class _Bundle(NamedTuple):
     """
 
     dtype: np.dtype[Any]  # Of the arithmetic.
+    lanes: int
     piece: Value  # Which run of `length` samples it is in.
     start: Value  # Of the sample.
     ends: tuple[Value, Value]  # Of its channels.
@@ -77,7 +103,7 @@ class _Bundle(NamedTuple):
     team: Value  # How many neighbouring lanes belong to the same group.
 
     def columns(self, first: Value, last: Value) -> Iterator[_Column]:
-        return (_Column(*lanes, self.dtype) for lanes in run(first, last))
+        return (_Column(*place, self.dtype, self.lanes) for place in run(first, last, self.lanes))
 
     def later(self, row: Value) -> Value:
         """Return the same row of the next bundle, which may be the next sample's first."""
@@ -99,9 +125,9 @@ class _Bundle(NamedTuple):
             sums = self.down(count, functools.partial(terms, column))
             if column.present is None:
                 return sums
-            return [where(first_lanes(column.present), total, 0) for total in sums]
+            return [where(first_lanes(column.present, self.lanes), total, 0) for total in sums]
 
-        totals = self._sums(count, of_column, self.columns, self.ends, as_value(WIDTH))
+        totals = self._sums(count, of_column, self.columns, self.ends, as_value(self.lanes))
         size = self.width if self.pixels is None else self.width * self.pixels
         return [self._within_teams(total) / size.to(self.dtype) for total in totals]
 
@@ -114,9 +140,9 @@ class _Bundle(NamedTuple):
         step: Value,
     ) -> list[Value]:
         """Sum over `loop(*ends)` by blocks, so that the error does not grow with the length."""
-        totals = [Local(splat(0.0)) for _ in range(count)]
+        totals = [Local(splat(0.0, self.lanes)) for _ in range(count)]
         for first in span(*ends, _BLOCK * step):
-            parts = [Local(splat(self.dtype.type(0))) for _ in totals]
+            parts = [Local(splat(self.dtype.type(0), self.lanes)) for _ in totals]
             for place in loop(first, smaller(first + _BLOCK * step, ends[1])):
                 for part, term in zip(parts, terms(place), strict=True):
                     part.set(part.get() + term)
@@ -125,15 +151,15 @@ class _Bundle(NamedTuple):
         return [total.get().to(self.dtype) for total in totals]
 
     def _within_teams(self, total: Value) -> Value:
-        for distance in (1, 2, 4, 8):
-            others = shuffle(total, total, [lane ^ distance for lane in range(WIDTH)])
+        for distance in (1 << bit for bit in range(self.lanes.bit_length() - 1)):
+            others = shuffle(total, total, [lane ^ distance for lane in range(self.lanes)])
             total = where(self.team > distance, total + others, total)
         return total
 
     def estimate(self, x: Pointer, centred: bool) -> Value:
         """Return the mean, to rounding, or 0 unless `centred`."""
         if not centred:
-            return splat(self.dtype.type(0))
+            return splat(self.dtype.type(0), self.lanes)
         return self.means(1, lambda column, row: [column.load(x + row)])[0]
 
     def write(self, attempt: "_Attempt") -> None:
@@ -142,7 +168,7 @@ class _Bundle(NamedTuple):
         if self.dtype == np.float64:
             finish()
             return
-        absent = ~first_lanes(smaller(self.ends[1] - self.ends[0], WIDTH))
+        absent = ~first_lanes(smaller(self.ends[1] - self.ends[0], self.lanes), self.lanes)
         all_sound = fold_lanes(operator.and_, sound | absent)
         with when(all_sound, likely=True):
             finish()
@@ -179,11 +205,14 @@ def _within(value: Value, limits: tuple[float, float]) -> Value:
     return (value >= limits[0]) & (value <= limits[1])
 
 
-def _bundles(ticket: Pointer, dtype: np.dtype[Any], *sizes: Any) -> Iterator[_Bundle]:
+def _bundles(
+    ticket: Pointer, dtype: np.dtype[Any], is_paired: bool, *sizes: Any
+) -> Iterator[_Bundle]:
     """Loop over this thread's share. It takes all the samples of a piece, in their order."""
     length, samples, pixels, channels, width = sizes
-    team = where(as_value(WIDTH) % width == 0, width, WIDTH)
-    step = where(team < WIDTH, WIDTH, width)
+    lanes = _PAIR if is_paired and current.has_avx512 else WIDTH  # Else registers run out.
+    team = where(as_value(lanes) % width == 0, width, lanes)
+    step = where(team < lanes, lanes, width)
     # Bundles that interleave in memory stay on one thread.
     reach, depth = (step, length) if pixels is None else (channels, length * pixels)
     across = (channels + reach - 1) // reach
@@ -193,11 +222,12 @@ def _bundles(ticket: Pointer, dtype: np.dtype[Any], *sizes: Any) -> Iterator[_Bu
             start = sample * (channels if pixels is None else pixels * channels)
             for first in span(left, left + reach, step):
                 ends = first, smaller(first + step, channels)
-                yield _Bundle(dtype, piece, start, ends, pixels, channels, width, team)
+                yield _Bundle(dtype, lanes, piece, start, ends, pixels, channels, width, team)
 
 
 def _standardize(
     centred: bool,
+    is_paired: bool,
     ticket: Pointer,
     x: Pointer,
     weight: Pointer,
@@ -229,12 +259,13 @@ def _standardize(
 
         return scaling.sound, finish
 
-    for bundle in _bundles(ticket, x.dtype, *sizes):
+    for bundle in _bundles(ticket, x.dtype, is_paired, *sizes):
         bundle.write(attempt)
 
 
 def _gradient(
     centred: bool,
+    is_paired: bool,
     ticket: Pointer,
     x: Pointer,
     weight: Pointer,
@@ -275,5 +306,5 @@ def _gradient(
 
         return scaling.sound & (_within(size, _GRADIENTS) | (size == 0)), finish
 
-    for bundle in _bundles(ticket, x.dtype, *sizes):
+    for bundle in _bundles(ticket, x.dtype, is_paired, *sizes):
         bundle.write(attempt)

@@ -311,7 +311,7 @@ def test_many_rows_are_picked_and_added_by_indices_that_change(rng, differentiat
     assert_replayed(jitted, *args)
     for index, bad in (args[1], 50), (args[1], -51), (args[2], 50):
         index[7, 7] = bad
-        with raises_by_next_download(IndexError):
+        with raises_by_next_download(IndexError, "out of bounds"):
             jitted(*args)
         index[7, 7] = 0
     assert_alike(jitted(*args), f(*args))

@@ -9,6 +9,7 @@ from tests.support import assert_close, assert_equal, get, put
 # Samples, groups, the channels of a group, and pixels.
 SIZES = [(1, 1, 1, 1), (300, 1, 5, 1), (7, 1, 16, 1), (40, 1, 517, 1), (2, 1, 20001, 1)]
 SIZES += [(70, 9, 2, 1), (3, 19, 1, 40), (7, 5, 4, 9), (2, 3, 8, 33), (5, 7, 3, 6), (2, 2, 35, 4)]
+SIZES += [(3, 9, 4, 20), (2, 2, 32, 3), (2, 37, 1, 5), (2, 3, 16, 4)]
 
 
 @pytest.mark.parametrize("channels_last", [True, False])
@@ -49,7 +50,9 @@ def test_groups_and_their_gradients_are_right_to_rounding(
 
 
 @pytest.mark.parametrize("centred", [True, False])
-@pytest.mark.parametrize(("pixels", "groups", "width"), [(1, 1, 70), (1, 8, 4), (600, 5, 4)])
+@pytest.mark.parametrize(
+    ("pixels", "groups", "width"), [(1, 1, 70), (1, 8, 4), (600, 5, 4), (60, 9, 4)]
+)
 def test_float32_is_right_far_from_zero_and_at_any_scale(rng, centred, pixels, groups, width):
     # The entries stay above the subnormals, which CuPy flushes to zero.
     offsets, scales = [0, 1e3, -1e6, 2e7], [1e-30, 1e-22, 1e-6, 1, 1e6, 1e18, 1e30]

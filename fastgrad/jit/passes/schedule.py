@@ -6,6 +6,7 @@ A run is one call of a tiny kernel, so the longer they are, the less the calls c
 import bisect
 import collections
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,8 +132,9 @@ class Schedule:
                 stores.append(i)
             else:
                 own, earliest = open_runs[operation], 0
-                for argument in _arguments(node):
-                    earliest = max(earliest, place[argument])
+                for argument in node[1:] if operation.function else _arguments(node):
+                    if place[argument] > earliest:
+                        earliest = place[argument]
                 if not own or own[-1] < earliest:
                     own.append(len(runs))
                     runs.append((operation, []))
@@ -151,18 +153,21 @@ class Schedule:
             if operation is None:
                 steps.append(self._nodes[members[0]][1])
                 continue
-            rows = []
+            rows, has_result = [], operation.name not in ("store", "check")
+            taken = range(1, 1 + len(_arguments(self._nodes[members[0]])))
             for i in reversed(members):
-                node, row = self._nodes[i], []
-                if operation.name not in ("store", "check"):
-                    row.append(registers.pop(i))
+                row = list(self._nodes[i])
+                if has_result:
+                    row[0] = registers.pop(i)
                     free.append(row[0])
-                for argument in (arguments := _arguments(node)):
-                    if argument not in registers:
-                        registers[argument] = free.pop() if free else count
-                        count = max(count, registers[argument] + 1)
-                    row.append(registers[argument])
-                rows += reversed((*row, *node[1 + len(arguments) :]))
-            steps.append(Run(operation, rows[::-1]))
+                for k in taken:
+                    if (register := registers.get(row[k])) is None:
+                        if not free:
+                            free.append(count)
+                            count += 1
+                        register = registers[row[k]] = free.pop()
+                    row[k] = register
+                rows.append(row if has_result else row[1:])
+            steps.append(Run(operation, list(itertools.chain.from_iterable(reversed(rows)))))
         content = b"".join(x.tobytes().ljust(8, b"\0") for x in constants.values())
         return steps[::-1], np.frombuffer(bytearray(content.ljust(8 * count + 8, b"\0")), np.int64)
