@@ -343,7 +343,8 @@ def _wrapped(index: Any, n: Any) -> Any:
 @_rule("getitem")
 def _gather(loops: Loops, call: Call, table: Any, key: tuple[Any, ...]) -> None:
     if len(key) != 1 or not _picks_rows(table, index := key[0]):
-        return _move(loops, call, table, key)
+        _move(loops, call, table, key)
+        return
     _require(_is_dense(table) and _is_dense(out := call.result))
     n, both, itemsize = table.shape[0], [_INT] * 2, table.dtype.itemsize
     count = loops.temporary(out, _INT, (1,) * len(index.shape))
@@ -370,7 +371,8 @@ def _add_rows(table: Array, index: Array, rows: Array) -> None:
 def _add_at(loops: Loops, call: Call, table: Ref, key: Any, values: Any) -> None:
     """NumPy adds rows one entry at a time."""
     if not _picks_rows(table, key) or len(table.shape) < 2 or type(values) is not Ref:
-        return _scatter(loops, call, table, key, values)
+        _scatter(loops, call, table, key, values)
+        return
     _require(values.dtype == table.dtype and table.dtype.char in "fd")
     _require(table.buffer not in (key.buffer, values.buffer))
     _require(len(values.shape) < len(key.shape) + len(table.shape))
