@@ -14,7 +14,6 @@ from fastgrad.backend import Array, Shape, address
 from fastgrad.backend.device.arrays import (
     as_array,
     checked_dtype,
-    is_writable,
     to_backend,
     to_library,
 )
@@ -57,10 +56,6 @@ def target(value: Any, name: str) -> Array:
             f"{name} is updated in place, so it must be an array or a tensor, "
             f"not {type(value).__name__}."
         )
-    if not is_writable(array):  # It may be locked because backward saved it; a copy frees it.
-        for storage in sharing.storages_on(array):
-            storage.copy_saved()
-        array = cast(Array, view_of(value))
     if array.dtype.kind != "V" or is_torch(value):
         return array
     if not _is_bfloat16(array):
@@ -77,9 +72,11 @@ def fingerprint(value: Any) -> Any:
     """Return something that changes when `target(value)` does, and costs far less."""
     array: Any = value._array if isinstance(value, Tensor) else value
     if type(array) is np.ndarray:
+        if not array.flags.writeable:  # Only `target` can tell whether it is merely locked.
+            return object()
         if array is not value:  # A tensor's array keeps its layout.
-            return array.flags.writeable and id(array)
-        return id(array), array.shape, array.strides, array.dtype, array.flags.writeable
+            return id(array)
+        return id(array), array.shape, array.strides, array.dtype
     if is_torch(array):
         return array.data_ptr(), array.shape, array.stride(), array.dtype
     if on_device(array):
@@ -152,10 +149,14 @@ def located_gradient(value: Any, param: Any) -> tuple[Any, RowNumbers | None, in
 
     A dense PyTorch tensor on the CPU comes as it is, since to view it takes longer than to step it.
     """
-    torch: Any = sys.modules.get("torch")
-    is_on_cpu = torch is not None and type(value) is torch.Tensor and value.is_cpu
-    if is_on_cpu and value.layout is torch.strided and not value.is_neg():
-        return value, None, value.data_ptr(), (value.shape, value.stride(), value.dtype)
+    if type(value) is type(param) is Tensor:
+        if value._pattern is None and value._valid is None and param._pattern is None:
+            grad = value._array
+            return grad, None, address(grad), (grad.shape, grad.strides, grad.dtype, grad.device)
+    elif (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
+        is_plain = value.is_cpu and value.layout is torch.strided and not value.is_neg()
+        if is_plain and (at := value.data_ptr()):  # Zeros may have no memory.
+            return value, None, at, (value.shape, value.stride(), value.dtype)
     grad, rows = gradient(value, param)
     # Sorted rows are known to fit the parameter, and may be of any number but 0.
     shape = grad.shape if rows is None else rows.are_sorted and grad.size > 0
@@ -184,7 +185,7 @@ def _zero_filled(sparse: Any) -> Any:
 
 def _torch_gradient(value: Any, param: Any) -> Gradient:
     if not value.is_sparse:
-        array = _from_torch(value)
+        array = _from_torch(value.resolve_neg())
         return array if array.dtype == BFLOAT16 else as_array(array), None
     if value.sparse_dim() != 1:
         raise TypeError("A sparse PyTorch gradient must hold whole rows; pass its to_dense().")
@@ -214,7 +215,8 @@ def _from_torch(tensor: Any, may_grow: bool = False) -> Array:
             f"fastgrad has no dtype {tensor.dtype}; use float16, bfloat16, float32 or float64."
         )
     if tensor.is_cpu:
-        return cast(Array, view_of(tensor)) if may_grow else tensor.detach().numpy()
+        is_quick = not (may_grow or tensor._is_zerotensor())
+        return tensor.detach().numpy() if is_quick else cast(Array, view_of(tensor))
     if not tensor.is_cuda:
         raise TypeError(f"fastgrad has no kernels for {tensor.device}; use the CPU or CUDA.")
     array: Any = view_of(tensor)
