@@ -109,13 +109,13 @@ class Recordings:
             self._why = why or "its arguments had other shapes, dtypes, strides or values"
         with without_collecting():
             try:
-                new = _recording(self._function, args, kwargs)
+                made = _recording(self._function, args, kwargs)
             except Unrecordable as obstacle:
                 entry.fail(str(obstacle))
                 new = None
             else:
-                entry.recordings[:] = [new, *entry.recordings][:MOST_BRANCHES]
-                entry.obstacle = None
+                entry.recordings[:] = [made, *entry.recordings][:MOST_BRANCHES]
+                entry.obstacle, new = None, made
         self._misses, self._debt = 0, max(self._debt, 0) + 1
         return new
 
