@@ -42,7 +42,9 @@ from fastgrad.tensor.routines.padding import *
 from fastgrad.tensor.routines.picking import *
 from fastgrad.tensor.routines.polynomials import *
 from fastgrad.tensor.routines.repeating import *
+from fastgrad.tensor.routines.sorting import *
 from fastgrad.tensor.routines.spacing import *
+from fastgrad.tensor.routines.triangles import *
 from fastgrad.tensor.routines.ufunc_methods import *
 from fastgrad.tensor.series import *
 from fastgrad.tensor.shapes import *

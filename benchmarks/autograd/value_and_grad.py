@@ -2,7 +2,7 @@
 
 All contenders run the same float64 code. PyTorch alone is told that a factor is triangular, and
 MyGrad has no linear algebra. fastgrad copies a bare array that its gradient needs, since it cannot
-see writes to one, so it also runs on data that was wrapped beforehand, as PyTorch's is.
+see writes to one, so it also runs on data that was made a tensor beforehand, as PyTorch's is.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,7 +42,7 @@ def _by_backward(loss: Callable, lib: Any, leaf: Callable, data: tuple) -> Calla
 def _race(
     workload: str, loss: Callable, start: np.ndarray, *data: np.ndarray, small: bool
 ) -> Iterator[str]:
-    shared = tuple(map(fg.asarray, data))
+    shared = tuple(map(fg.tensor, data))
     functions = {
         "bare": fg.value_and_grad(lambda p: loss(np, p, *data)),
         "wrapped": fg.value_and_grad(lambda p: loss(np, p, *shared)),
@@ -65,7 +65,7 @@ def _race(
     times = race(contenders, rounds=60, pause=0, turn=0.015) if small else race(contenders)
     bare, once = times.pop("bare"), times.pop("wrapped")
     yield row(f"value_and_grad, {workload}", bare, times, 1 if small else None)
-    yield row("the same, with the data wrapped once by `fg.asarray`", once, times, None)
+    yield row("the same, with the data copied once by `fg.tensor`", once, times, None)
 
 
 def rows() -> Iterator[str]:

@@ -5,4 +5,4 @@ form. The regression, the filter, the fit and the stencil are float64. The time 
 is that of two calls in a new process, and its memory is the growth of that process's peak.
 """
 
-PARTS = ["programs"]
+PARTS = ["programs", "applications"]

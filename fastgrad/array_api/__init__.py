@@ -33,7 +33,8 @@ from fastgrad.tensor.reductions import (
 from fastgrad.tensor.routines.calculus import diff
 from fastgrad.tensor.routines.contractions import tensordot, vecdot
 from fastgrad.tensor.routines.joining import unstack
-from fastgrad.tensor.routines.picking import nonzero, take, take_along_axis, tril, triu
+from fastgrad.tensor.routines.picking import nonzero, take, take_along_axis
+from fastgrad.tensor.routines.triangles import tril, triu
 from fastgrad.tensor.routines.repeating import meshgrid, repeat, roll, tile
 from fastgrad.tensor.shapes import (
     broadcast_arrays, broadcast_to, concatenate as concat, expand_dims, flip, imag,

@@ -11,7 +11,7 @@ from fastgrad.backend.layout.axes import Axis
 from fastgrad.tensor import elementwise, reductions, shapes
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.creation import asarray
-from fastgrad.tensor.routines import picking
+from fastgrad.tensor.routines import sorting
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
@@ -36,15 +36,15 @@ def reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Tensor:
 def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """Return a sorted copy. Equal entries keep their order."""
     if not descending:
-        return picking.sort(x, axis)
-    return shapes.copy(shapes.flip(picking.sort(shapes.flip(x, axis), axis), axis))
+        return sorting.sort(x, axis)
+    return shapes.copy(shapes.flip(sorting.sort(shapes.flip(x, axis), axis), axis))
 
 
 def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """Return the positions that `sort` takes its entries from."""
     if not descending:
-        return picking.argsort(x, axis)
-    from_the_end = picking.argsort(shapes.flip(x, axis), axis)
+        return sorting.argsort(x, axis)
+    from_the_end = sorting.argsort(shapes.flip(x, axis), axis)
     return from_the_end.shape[axis] - 1 - shapes.flip(from_the_end, axis)
 
 

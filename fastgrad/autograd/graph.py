@@ -1,6 +1,6 @@
 """The backward pass: a walk over the graph from a result to its leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from typing import TypeAlias
 
@@ -111,3 +111,24 @@ def walk(
         if free and type(node) is not ViewNode:
             node.edges = None
     return found
+
+
+def nodes_between(root: Node, leaves: Iterable[Node], since: int) -> dict[Node, int]:
+    """Return the nodes on paths from `root` to `leaves`, newest first.
+
+    With each goes a number whose bit i says whether it leads to `leaves[i]`.
+    """
+    seen, stack = {root}, [root]
+    while stack:
+        for _, parent, _ in stack.pop().live_edges():
+            if parent not in seen and parent.time >= since:
+                seen.add(parent)
+                stack.append(parent)
+    bits, leads_to = {leaf: 1 << i for i, leaf in enumerate(leaves)}, dict[Node, int]()
+    for node in sorted(seen, key=lambda node: node.time):
+        reached = bits.get(node, 0)
+        for _, parent, _ in node.live_edges():
+            reached |= leads_to.get(parent, 0)
+        if reached:
+            leads_to[node] = reached
+    return dict(reversed(leads_to.items()))

@@ -8,7 +8,8 @@ import functools
 
 import numpy as np
 
-from fastgrad.autograd.regions import Indexer, MaskedIndexer, Overwrite, Region
+from fastgrad.autograd.regions import Region
+from fastgrad.autograd.writes import Indexer, MaskedIndexer, Overwrite
 from fastgrad.backend import Shape
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.groups.dense import AxisGroups

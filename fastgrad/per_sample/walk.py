@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
+from fastgrad.autograd.graph import nodes_between
 from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.node import Node
 from fastgrad.autograd.regions import Region
@@ -40,7 +41,7 @@ def per_sample_walk(
 
     Nodes older than `since` are left alone.
     """
-    nodes = _leading_to(leaves, root, since)
+    nodes = nodes_between(root, leaves, since)
     found: dict[Node, list[PerSampleGrad]] = defaultdict(list)
     waiting: dict[Node, list[Use]] = defaultdict(list)
     shared: dict[Node, str] = {}  # Ancestors of a shared node, and the operation to blame.
@@ -85,27 +86,6 @@ def per_sample_walk(
         for leaf in beyond:
             found[leaf].append(Upstream(branch, leaf))
     return [_total(found[leaf], leaf, batch) for leaf in leaves]
-
-
-def _leading_to(leaves: Sequence[Node], root: Node, since: int) -> dict[Node, int]:
-    """Return the nodes on paths from `root` to `leaves`, newest first.
-
-    With each goes a number whose bit i says whether it leads to `leaves[i]`.
-    """
-    seen, stack = {root}, [root]
-    while stack:
-        for _, parent, _ in stack.pop().live_edges():
-            if parent not in seen and parent.time >= since:
-                seen.add(parent)
-                stack.append(parent)
-    bits, leads_to = {leaf: 1 << i for i, leaf in enumerate(leaves)}, dict[Node, int]()
-    for node in sorted(seen, key=lambda node: node.time):
-        reached = bits.get(node, 0)
-        for _, parent, _ in node.live_edges():
-            reached |= leads_to.get(parent, 0)
-        if reached:
-            leads_to[node] = reached
-    return dict(reversed(leads_to.items()))
 
 
 def _is_parameter(node: Node) -> bool:

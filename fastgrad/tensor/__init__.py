@@ -26,7 +26,9 @@ from fastgrad.tensor.routines import (
     picking,
     polynomials,
     repeating,
+    sorting,
     spacing,
+    triangles,
     ufunc_methods,
 )
 from fastgrad.tensor.sparse import classes
@@ -40,9 +42,7 @@ methods.attach()
 protocols.override_namesakes(
     average, creation, elementwise, products, reductions, shapes, skipping_nan, ufuncs
 )
-protocols.override_namesakes(
-    calculus, contractions, joining, padding, picking, repeating, ufunc_methods
-)
-protocols.override_namesakes(covariance, polynomials, spacing)
+protocols.override_namesakes(calculus, contractions, covariance, joining, padding, picking)
+protocols.override_namesakes(polynomials, repeating, sorting, spacing, triangles, ufunc_methods)
 protocols.override_namesakes(linalg, within=np.linalg)
 protocols.override_namesakes(repeating, within=np.lib.stride_tricks)

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from fastgrad.autograd.mode import mode, no_grad
+from fastgrad.autograd.mode import no_grad
 from fastgrad.autograd.variable import Variable, new_untracked
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import (
@@ -23,7 +23,14 @@ from fastgrad.backend.layout.axes import named_axis
 from fastgrad.backend.layout.memory import overlaps_itself
 from fastgrad.backend.sparse.pattern import Pattern
 from fastgrad.tensor.core import Tensor, with_layout, wrap
-from fastgrad.tensor.dispatch import as_tensor, bare_array, holds_tensor, operand, plain_tensor
+from fastgrad.tensor.dispatch import (
+    as_tensor,
+    bare_array,
+    holds_tensor,
+    is_recorded,
+    operand,
+    plain_tensor,
+)
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.shapes import astype, broadcast_to, copy, moveaxis
 
@@ -165,32 +172,53 @@ def full(
     return result.requires_grad_() if requires_grad else result
 
 
-def _like(x: Any, dtype: DTypeLike | None) -> Array:
+def zeros_like(
+    x: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return plain, strided zeros, by default with the dtype, shape and memory order of `x`."""
     x = as_tensor(unlabelled(x))
     dtype = x.dtype if dtype is None else checked_dtype(dtype)
-    return np.zeros_like(x._array, dtype) if x._pattern is None else library().zeros(x.shape, dtype)
+    if shape is None and x._pattern is None:
+        return _leaf(np.zeros_like(x._array, dtype), requires_grad)
+    return zeros(x.shape if shape is None else shape, dtype, requires_grad=requires_grad)
 
 
-def zeros_like(x: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
-    """Return plain, strided zeros with the shape, memory order and by default the dtype of `x`."""
-    return _leaf(_like(x, dtype), requires_grad)
-
-
-def empty_like(x: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def empty_like(
+    x: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Like `zeros_like`, with entries that must not be relied on."""
-    return zeros_like(x, dtype, requires_grad=requires_grad)
+    return zeros_like(x, dtype, shape=shape, requires_grad=requires_grad)
 
 
-def ones_like(x: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def ones_like(
+    x: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Like `zeros_like`, with ones."""
-    return full_like(x, 1, dtype, requires_grad=requires_grad)
+    return full_like(x, 1, dtype, shape=shape, requires_grad=requires_grad)
 
 
 def full_like(
-    x: Any, fill_value: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False
+    x: Any,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Like `zeros_like`, filled with `fill_value`, which gets a gradient if it is tracked."""
-    result = zeros_like(x, dtype)
+    result = zeros_like(x, dtype, shape=shape)
     result.fill(fill_value)
     result._storage = None  # Filling a new tensor is not a write to count.
     return result.requires_grad_() if requires_grad else result
@@ -229,7 +257,7 @@ def linspace(
     """Return `numpy.linspace` as a tensor. An end that is tracked gets a gradient."""
     axis = named_axis(axis, dim, 0)
     ends = [operand(end) if holds_tensor(end) else end for end in (start, stop)]
-    if mode.recording and any(is_tensor(end) and end.requires_grad for end in ends):
+    if is_recorded(*ends):
         points, step = _evenly_spaced(ends, operator.index(num), endpoint)
         points = moveaxis(points, 0, axis)
         if dtype is not None and checked_dtype(dtype).kind in "iu":

@@ -253,3 +253,8 @@ def view_through(tensor: Tensor, mask: Array | None) -> Tensor:
     result = wrap(tensor._array.view())
     result._become_view_of(tensor, mask)
     return result
+
+
+def is_recorded(*values: Any) -> bool:
+    """Return whether a result of these will have a gradient."""
+    return mode.recording and any(isinstance(x, Tensor) and x.requires_grad for x in values)

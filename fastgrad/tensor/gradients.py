@@ -9,10 +9,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from fastgrad.autograd.backward import Pass
 from fastgrad.autograd.graph import RowPatch
 from fastgrad.autograd.mode import require_outside_grad
 from fastgrad.autograd.regions import Region, gradient_strides
-from fastgrad.autograd.variable import Pass
 from fastgrad.backend import Array, lock
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.launch.gather import summed_rows

@@ -17,16 +17,10 @@ from fastgrad.ops.elementwise import where as choose
 from fastgrad.tensor import elementwise, indexing, products, reductions, shapes
 from fastgrad.tensor.attributes import Attributes
 from fastgrad.tensor.core import Tensor, with_layout
-from fastgrad.tensor.dispatch import (
-    apply,
-    as_tensor,
-    evaluate,
-    plain_tensor,
-    zero_filled,
-)
+from fastgrad.tensor.dispatch import apply, as_tensor, evaluate, plain_tensor, zero_filled
 from fastgrad.tensor.interchange import Interchange
 from fastgrad.tensor.layouts.lookup import at
-from fastgrad.tensor.routines import picking, repeating
+from fastgrad.tensor.routines import picking, repeating, sorting, triangles
 from fastgrad.tensor.spellings import Spellings
 from fastgrad.tensor.writes import write, write_out
 
@@ -109,8 +103,8 @@ class Methods(Attributes, Interchange, Spellings):
 
     astype, ravel, diagonal = shapes.astype, shapes.ravel, shapes.diagonal
     squeeze, swapaxes = shapes.squeeze, shapes.swapaxes
-    take, trace, repeat = picking.take, picking.trace, repeating.repeat
-    argsort, nonzero = picking.argsort, picking.nonzero
+    take, trace, repeat = picking.take, triangles.trace, repeating.repeat
+    argsort, nonzero = sorting.argsort, picking.nonzero
 
     def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return elementwise.divmod(other, self)
@@ -169,7 +163,7 @@ class Methods(Attributes, Interchange, Spellings):
     ) -> None:
         """Sort along `axis`, in place."""
         axis = named_axis(axis, dim, -1)
-        write(self, picking.sort(self, operator.index(axis), kind, order, stable=stable))
+        write(self, sorting.sort(self, operator.index(axis), kind, order, stable=stable))
 
     def searchsorted(self: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
         """Return, as a host array, where each of `v` would go in this rising vector."""

@@ -1,16 +1,14 @@
-"""Matrix products and einsum."""
+"""Matrix products."""
 
-import string
 from typing import Any
 
-from fastgrad.autograd.mode import mode
 from fastgrad.backend import Array
 from fastgrad.backend.launch.gather import take
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, is_surely_full, mask_and
-from fastgrad.backend.layout.memory import compact, compact_copy, window
+from fastgrad.backend.layout.memory import compact, compact_copy
 from fastgrad.ops.base import takes_no_sparse
-from fastgrad.ops.products import Einsum, Matmul
+from fastgrad.ops.products import Matmul
 from fastgrad.ops.ufuncs import multiply
 from fastgrad.tensor.core import Tensor, with_layout
 from fastgrad.tensor.dispatch import (
@@ -18,18 +16,16 @@ from fastgrad.tensor.dispatch import (
     are_plain,
     as_tensor,
     is_masked,
+    is_recorded,
     is_sparse,
     operand,
     own_tensor,
-    view,
 )
+from fastgrad.tensor.einsum import LABELS, einsum
 from fastgrad.tensor.layouts import products as sparse
-from fastgrad.tensor.shapes import copy
 from fastgrad.tensor.writes import write_out
 
 __all__ = ["dot", "einsum", "masked_matmul", "matmul"]
-
-_LABELS = string.ascii_uppercase + string.ascii_lowercase
 
 
 def matmul(a: Any, b: Any, /, out: Any = None) -> Tensor:
@@ -94,7 +90,7 @@ def _copied_mask(mask: Tensor) -> Array:
 def _tensors(*values: Any) -> list[Tensor]:
     """Return the factors as tensors, copying bare arrays only if backward will need them."""
     operands = list(map(operand, values))
-    saved = mode.recording and any(getattr(x, "requires_grad", False) for x in operands)
+    saved = is_recorded(*operands)
     return list(map(own_tensor if saved else as_tensor, operands))
 
 
@@ -116,78 +112,5 @@ def dot(a: Any, b: Any, out: Any = None) -> Tensor:
     if a.ndim == 1 or b.ndim <= 2:
         return matmul(a, b, out)
     Matmul(a.shape, b.shape)  # Checks the shared axis, which einsum would let broadcast.
-    left, right = _LABELS[: a.ndim - 1], _LABELS[a.ndim : a.ndim + b.ndim - 2]
+    left, right = LABELS[: a.ndim - 1], LABELS[a.ndim : a.ndim + b.ndim - 2]
     return einsum(f"{left}y,{right}yz->{left}{right}z", a, b, out=out)
-
-
-def einsum(*arguments: Any, out: Any = None, optimize: Any = None) -> Tensor:
-    """Evaluate Einstein's summation convention, as `numpy.einsum` does.
-
-    One operand with nothing summed gives a view, such as the writable diagonal `"ii->i"`.
-    `optimize` is accepted and ignored: a contraction path is planned whenever it pays.
-    """
-    subscripts, *values = arguments if isinstance(arguments[0], str) else _from_sublists(arguments)
-    operands = [operand(value) for value in values]
-    terms, result = _parse(subscripts, [value.ndim for value in operands])
-    if len(terms) == 1 and set(terms[0]) == set(result):
-        relabelled = _relabel(operands[0], terms[0], result)
-        return write_out(relabelled if result else copy(relabelled), out)
-    for i, term in enumerate(terms):
-        if len(distinct := "".join(dict.fromkeys(term))) < len(term):
-            operands[i], terms[i] = _relabel(operands[i], term, distinct), distinct
-    return write_out(apply(Einsum(terms, result), *operands), out)
-
-
-def _relabel(value: Any, term: str, result: str) -> Tensor:
-    """Return the view with one axis for each label of `result`; repeated ones run diagonally."""
-    tensor = own_tensor(value)
-    if is_sparse(tensor):
-        raise takes_no_sparse("einsum")
-    groups = [[axis for axis, own in enumerate(term) if own == label] for label in result]
-    for label, axes in zip(result, groups, strict=True):
-        if len(lengths := {tensor.shape[axis] for axis in axes}) > 1:
-            raise ValueError(f"einsum label {label!r} is on axes of lengths {sorted(lengths)}.")
-
-    def relabelled(array: Array) -> Array:
-        strides = tuple(sum(array.strides[axis] for axis in axes) for axes in groups)
-        return window(array, 0, tuple(array.shape[axes[0]] for axes in groups), strides)
-
-    return view(tensor, relabelled)
-
-
-def _from_sublists(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    def spell(sublist: Any) -> str:
-        if not all(label is Ellipsis or 0 <= label < len(_LABELS) for label in sublist):
-            raise ValueError(f"einsum labels must be 0 to {len(_LABELS) - 1}, got {sublist}.")
-        return "".join("..." if label is Ellipsis else _LABELS[label] for label in sublist)
-
-    paired = len(arguments) // 2 * 2
-    subscripts = ",".join(map(spell, arguments[1:paired:2]))
-    result = f"->{spell(arguments[-1])}" if paired < len(arguments) else ""
-    return subscripts + result, *arguments[:paired:2]
-
-
-def _parse(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
-    """Return the labels of each operand and of the result, with ellipses spelled out."""
-    inputs, arrow, result = subscripts.replace(" ", "").partition("->")
-    terms = inputs.split(",")
-    if len(terms) != len(ranks):
-        raise ValueError(f"einsum got {len(ranks)} operands for the terms of {subscripts!r}.")
-    if not all(set(term.replace("...", "", 1)) <= set(_LABELS) for term in (*terms, result)):
-        raise ValueError(f"einsum labels must be letters, with one ... at most: {subscripts!r}.")
-
-    spare = "".join(label for label in _LABELS if label not in subscripts)
-    widest = ""
-    for i, (term, rank) in enumerate(zip(terms, ranks, strict=True)):
-        unnamed = spare[: max(rank - len(term) + 3, 0)][::-1] if "..." in term else ""
-        terms[i], widest = term.replace("...", unnamed), max(widest, unnamed, key=len)
-        if len(terms[i]) != rank:
-            raise ValueError(f"einsum term {term!r} does not fit an operand with {rank} axes.")
-    if not arrow:
-        result = "..." + "".join(label for label in _LABELS if inputs.count(label) == 1)
-    if widest and "..." not in result:
-        raise ValueError(f"The result of {subscripts!r} needs ... for the axes without labels.")
-    result = result.replace("...", widest)
-    if len(set(result)) < len(result) or not set(result) <= set("".join(terms)):
-        raise ValueError(f"The result of {subscripts!r} repeats a label, or has an unknown one.")
-    return terms, result

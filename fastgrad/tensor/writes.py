@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.autograd.mode import mode
-from fastgrad.autograd.regions import Indexer, MaskedIndexer
+from fastgrad.autograd.writes import Indexer, MaskedIndexer
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import SCALAR_TYPES, to_backend, to_library
 from fastgrad.backend.device.choice import library_of

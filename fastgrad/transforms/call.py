@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastgrad.autograd.graph import walk
+from fastgrad.autograd.graph import nodes_between, walk
 from fastgrad.autograd.mode import mode, no_grad, switched
 from fastgrad.autograd.node import Node, tick
 from fastgrad.backend import Array
@@ -17,7 +17,7 @@ from fastgrad.tensor.core import Tensor, with_layout, wrap
 from fastgrad.tensor.dispatch import as_tensor
 from fastgrad.tensor.masked import MaskedTensor
 from fastgrad.transforms.linearize import Linearization
-from fastgrad.transforms.traced import nodes_between, traced_walk
+from fastgrad.transforms.traced import traced_walk
 from fastgrad.transforms.trees import tree_leaves, tree_map
 
 Argnums: TypeAlias = int | Sequence[int]

@@ -6,7 +6,7 @@ from fastgrad.backend.device.choice import library
 from fastgrad.ops.losses import CrossEntropy
 from fastgrad.ops.norms import Standardize
 from fastgrad.tensor.core import Tensor, wrap
-from fastgrad.transforms.rules import Step, differentiable_vjp, only
+from fastgrad.transforms.vjp import Step, differentiable_vjp, only
 
 
 @differentiable_vjp.register

@@ -6,10 +6,10 @@ of kept entries then say which entries move at all, so the others add an exact 0
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fastgrad.autograd.graph import walk
+from fastgrad.autograd.graph import nodes_between, walk
 from fastgrad.autograd.masks import GradMasks
 from fastgrad.autograd.mode import switched
 from fastgrad.autograd.node import Node, tick
@@ -17,8 +17,8 @@ from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.choice import library
 from fastgrad.ops.base import Op
 from fastgrad.tensor.core import Tensor, wrap
-from fastgrad.transforms.rules import Step, differentiable_vjp, has_rule, only
-from fastgrad.transforms.traced import nodes_between, traced_walk
+from fastgrad.transforms.traced import traced_walk
+from fastgrad.transforms.vjp import Step, differentiable_vjp, has_rule, only
 
 
 class Seed(NamedTuple):
@@ -69,7 +69,7 @@ def _standin(result: Tensor) -> Tensor:
     return wrap(library().full(result._array.shape, math.nan, dtype)).requires_grad_()
 
 
-def _require_rules(nodes: set[Node]) -> None:
+def _require_rules(nodes: Iterable[Node]) -> None:
     for node in nodes:
         if node.op is not None and not has_rule(node.op):
             raise NotImplementedError(

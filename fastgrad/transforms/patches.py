@@ -7,14 +7,15 @@ loop which reads or fills n rows has second derivatives, and forward ones, in O(
 from typing import Any, NamedTuple, cast
 
 from fastgrad.autograd.node import Node
-from fastgrad.autograd.regions import Overwrite, Region, assign
+from fastgrad.autograd.regions import Region
+from fastgrad.autograd.writes import Overwrite, assign
 from fastgrad.backend import Array, Shape
 from fastgrad.ops.base import Op, Patch
 from fastgrad.ops.indexing import Selection
 from fastgrad.ops.sparse import Pick
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import recorded
-from fastgrad.transforms.rules import Step, differentiable_vjp, only
+from fastgrad.transforms.vjp import Step, differentiable_vjp, only
 
 
 class TensorPatch(NamedTuple):

@@ -14,7 +14,7 @@ from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import as_tensor, evaluate, zero_filled
 from fastgrad.tensor.layouts.lookup import looked_up
 from fastgrad.transforms.linearize import Seed
-from fastgrad.transforms.rules import only
+from fastgrad.transforms.vjp import only
 
 
 def paired_leaves(primals: Any, tangents: Any, path: str = "") -> list[Tensor]:

@@ -18,24 +18,9 @@ from fastgrad.ops.elementwise import Where
 from fastgrad.ops.ufuncs import positive
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import recorded
-from fastgrad.transforms import layer_rules  # noqa: F401 - It registers them.
+from fastgrad.transforms import layer_rules, reduction_rules, rules  # noqa: F401 - Registered.
 from fastgrad.transforms.patches import TensorPatch
-from fastgrad.transforms.rules import Step, differentiable_vjp, only
-
-
-def nodes_between(root: Node, wanted: Collection[Node], since: int) -> set[Node]:
-    """Return the nodes on the ways from `root` to the `wanted` ones, none older than `since`."""
-    seen, pending = {root}, [root]
-    while pending:
-        for _, parent, _ in pending.pop().live_edges():
-            if parent.time >= since and parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
-    between = set[Node]()
-    for node in sorted(seen, key=lambda node: node.time):
-        if node in wanted or any(parent in between for _, parent, _ in node.live_edges()):
-            between.add(node)
-    return between
+from fastgrad.transforms.vjp import Step, differentiable_vjp, only
 
 
 @np.errstate(all="ignore")

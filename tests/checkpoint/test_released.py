@@ -54,8 +54,20 @@ def test_optimizers_that_it_pickled_step():
         "tensor.calculus.check.check_grad",
         "tensor.calculus.custom.custom_vjp",
         "tensor.calculus.transforms.value_and_grad",
+        "tensor.routines.calculus.polyval",
+        "tensor.routines.contractions.cov",
+        *(
+            f"tensor.routines.picking.{name}"
+            for name in ("argsort", "diag", "sort", "trace", "tril", "triu")
+        ),
     ],
 )
 def test_functions_that_it_pickled_are_found(path):
     module, _, name = path.rpartition(".")
     assert pickle.loads(f"cfastgrad.{module}\n{name}\n.".encode()) is getattr(fg, name)
+
+
+def test_results_of_linear_algebra_that_it_pickled_are_found():
+    for result in fg.linalg.eigh(np.eye(2)), fg.linalg.slogdet(np.eye(2)):
+        name = f"cfastgrad.tensor.routines.linalg\n{type(result).__name__}\n."
+        assert pickle.loads(name.encode()) is type(result)

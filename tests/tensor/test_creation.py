@@ -114,3 +114,11 @@ def test_leaves_pickle_and_deep_copy(duplicate):
 
 def test_a_list_may_hold_the_backends_own_arrays():
     assert_equal(fg.tensor([[put([1.0, 2.0]), [3, 4]]]), [[[1, 2], [3, 4]]])
+
+
+def test_a_tensor_like_a_tracked_one_takes_another_shape():
+    x = fg.ones(2, np.float32, requires_grad=True)
+    for made, value in (np.zeros_like(x, shape=(3, 1)), 0), (np.ones_like(x, shape=(3, 1)), 1):
+        assert (made.dtype, made.tolist()) == (np.float32, [[value]] * 3)
+    np.full_like(x, x[0], shape=5).backward()
+    assert x.grad.tolist() == [5, 0]

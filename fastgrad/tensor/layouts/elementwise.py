@@ -22,6 +22,7 @@ from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import (
     apply,
     is_masked,
+    is_recorded,
     is_sparse,
     masks_differ,
     own_tensor,
@@ -84,7 +85,7 @@ def _stays_sparse(op: Elementwise, operands: list[Any], shape: Shape) -> bool:
     """
     dense = [x for x in operands if type(x) not in SCALAR_TYPES and not is_sparse(x)]
     may_be_dense = any(x.shape == shape for x in dense)
-    tracked = mode.recording and any(x.requires_grad for x in dense)
+    tracked = is_recorded(*dense)
     if op not in _SCALINGS and may_be_dense:
         return False
 

@@ -16,7 +16,7 @@ from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.masked import intersect_masks
 from fastgrad.tensor.routines.arguments import along, floating, part, strided
 from fastgrad.tensor.routines.joining import atleast_1d
-from fastgrad.tensor.routines.picking import argsort
+from fastgrad.tensor.routines.sorting import argsort
 from fastgrad.tensor.shapes import astype, broadcast_to, concatenate
 
 __all__ = ["convolve", "correlate", "diff", "gradient", "interp", "trapezoid"]

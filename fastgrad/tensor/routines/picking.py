@@ -1,52 +1,23 @@
-"""Picking entries: by position, by condition, by rank and by triangle."""
+"""Picking entries, by position or by condition."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from fastgrad.autograd.mode import mode as autograd
-from fastgrad.backend.device import portable
 from fastgrad.backend.device.arrays import WEAK_TYPES, to_host
 from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import unlabelled
-from fastgrad.backend.launch.sorting import sorting_order
 from fastgrad.backend.layout.axes import named_axis
-from fastgrad.ops.rearranging import Permutation
-from fastgrad.tensor import reductions
 from fastgrad.tensor.core import Tensor, wrap
-from fastgrad.tensor.dispatch import apply, operand, own_tensor, plain_tensor
+from fastgrad.tensor.dispatch import is_recorded, operand, own_tensor, plain_tensor
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.routines.arguments import along, integers, on_host, strided, with_axis
-from fastgrad.tensor.shapes import (
-    astype,
-    broadcast_to,
-    concatenate,
-    diagonal,
-    expand_dims,
-    moveaxis,
-)
+from fastgrad.tensor.shapes import astype, broadcast_to, concatenate, expand_dims, moveaxis
 from fastgrad.tensor.writes import write_out
 
-__all__ = [
-    "argsort",
-    "compress",
-    "delete",
-    "diag",
-    "diagflat",
-    "fill_diagonal",
-    "insert",
-    "nonzero",
-    "partition",
-    "select",
-    "sort",
-    "take",
-    "take_along_axis",
-    "trace",
-    "tril",
-    "triu",
-]
+__all__ = ["compress", "delete", "insert", "nonzero", "select", "take", "take_along_axis"]
 
 
 def take(
@@ -112,7 +83,7 @@ def insert(
     axis = named_axis(axis, dim)
     x, axis = with_axis(own_tensor(arr), axis)
     new = own_tensor(x.dtype.type(values) if type(values) in WEAK_TYPES else values)
-    if x.dtype.kind != "f" and new.requires_grad and autograd.recording:
+    if x.dtype.kind != "f" and is_recorded(new):
         raise TypeError(f"insert would cast tracked values to {x.dtype}; make the array float.")
     n, new = x.shape[axis], expand_dims(new, tuple(range(x.ndim - new.ndim)))
     places = _positions(obj, n)
@@ -159,138 +130,3 @@ def nonzero(a: Any) -> tuple[Tensor, ...]:
     x = strided(unlabelled(a), "nonzero")
     found = x._array if x._valid is None else (x._array != 0) & x._valid
     return tuple(map(wrap, found.nonzero()))
-
-
-def _check_kind(kind: str | None, order: None) -> None:
-    if kind not in (None, "quicksort", "mergesort", "heapsort", "stable"):
-        raise ValueError(f"kind must be one of NumPy's sorts, got {kind!r}.")
-    if order is not None:
-        raise ValueError("order names fields, which a tensor lacks; leave it out.")
-
-
-def argsort(
-    a: Any,
-    axis: int | None = -1,
-    kind: str | None = None,
-    order: None = None,
-    *,
-    stable: bool | None = None,
-    dim: int | None = None,
-) -> Tensor:
-    """Return the positions that `sort` takes its entries from, as a plain tensor."""
-    axis = named_axis(axis, dim, -1)
-    _check_kind(kind, order)
-    x = strided(unlabelled(a), "argsort")
-    x, axis = with_axis(x, axis if x.ndim else None)
-    return wrap(sorting_order(x._array, axis, x._valid))
-
-
-def sort(
-    a: Any,
-    axis: int | None = -1,
-    kind: str | None = None,
-    order: None = None,
-    *,
-    stable: bool | None = None,
-    dim: int | None = None,
-) -> Tensor:
-    """Return a copy that rises along `axis`, with NaN and then the hidden entries last.
-
-    Every `kind` is stable: equal entries keep their order, and each gets its own place's gradient.
-    """
-    axis = named_axis(axis, dim, -1)
-    _check_kind(kind, order)
-    x, axis = with_axis(strided(unlabelled(a), "sort"), axis)
-    if x._valid is None and not (x.requires_grad and autograd.recording):
-        return wrap(portable.sort(x._array, axis))  # Far quicker than finding the order.
-    return apply(Permutation(sorting_order(x._array, axis, x._valid), axis), x)
-
-
-def partition(
-    a: Any,
-    kth: Any,
-    axis: int | None = -1,
-    kind: str = "introselect",
-    order: None = None,
-    *,
-    dim: int | None = None,
-) -> Tensor:
-    """Return a copy with the entries of rank `kth` in their places, and the smaller ones before.
-
-    NumPy leaves the order of the others open. Here they are sorted, so that all backends agree.
-    """
-    axis = named_axis(axis, dim, -1)
-    if kind != "introselect":
-        raise ValueError(f'kind must be "introselect", got {kind!r}.')
-    x, axis = with_axis(strided(unlabelled(a), "partition"), axis)
-    ranks, n = on_host(kth, "kth"), x.shape[axis]
-    if ranks.dtype.kind not in "iu":
-        raise TypeError(f"kth must be integers, not {ranks.dtype}.")
-    if ranks.ndim > 1 or (x.size and ((ranks < -n) | (ranks >= n)).any()):
-        raise ValueError(f"kth must be a rank or a vector of ranks, {-n} to {n - 1}; got {kth}.")
-    return sort(x, axis, order=order)
-
-
-def diag(v: Any, k: int = 0) -> Tensor:
-    """Return the matrix with a vector on its `k`-th diagonal, or a view of a matrix's diagonal."""
-    x = strided(unlabelled(v), "diag")
-    if x.ndim == 2:
-        return diagonal(x, k)
-    if x.ndim != 1:
-        raise ValueError(f"diag needs a vector or a matrix, but got shape {x.shape}.")
-    if k:
-        x = concatenate([x, library().zeros(abs(k), x.dtype)])
-    on_diagonal = wrap(library().eye(len(x), k=k, dtype=bool))
-    return where(on_diagonal, x[:, None] if k > 0 else x, x.dtype.type(0))
-
-
-def diagflat(v: Any, k: int = 0) -> Tensor:
-    """Return the matrix with the flattened entries on its `k`-th diagonal."""
-    return diag(strided(unlabelled(v), "diagflat").ravel(), k)
-
-
-def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
-    """Write `val`, repeated as needed, where all of the indices of `a` are equal.
-
-    With `wrap`, the diagonal of a tall matrix starts again below, after one row.
-    """
-    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
-        raise ValueError(f"fill_diagonal needs a matrix, or axes of one length, not {a.shape}.")
-    rows = np.arange(len(a) if wrap else min(a.shape))
-    rows = rows[rows % (a.shape[1] + 1) < a.shape[1]]
-    if np.ndim(val):
-        values = own_tensor(val).ravel()
-        if not values.size:
-            return
-        val = take(values, np.arange(len(rows)), mode="wrap")
-    a[rows, *[rows % (a.shape[1] + 1)] * (a.ndim - 1)] = val
-
-
-def _on_or_below(x: Tensor, k: int) -> Tensor:
-    if not x.ndim:
-        raise ValueError("A 0-d tensor has no triangle; use atleast_2d.")
-    return wrap(library().tri(*x.shape[-2:], k=k, dtype=bool))
-
-
-def tril(m: Any, k: int = 0) -> Tensor:
-    """Return a copy with valid zeros above the `k`-th diagonal of its last two axes."""
-    x = strided(unlabelled(m), "tril")
-    return where(_on_or_below(x, k), x, x.dtype.type(0))
-
-
-def triu(m: Any, k: int = 0) -> Tensor:
-    """Return a copy with valid zeros below the `k`-th diagonal of its last two axes."""
-    x = strided(unlabelled(m), "triu")
-    return where(~_on_or_below(x, k - 1), x, x.dtype.type(0))
-
-
-def trace(
-    a: Any,
-    offset: int = 0,
-    axis1: int = 0,
-    axis2: int = 1,
-    dtype: DTypeLike | None = None,
-    out: Any = None,
-) -> Tensor:
-    """Return the sum along a diagonal."""
-    return reductions.sum(diagonal(a, offset, axis1, axis2), -1, dtype=dtype, out=out)

@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from fastgrad.autograd.mode import mode as autograd
 from fastgrad.backend.device.gate import unlabelled
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import plain_tensor
 from fastgrad.tensor.routines.arguments import floating
-from fastgrad.tensor.routines.picking import tril
+from fastgrad.tensor.routines.triangles import tril
 from fastgrad.tensor.shapes import astype
 
 
@@ -50,8 +49,3 @@ def require_square(a: Tensor, function: str) -> Tensor:
 def wide(x: Tensor) -> Tensor:
     """Return `x` in float64, in which NumPy factorises float32 too."""
     return astype(x, np.float64, copy=False)
-
-
-def is_recorded(x: Tensor) -> bool:
-    """Return whether a result of `x` will have a gradient."""
-    return x.requires_grad and autograd.recording

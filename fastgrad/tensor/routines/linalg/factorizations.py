@@ -8,9 +8,9 @@ from fastgrad.ops import linalg as ops
 from fastgrad.ops.least_squares import Complement
 from fastgrad.ops.singular import SingularValues, decompose
 from fastgrad.tensor.core import Tensor, wrap
-from fastgrad.tensor.dispatch import apply
-from fastgrad.tensor.routines.linalg.arguments import is_recorded, matrices, square, wide
-from fastgrad.tensor.routines.picking import triu
+from fastgrad.tensor.dispatch import apply, is_recorded
+from fastgrad.tensor.routines.linalg.arguments import matrices, square, wide
+from fastgrad.tensor.routines.triangles import triu
 from fastgrad.tensor.shapes import astype, concatenate
 
 

@@ -11,10 +11,10 @@ from fastgrad.backend.layout.axes import Axis, named_axis
 from fastgrad.ops import linalg as ops
 from fastgrad.ops.singular import NuclearNorm, decompose
 from fastgrad.tensor.core import Tensor, wrap
-from fastgrad.tensor.dispatch import apply, own_tensor
+from fastgrad.tensor.dispatch import apply, is_recorded, own_tensor
 from fastgrad.tensor.elementwise import where
 from fastgrad.tensor.routines.arguments import floating, strided
-from fastgrad.tensor.routines.linalg.arguments import floats, is_recorded, matrices, square, wide
+from fastgrad.tensor.routines.linalg.arguments import floats, matrices, square, wide
 from fastgrad.tensor.routines.linalg.factorizations import svdvals
 from fastgrad.tensor.routines.linalg.systems import inv, slogdet
 from fastgrad.tensor.shapes import astype, expand_dims, moveaxis

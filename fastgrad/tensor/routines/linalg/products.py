@@ -11,7 +11,7 @@ from fastgrad.backend.layout.axes import named_axis
 from fastgrad.tensor import products, shapes
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import own_tensor
-from fastgrad.tensor.routines import contractions, picking
+from fastgrad.tensor.routines import contractions, triangles
 from fastgrad.tensor.writes import write_out
 
 
@@ -51,7 +51,7 @@ def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
 
 def trace(x: Any, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Tensor:
     """Return the sum along a diagonal of the last two axes."""
-    return picking.trace(x, offset, -2, -1, dtype)
+    return triangles.trace(x, offset, -2, -1, dtype)
 
 
 def multi_dot(arrays: Sequence[Any], *, out: Any = None) -> Tensor:

@@ -14,7 +14,7 @@ from fastgrad.ops.determinants import Determinant, LogDeterminant
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import apply, own_tensor, plain_tensor, recorded
 from fastgrad.tensor.routines.linalg.arguments import floats, square
-from fastgrad.tensor.routines.picking import tril, triu
+from fastgrad.tensor.routines.triangles import tril, triu
 from fastgrad.tensor.shapes import astype, moveaxis
 
 
