@@ -30,7 +30,7 @@ from ..interface import Array
 from ..interface import address as address_of
 from . import cache, team
 from .chunks import SHARE_WORDS, SHARES
-from .control import Local, either, function_of_words, span, when
+from .control import call_address, either, function_of_words, span, when
 from .memory import Pointer, words_at
 from .values import WORD, Value, current, larger, smaller, where
 
@@ -273,17 +273,28 @@ class _ExtentModel(models.PrimitiveModel):  # type: ignore[misc]
 
 def _unbox_extent(_: _Extent, array: Any, boxer: Any) -> Any:
     _start_tracing(boxer.context, boxer.builder)
-    address = Value(boxer.builder.ptrtoint(array, WORD), np.int64)
+    address, words = (
+        Value(boxer.builder.ptrtoint(array, WORD), np.int64),
+        Pointer.on_stack(np.int64, 3),
+    )
+    # A copy of this loop for each argument would take as long to compile as a small kernel.
+    call_address(function_of_words("extent", 2, _extent), address, words.address)
+    return NativeValue(cgutils.pack_array(boxer.builder, [words[i].llvm for i in range(3)]))
+
+
+def _extent(array: Value, out: Value) -> None:
     # `interface/arrays.py` names these fields of NumPy's ABI, and checks them.
-    fields = words_at(address + object.__basicsize__)
+    fields, words = words_at(array + object.__basicsize__), words_at(out)
     first, shape, strides = fields[0], words_at(fields[2]), words_at(fields[3])
-    low, high = Local(first), Local(first + words_at(fields[5] + object.__basicsize__)[3])
+    words[0], words[1], words[2] = (
+        first,
+        first,
+        first + words_at(fields[5] + object.__basicsize__)[3],
+    )
     for axis in span(0, (fields + 1).view(np.int32)[0]):
         reach = (shape[axis] - 1) * strides[axis]
-        low.set(low.get() + smaller(reach, 0))
-        high.set(where(shape[axis] == 0, first, high.get() + larger(reach, 0)))
-    addresses = [first.llvm, low.get().llvm, high.get().llvm]
-    return NativeValue(cgutils.pack_array(boxer.builder, addresses))
+        words[1] += smaller(reach, 0)
+        words[2] = where(shape[axis] == 0, first, words[2] + larger(reach, 0))
 
 
 _EXTENT = _Extent("extent")
