@@ -62,6 +62,7 @@ def test_jvp_of_a_plain_sparse_tensor_is_the_gradient_transposed(rng, row):
     with np.errstate(all="ignore"):
         try:
             result = row.ours(x, *others).to_dense()
+            values_and_mask(result)  # A device refuses only by the next download.
         except TypeError as error:
             assert "to_dense" in str(error)  # noqa: PT017 - Only some rows refuse.
             return
