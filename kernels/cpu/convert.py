@@ -32,7 +32,7 @@ def taken(values: Array, indices: Array) -> Array:
 
 def _move_rows(gathers: bool, scattered: Array, indices: Array, listed: Array) -> None:
     bits, width = f"u{listed.itemsize}", listed.shape[1]
-    arrays = scattered.view(bits), np.ascontiguousarray(indices), listed.view(bits)
+    arrays = scattered.view(bits), indices, listed.view(bits)
     workers = threads.threads_for(listed.nbytes + 16 * len(listed))
     launch(_move, (gathers, width > 1), workers, *arrays, width)
 
@@ -76,9 +76,9 @@ def sort_labels(labels: Array, offsets: Array, order: Array) -> None:
     parts = max(min(threads.threads_for(4 * labels.nbytes), len(labels) // (4 * count)), 1)
     tallies, size = np.zeros((parts, count), np.int64), -(-len(labels) // parts)
     launch(_count_or_place, (), parts, labels, tallies, count, size, None)
-    offsets[0] = 0
-    np.cumsum(tallies.sum(0), out=offsets[1:])
-    cursors = offsets[:-1] + (tallies.cumsum(0) - tallies)
+    ends = tallies.T.cumsum().reshape(count, parts)
+    offsets[0], offsets[1:] = 0, ends[:, -1]
+    cursors = np.subtract(ends.T, tallies, order="C")
     launch(_count_or_place, (), parts, labels, cursors, count, size, order)
 
 
