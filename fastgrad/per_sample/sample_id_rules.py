@@ -8,7 +8,8 @@ import functools
 
 import numpy as np
 
-from fastgrad.autograd.regions import Indexer, MaskedIndexer, Overwrite, Region
+from fastgrad.autograd.regions import Region
+from fastgrad.autograd.writes import Indexer, MaskedIndexer, Overwrite
 from fastgrad.backend import Shape
 from fastgrad.backend.device.arrays import to_host
 from fastgrad.backend.groups.dense import AxisGroups
@@ -29,7 +30,8 @@ from fastgrad.ops.products import Einsum, Linear, Matmul, aligned
 from fastgrad.ops.rearranging import BinSums, Permutation
 from fastgrad.ops.reductions import GroupReduction
 from fastgrad.ops.scans import Scan
-from fastgrad.ops.sparse import Lookup, SampledProduct, Scatter, SparseProduct, ZerosLeftOut
+from fastgrad.ops.sparse import Lookup, Scatter, ZerosLeftOut
+from fastgrad.ops.sparse_products import SampledProduct, SparseProduct
 from fastgrad.ops.windows import Convolution, Pool
 from fastgrad.per_sample.sample_ids import (
     NO_SAMPLE,
