@@ -9,13 +9,17 @@ BENCHMARKS := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benc
 # Without bytecode, each process that a test or a benchmark starts would parse fastgrad anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-examples test-reference test-cuda check-gpu lint generated bench performance
+.PHONY: demo test test-thorough test-examples test-reference test-cuda check-gpu lint generated bench performance
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
-	FASTGRAD_BACKEND=cpu $(PYTEST) --ignore tests/cuda --ignore tests/examples
+	FASTGRAD_BACKEND=cpu $(PYTEST) --ignore tests/cuda --ignore tests/examples -m "not thorough"
+
+# The rest of the CPU's suite: what compiles a kernel for each case, or needs several processes.
+test-thorough: $(VENV)/has-test
+	FASTGRAD_BACKEND=cpu $(PYTEST) --ignore tests/cuda --ignore tests/examples -m thorough
 
 test-examples: $(VENV)/has-test
 	FASTGRAD_BACKEND=cpu $(PYTEST) tests/examples

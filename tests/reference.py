@@ -89,11 +89,12 @@ def members(kind, seen):
     wanted = (property, types.FunctionType)
     own = named(pair for pair in found.items() if isinstance(pair[1], wanted))
     own = {value: names for value, names in own.items() if names != ["forward"]}
-    if owners := sorted({seen[value] for value in own if value in seen}):
+    # PyTorch wraps a class's `step` when it is first instantiated.
+    if owners := sorted({seen[key] for key in map(inspect.unwrap, own) if key in seen}):
         yield f"It shares the other members of `{'` and `'.join(owners)}`.\n"
     for value, (name, *others) in own.items():
-        if value not in seen and value not in public(fg):
-            seen[value] = kind.__name__
+        if inspect.unwrap(value) not in seen and value not in public(fg):
+            seen[inspect.unwrap(value)] = kind.__name__
             yield entry([f"{kind.__name__}.{name}", *others], value, skip=1)
 
 

@@ -6,6 +6,7 @@ from .launch import run_ranks
 from .scenarios import SCENARIOS
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_do_the_work_of_one_process(count):
     status, output = run_ranks(count, "-m", "tests.distributed.scenarios")

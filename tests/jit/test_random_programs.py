@@ -3,6 +3,7 @@
 import types
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import rule
@@ -54,6 +55,7 @@ def _run(examples):
     )
 
 
+@pytest.mark.thorough
 def test_random_programs(form):
     _run(2 if EMULATED else 60 if form == "scalar steps" else 12)
 

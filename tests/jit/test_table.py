@@ -42,13 +42,15 @@ def check(row, draw, is_replayed=True):
 LONG = [row for i, row in enumerate(table_linalg.ROWS) if i % 12]
 
 
-@pytest.mark.parametrize("row", on_every_backend([r for r in TABLE if r not in LONG]), ids=str)
-def test_plain(rng, row, form):
+@pytest.mark.parametrize("row", on_every_backend(TABLE), ids=str)
+def test_plain(rng, row):
     check(row, lambda: list(map(fg.tensor, row.inputs(rng))))
 
 
-@pytest.mark.parametrize("row", on_every_backend(LONG), ids=str)
-def test_long_compositions(rng, row):
+@pytest.mark.thorough
+@pytest.mark.parametrize("form", ["fused loops"], indirect=True)
+@pytest.mark.parametrize("row", on_every_backend([r for r in TABLE if r not in LONG]), ids=str)
+def test_plain_in_fused_loops(rng, row, form):
     check(row, lambda: list(map(fg.tensor, row.inputs(rng))))
 
 
@@ -57,6 +59,7 @@ def test_gaps_in_other_places(rng, row):
     check_masked(rng, row)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["fused loops"], indirect=True)
 @pytest.mark.parametrize("row", on_every_backend(MASKED[::5]), ids=str)
 def test_gaps_in_fused_loops(rng, row, form):

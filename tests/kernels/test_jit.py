@@ -37,6 +37,7 @@ def sums():
     return run_python(SUMS).rpartition(" ")[0]
 
 
+@pytest.mark.thorough
 def test_processes_that_start_cold_together_leave_a_cache_that_serves(checkout, sums):
     processes = [start_python(SUMS, checkout, AXES=axes) for axes in ("01", "10", "01")]
     assert {output_of(process).rpartition(" ")[0] for process in processes} == {sums}
@@ -83,6 +84,7 @@ def test_a_cpu_without_float16_instructions():
     assert run_python(code, NUMBA_CPU_NAME="generic") == "exact"
 
 
+@pytest.mark.thorough
 def test_loops_stay_in_bounds_and_the_check_of_that_can_fail():
     code = """
         import numpy as np, pytest

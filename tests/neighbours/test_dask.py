@@ -231,6 +231,7 @@ def test_threads_may_reduce_chunks_together(rng):
         assert_same(fg.masked.mean(da.from_array(values, (150, 250)), 1), values.mean(1))
 
 
+@pytest.mark.thorough
 @pytest.mark.own_process
 def test_an_array_ten_times_the_memory_of_its_workers(tmp_path):
     code = """

@@ -72,6 +72,7 @@ def test_jvp_of_a_plain_sparse_tensor_is_the_gradient_transposed(rng, row):
     assert_close(np.sum(np.ma.filled(found, 0) * seed), np.sum(x.gradient() * tangent))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("row", DIFFERENTIABLE[:: 16 if EMULATED else 1], ids=str)
 def test_jvp_nests_with_grad_either_way(rng, row):
     arrays = row.inputs(rng)
@@ -89,6 +90,7 @@ def test_jvp_nests_with_grad_either_way(rng, row):
         assert_close(found, [expected] * 2, 1e-7, 1e-9)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("row", on_every_backend(DIFFERENTIABLE), ids=str)
 def test_jvp_is_replayed_on_other_points_and_directions(rng, row):
     def draw():

@@ -55,6 +55,7 @@ def test_a_huge_matrix_with_one_entry_takes_a_few_megabytes(layout):
     assert peak < 16e6
 
 
+@pytest.mark.thorough
 @pytest.mark.own_process
 def test_a_million_entries_among_a_trillion_places_fit_in_500_mb(layout):
     code = f"""
