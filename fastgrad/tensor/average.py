@@ -6,6 +6,7 @@ import numpy as np
 
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import require_one_order, require_same_rows
 from fastgrad.backend.layout.axes import Axis, named_axis
 from fastgrad.backend.layout.masks import broadcast_mask
 from fastgrad.ops.quantiles import aligned_weights
@@ -32,6 +33,7 @@ def average(
     `weights` has the shape of `x`, or of its `axis`. Only those of valid entries count.
     """
     axis = named_axis(axis, dim)
+    (require_same_rows if axis == 0 else require_one_order)(x, weights)
     if weights is None:
         result = mean(x, axis, keepdims=keepdims)
         if not returned:

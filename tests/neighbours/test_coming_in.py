@@ -1,5 +1,6 @@
 """What an array means beyond its values is honoured or refused."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -263,6 +264,18 @@ def test_pandas_objects_in_different_orders_are_refused():
         fg.add(series, series[::-1])
     with pytest.raises(ValueError, match="different orders"):
         fg.masked.sum(series, where=series[::-1] > 1)
+    table = pd.DataFrame(np.eye(2), series.index, ["x", "y"])
+    for pair in (
+        *(functools.partial(f, table) for f in (fg.linalg.lstsq, fg.linalg.solve)),
+        *(functools.partial(f, series) for f in (fg.trapezoid, lambda x, y: fg.polyfit(x, y, 1))),
+        lambda y: fg.linalg.solve_triangular(table, y),
+        lambda y: fg.average(table, 0, y),
+        lambda y: fg.bincount(series.astype(int), y),
+        lambda y: fg.interp(1.5, series, y),
+    ):
+        pair(series)
+        with pytest.raises(ValueError, match="different orders"):
+            pair(series[::-1])
     assert_equal(fg.add(*series.align(series[::-1])), [2, 4])
 
 

@@ -105,6 +105,13 @@ def require_one_order(*arrays: Any) -> None:
                 )
 
 
+def require_same_rows(*arrays: Any) -> None:
+    """Do `require_one_order` for arrays that are paired along their first axes alone."""
+    require_one_order(
+        *(x.index.to_series() for x in arrays if _is(x, "pandas", "DataFrame", "Series"))
+    )
+
+
 def lined_up(data: Any, mask: Any) -> tuple[Any, Any]:
     """Return an array and its mask. Two DataArrays are matched by name, and lose their names."""
     if _is(data, "xarray", "DataArray") and _is(mask, "xarray", "DataArray"):

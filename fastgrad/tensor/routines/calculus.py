@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastgrad.backend.device.arrays import SCALAR_TYPES
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.device.gate import require_one_order, unlabelled
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.ops.convolution import Convolve
 from fastgrad.tensor.core import Tensor, wrap
@@ -113,6 +113,7 @@ def trapezoid(
     y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, *, dim: int | None = None
 ) -> Tensor:
     """Return the integral along `axis` by the trapezoid rule, over points `x` or steps `dx`."""
+    require_one_order(y, x)
     axis = named_axis(axis, dim, -1)
     y = plain_tensor(unlabelled(y) if x is None and not np.ndim(dx) else y, "trapezoid")
     own = normalize_axis_index(axis, y.ndim)
@@ -133,6 +134,7 @@ def interp(
 
     On one of those points, the slope is that of the piece to its right, if there is one.
     """
+    require_one_order(xp, fp)
     at, knots, values = (
         astype(plain_tensor(t, "interp"), np.float64, copy=False) for t in (x, xp, fp)
     )

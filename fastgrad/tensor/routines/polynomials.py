@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import require_same_rows
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import own_tensor, plain_tensor
 from fastgrad.tensor.elementwise import where
@@ -123,6 +124,7 @@ def polyfit(
     The weights `w` multiply the residuals. `full` adds the other results of `lstsq`, and `rcond`.
     `cov` adds the coefficients' covariance, scaled by the residuals unless it is "unscaled".
     """
+    require_same_rows(x, y, w)
     x, y = (floating(plain_tensor(value, "polyfit")) for value in (x, y))
     w = None if w is None else plain_tensor(w, "polyfit")
     if deg < 0:

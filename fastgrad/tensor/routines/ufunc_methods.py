@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastgrad.backend.device.arrays import SCALAR_TYPES
-from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.device.gate import require_one_order, unlabelled
 from fastgrad.backend.layout.axes import Axis
 from fastgrad.ops.base import Op
 from fastgrad.ops.rearranging import BinSums
@@ -146,6 +146,7 @@ def _at(function: Ufunc, a: Any, indices: Any, b: Any, /) -> None:
 
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
     """Return how often each integer from 0 up occurs in `x`, or the sum of its `weights`."""
+    require_one_order(x, weights)
     bins = integers(x, "bincount")
     if bins.ndim != 1:
         raise ValueError(f"bincount needs a vector, but got shape {bins.shape}; ravel it.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.device.gate import require_same_rows, unlabelled
 from fastgrad.ops.least_squares import LeastSquares
 from fastgrad.ops.singular import SingularValues, decompose
 from fastgrad.tensor.core import Tensor, wrap
@@ -56,6 +56,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
     Then come the sums of squared residuals, which are empty unless `a` is tall and of full rank,
     the rank, and the singular values. Those up to `rcond` of the largest are left out of x.
     """
+    require_same_rows(a, b)
     a, b = floats(a, "lstsq"), floats(b, "lstsq")
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise np.linalg.LinAlgError(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.device.gate import require_same_rows, unlabelled
 from fastgrad.backend.device.lapack import lapack
 from fastgrad.ops import linalg as ops
 from fastgrad.ops.determinants import Determinant, LogDeterminant
@@ -25,6 +25,7 @@ class SlogdetResult(NamedTuple):
 
 def solve(a: Any, b: Any) -> Tensor:
     """Return the x with `a @ x == b`, where `b` is one vector, or matrices."""
+    require_same_rows(a, b)
     a, b = square(own_tensor(a), "solve"), floats(b, "solve")
     if not b.ndim or b.shape[-2:][0] != a.shape[-1]:
         raise ValueError(
@@ -44,6 +45,7 @@ def solve_triangular(
 
     With `trans` 1 or "T", that is transposed. With `unit_diagonal`, its diagonal is not read.
     """
+    require_same_rows(a, b)
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f'trans must be 0 or "N", or else 1 or "T", got {trans!r}.')
     a, skipped = square(own_tensor(a), "solve_triangular"), int(unit_diagonal)
