@@ -157,6 +157,7 @@ def matrix_transpose(x: Any) -> Tensor:
 
 def moveaxis(x: Any, source: Axes, destination: Axes) -> Tensor:
     """Return the view with some axes moved, and the others in their old order."""
+    source, destination = np.ravel(source).tolist(), np.ravel(destination).tolist()
     return _rearranged(x, lambda array: np.moveaxis(array, source, destination))
 
 

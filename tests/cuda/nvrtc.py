@@ -50,8 +50,9 @@ def compile_kernels(
 def _compile(source, name_expressions, architecture, options) -> tuple[bytes, dict[str, str], str]:
     log = io.StringIO()
     with real.active() as cupy:
-        compiler = cupy.cuda.compiler
-        options = cupy._core.core.assemble_cupy_compiler_options(tuple(options))
+        compiler, core = cupy.cuda.compiler, cupy._core.core
+        options = core.assemble_cupy_compiler_options(tuple(options))
+        options = core.add_cupy_include_dirs(core.add_runtime_include_dirs(options))
         # CuPy memoises this function per device, and so asks for a device.
         unmemoised = compiler._get_arch_for_options_for_nvrtc.__wrapped__
         with mock.patch.object(compiler, "_get_arch_for_options_for_nvrtc", unmemoised):

@@ -108,7 +108,7 @@ def test_where_cupy_departs_from_numpy(claim):
                 *("np.concatenate([x, host])", "np.stack([i, [1, 2, 3]])", "xp.sum([1, 2])"),
                 *("x.__setitem__(0, host[0])", "x.__setitem__(0, [1, 2, 3])", "np.copyto(host, x)"),
                 *("np.add(x, x, where=x > 0)", "np.sum(x, initial=1)", "x.max(where=x > 0)"),
-                *("np.reshape(x, shape=(6,))", "np.clip(x, min=0)", "np.take(x, i, mode='clip')"),
+                *("np.clip(x, min=0)", "np.take(x, i, mode='clip')"),
                 *("x.astype(int, casting='unsafe')", "np.einsum('ij->ij', x, out=x)"),
                 *("np.insert(x, 0, 1)", "np.vecdot(x, x)", "np.nanquantile(x, 0.5)", "x.item(0)"),
                 *("np.add.at(x > 0, i, True)", "np.maximum.at(x.astype('f2'), i, 1)"),

@@ -115,7 +115,12 @@ def layout(view, a) -> dict:
         *("a[:, 1:1]", "a[:, 5:]", "a[np.int64(1)][1:][..., -1]", "list(a)[1]", "a.T", "a.mT"),
         *("a.transpose(1, 0, 2)", "np.transpose(a, (2, 0, 1))", "np.swapaxes(a, 0, 0)"),
         *("np.moveaxis(a, 0, 2)", "np.flip(a, 1)", "np.flip(a)", "np.flip(a[0, 0, 0])"),
-        *("a.reshape(2, 3, 4)", "np.reshape(a, (4, -1))", "a.T.reshape(2, 2, 3, 2)", "a.ravel()"),
+        *(
+            "a.reshape(2, 3, 4)",
+            "np.reshape(a, shape=(4, -1))",
+            "a.T.reshape(2, 2, 3, 2)",
+            "a.ravel()",
+        ),
         *("a[0, 0, ::2].reshape(-1)", "a.T.ravel('F')", "a.squeeze()", "np.squeeze(a[:1], 0)"),
         *("np.expand_dims(a, (0, 2))", "a.diagonal(1, 1, 2)", "np.diagonal(a, -1, 0, 1)"),
         *("np.broadcast_to(a[:, :1], (5, 2, 3, 4))", "np.broadcast_to(a, a.shape)", "a.conj()"),
@@ -137,7 +142,7 @@ def test_views_match(code):
     [
         *("a[2]", "a[0, 0, 0, 0]", "a.reshape(5)", "a.squeeze(0)", "len(a[0, 0, 0])", "hash(a)"),
         *("np.asarray(a)", "[1, 2][a[0, 0, 0]]", "np.add(a, a, where=True)", "np.insert(a, 0, 1)"),
-        *("np.add(a, a, order='C')", "np.maximum.reduce(a)", "np.reshape(a, shape=(24,))"),
+        *("np.add(a, a, order='C')", "np.maximum.reduce(a)"),
         *("np.clip(a, min=0)", "a.astype('f4', casting='unsafe')", "a.fill(a)"),
         "a.set(np.ones((2, 3, 4), 'f4'))",
         "xp.ndarray((3,), strides=(-8,))",

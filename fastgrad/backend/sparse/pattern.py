@@ -155,7 +155,7 @@ class Pattern:
             stored = axis >= 0 and self.shape[axis] == n
             along = self.coordinates(axis)[:, None, None] if stored else xp.arange(n)
             copies *= 1 if stored else n
-            positions = (positions[:, :, None] * n + along).reshape(self.nnz, copies)
+            positions = (along + positions[:, :, None] * n).reshape(self.nnz, copies)
         pattern, order = in_order(shape, positions.reshape(-1))
         found = pattern, (order // max(copies, 1)).astype(index_dtype(self.nnz))
         if shape[-2:] == self.shape[-2:]:
