@@ -1,6 +1,7 @@
 """The dense product, against NumPy's."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -81,9 +82,9 @@ def test_large_stacks_of_heads_in_either_order(rng):
 
 def test_a_stack_with_a_new_axis_stays_off_the_threads_of_blas(rng, monkeypatch):
     a = whole(rng, 4, 64, 200)[:, None]  # Its stride is 0, as if it were broadcast.
-    expected = a @ a.mT
-    monkeypatch.delattr(np, "matmul")
-    np.testing.assert_array_equal(products.matmul(a, a.mT), expected)
+    monkeypatch.setattr(kernels_for(a), "matmul", kernel := Mock(wraps=kernels_for(a).matmul))
+    np.testing.assert_array_equal(products.matmul(a, a.mT), a @ a.mT)
+    kernel.assert_called_once()
 
 
 @pytest.mark.own_process
