@@ -58,6 +58,7 @@ from fastgrad.jit.snapshot import (
     Value,
     Watch,
     item_path,
+    items_of,
 )
 from fastgrad.nn.module import Module
 from fastgrad.optim.base import Optimizer
@@ -322,7 +323,7 @@ class _Walk:
 
     def wanted(self, space: Any, everything: bool = False) -> set[str]:
         """Return the names to watch in `space`, present or not."""
-        keys = dict.keys(space) if everything or self.reflects else ()
+        keys = list(dict.keys(space)) if everything or self.reflects else ()
         return self.names | {key for key in keys if not str(key).startswith("__")}
 
     def module(self, space: Any) -> None:
@@ -356,7 +357,7 @@ class _Walk:
                 if is_impure(f"{name}.{method}"):
                     self.screen(f"{name}.{method}")
             if name.startswith("fastgrad"):  # Its methods call one another's overrides.
-                extra |= {key for key in space if "__" not in key} - _MEMBER_READERS
+                extra |= {key for key in list(space) if "__" not in key} - _MEMBER_READERS
         if issubclass(cls, Module) and self.names & _MEMBER_READERS:
             extra |= {"parameters", "named_parameters", *(["train"] * ("eval" in self.names))}
         active = any(reads_state(parent) for parent in trusted) and not issubclass(cls, Module)
@@ -374,7 +375,7 @@ class _Walk:
         """Watch the part of `value` that its built-in class `base` holds."""
         path, name = self.path, class_name(base)
         if base in (list, set, deque, dict, defaultdict, OrderedDict):
-            if base is OrderedDict and not all(is_native(type(key)) for key in dict.keys(value)):
+            if base is OrderedDict and not all(is_native(type(k)) for k, _ in items_of(value)):
                 self.stop("is an OrderedDict whose keys hash themselves")
             if base.__len__(value) > MAX_ITEMS:
                 self.stop(f"has more than {MAX_ITEMS} items")
@@ -414,7 +415,7 @@ class _Walk:
             misses = Value(change, lambda: value.cache_info().misses, lambda _: value.cache_clear())
             self.effects.append(misses)
             for part in gc.get_referents(value):  # The function, and the results that it keeps.
-                held = part.values() if type(part) is dict else [part]
+                held = list(part.values()) if type(part) is dict else [part]
                 self.push_all((path, x) for x in held if "_lru_list" not in class_name(type(x)))
         elif base is types.MappingProxyType or name.startswith("operator."):
             self.screen(name)
@@ -441,7 +442,7 @@ class _Walk:
             change = Change(f"`{path}.__class__`", self.kind)
             self.watches.append(Value(change, partial(type, value)))
         for parent in mro(cls):
-            for name, slot in class_dict(parent).items():
+            for name, slot in items_of(class_dict(parent)):
                 is_slot = type(slot) is types.MemberDescriptorType and not is_native(parent)
                 if is_slot and (everything or name in self.names):
                     access = slot.__get__, slot.__set__, slot.__delete__
@@ -457,7 +458,7 @@ class _Walk:
             names, closed = self.optimizer(value, space, names), False
         elif issubclass(cls, Module):
             lists = self.names & _MEMBER_LISTERS
-            members = {name for name, item in space.items() if lists or _holds_members(item)}
+            members = {name for name, item in items_of(space) if lists or _holds_members(item)}
             names, closed = names | members | {"training", "forward"}, True
         watch = self.namespace(path, space, names, closed)
         cached = functools.cached_property
@@ -480,7 +481,7 @@ class _Walk:
         options.append(Contents(path, "python", groups, list))
         for i, group in enumerate(groups):
             options.append(Contents(f"{path}[{i}]", "python", group, dict))
-            for key, option in group.items():
+            for key, option in items_of(group):
                 where = item_path(f"{path}[{i}]", key)
                 if key != "params" and is_read:
                     self.push(where, option)

@@ -71,7 +71,7 @@ class Namespace(Watch):
         self.is_foreign: Callable[[str], bool] = lambda name: False
         self.lazy: set[str] = set()  # The names of cached properties.
         keys = dict.keys(space)
-        self.saved = {name: value for name, value in dict.items(space) if name in names}
+        self.saved = {name: value for name, value in items_of(space) if name in names}
         self.names, self.keys = names, list(keys) if closed else None
         self.getters = []
         if type(space) is dict:
@@ -121,8 +121,9 @@ class Contents(Watch):
         return self.base.__iter__(self.container)
 
     def _read(self) -> list[Any]:
-        is_dict = issubclass(self.base, dict)
-        return list(self.base.items(self.container) if is_dict else enumerate(self))
+        if issubclass(self.base, dict):
+            return items_of(self.container, self.base)
+        return list(enumerate(list(self)))
 
     def changes(self) -> Changes:
         for old, now in zip_longest(self.saved, self._read()):
@@ -242,6 +243,17 @@ class Snapshot:
         for _, undo in list(_changes([*self._watches, *self._effects])):
             with contextlib.suppress(Exception):
                 undo()
+
+
+def items_of(mapping: Any, base: Any = dict) -> list[tuple[Any, Any]]:
+    """Return a dict's items at one moment, though others may be changing it.
+
+    Making the pairs can start the cycle collector, whose callbacks edit weak mappings and let
+    other threads run. Listing keys, values or a set makes no objects, so it needs no such care.
+    """
+    while True:
+        with contextlib.suppress(RuntimeError):
+            return list(base.items(mapping))
 
 
 def item_path(path: str, key: Any) -> str:

@@ -2,6 +2,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import random
 import sys
 import textwrap
@@ -500,3 +501,26 @@ def test_any_change_in_a_random_nest_is_seen(seed):
     is_foreign = found.change().kind == "foreign"
     found.restore()
     assert found.holds() != is_foreign
+
+
+@pytest.mark.parametrize("kind", ["WeakKeyDictionary", "WeakSet"])
+def test_what_the_cycle_collector_changes_during_the_walk_is_no_error(kind):
+    space = program(f"""
+        boxes = [Box() for _ in range(3000)]
+        held = weakref.{kind}(dict.fromkeys(boxes))
+        f = lambda: held
+    """)
+    boxes, thresholds = space["boxes"], gc.get_threshold()
+
+    def drop_one(phase, _):
+        del boxes[-1:]
+
+    gc.callbacks.append(drop_one)
+    gc.set_threshold(200)
+    try:
+        found = reach(space["f"])
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(drop_one)
+    assert len(boxes) < 3000
+    assert found.obstacle is None
