@@ -1,5 +1,7 @@
 """Which library's code led to this call, and what to advise its user."""
 
+import dis
+import random
 import sys
 import traceback
 from types import FrameType
@@ -20,6 +22,17 @@ def caller_in(module: str, *through: str) -> FrameType | None:
 def called_by(module: str, *through: str) -> bool:
     """Return whether `module` made this call, with only fastgrad and those packages in between."""
     return caller_in(module, *through) is not None
+
+
+def called_by_shuffle() -> bool:
+    """Return whether this assignment is a shuffle's. NumPy's is compiled, so it has no frame."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "fastgrad":
+        frame = frame.f_back
+    code = frame.f_code
+    if "shuffle" in code.co_names:
+        return "CALL" in dis.opname[code.co_code[frame.f_lasti]]
+    return code is random.Random.shuffle.__code__
 
 
 def xarrays_calls() -> dict[str, Any]:

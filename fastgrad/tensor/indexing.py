@@ -10,6 +10,7 @@ from fastgrad.backend.device.arrays import as_array
 from fastgrad.backend.device.gate import is_numpy_ma, split_mask
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.indexing import Selection
+from fastgrad.tensor.callers import called_by_shuffle
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import apply, recorded, view
 from fastgrad.tensor.layouts.indexing import indexed
@@ -45,6 +46,11 @@ def setitem(tensor: Any, key: Any, value: Any) -> None:
     target = tensor
     if basic:
         target = view(tensor, operator.itemgetter(key if Ellipsis in key else (*key, ...)))
+        if isinstance(value, Tensor) and value._base is target._base and called_by_shuffle():
+            raise TypeError(
+                "shuffle swaps views of a tensor's rows, which would repeat some and lose others. "
+                "Write `t = t[rng.permutation(len(t))]`."
+            )
     entries = None if basic else Selection(key, tensor.shape, for_writing=True)
     if (valid := target._valid) is not None:
         shape = valid.shape if entries is None else entries.result_shape(valid)

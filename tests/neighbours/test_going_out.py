@@ -1,6 +1,7 @@
 """An implicit conversion never loses a gradient."""
 
 import math
+import random
 import traceback
 
 import numpy as np
@@ -104,3 +105,19 @@ def test_a_tensor_comes_out_of_a_dataarray_with_its_gradient():
     a = xr.DataArray(w, dims="x")
     (fg.array(a).sum() + fg.array([a.sum(), a.mean()]).sum() + (w * a.max()).sum()).backward()
     assert_equal(w.grad, [2.5 + 2, 2.5 + 5])
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+@pytest.mark.parametrize("library", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_shuffle_loses_no_row(library):
+    values = np.arange(12.0).reshape(6, 2)
+    rows, entries = fg.tensor(values), fg.tensor(values[:, 0])
+    for tensor in (rows, rows[1:], fg.as_masked_tensor(rows, values >= 0)):
+        with pytest.raises(TypeError, match="permutation"):
+            library(0).shuffle(tensor)
+    assert_equal(rows, values)
+    library(0).shuffle(entries)
+    library(0).shuffle(column := values[:, 0].copy())
+    assert_equal(entries, column)
+    rows[0], rows[1:2] = rows[5], rows[4:5]  # These are no shuffle's, though one is near.
+    assert_equal(rows, values[[5, 4, 2, 3, 4, 5]])
