@@ -187,7 +187,7 @@ class Recorder(NumpyTape):
         buffers = [param._array._origin.buffer for param in params]
         save = functools.partial(_saving_optimizer, optimizer)
         effects = Effects((), self.buffers.inputs(), [EFFECTS, *buffers], save)
-        step = functools.partial(Optimizer.step, optimizer)
+        step = functools.partial(Optimizer._replayed_step, optimizer, object())
         self.note(step, (mapped(_bare, grads),), {}, f"{type(optimizer).__name__}.step", effects)
         for param, grad in zip(params, grads, strict=True):
             if grad is not None:

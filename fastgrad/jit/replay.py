@@ -9,7 +9,7 @@ import numpy as np
 
 from fastgrad.backend import Array, lock
 from fastgrad.backend.device.arrays import is_writable
-from fastgrad.backend.layout.memory import may_overlap
+from fastgrad.backend.layout.memory import Ranges, may_overlap, span_of
 from fastgrad.jit.actions import Actions, is_native
 from fastgrad.jit.arguments import describe_tensor
 from fastgrad.jit.memory import Memory
@@ -21,6 +21,7 @@ from fastgrad.jit.templates import Builder
 from fastgrad.tensor.core import Tensor
 
 _PARTS = {"_array": "memory", "_grad": "gradient", "_valid": "mask"}
+_SHARED = "it writes to memory that two of its arrays share"
 
 
 class Unfit(Diverged):
@@ -39,13 +40,17 @@ class Replay:
         given = [*trace.slots, *trace.fixed]
         written = {x for step in steps for x in step.writes}.intersection(given)
         self._written = [memory.slots[x] for x in written]
-        self._pairs = {  # Reached tensors are known to be apart.
-            frozenset((memory.slots[a], memory.slots[b]))
-            for a in written
-            for b in (given if a in trace.slots else trace.slots)
+        # Reached tensors are known to be apart, and stay where they are.
+        reached = Ranges(map(span_of, trace.fixed.values()))
+        changed = Ranges(span_of(trace.fixed[x]) for x in written.intersection(trace.fixed))
+        self._apart = [(i, reached if x in written else changed) for x, i in trace.slots.items()]
+        self._pairs = {
+            frozenset((trace.slots[a], trace.slots[b]))
+            for a in written.intersection(trace.slots)
+            for b in trace.slots
             if a != b
         }
-        self._plain = trace.plain
+        self._plain = Ranges(map(span_of, trace.plain)) if trace.plain else None
 
         actions, self._undos, self._may_undo = Actions(memory, registers), list[Undo](), False
         last_risk = max((i for i, step in enumerate(steps) if _may_fail(step)), default=-1)
@@ -92,11 +97,14 @@ class Replay:
         for slot in self._written:
             if not is_writable(memory[slot]):
                 raise Unfit("it writes to an array that is read-only")
-            if any(may_overlap(memory[slot], array) for array in self._plain):
+            if self._plain and self._plain.may_overlap(memory[slot]):
                 raise Unfit("it writes to memory that it also reaches as a plain array")
+        for slot, ranges in self._apart:
+            if ranges.may_overlap(memory[slot]):
+                raise Unfit(_SHARED)
         for a, b in self._pairs:
             if may_overlap(memory[a], memory[b]):
-                raise Unfit("it writes to memory that two of its arrays share")
+                raise Unfit(_SHARED)
 
     def _run_with_care(self, memory: list[Any]) -> None:
         # No other thread's step may come between a write and its undoing.

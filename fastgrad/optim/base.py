@@ -5,7 +5,9 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fastgrad.backend import Array, atomic
+import numpy as np
+
+from fastgrad.backend import Array, address, atomic
 from fastgrad.backend.device.arrays import SCALAR_TYPES, to_host, to_library
 from fastgrad.backend.device.choice import library_of, on_device
 from fastgrad.backend.device.tracing import recording
@@ -146,16 +148,29 @@ class Optimizer(HasReadings):
         """
         if grads is not None and isinstance(grads, Mapping):
             grads = groups.in_order_of(self.param_groups, grads)
+        count = len(self._params)
+        if grads is not None and (not isinstance(grads, list | tuple) or len(grads) != count):
+            raise ValueError(f"grads must be a list of {count}, one for each parameter.")
         if tape := recording():
             tape.step(self, grads)
             return
         with atomic():
-            (configs, members, policy, _), count = self._settings(), len(self._params)
+            configs, members, policy, _ = self._settings()
             if grads is None:
                 grads = list(map(own_gradient, self._params))
-            elif not isinstance(grads, list | tuple) or len(grads) != count:
-                raise ValueError(f"grads must be a list of {count}, one for each parameter.")
             self._plan.step(configs, members, grads, policy, self._readings)
+
+    def _replayed_step(self, recording: object, grads: Sequence[Any]) -> None:
+        """`step` for a recording, which guards the parameters and always lays `grads` out alike."""
+        with atomic():
+            (configs, members, policy, _), plan = self._settings(), self._plan
+            if plan.last_taken_for is recording:
+                addresses = [address(grad) for grad in grads if grad is not None]
+                if plan.repeat(configs, addresses, policy, self._readings):
+                    return
+            plan.step(configs, members, grads, policy, self._readings)
+            if all(grad is None or type(grad) is np.ndarray for grad in grads):
+                plan.last_taken_for = recording
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Set every parameter's gradient to None, or else fill it with zeros."""

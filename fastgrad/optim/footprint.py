@@ -1,13 +1,12 @@
 """The memory that an optimizer's step writes, and whether another array lies in it."""
 
-import bisect
 import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fastgrad.backend import Array
-from fastgrad.backend.layout.memory import overlaps, span_of
+from fastgrad.backend.layout.memory import Ranges, overlaps, span_of
 
 
 class _Span(NamedTuple):
@@ -20,33 +19,19 @@ class _Span(NamedTuple):
     array: Array
 
 
-class Footprint:
+class Footprint(Ranges):
     """The address ranges of some named arrays. Making one raises if any two share memory."""
 
     def __init__(self, arrays: Iterable[tuple[str, Array]]) -> None:
         spans = [_Span(*span_of(a), _steps(a), name, a) for name, a in arrays if a.size]
-        runs = list(_runs(spans))
-        for run in runs:
+        super().__init__(span[:2] for span in spans)
+        for run in _runs(spans):
             for one, other in _suspects(run):
                 if overlaps(one.array, other.array):
                     raise ValueError(
                         f"{other.name} shares memory with {'another ' * (one.name == other.name)}"
                         f"{one.name}; everything that is updated needs memory of its own."
                     )
-        self._starts = [run[0].start for run in runs]
-        self._ends = [0, *(max(span.end for span in run) for run in runs)]
-
-    def may_overlap(self, array: Array) -> bool:
-        """Return whether the step might change this."""
-        return self.meets([0], [span_of(array)])
-
-    def meets(self, addresses: Iterable[int], reaches: Iterable[tuple[int, int]]) -> bool:
-        """Return whether it might change any of these ranges of bytes, each from its address."""
-        starts, ends = self._starts, self._ends
-        for address, (start, end) in zip(addresses, reaches, strict=True):
-            if ends[bisect.bisect_left(starts, address + end)] > address + start:
-                return True
-        return False
 
 
 def _steps(array: Array) -> list[tuple[int, int]]:

@@ -41,6 +41,7 @@ class Plan:
         self._launches: list[Launch] = []
         self._outline: Any = None  # The last step's, if its launches can be used again.
         self._reaches: list[tuple[int, int]] = []  # Of its gradients.
+        self.last_taken_for: object = None  # The caller's own mark, which the next `step` clears.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, ()  # Addresses mean nothing to a copy.
@@ -62,6 +63,7 @@ class Plan:
 
         Enter what the step finds in `readings`. Return False if it surely wrote nothing.
         """
+        self.last_taken_for = None
         stepping, grads, rows, addresses, layouts = [], [], [], [], []
         for member, value in zip(members, given, strict=True):
             if value is not None:
@@ -95,9 +97,12 @@ class Plan:
     ) -> bool:
         """Take the last step again on the host, with dense gradients that lie at `addresses`.
 
-        The caller has seen that all else is as it was. Return False if `step` must do it instead.
+        The caller has seen that the parameters, their state and the gradients' layouts are as they
+        were. Return False if `step` must do it instead.
         """
-        if self._outline is None or self._written.meets(addresses, self._reaches):
+        if self._outline is None or self._outline[0] != list(map(_NEEDS, configs)):
+            return False
+        if self._written.meets(addresses, self._reaches):
             return False
         self._take(configs, addresses, [], _NONE_PENDING, policy, readings)
         return True

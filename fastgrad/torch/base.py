@@ -96,7 +96,7 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
             grads = [grad for grad in grads if grad is not None]
         outline = None
         if addresses := _plain_addresses(grads):
-            outline = self._outline(configs, grouped, grads)
+            outline = self._outline(grouped, grads)
             is_like = outline == self._last_outline
             if is_like and self._plan.repeat(configs, addresses, policy, self._readings):
                 return
@@ -104,15 +104,14 @@ class FusedOptimizer(HasReadings, torch.optim.Optimizer):
         if not self._step_anew(configs, policy, grouped):
             self._last_outline = outline
 
-    def _outline(self, configs: list[Config], grouped: list[list[Any]], grads: list[Any]) -> Any:
-        """Return all that a step's checks depend on, but for the gradients' addresses.
+    def _outline(self, grouped: list[list[Any]], grads: list[Any]) -> Any:
+        """Return all that a step's checks depend on, but for options and gradients' addresses.
 
         PyTorch's attributes are read a list at a time, as they take longer than a small update.
         """
         params = [*itertools.chain(*grouped)]
         states, tensors = filter(None, map(self.state.get, params)), params + grads
         return (
-            [(config.moments, config.per_row) for config in configs],
             [[*map(id, own)] for own in grouped],
             _places([*itertools.chain(params, *map(dict.values, states))]),
             [*map(torch.Tensor.stride, grads)],

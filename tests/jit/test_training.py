@@ -91,6 +91,38 @@ def test_a_changed_learning_rate_or_loaded_state_does_not_record_again():
     assert_replayed(assert_same_history("step", between=between), *batches()[0])
 
 
+def _step_on_transposes(run):
+    ramps = [np.arange(p.size, dtype=p.dtype).reshape(p.shape) for p in run.model.parameters()]
+    run.optimizer.step(list(map(np.asfortranarray, ramps)))
+
+
+BETWEEN_REPLAYS = {
+    "other strides": _step_on_transposes,
+    "fewer gradients": lambda run: run.optimizer.step([None, None, None, np.ones(3, np.float32)]),
+    "new state": lambda run: run.optimizer.param_groups[0].update(momentum=0.9),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_REPLAYS)
+def test_a_replayed_step_notices_what_the_optimizer_did_since_the_last(name):
+    def between(run, i):
+        if i == 3:
+            BETWEEN_REPLAYS[name](run)
+
+    step = assert_same_history("step", between=between, optimizer=fg.optim.SGD)
+    assert_replayed(step, *batches()[0])
+
+
+def test_an_argument_in_a_parameter_that_is_written_is_read_as_it_is_eagerly():
+    def history(wrap):
+        w = fg.tensor([1.0, 2.0], requires_grad=True)
+        optimizer = fg.optim.SGD([w], lr=1.0)
+        step = wrap(lambda x: (optimizer.step([x * 1]), x + 1)[1])
+        return [step(x) for x in (np.ones(2), np.ones(2), w.data, np.ones(2))], w
+
+    assert_alike(history(fg.jit), history(lambda f: f))
+
+
 CHANGES = {
     "training": lambda run, i: run.model.train(i % 2 == 0),
     "frozen": lambda run, i: run.model[0].weight.requires_grad_(i % 2 == 0),

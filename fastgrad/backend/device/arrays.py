@@ -100,7 +100,7 @@ def to_backend(data: Any, dtype: DTypeLike | None = None) -> Array:
 
 def is_writable(array: Array) -> bool:
     """Return whether the array library allows writes; CuPy always does."""
-    return on_device(array) or bool(array.flags.writeable)
+    return on_device(array) or array.flags.writeable
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:

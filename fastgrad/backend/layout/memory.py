@@ -1,9 +1,10 @@
 """Where an array's elements lie, and arrays made to lie in a given way."""
 
+import bisect
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -137,6 +138,28 @@ def may_overlap(a: Array, b: Array) -> bool:
 def overlaps(a: Array, b: Array) -> bool:
     """Return whether two arrays have a byte in common."""
     return may_overlap(a, b) and bool(np.shares_memory(_for_overlap_test(a), _for_overlap_test(b)))
+
+
+class Ranges:
+    """Some ranges of addresses, which are quick to search."""
+
+    def __init__(self, spans: Iterable[tuple[int, int]]) -> None:
+        spans = sorted(span for span in spans if span[0] < span[1])
+        self._starts = [start for start, _ in spans]
+        self._ends = [*itertools.accumulate((end for _, end in spans), max, initial=0)]
+
+    def may_overlap(self, array: Array) -> bool:
+        """Return whether the stretch of memory of an array meets any of them."""
+        start, end = span_of(array)
+        return start < end and self._ends[bisect.bisect_left(self._starts, end)] > start
+
+    def meets(self, addresses: Iterable[int], reaches: Iterable[tuple[int, int]]) -> bool:
+        """Return whether any of these ranges of bytes does, each counted from its address."""
+        starts, ends = self._starts, self._ends
+        for at, (start, end) in zip(addresses, reaches, strict=True):
+            if ends[bisect.bisect_left(starts, at + end)] > at + start:
+                return True
+        return False
 
 
 def is_same_view(a: Array, b: Array) -> bool:
