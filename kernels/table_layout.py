@@ -57,7 +57,7 @@ class Table:
 
 def _row(target: Target, grad_itemsize: int, chunk: int) -> list[int]:
     numbers: list[int] = []
-    for matrix in [*[target.param, *target.moments, None, None, None][:4], target.remainder]:
+    for matrix in (target.param, *target.state):
         strides = (0, 0) if matrix is None else (n // matrix.itemsize for n in matrix.strides)
         numbers += 0 if matrix is None else address(matrix), *strides
     (height, width), per_row = target.grad_shape, len(target.scalar) > 1

@@ -12,8 +12,7 @@ import numpy as np
 from .chunks import claimed
 from .control import either, span
 from .memory import Pointer
-from .scan import transposed
-from .values import Number, Value, as_value, larger, smaller, splat, where
+from .values import Number, Value, as_value, larger, smaller, splat, transposed, where
 
 ABREAST = 8
 STRIP = 512  # The most columns in one task.

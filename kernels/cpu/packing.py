@@ -12,7 +12,7 @@ import numpy as np
 
 from .control import Local, span, subroutine, when
 from .memory import Pointer
-from .values import WIDTH, Value, shuffle, splat, where
+from .values import WIDTH, Value, shuffle, splat, transposed, where
 
 SQUARE = WIDTH // 2
 """Where rows are neighbours in memory, this many are transposed at once."""
@@ -27,7 +27,7 @@ def pack(dtype: np.dtype[Any], to: Value, start: Value, *shape: Value) -> None:
         for i in span(0, reads - (SQUARE - 1), SQUARE):
             runs = [(source + i + stride * lane).load(SQUARE) for lane in range(WIDTH)]
             pairs = [shuffle(runs[k], runs[k + SQUARE], range(WIDTH)) for k in range(SQUARE)]
-            for k, row in enumerate(_transposed(pairs)):
+            for k, row in enumerate(transposed(pairs)):
                 (buffer + (i + k) * WIDTH).store(row)
             done.set(i + SQUARE)
     with when(stride == 0):
@@ -45,7 +45,7 @@ def unpack(dtype: np.dtype[Any], to: Value, start: Value, *shape: Value) -> None
     done = Local(0)
     with when((step == 1) & (lanes == WIDTH)):
         for i in span(0, reads - (SQUARE - 1), SQUARE):
-            pairs = _transposed([(buffer + (i + k) * WIDTH).load() for k in range(SQUARE)])
+            pairs = transposed([(buffer + (i + k) * WIDTH).load() for k in range(SQUARE)])
             for lane in range(WIDTH):
                 pair, first = pairs[lane % SQUARE], lane // SQUARE * SQUARE
                 run = shuffle(pair, pair, range(first, first + SQUARE))
@@ -60,15 +60,3 @@ def _one_by_one(first: Value, *shape: Value) -> Iterator[tuple[Value, Value]]:
     for i in span(first, reads):
         for lane in span(0, where(i == reads - 1, last, lanes)):
             yield i * WIDTH + lane, i * step + lane * stride
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """Transpose the two squares that lie side by side in `rows`, by swapping ever smaller parts."""
-    for size in (4, 2, 1):
-        upper = [lane + WIDTH - size if lane & size else lane for lane in range(WIDTH)]
-        lower = [lane + size for lane in upper]
-        rows = [
-            shuffle(rows[k & ~size], rows[k | size], lower if k & size else upper)
-            for k in range(SQUARE)
-        ]
-    return rows

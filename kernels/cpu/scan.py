@@ -18,7 +18,7 @@ from .jit import launch
 from .memory import Pointer
 from .render import any_lane
 from .runs import run
-from .values import WIDTH, Value, as_value, shuffle, smaller, splat
+from .values import WIDTH, Value, as_value, smaller, splat, transposed
 
 _ABREAST = 8  # Rows that a thread sums together, one in each lane.
 _COLUMNS = 1024  # The most that a thread sums together.
@@ -114,18 +114,6 @@ def _along(
                     _write(out + first + i * cut.step, total.get() + start, None, infinite)
             if before and not out:
                 before[slot + 1] = total.get()
-
-
-def transposed(rows: list[Value]) -> list[Value]:
-    """Transpose a square, by swapping the two off-diagonal quarters of ever larger blocks."""
-    size = len(rows)
-    for bit in (1 << n for n in range(size.bit_length() - 1)):
-        upper = [size + j - bit if j & bit else j for j in range(size)]
-        lower = [size + j if j & bit else j + bit for j in range(size)]
-        rows = [
-            shuffle(rows[i & ~bit], rows[i | bit], lower if i & bit else upper) for i in range(size)
-        ]
-    return rows
 
 
 def _across(

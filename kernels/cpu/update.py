@@ -39,7 +39,7 @@ class _Table:
         first = targets[0]
         self._dtypes = first.param.dtype, grad_dtype
         self._wide = state_dtype(first.param.dtype)
-        kept = zip(_STATE, [*[*first.moments, None, None, None][:3], first.remainder], strict=True)
+        kept = zip(_STATE, first.state, strict=True)
         self._kept = tuple(name for name, matrix in kept if matrix is not None)
         arrays = 2 + len(self._kept)
         cost = 1 if first.rows is None else 2  # A scattered row costs more than its bytes.
@@ -94,12 +94,8 @@ class _Rule(NamedTuple):
 def _bounds(targets: Sequence[Target], grads: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """Return the addresses between which each of each target's `_ARRAYS` lies."""
     arrays = [
-        (
-            *[target.param, *target.moments, None, None, None][:4],
-            *(target.remainder, target.grad_at(grad, dtype)),
-            *(target.scalar, target.rows, target.order),
-        )
-        for target, grad in zip(targets, grads, strict=True)
+        (t.param, *t.state, t.grad_at(grad, dtype), t.scalar, t.rows, t.order)
+        for t, grad in zip(targets, grads, strict=True)
     ]
     return np.array([(0, 0) if a is None else byte_bounds(a) for row in arrays for a in row])
 

@@ -158,6 +158,19 @@ def shuffle(a: Value, b: Value, order: Iterable[int]) -> Value:
     return Value(current.builder.shuffle_vector(a.llvm, b.llvm, lane_numbers(order).llvm), a.dtype)
 
 
+def transposed(rows: list[Value]) -> list[Value]:
+    """Transpose the squares that lie side by side in `rows`, by swapping ever smaller parts."""
+    lanes, size = rows[0].lanes or 1, len(rows)
+    while size := size // 2:
+        upper = [lane + lanes - size if lane & size else lane for lane in range(lanes)]
+        lower = [lane + size for lane in upper]
+        rows = [
+            shuffle(rows[k & ~size], rows[k | size], lower if k & size else upper)
+            for k in range(len(rows))
+        ]
+    return rows
+
+
 def fold_lanes(combine: Callable[[Value, Value], Value], value: Value) -> Value:
     """Combine lanes pairwise into a scalar."""
     while half := (value.lanes or 0) // 2:

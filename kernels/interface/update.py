@@ -39,6 +39,11 @@ class Target(NamedTuple):
     remainder: Array | None = None
 
     @property
+    def state(self) -> list[Array | None]:
+        """The three moments, and the remainder."""
+        return [*[*self.moments, None, None, None][:3], self.remainder]
+
+    @property
     def grad_shape(self) -> tuple[int, int]:
         return len(self.param if self.rows is None else self.rows), self.param.shape[1]
 

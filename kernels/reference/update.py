@@ -43,7 +43,7 @@ def _update(target: Target, grad: Array, update: Update) -> Any:
     scalar_rows = rows if per_row else slice(None)
     scalar = target.scalar[scalar_rows]
     coefficients = render(rule.prepare, (scalar[:, None], *settings))
-    moments = [*target.moments, None, None, None][: update.rule.moments]
+    moments = target.state[: update.rule.moments]
     old = [np.zeros_like(param) if moment is None else moment[rows] for moment in moments]
     new = render(rule.apply, (*coefficients, param, grad, *old))
     for array, values in zip([target.param, *moments], new, strict=False):
