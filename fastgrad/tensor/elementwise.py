@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.device.gate import require_one_order, unlabelled
 from fastgrad.ops import special
 from fastgrad.ops import ufuncs as ops
 from fastgrad.ops.base import Op
@@ -72,6 +72,7 @@ def clip(
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise TypeError("clip got a bound twice; min and max are other names for a_min and a_max.")
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    require_one_order(x, low, high)
     x = operand(x if np.ndim(low) or np.ndim(high) else unlabelled(x))
     if x.dtype.kind in "iu":  # As in NumPy, a bound that the dtype cannot reach is no bound.
         limits = np.iinfo(x.dtype)
@@ -119,6 +120,7 @@ def nan_to_num(
 
 def where(condition: Any, x: Any, y: Any, /, *, out: Any = None) -> Tensor:
     """Take each entry, and pass its gradient, from `x` where `condition` holds, else from `y`."""
+    require_one_order(condition, x, y)
     condition = operand(condition, nan=False)
     if condition.dtype != bool:
         condition = apply(ops.not_equal, condition, 0)

@@ -10,7 +10,7 @@ from fastgrad.backend import Array
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.arrays import SCALAR_TYPES, to_host
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import is_scipy_sparse, lined_up
+from fastgrad.backend.device.gate import is_scipy_sparse, lined_up, require_one_order
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, mask_and
 from fastgrad.backend.layout.memory import compact, compact_copy
@@ -177,6 +177,7 @@ def intersect_masks(a: Any, b: Any) -> tuple[MaskedTensor, MaskedTensor]:
 
     Both are views, except that one is copied if it must take on the other's sparsity pattern.
     """
+    require_one_order(a, b)
     a, b = shared(a), shared(b)
     shape = np.broadcast_shapes(a.shape, b.shape)
     hosts = [x for x in (a, b) if x._pattern is not None and x._valid is not None]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastgrad.backend import Array
+from fastgrad.backend.device.gate import require_same_terms
 from fastgrad.backend.launch.gather import take
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import broadcast_mask, is_all_true, is_surely_full, mask_and
@@ -33,6 +34,7 @@ def matmul(a: Any, b: Any, /, out: Any = None) -> Tensor:
 
     Terms with a hidden factor are skipped, and a result with no terms left is hidden.
     """
+    require_same_terms(a, b)
     a, b = operand(a), operand(b)
     product = Matmul(a.shape, b.shape)
     if are_plain(a, b):
@@ -52,6 +54,7 @@ def masked_matmul(a: Any, b: Any, mask: Any) -> Tensor:
     With a sparse mask, nothing else is computed. A MaskedTensor as `mask` gives its own mask.
     The mask broadcasts, so that one matrix serves a stack of them, such as attention heads.
     """
+    require_same_terms(a, b)
     (a, b), mask = _tensors(a, b), as_tensor(mask)
     product = Matmul(a.shape, b.shape)
     if is_sparse(a) or is_sparse(b):
@@ -106,6 +109,7 @@ def _has_terms(a: Tensor, b: Tensor) -> Any:
 
 def dot(a: Any, b: Any, out: Any = None) -> Tensor:
     """Return `numpy.dot`: the sum over the last axis of `a` and the second-last of `b`."""
+    require_same_terms(a, b)
     a, b = operand(a), operand(b)
     if a.ndim == 0 or b.ndim == 0:
         return write_out(apply(multiply, a, b), out)

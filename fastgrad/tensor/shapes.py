@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from fastgrad.backend import Array, Shape
 from fastgrad.backend.device.arrays import as_array, checked_dtype
-from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.device.gate import require_one_order, unlabelled
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.backend.layout.memory import may_overlap, overlaps
 from fastgrad.ops.base import takes_no_sparse
@@ -213,6 +213,7 @@ def broadcast_to(x: Any, shape: Axes) -> Tensor:
 
 def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
     """Return each tensor, or a read-only view of it, in the shape that they broadcast to."""
+    require_one_order(*args)
     tensors = list(map(own_tensor, args))
     shape = np.broadcast_shapes(*(x.shape for x in tensors))
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)

@@ -259,6 +259,7 @@ def test_gaps_inside_other_arrays():
 
 
 def test_pandas_objects_in_different_orders_are_refused():
+    F = fg.nn.functional
     series = pd.Series([1.0, 2.0], ["a", "b"])
     with pytest.raises(ValueError, match="different orders"):
         fg.add(series, series[::-1])
@@ -272,11 +273,39 @@ def test_pandas_objects_in_different_orders_are_refused():
         lambda y: fg.average(table, 0, y),
         lambda y: fg.bincount(series.astype(int), y),
         lambda y: fg.interp(1.5, series, y),
+        *(functools.partial(f, series) for f in (F.mse_loss, F.binary_cross_entropy_with_logits)),
+        *(functools.partial(f, series) for f in (fg.clip, fg.broadcast_arrays, fg.intersect_masks)),
+        *(functools.partial(f, table.T) for f in (fg.matmul, fg.dot)),
+        lambda y: F.cross_entropy(table, y.astype(int) - 1),
+        lambda y: F.cross_entropy(table.T, [0, 1], y),
+        lambda y: fg.where(series > 1, y, 0),
+        lambda y: fg.select([series > 1], [y]),
+        lambda y: fg.compress(y > 1, table, 0),
+        lambda y: fg.compress(y > 1, table.T, 1),
     ):
         pair(series)
         with pytest.raises(ValueError, match="different orders"):
             pair(series[::-1])
     assert_equal(fg.add(*series.align(series[::-1])), [2, 4])
+
+
+def test_labels_that_partly_overlap_are_refused_unless_they_are_in_the_same_places():
+    series = pd.Series([1, 2, 4], list("abc"))
+    with pytest.raises(ValueError, match="different orders"):
+        fg.add(series, series.set_axis(list("cbd")))
+    for labels in ("abd", "xyz"):
+        assert_equal(fg.add(series, series.set_axis(list(labels))), [2, 4, 8])
+
+
+def test_the_advice_for_objects_and_named_axes_is_right():
+    series = pd.Series([1, 2, None], dtype=object)
+    with pytest.raises(TypeError, match=r"This Series holds object.*astype\(float\)"):
+        fg.masked.mean(series)
+    assert fg.masked.mean(series.astype(float)) == 1.5
+    cube = xr.DataArray(np.ones((2, 3)), dims=("a", "b"))
+    with pytest.raises(TypeError, match=r"get_axis_num\('a'\)"):
+        fg.masked.sum(cube, dim="a")
+    assert_equal(fg.masked.sum(cube, dim=cube.get_axis_num("a")), [2, 2, 2])
 
 
 @pytest.mark.parametrize("name", ["gelu", "elu", "softplus", "relu"])

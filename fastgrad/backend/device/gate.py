@@ -93,23 +93,38 @@ def scalar_data(data: Any) -> Any:
     return data.data if _has_named_axes(data) and not data.ndim else data
 
 
+def _has_labels(data: object) -> bool:
+    return type(data) not in PLAIN_TYPES and _is(data, "pandas", "DataFrame", "Series")
+
+
+def _require_in_place(own: Any, other: Any) -> None:
+    """Raise if two indexes of pandas's have a label in common, at different positions."""
+    if len(own) == len(other) and not own.equals(other):
+        shared = own.isin(other)
+        if shared.any() and not own[shared].equals(other[shared]):
+            raise ValueError(
+                "These pandas objects have labels in different orders. Line them up with "
+                "a.align(b), or pass their to_numpy() to pair them by position."
+            )
+
+
 def require_one_order(*arrays: Any) -> None:
     """Refuse to pair pandas objects by position, where pandas would pair them otherwise."""
-    labelled = [x for x in arrays if _is(x, "pandas", "DataFrame", "Series")]
-    for a, b in itertools.combinations(labelled, 2):
+    for a, b in itertools.combinations(filter(_has_labels, arrays), 2):
         for own, other in zip(a.axes[::-1], b.axes[::-1], strict=False):
-            if len(own) == len(other) and not own.equals(other) and own.isin(other).all():
-                raise ValueError(
-                    "These pandas objects have the same labels in different orders. Line them up "
-                    "with a.align(b), or pass their to_numpy() to pair them by position."
-                )
+            _require_in_place(own, other)
 
 
 def require_same_rows(*arrays: Any) -> None:
     """Do `require_one_order` for arrays that are paired along their first axes alone."""
-    require_one_order(
-        *(x.index.to_series() for x in arrays if _is(x, "pandas", "DataFrame", "Series"))
-    )
+    for a, b in itertools.combinations(filter(_has_labels, arrays), 2):
+        _require_in_place(a.index, b.index)
+
+
+def require_same_terms(a: Any, b: Any) -> None:
+    """Do `require_one_order` for the axes that `a @ b` sums over."""
+    if _has_labels(a) and _has_labels(b):
+        _require_in_place(a.axes[-1], b.index)
 
 
 def lined_up(data: Any, mask: Any) -> tuple[Any, Any]:
@@ -262,10 +277,14 @@ def _from_pandas(table: Any, nan: bool) -> tuple[NDArray[Any], Mask]:
     declared = list(table.dtypes) if table.ndim == 2 else [table.dtype]
     for name, dtype in zip(names, declared, strict=True):
         if dtype.kind not in "biuf":
-            raise TypeError(
-                f"Column {name!r} holds {dtype}, which is not numeric; keep the others with "
-                f'select_dtypes(["number", "bool"], "timedelta"). {advice_for(dtype.kind)}'.strip()
+            fault = f"holds {dtype}, which is not numeric."
+            fault = (
+                f'Column {name!r} {fault} Keep the others with select_dtypes(["number", "bool"], '
+                '"timedelta").'
+                if table.ndim == 2
+                else f"This {type(table).__name__} {fault}"
             )
+            raise TypeError(f"{fault} {advice_for(dtype.kind)}".strip())
     plain = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in declared]
     common = np.result_type(*plain) if plain else np.dtype(float)
     if plain == declared or (valid := ~np.asarray(table.isna())).all():
@@ -282,4 +301,6 @@ def advice_for(kind: str) -> str:
     """Return how to get real numbers from a kind of dtype, where a cast would give wrong ones."""
     if kind in "mM":
         return 'For times, (t - start) / numpy.timedelta64(1, "s") gives seconds, and NaN for NaT.'
+    if kind in "OSU":
+        return "For numbers held as text or objects, use astype(float); for labels, fg.factorize."
     return "For complex numbers, pass the real and the imaginary part apart." if kind == "c" else ""

@@ -27,6 +27,8 @@ def reduced_axes(
         axis = named_axis(axis, dim)
     if type(axis) is int and -ndim <= axis < ndim:  # Most calls, and several times quicker.
         return (axis % ndim,), bool(keepdims or keepdim)
+    if isinstance(axis, str):
+        raise TypeError(f"Axes go by number; for xarray's, pass data.get_axis_num({axis!r}).")
     if isinstance(axis, float | bool):  # PyTorch's `x.var(False)` must not pass for axis 0.
         raise TypeError(
             f"axis must be an integer or a tuple of them, got {axis}; give other options by name."

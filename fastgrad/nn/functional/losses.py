@@ -7,6 +7,7 @@ import numpy as np
 
 from fastgrad.backend.device import checks
 from fastgrad.backend.device.choice import library
+from fastgrad.backend.device.gate import is_pandas, require_one_order, require_same_rows
 from fastgrad.backend.layout.axes import broadcasts
 from fastgrad.backend.layout.masks import is_surely_full, mask_and
 from fastgrad.nn.arguments import floats, probability, shaped
@@ -66,6 +67,7 @@ def mse_loss(
     input: Any, target: Any, *, reduction: Reduction = "mean", weight: Any = None
 ) -> Tensor:
     """Return `weight * (input - target)**2`, reduced. The mean divides by the total weight."""
+    require_one_order(input, target, weight)
     input = floats(input, "mse_loss")
     target = _like(input, target)
     if input.shape != target.shape:
@@ -93,6 +95,7 @@ def binary_cross_entropy_with_logits(
 
     Here p is `sigmoid(input)`. Both weights broadcast to the input's shape.
     """
+    require_one_order(input, target, weight, pos_weight)
     input = floats(input, binary_cross_entropy.name)
     target = _like(input, target)
     if input.shape != target.shape:
@@ -118,6 +121,9 @@ def cross_entropy(
     that shape without the classes' axis, or probabilities in that very shape. `weight` has an entry
     for each class. A hidden logit rules its class out.
     """
+    if is_pandas(input):
+        (require_one_order if np.ndim(target) == input.ndim else require_same_rows)(input, target)
+        require_one_order(input, weight)
     logits, target = floats(input, "cross_entropy"), as_tensor(with_gaps(target))
     smoothing = probability(label_smoothing, "label_smoothing")
     if is_sparse(logits) or is_sparse(target):

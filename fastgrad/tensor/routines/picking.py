@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fastgrad.backend.device.arrays import WEAK_TYPES, to_host
 from fastgrad.backend.device.choice import library
-from fastgrad.backend.device.gate import unlabelled
+from fastgrad.backend.device.gate import require_one_order, require_same_rows, unlabelled
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import is_recorded, operand, own_tensor, plain_tensor
@@ -61,6 +61,7 @@ def compress(
     condition: Any, a: Any, axis: int | None = None, out: Any = None, *, dim: int | None = None
 ) -> Tensor:
     """Return the slices along `axis`, by default flattened, at which a vector is true."""
+    (require_one_order if named_axis(axis, dim) in (1, -1) else require_same_rows)(condition, a)
     chosen = plain_tensor(condition, "The condition of compress")
     if chosen.ndim != 1:
         raise ValueError(f"The condition of compress must be a vector, not shape {chosen.shape}.")
@@ -115,6 +116,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     """Take each entry from the choice whose condition is the first to hold, else from `default`."""
     if len(condlist) != len(choicelist) or not len(condlist):
         raise ValueError("select needs one choice for each condition, and at least one of each.")
+    require_one_order(*condlist, *choicelist, default)
     choices = [x if type(x) in WEAK_TYPES else operand(x) for x in (*choicelist, default)]
     dtype = np.result_type(*(getattr(x, "dtype", x) for x in choices))
     *choices, result = (dtype.type(x) if type(x) in WEAK_TYPES else x for x in choices)
