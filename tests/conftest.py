@@ -1,5 +1,6 @@
 """One suite serves every backend: `FASTGRAD_BACKEND` says which this run tests."""
 
+import gc
 import os
 
 import hypothesis
@@ -23,6 +24,17 @@ hypothesis.settings.register_profile(
     "long", hypothesis.settings.get_profile("quick"), derandomize=False, max_examples=2000
 )
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests and the libraries stay to the end, so searching them for cycles is time lost."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -107,10 +107,20 @@ WORKLOADS = [
 ]
 
 
+def _in_a_row(call: Call, count: int) -> Call:
+    def calls() -> None:
+        for _ in range(count):
+            call()
+
+    return calls
+
+
 def rows() -> Iterator[str]:
     for workload, make, n in WORKLOADS:
         calls = {"large": make(10 * n), "small": make(n)}
-        times = race(calls, rounds=9, turn=0.2).values()
-        yield cost_row(workload.format(10 * n), *times, "a tenth", MOST)
+        # A median of single small calls would leave out their share of the rare full collections.
+        turns = {"large": _in_a_row(calls["large"], 3), "small": _in_a_row(calls["small"], 30)}
+        large, small = race(turns, rounds=5).values()
+        yield cost_row(workload.format(10 * n), large / 3, small / 30, "a tenth", MOST)
         peaks = (peak_bytes(call) / 1e6 for call in calls.values())
         yield cost_row("the same, peak memory in MB", *peaks, "a tenth", MOST)

@@ -85,7 +85,7 @@ def reduce_slices(
 
     def alone(x: Any, mask: Any, grads: Any, out: Any, flat: Any, counts: Any, fill: Any) -> None:
         counts = _NOTHING if counts is None else counts
-        kernel(0, 1, (table, _AT_ONCE, _NOTHING, x, mask, grads, out, flat, counts, fill, ddof))
+        kernel(1, (table, _AT_ONCE, _NOTHING, x, mask, grads, out, flat, counts, fill, ddof))
 
     again(*arrays, *results[:3])
     return alone if is_whole and work < threads.SERIAL_BYTES else again

@@ -1,42 +1,32 @@
-"""How a kernel reaches `numba.njit`. This is the only file that uses Numba's private parts.
+"""Compiles kernels, and launches them.
 
-A kernel is a Python function that is traced: it runs once, on `Value` and `Pointer` objects whose
-operators emit LLVM instructions. Those become one Numba intrinsic, which a two-line `njit` function
-calls. Masked kernels have hundreds of variants, and compile several times faster this way than as
-ordinary jitted functions.
+A kernel is a Python function that `compiler.py` traces. It becomes a *job*: a native function,
+which the team's threads call with their frame and their number. One compiled function starts every
+job from Python, so a further kernel needs no code of its own to read Python's objects.
 """
 
-import contextlib
 import functools
-import hashlib
-import itertools
-import pickle
-import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
 
-import llvmlite
 import numba
 import numpy as np
-from numba import types
-from numba.core import cgutils, serialize
-from numba.core.caching import FunctionCache
-from numba.extending import NativeValue, intrinsic, models, register_model, unbox
-from numpy.lib.array_utils import byte_bounds
+from llvmlite import ir
 
-from .. import locks, threads
+from .. import threads
 from ..interface import Array
-from ..interface import address as address_of
-from . import cache, team
+from . import arguments, compiler, team
 from .chunks import SHARE_WORDS, SHARES
-from .control import call_address, either, function_of_words, span, when
+from .control import Local, function_of_words, span, when
 from .memory import Pointer, words_at
-from .values import WORD, Value, current, larger, smaller, where
+from .values import WORD, Value, as_value, call_c, current, larger, smaller
 
-_SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "ENABLE_AVX"
+Kernel: TypeAlias = "functools.partial[int]"
+"""Called with a number of workers that have been started, and with a tuple of arguments."""
+
 _ARGS, _SHARES, _STRAYED = range(3)  # The first words of a job's frame. Its counters follow.
-_ASK = -1
+_JOB, _TEAM, _COUNT, _CODES = range(4)  # The words that describe a kernel to `_start`.
 OUT_OF_BOUNDS = "A kernel went out of bounds."
 
 
@@ -50,20 +40,22 @@ def launch(body: Callable[..., None], form: tuple[Hashable, ...], workers: int, 
     run(compiled(body, form, args), workers, args)
 
 
-def compiled(body: Callable[..., None], form: tuple[Hashable, ...], args: tuple[Any, ...]) -> Any:
+def compiled(
+    body: Callable[..., None], form: tuple[Hashable, ...], args: tuple[Any, ...]
+) -> Kernel:
     """Return the kernel for arguments of these types, to `run` as often as wanted."""
     kinds: list[Any] = [arg.dtype if isinstance(arg, np.ndarray) else type(arg) for arg in args]
     return _compiled(body, form, *kinds)
 
 
-def run(kernel: Any, workers: int, args: tuple[Any, ...]) -> None:
+def run(kernel: Kernel, workers: int, args: tuple[Any, ...]) -> None:
     """Run a `compiled` kernel on up to `workers` threads, this one included."""
     if _caller.launches is not None:
         _caller.launches.append(_described(kernel, min(workers, team.MOST), args))
         return
     if workers > 1 and (workers := min(workers, team.MOST)) > team.size:
         start_team(workers)
-    kernel(team.ADDRESS, workers, args)
+    kernel(workers, args)
 
 
 def scratch(nbytes: int) -> Array:
@@ -107,17 +99,13 @@ class Capture:
         return launches
 
 
-def _described(kernel: Any, workers: int, args: tuple[Any, ...]) -> Launch:
-    job, words, arrays = np.zeros(1, np.int64), list[int](), {}
-    kernel(address_of(job), _ASK, args)
+def _described(kernel: Kernel, workers: int, args: tuple[Any, ...]) -> Launch:
+    words, arrays = list[int](), {}
     for arg in args:
         if isinstance(arg, np.ndarray):
-            arrays[len(words)], first = arg, address_of(arg)
-            words += first, *(byte_bounds(arg) if arg.size else (first, first))
-        else:
-            raw = np.array(0 if arg is None else arg, int if arg is None else type(arg)).tobytes()
-            words.append(int.from_bytes(raw.ljust(8, b"\0"), sys.byteorder, signed=True))
-    return Launch(int(job[0]), workers, words, arrays)
+            arrays[len(words)] = arg
+        words += arguments.words_of(arg)
+    return Launch(int(kernel.args[0][_JOB]), workers, words, arrays)
 
 
 def start_team(workers: int) -> None:
@@ -125,43 +113,12 @@ def start_team(workers: int) -> None:
     team.grow(workers, _serve)
 
 
-def _serve() -> Callable[..., None]:
-    return functools.partial(_compiled(team.serve, (), np.dtype(np.int64), int), 0, 1)
+def _serve() -> Callable[..., object]:
+    return functools.partial(_compiled(team.serve, (), np.dtype(np.int64), int), 1)
 
 
 @functools.cache
-def _compiled(body: Callable[..., None], form: tuple[Hashable, ...], *kinds: Any) -> Any:
-    @intrinsic  # type: ignore[untyped-decorator]
-    def traced(_: Any, address: Any, workers: Any, args: Any) -> Any:
-        def lower(context: Any, builder: Any, _: Any, values: Any) -> None:
-            # Skip the per-function passes, a quarter of the time: the module's passes repeat them.
-            _replace(context.active_code_library, _optimize_functions=lambda module: None)
-            _start_tracing(context, builder)
-            _share(context, functools.partial(body, *form), kinds, *values)
-
-        return types.void(address, workers, args), lower
-
-    def entry(address: int, workers: int, args: Any) -> None:
-        traced(address, workers, args)
-
-    # The name is all that tells this closure from its siblings, on disk and in the linker.
-    variant = hashlib.sha256(repr((body.__module__, form, kinds)).encode()).hexdigest()[:32]
-    entry.__qualname__ = f"{body.__name__}_{variant}"
-    # Kernels allocate nothing, so they need no reference counts.
-    dispatcher = numba.njit(nogil=True, _nrt=False, no_cfunc_wrapper=True)(entry)
-    with contextlib.suppress(RuntimeError):  # Numba found no folder that it can write to.
-        _replace(dispatcher, _cache=_cache_for(entry))
-    # Calling what `compile` returns skips Numba's dispatch on the types of the arguments.
-    with locks.lock:  # A fork must not find Numba's own lock held.
-        return dispatcher.compile((types.intp, types.intp, types.Tuple([*map(_numba_type, kinds)])))
-
-
-def _share(
-    context: Any, body: Callable[..., None], kinds: Any, address: Any, workers: Any, args: Any
-) -> None:
-    """Emit `body` as a job, and have the team run it. For `_ASK` workers, only say where it is."""
-    *places, size = _places(kinds)
-
+def _compiled(body: Callable[..., None], form: tuple[Hashable, ...], *kinds: Any) -> Kernel:
     def job(start: Value, member: Value) -> None:
         shared, ticket = words_at(start), Pointer.on_stack(np.int64, 3)
 
@@ -170,26 +127,43 @@ def _share(
             current.builder.ret_void()
 
         ticket[0], ticket[1], ticket[2] = member, shared[_SHARES], (shared + SHARE_WORDS).address
-        arguments = [*map(_traced_argument, kinds, (words_at(shared[_ARGS]) + i for i in places))]
-        current.out_of_bounds = out_of_bounds if context.enable_boundscheck else None
-        body(ticket, *arguments)
-        current.out_of_bounds = None
+        given = list(arguments.read(kinds, words_at(shared[_ARGS])))
+        current.out_of_bounds = out_of_bounds if numba.config.BOUNDSCHECK else None
+        body(*form, ticket, *given)
 
-    words, entry = Pointer.on_stack(np.int64, size), function_of_words("job", 2, job)
-    for kind, i, llvm in zip(
-        kinds, places, cgutils.unpack_tuple(current.builder, args), strict=True
-    ):
-        if isinstance(kind, np.dtype):
-            for k, word in enumerate(cgutils.unpack_tuple(current.builder, llvm)):
-                words[i + k] = Value(word, np.int64)
-        elif kind is not type(None):
-            (words + i).view(kind)[0] = Value(llvm, kind)
-    address, workers = Value(address, np.int64), Value(workers, np.int64)
-    with either(workers == _ASK, likely=False) as (asked, launched):
-        with asked:
-            words_at(address)[0] = entry
-        with launched, when(run_job(address, workers, entry, words.address)):
-            context.call_conv.return_user_exc(current.builder, IndexError, (OUT_OF_BOUNDS,))
+    key = body.__module__, form, kinds
+    entry = compiler.evaluated(body.__name__, key, lambda: function_of_words("job", 2, job))
+    description = [entry, team.ADDRESS, len(kinds), *map(arguments.code_of, kinds)]
+    return functools.partial(_starter(), np.array(description, np.int64))
+
+
+@functools.cache
+def _starter() -> Callable[..., int]:
+    return compiler.python_function(_start)
+
+
+def _start(description: Value, workers: Value, args: Value) -> Value:
+    """Run a kernel's job without the GIL, given an array, an integer and a tuple."""
+    kernel = words_at(words_at(description + object.__basicsize__)[0])
+    room = current.builder.alloca(WORD, (3 * kernel[_COUNT]).llvm)
+    words, count = words_at(Value(current.builder.ptrtoint(room, WORD), np.int64)), Local(0)
+    for i in span(0, kernel[_COUNT]):
+        argument = Value(call_c("PyTuple_GetItem", WORD, args, i), np.int64)
+        _check(argument == 0)
+        count.set(count.get() + arguments.write(kernel[_CODES + i], argument, words + count.get()))
+    workers = Value(call_c("PyLong_AsLongLong", WORD, workers), np.int64)
+    _check(Value(call_c("PyErr_Occurred", WORD), np.int64) != 0)
+    thread = call_c("PyEval_SaveThread", WORD)
+    has_strayed = run_job(kernel[_TEAM], workers, kernel[_JOB], words.address)
+    call_c("PyEval_RestoreThread", ir.VoidType(), thread)
+    with when(has_strayed, likely=False):
+        compiler.raise_error(IndexError, OUT_OF_BOUNDS)
+    return as_value(0)
+
+
+def _check(has_failed: Value) -> None:
+    with when(has_failed, likely=False):
+        compiler.pass_on_error()
 
 
 def run_job(members: Value, workers: Value, job: Value, words: Value) -> Value:
@@ -200,103 +174,3 @@ def run_job(members: Value, workers: Value, job: Value, words: Value) -> Value:
         frame[(1 + share) * SHARE_WORDS] = 0
     team.run(members, workers, job, frame.address)
     return frame[_STRAYED] != 0
-
-
-def _places(kinds: Iterable[Any]) -> list[int]:
-    """Return each argument's first word, and then their end. An array has an `_Extent`'s three."""
-    return [0, *itertools.accumulate(3 if isinstance(kind, np.dtype) else 1 for kind in kinds)]
-
-
-def _replace(target: Any, **parts: Any) -> None:
-    for name, part in parts.items():
-        if not hasattr(target, name):
-            raise ImportError(
-                f"fastgrad cannot use Numba {numba.__version__}, whose {type(target).__name__} has "
-                f"no {name}. Reinstall fastgrad with pip, to get a version that it supports."
-            )
-        setattr(target, name, part)
-
-
-def _start_tracing(context: Any, builder: Any) -> None:
-    triple, _, features = context.codegen().magic_tuple()
-    current.builder, current.has_avx512 = builder, "+avx512f" in features
-    current.has_float16 = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
-    current.out_of_bounds = None
-
-
-def _cache_for(entry: Callable[..., None]) -> Any:
-    tools = sys.version, numba.__version__, llvmlite.__version__, np.__version__
-    build = entry.__qualname__, tools, [getattr(numba.config, name) for name in _SETTINGS]
-    disk_cache = FunctionCache(entry)
-    _replace(
-        disk_cache,
-        _cache_file=_Files(disk_cache.cache_path),
-        _index_key=lambda signature, codegen: (build, signature, codegen.magic_tuple()),
-        # Numba would first import all that it can compile, which finished code does not need.
-        load_overload=disk_cache._load_overload,
-    )
-    return disk_cache
-
-
-class _Files(NamedTuple):
-    folder: str
-
-    def load(self, key: object) -> Any:
-        code = cache.load(self.folder, key)
-        return code and pickle.loads(code)
-
-    def save(self, key: object, code: object) -> None:
-        cache.save(self.folder, key, serialize.dumps(code))
-
-
-def _numba_type(kind: Any) -> Any:
-    if isinstance(kind, np.dtype):
-        return _EXTENT
-    return types.none if kind is type(None) else numba.from_dtype(np.dtype(kind))
-
-
-def _traced_argument(kind: Any, words: Pointer) -> Pointer | Value | None:
-    if isinstance(kind, np.dtype):
-        return Pointer(words[0], kind, (words[1], words[2]))
-    return None if kind is type(None) else words.view(kind)[0].to(kind)
-
-
-class _Extent(types.Type):  # type: ignore[misc]
-    """Any array, as three addresses: of its first element, and of the ends of its memory."""
-
-
-class _ExtentModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: _Extent) -> None:
-        triple = manager.lookup(types.UniTuple(types.intp, 3))
-        super().__init__(manager, kind, triple.get_value_type())
-
-
-def _unbox_extent(_: _Extent, array: Any, boxer: Any) -> Any:
-    _start_tracing(boxer.context, boxer.builder)
-    address, words = (
-        Value(boxer.builder.ptrtoint(array, WORD), np.int64),
-        Pointer.on_stack(np.int64, 3),
-    )
-    # A copy of this loop for each argument would take as long to compile as a small kernel.
-    call_address(function_of_words("extent", 2, _extent), address, words.address)
-    return NativeValue(cgutils.pack_array(boxer.builder, [words[i].llvm for i in range(3)]))
-
-
-def _extent(array: Value, out: Value) -> None:
-    # `interface/arrays.py` names these fields of NumPy's ABI, and checks them.
-    fields, words = words_at(array + object.__basicsize__), words_at(out)
-    first, shape, strides = fields[0], words_at(fields[2]), words_at(fields[3])
-    words[0], words[1], words[2] = (
-        first,
-        first,
-        first + words_at(fields[5] + object.__basicsize__)[3],
-    )
-    for axis in span(0, (fields + 1).view(np.int32)[0]):
-        reach = (shape[axis] - 1) * strides[axis]
-        words[1] += smaller(reach, 0)
-        words[2] = where(shape[axis] == 0, first, words[2] + larger(reach, 0))
-
-
-_EXTENT = _Extent("extent")
-register_model(_Extent)(_ExtentModel)
-unbox(_Extent)(_unbox_extent)

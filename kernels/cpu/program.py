@@ -145,7 +145,7 @@ class Program:
         outcome = state.data
 
         def walk(memory: int, limit: int) -> int:
-            kernel(0, 1, (code, slots, state, registers, types, memory, limit))
+            kernel(1, (code, slots, state, registers, types, memory, limit))
             return outcome[_OUTCOME]
 
         self._walk = walk
@@ -188,7 +188,7 @@ def _walk(
 def _routines() -> dict[str, int]:
     """Return the address of each routine but those of steps."""
     addresses = np.zeros(len(_ROUTINES), np.int64)
-    jit.compiled(_list_routines, (), (addresses,))(0, 1, (addresses,))
+    jit.compiled(_list_routines, (), (addresses,))(1, (addresses,))
     return dict(zip(_ROUTINES, addresses.tolist(), strict=True))
 
 
@@ -200,7 +200,7 @@ def _list_routines(ticket: Pointer, addresses: Pointer) -> None:
 @functools.lru_cache(maxsize=1024)
 def _steps_routine(function: Function) -> int:
     addresses = np.zeros(1, np.int64)
-    jit.compiled(_list_steps, (interned(function),), (addresses,))(0, 1, (addresses,))
+    jit.compiled(_list_steps, (interned(function),), (addresses,))(1, (addresses,))
     return int(addresses[0])
 
 

@@ -40,7 +40,7 @@ ADDRESS = address(_team)
 size = 0
 
 
-def grow(workers: int, compiled_serve: Callable[[], Callable[..., None]]) -> None:
+def grow(workers: int, compiled_serve: Callable[[], Callable[..., object]]) -> None:
     """Start members until there are `workers`. `compiled_serve()` calls `serve` from Python."""
     global size
     with locks.lock:

@@ -15,8 +15,8 @@ from llvmlite import ir
 WIDTH = 16
 INT32, WORD = ir.IntType(32), ir.IntType(64)
 
-current = SimpleNamespace(builder=None, has_float16=False, has_avx512=False, out_of_bounds=None)
-"""The kernel being traced. Numba compiles under a lock, so there is only one at a time.
+current = SimpleNamespace()
+"""The kernel being traced, as `compiler.py` sets it. Numba compiles one at a time, under a lock.
 
 `builder` takes its instructions. If bounds are checked, `out_of_bounds()` makes it raise.
 """

@@ -46,7 +46,7 @@ def test_processes_that_start_cold_together_leave_a_cache_that_serves(checkout, 
 
 def test_damage_and_edits_to_any_kernel_file_cause_a_recompile(checkout):
     first = run_python(SUMS, checkout, AXES="1")
-    (entry,) = checkout.rglob("*.nbc")
+    entry = max(checkout.rglob("*.nbc"), key=lambda path: path.stat().st_size)
     whole = entry.read_bytes()
     at = whole.index(b"\x7fELF") + 500  # In the machine code.
     for damaged in (
