@@ -48,8 +48,12 @@ def indexed(x: Tensor, key: tuple[Any, ...], is_basic: bool) -> Tensor:
         entries, positions = _found(pattern, lists, slices)
     else:
         entries = positions = library().zeros(0, np.int64)
-    pattern, order = in_order(shape, positions)
-    result = placed(picked(x, take(entries, order), unique=is_basic), pattern, x.layout)
+    if (positions[1:] > positions[:-1]).all():
+        pattern = Pattern.from_positions(shape, positions)
+    else:
+        pattern, order = in_order(shape, positions)
+        entries = take(entries, order)
+    result = placed(picked(x, entries, unique=is_basic), pattern, x.layout)
     result._read_only = is_basic
     return result
 
@@ -110,9 +114,15 @@ def _found(pattern: Pattern, lists: list[_Listed], slices: list[_Sliced]) -> tup
         labels = xp.arange(lead.chosen.start, lead.chosen.stop, lead.chosen.step, np.int64)
         lists = [_Listed((lead.axis,), labels, steps * lead.stride)]
         slices = [other for other in slices if other is not lead]
+    # The narrowest slice goes first, and leaves the others least to do.
+    slices = sorted(slices, key=lambda s: len(s.chosen) / pattern.shape[s.axis])
     if lists:
         places, entries = _looked_up(pattern, lists[0])
         positions = take(lists[0].offsets, places)
+    elif slices:
+        (axis, chosen, stride), *slices = slices
+        entries = _inside(pattern.coordinates(axis), chosen)
+        positions = _offsets(take(pattern.coordinates(axis), entries), chosen, stride)
     else:
         entries, positions = xp.arange(pattern.nnz), xp.zeros(pattern.nnz, np.int64)
     for axes, labels, offsets in lists[1:]:
@@ -120,18 +130,28 @@ def _found(pattern: Pattern, lists: list[_Listed], slices: list[_Sliced]) -> tup
         wanted = Partition(own.count, labels[order], is_sorted=True)
         hits, places = entries_of(wanted, take(own.labels, entries))
         entries, positions = take(entries, hits), take(positions, hits) + offsets[order][places]
-    # The narrowest slice goes first, and leaves the others least to do.
-    for axis, chosen, stride in sorted(slices, key=lambda s: len(s.chosen) / pattern.shape[s.axis]):
+    for axis, chosen, stride in slices:
         along = take(pattern.coordinates(axis), entries)
         if len(chosen) < pattern.shape[axis]:
-            low, high = sorted((chosen[0], chosen[-1]))
-            inside = (along >= low) & (along <= high)
-            if abs(chosen.step) > 1:
-                inside &= (along - low) % abs(chosen.step) == 0
-            hits = np.flatnonzero(inside)
+            hits = _inside(along, chosen)
             entries, positions, along = (take(x, hits) for x in (entries, positions, along))
-        positions += ((along - chosen.start) // chosen.step).astype(np.int64) * stride
+        positions += _offsets(along, chosen, stride)
     return entries, positions
+
+
+def _inside(coordinates: Array, chosen: range) -> Array:
+    """Return which of the coordinates a slice picks, by number."""
+    low, high = sorted((chosen[0], chosen[-1]))
+    inside = (coordinates >= low) & (coordinates <= high)
+    if abs(chosen.step) > 1:
+        inside &= (coordinates - low) % abs(chosen.step) == 0
+    return np.flatnonzero(inside)
+
+
+def _offsets(coordinates: Array, chosen: range, stride: int) -> Array:
+    """Return what coordinates that a slice picks add to positions in the result."""
+    steps = coordinates - chosen.start if chosen.start else coordinates
+    return np.multiply(steps if chosen.step == 1 else steps // chosen.step, stride, dtype=np.int64)
 
 
 def _is_short(sliced: _Sliced, pattern: Pattern) -> bool:

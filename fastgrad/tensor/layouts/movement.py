@@ -93,7 +93,7 @@ def concatenate(parts: Sequence[Any], axis: int) -> Tensor:
 def entries_of(groups: Partition, wanted: Array) -> tuple[Array, Array]:
     """Return arrays `i, j` of all pairs with `wanted[i] == groups.labels[j]`, which is sorted."""
     xp = library()
-    if groups.is_compact:
+    if groups.is_compact or groups.count <= len(wanted):
         starts, ends = groups.offsets[wanted], groups.offsets[1:][wanted]
     else:
         order = np.argsort(wanted)  # Searches in order find their way in the cache.
