@@ -88,7 +88,8 @@ class Selection(Key, Movement):
     def _front(self, array: Array) -> Array:
         return _moved(array[self.basic], self.axes, range(len(self.axes)))
 
-    def _positions(self) -> Array:
+    def positions(self) -> Array:
+        """Return where each coordinate lies, were the indexed axes flattened into one."""
         is_flat = len(self.indices) == 1
         return self.indices[0] if is_flat else flat_positions(self.indices, self.lengths)
 
@@ -115,7 +116,7 @@ class Selection(Key, Movement):
         front = self._front(array)
         if type(front) is np.ndarray and front.flags.c_contiguous and not recording():
             table = front.reshape(math.prod(self.lengths), *front.shape[len(self.axes) :])
-            rows = take(table, self._positions())
+            rows = take(table, self.positions())
         else:
             rows = front[self.indices]
         if self.winners is not None:
@@ -134,7 +135,7 @@ class Selection(Key, Movement):
             target[self.indices] += rows
             return
         if self._is_dense(target):
-            groups = Partition(math.prod(self.lengths), self._positions())
+            groups = Partition(math.prod(self.lengths), self.positions())
             segments = LabelGroups(groups, None, rows.shape[1:], target.shape)
             totals = segments.reduce("any" if rows.dtype == bool else "sum", rows).values
             target += ordered_like(target, totals)

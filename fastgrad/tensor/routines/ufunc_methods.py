@@ -9,14 +9,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastgrad.backend.device.arrays import SCALAR_TYPES
+from fastgrad.backend.device.choice import library
 from fastgrad.backend.device.gate import require_one_order, unlabelled
+from fastgrad.backend.layout import slicing
 from fastgrad.backend.layout.axes import Axis
 from fastgrad.ops.base import Op
+from fastgrad.ops.indexing import Selection
 from fastgrad.ops.rearranging import BinSums
 from fastgrad.tensor import elementwise, reductions
 from fastgrad.tensor.core import Tensor
 from fastgrad.tensor.dispatch import apply, own_tensor, plain_tensor
 from fastgrad.tensor.indexing import parsed_key
+from fastgrad.tensor.layouts.lookup import FEW
 from fastgrad.tensor.masked import MaskedTensor, as_masked_tensor
 from fastgrad.tensor.routines.arguments import integers, strided
 from fastgrad.tensor.shapes import astype, broadcast_to, moveaxis
@@ -138,10 +142,26 @@ def _at(function: Ufunc, a: Any, indices: Any, b: Any, /) -> None:
     values = plain_tensor(b, name)
     values = astype(values, np.promote_types(values.dtype, target.dtype), copy=False)
     key, is_basic = parsed_key(indices)
-    op = BinSums(parsed_key((True, *key))[0] if is_basic else key, target.shape)
+    key = parsed_key((True, *key))[0] if is_basic else key
+    op = BinSums(key, target.shape)
     shape = op.places.result_shape(target._array)
     values = broadcast_to(values, shape[1:])[None] if is_basic else broadcast_to(values, shape)
-    write_out(function(target, apply(op, values)), a)
+    # A write by index would make a device wait, and a replay depend on which indices repeat.
+    can_pick = target is a and target._valid is None and library() is np
+    if can_pick and target.size > FEW * (values.size + FEW * slicing.SMALL):
+        picked = target[key]
+        target[key] = write_out(function(picked, _with_repeats(op.places, values)), picked)
+    else:
+        write_out(function(target, apply(op, values)), a)
+
+
+def _with_repeats(places: Selection, values: Tensor) -> Tensor:
+    """Return, for each of `values`, the sum of all those that go to its place."""
+    distinct, bins = np.unique(places.positions(), return_inverse=True)
+    axes, shape = places.result_axes(), values.shape
+    key = (*[slice(None)] * axes.start, bins.reshape(places.picked))
+    op = BinSums(key, (*shape[: axes.start], len(distinct), *shape[axes.stop :]))
+    return apply(op.places, apply(op, values))
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:

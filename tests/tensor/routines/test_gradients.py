@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 import fastgrad as fg
+from benchmarks.allocation import peak_bytes
 from tests.support import assert_close, assert_equal, assert_per_sample, values_and_mask
 
 
@@ -98,6 +99,42 @@ def test_add_at_broadcasts_and_counts_every_repeat():
     assert_equal(x, [[-2, 2], [2, 4]])
     with pytest.raises(TypeError, match="bare array"):
         np.add.at(np.zeros(2), [0, 0], fg.ones(2, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        np.s_[:, [5, 9, 5]],
+        np.s_[[0, 2, 0], [7, 7, 7]],
+        np.s_[[[1], [1]], [3, -1, 3], 1],
+        np.s_[1:, [4, 4], None, [0, 0]],
+        np.s_[1, 2:4],
+        np.s_[1, 2, 0],
+    ],
+    ids=str,
+)
+def test_add_at_in_a_large_tensor_touches_only_what_it_picks(rng, key):
+    start, seed = rng.normal(size=(2, 3, 20_000, 2))
+    values = fg.tensor(rng.normal(size=start[key].shape), requires_grad=True)
+    leaf = fg.tensor(start, requires_grad=True)
+    np.subtract.at(x := +leaf, key, values)
+    np.subtract.at(start, key, values.numpy())
+    assert_close(x, start)
+    x.backward(seed)
+    assert_equal(leaf.grad, seed)
+    assert_close(values.grad, -seed[key])
+    if fg.get_backend() != "cuda":
+        plain = fg.tensor(start)
+        assert peak_bytes(lambda: np.add.at(plain, key, 1.0)) < start.nbytes / 10
+
+
+def test_add_at_in_a_large_tensor_has_per_sample_gradients(rng):
+    w = fg.tensor(rng.normal(size=3), requires_grad=True)
+    for key in np.s_[:, [5, 9, 5]], np.s_[np.arange(4)[:, None], [5, 9, 5]]:
+        x = fg.ones((4, 30_000))
+        np.add.at(x, key, rng.normal(size=(4, 3)) * w)
+        losses = (x**2).sum(1)
+        assert_per_sample(fg.per_sample_grads(losses, [w]), losses, [w])
 
 
 def test_interp_has_the_slope_of_the_piece_and_none_outside():
