@@ -44,6 +44,7 @@ def test_processes_that_start_cold_together_leave_a_cache_that_serves(checkout, 
     assert run_python(SUMS, checkout) == f"{sums} False"
 
 
+@pytest.mark.thorough
 def test_damage_and_edits_to_any_kernel_file_cause_a_recompile(checkout):
     first = run_python(SUMS, checkout, AXES="1")
     entry = max(checkout.rglob("*.nbc"), key=lambda path: path.stat().st_size)

@@ -128,6 +128,7 @@ def test_gradients_of_large_products(rng):
 
 @pytest.mark.own_process
 @pytest.mark.parametrize("cpu", ["haswell", "generic"])
+@pytest.mark.thorough
 def test_the_tiles_for_narrower_registers(cpu):
     code = """
         import numpy as np
