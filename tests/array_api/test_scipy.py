@@ -14,6 +14,7 @@ from tests.support import ROOT, assert_close
 FUNCTIONS = [special.logsumexp, special.softmax, stats.skew, stats.zscore, stats.gmean, stats.sem]
 
 
+@pytest.mark.thorough
 def test_with_the_variable_set():
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "tests/array_api/scipy_dispatching.py"],

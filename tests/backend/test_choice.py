@@ -48,6 +48,7 @@ cupy.RawModule = compile_
     ],
     ids=lambda text: text[:12].strip(),
 )
+@pytest.mark.thorough
 def test_the_variable(value, machine, expected):
     assert run_python(machine + REPORT, FASTGRAD_BACKEND=value).startswith(expected)
 

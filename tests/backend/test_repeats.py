@@ -19,6 +19,7 @@ VIEWS = [
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "var", "argmin"])
+@pytest.mark.thorough
 def test_calls_of_one_shape_in_every_layout_and_with_every_setting(rng, name):
     function, numpys = getattr(fg.masked, name), getattr(np, f"nan{name}")
     for _ in range(3):

@@ -48,6 +48,7 @@ def test_a_job_that_does_not_fail_ends_quietly():
         (2, 0, {"during": "sys.exit('no more ' + 'data')"}, "no more data"),
     ],
 )
+@pytest.mark.thorough
 def test_one_rank_s_failure_ends_the_job(count, culprit, fault, message):
     status, output = run(count, culprit, **fault)
     assert status != 0

@@ -100,6 +100,7 @@ LARGE = {
 
 @pytest.mark.parametrize("name", LARGE)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.thorough
 def test_large_enough_for_threads(rng, name, dtype):
     shape = (300, 44) if EMULATED else (300, 700)
     function = with_gradients(LARGE[name])

@@ -47,6 +47,7 @@ def exact(name, inputs):
 @np.errstate(all="ignore")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.thorough
 def test_within_a_few_ulp(rng, name, dtype):
     ufunc = SPECIAL.get(name) or getattr(np, name)
     inputs = arguments(rng, dtype, ufunc.nin)

@@ -113,6 +113,7 @@ def as_numpy_calls():
 @np.errstate(all="ignore")
 @floats
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.thorough
 def test_kernels_agree_with_numpys_calls_at_the_edges(kernel, name, dtype):
     function, count = CALLS[name]
 

@@ -169,6 +169,7 @@ def test_an_exponent_that_all_entries_share(rng):
 
 
 @pytest.mark.parametrize("dtype", operations.DTYPES)
+@pytest.mark.thorough
 def test_what_can_be_rendered_has_numpys_values(dtype):
     function, inputs = operations.everything(dtype), operations.edges(dtype)
     outs = [dirty(inputs[0].shape, node.dtype) for node in function.outputs]

@@ -124,6 +124,7 @@ def test_steps_run_in_order_between_loads_and_stores(rng):
 
 
 @pytest.mark.parametrize("dtype", operations.DTYPES)
+@pytest.mark.thorough
 def test_what_can_be_rendered_has_numpys_values_as_steps(dtype):
     function, inputs = operations.everything(dtype), operations.edges(dtype)
     # Compiling is quicker for all at once, so one more input chooses among those of a dtype.

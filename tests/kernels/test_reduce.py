@@ -113,6 +113,7 @@ def test_special_values_far_apart_in_a_long_slice(shape, axis, statistic, specia
         ("max", np.uint32, 1),
     ],
 )
+@pytest.mark.thorough
 def test_integers_at_their_limits(rng, statistic, dtype, axis):
     low, high = (0, 1) if dtype is bool else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     choices = np.array([low, low + 1, 0, 1, high - 1, high], dtype)

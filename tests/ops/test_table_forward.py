@@ -40,6 +40,7 @@ def test_jvp_matches_finite_differences(rng, row):
 
 
 @pytest.mark.parametrize("row", [row for row in MASKED if row in DIFFERENTIABLE], ids=str)
+@pytest.mark.thorough
 def test_jvp_of_masked_and_sparse_arguments_ignores_what_is_hidden(rng, row):
     arrays = row.inputs(rng)
     masks = draw_masks(rng, arrays, every=True)
