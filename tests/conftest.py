@@ -26,15 +26,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
+def pytest_collection_finish():
     """The tests and the libraries stay to the end, so searching them for cycles is time lost."""
-    gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
