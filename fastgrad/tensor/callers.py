@@ -24,14 +24,14 @@ def called_by(module: str, *through: str) -> bool:
     return caller_in(module, *through) is not None
 
 
-def called_by_shuffle() -> bool:
-    """Return whether this assignment is a shuffle's. NumPy's is compiled, so it has no frame."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "fastgrad":
-        frame = frame.f_back
+def is_shuffling(frame: FrameType) -> bool:
+    """Return whether the assignment that `frame` is making is a shuffle's.
+
+    NumPy's is compiled and has no frame, so it shows only as a call in place of a subscript.
+    """
     code = frame.f_code
-    if "shuffle" in code.co_names:
-        return "CALL" in dis.opname[code.co_code[frame.f_lasti]]
+    if "CALL" in dis.opname[code.co_code[frame.f_lasti]]:
+        return {"setitem", "__setitem__"}.isdisjoint(code.co_names)
     return code is random.Random.shuffle.__code__
 
 

@@ -1,6 +1,7 @@
 """`tensor[key]` and `tensor[key] = value`."""
 
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from fastgrad.backend.device.arrays import as_array
 from fastgrad.backend.device.gate import is_numpy_ma, split_mask
 from fastgrad.ops.base import takes_no_sparse
 from fastgrad.ops.indexing import Selection
-from fastgrad.tensor.callers import called_by_shuffle
+from fastgrad.tensor.callers import is_shuffling
 from fastgrad.tensor.core import Tensor, wrap
 from fastgrad.tensor.dispatch import apply, recorded, view
 from fastgrad.tensor.layouts.indexing import indexed
@@ -40,17 +41,18 @@ def getitem(tensor: Any, key: Any) -> Tensor:
 
 
 def setitem(tensor: Any, key: Any, value: Any) -> None:
+    is_view = type(key) is int and isinstance(value, Tensor) and value._base is not None
+    if is_view and value._base is tensor._family_base() and is_shuffling(sys._getframe(1)):
+        raise TypeError(
+            "shuffle swaps views of a tensor's rows, which would repeat some and lose others. "
+            "Write `t = t[rng.permutation(len(t))]`."
+        )
     key, basic = ((key,), True) if type(key) in _BASIC else parsed_key(key)
     if tensor._pattern is not None:
         raise takes_no_sparse("Assignment by index")
     target = tensor
     if basic:
         target = view(tensor, operator.itemgetter(key if Ellipsis in key else (*key, ...)))
-        if isinstance(value, Tensor) and value._base is target._base and called_by_shuffle():
-            raise TypeError(
-                "shuffle swaps views of a tensor's rows, which would repeat some and lose others. "
-                "Write `t = t[rng.permutation(len(t))]`."
-            )
     entries = None if basic else Selection(key, tensor.shape, for_writing=True)
     if (valid := target._valid) is not None:
         shape = valid.shape if entries is None else entries.result_shape(valid)

@@ -278,6 +278,7 @@ def test_pandas_objects_in_different_orders_are_refused():
         *(functools.partial(f, table.T) for f in (fg.matmul, fg.dot)),
         lambda y: F.cross_entropy(table, y.astype(int) - 1),
         lambda y: F.cross_entropy(table.T, [0, 1], y),
+        lambda y: fg.linalg.multi_dot([table, table.T, y]),
         lambda y: fg.where(series > 1, y, 0),
         lambda y: fg.select([series > 1], [y]),
         lambda y: fg.compress(y > 1, table, 0),
@@ -286,15 +287,16 @@ def test_pandas_objects_in_different_orders_are_refused():
         pair(series)
         with pytest.raises(ValueError, match="different orders"):
             pair(series[::-1])
-    assert_equal(fg.add(*series.align(series[::-1])), [2, 4])
+    assert_equal(fg.add(series, series[::-1].reindex(series.index)), [2, 4])
+    assert_equal(fg.matmul(table.T, series[::-1].reindex(table.T.columns)), table.T @ series[::-1])
 
 
 def test_labels_that_partly_overlap_are_refused_unless_they_are_in_the_same_places():
     series = pd.Series([1, 2, 4], list("abc"))
     with pytest.raises(ValueError, match="different orders"):
         fg.add(series, series.set_axis(list("cbd")))
-    for labels in ("abd", "xyz"):
-        assert_equal(fg.add(series, series.set_axis(list(labels))), [2, 4, 8])
+    for labels in (list("abd"), list("xyz"), pd.MultiIndex.from_product([[0], [0, 1, 2]])):
+        assert_equal(fg.add(series.set_axis(labels), series), [2, 4, 8])
 
 
 def test_the_advice_for_objects_and_named_axes_is_right():

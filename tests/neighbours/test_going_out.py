@@ -1,6 +1,7 @@
 """An implicit conversion never loses a gradient."""
 
 import math
+import operator
 import random
 import traceback
 
@@ -115,9 +116,12 @@ def test_a_shuffle_loses_no_row(library):
     for tensor in (rows, rows[1:], fg.as_masked_tensor(rows, values >= 0)):
         with pytest.raises(TypeError, match="permutation"):
             library(0).shuffle(tensor)
+    with pytest.raises(TypeError, match="permutation"):
+        (lambda mix: mix(rows))(library(0).shuffle)
     assert_equal(rows, values)
     library(0).shuffle(entries)
     library(0).shuffle(column := values[:, 0].copy())
     assert_equal(entries, column)
     rows[0], rows[1:2] = rows[5], rows[4:5]  # These are no shuffle's, though one is near.
-    assert_equal(rows, values[[5, 4, 2, 3, 4, 5]])
+    (lambda: operator.setitem(rows, 2, rows[3]))()
+    assert_equal(rows, values[[5, 4, 3, 3, 4, 5]])

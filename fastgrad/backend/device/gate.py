@@ -99,12 +99,12 @@ def _has_labels(data: object) -> bool:
 
 def _require_in_place(own: Any, other: Any) -> None:
     """Raise if two indexes of pandas's have a label in common, at different positions."""
-    if len(own) == len(other) and not own.equals(other):
+    if (len(own), own.nlevels) == (len(other), other.nlevels) and not own.equals(other):
         shared = own.isin(other)
         if shared.any() and not own[shared].equals(other[shared]):
             raise ValueError(
-                "These pandas objects have labels in different orders. Line them up with "
-                "a.align(b), or pass their to_numpy() to pair them by position."
+                "These pandas objects have labels in different orders. To pair them by position, "
+                "pass their to_numpy(). To pair them by label, reindex one with the other's."
             )
 
 

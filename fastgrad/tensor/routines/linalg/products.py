@@ -1,5 +1,6 @@
 """Products, under the stricter signatures that `numpy.linalg` gives them."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastgrad.backend.device.gate import require_same_terms
 from fastgrad.backend.layout.axes import named_axis
 from fastgrad.tensor import products, shapes
 from fastgrad.tensor.core import Tensor
@@ -56,6 +58,8 @@ def trace(x: Any, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Tens
 
 def multi_dot(arrays: Sequence[Any], *, out: Any = None) -> Tensor:
     """Return the product of matrices, in the cheapest order. The two ends may be vectors."""
+    for pair in itertools.pairwise(arrays := list(arrays)):
+        require_same_terms(*pair)
     factors = list(map(own_tensor, arrays))
     if len(factors) < 2:
         raise ValueError("multi_dot needs at least two arrays.")
