@@ -1,6 +1,5 @@
 """One suite serves every backend: `FASTGRAD_BACKEND` says which this run tests."""
 
-import gc
 import os
 
 import hypothesis
@@ -24,11 +23,6 @@ hypothesis.settings.register_profile(
     "long", hypothesis.settings.get_profile("quick"), derandomize=False, max_examples=2000
 )
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
-
-
-def pytest_collection_finish():
-    """The tests and the libraries stay to the end, so searching them for cycles is time lost."""
-    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
