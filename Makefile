@@ -18,6 +18,7 @@ test: $(VENV)/has-test
 	FASTGRAD_BACKEND=cpu $(PYTEST) --ignore tests/cuda --ignore tests/examples -m "not thorough"
 
 # The rest of the CPU's suite: what compiles a kernel for each case, or needs several processes.
+# It has the sweeps of every operation through per-sample gradients, jvp and jit.
 test-thorough: $(VENV)/has-test
 	FASTGRAD_BACKEND=cpu $(PYTEST) --ignore tests/cuda --ignore tests/examples -m thorough
 

@@ -13,6 +13,8 @@ from tests.ops.table import TABLE
 from tests.ops.test_table_masked import MASKED, SPARSE, draw_masks, poisoned
 from tests.support import EMULATED, in_layout
 
+pytestmark = pytest.mark.thorough
+
 NOT_REPLAYED = "dropout", "nonzero"
 """The first seeds the random stream, and the second's shape depends on its values."""
 
@@ -47,7 +49,6 @@ def test_plain(rng, row):
     check(row, lambda: list(map(fg.tensor, row.inputs(rng))))
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["fused loops"], indirect=True)
 @pytest.mark.parametrize("row", on_every_backend([r for r in TABLE if r not in LONG]), ids=str)
 def test_plain_in_fused_loops(rng, row, form):
@@ -59,7 +60,6 @@ def test_gaps_in_other_places(rng, row):
     check_masked(rng, row)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["fused loops"], indirect=True)
 @pytest.mark.parametrize("row", on_every_backend(MASKED[::5]), ids=str)
 def test_gaps_in_fused_loops(rng, row, form):
@@ -100,7 +100,6 @@ LARGE = {
 
 @pytest.mark.parametrize("name", LARGE)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.thorough
 def test_large_enough_for_threads(rng, name, dtype):
     shape = (300, 44) if EMULATED else (300, 700)
     function = with_gradients(LARGE[name])

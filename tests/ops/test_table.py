@@ -76,6 +76,7 @@ ACROSS_SAMPLES += ("sort: flattened",)
 
 @pytest.mark.parametrize("row", DIFFERENTIABLE, ids=str)
 @pytest.mark.parametrize("computed", ["none", "first", "all"])
+@pytest.mark.thorough
 def test_per_sample_gradients_equal_one_pass_for_each(rng, row, computed):
     params = [fg.tensor(array, requires_grad=True) for array in row.inputs(rng)]
     count = {"none": 0, "first": 1, "all": len(params)}[computed]

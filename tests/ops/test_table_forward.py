@@ -11,6 +11,8 @@ from tests.ops.table import DIFFERENTIABLE
 from tests.ops.test_table_masked import MASKED, SPARSE, draw_masks
 from tests.support import EMULATED, assert_close, assert_equal, in_layout, values_and_mask
 
+pytestmark = pytest.mark.thorough
+
 STEP = 1e-6
 
 
@@ -40,7 +42,6 @@ def test_jvp_matches_finite_differences(rng, row):
 
 
 @pytest.mark.parametrize("row", [row for row in MASKED if row in DIFFERENTIABLE], ids=str)
-@pytest.mark.thorough
 def test_jvp_of_masked_and_sparse_arguments_ignores_what_is_hidden(rng, row):
     arrays = row.inputs(rng)
     masks = draw_masks(rng, arrays, every=True)
@@ -73,7 +74,6 @@ def test_jvp_of_a_plain_sparse_tensor_is_the_gradient_transposed(rng, row):
     assert_close(np.sum(np.ma.filled(found, 0) * seed), np.sum(x.gradient() * tangent))
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("row", DIFFERENTIABLE[:: 16 if EMULATED else 1], ids=str)
 def test_jvp_nests_with_grad_either_way(rng, row):
     arrays = row.inputs(rng)
@@ -91,7 +91,6 @@ def test_jvp_nests_with_grad_either_way(rng, row):
         assert_close(found, [expected] * 2, 1e-7, 1e-9)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("row", on_every_backend(DIFFERENTIABLE), ids=str)
 def test_jvp_is_replayed_on_other_points_and_directions(rng, row):
     def draw():

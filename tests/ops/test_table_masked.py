@@ -135,6 +135,7 @@ def numpy_answer(row, arrays):
 
 
 @pytest.mark.parametrize("row", [*MASKED, *ACTIVATIONS], ids=str)
+@pytest.mark.thorough
 def test_empty_0d_and_fully_hidden_inputs(rng, row):
     for case in (row, *shrunk(row)):
         arrays = case.inputs(rng)
@@ -189,6 +190,7 @@ def test_masked_gradient_matches_finite_differences(rng, row):
 
 
 @pytest.mark.parametrize("row", [row for row in MASKED if row in DIFFERENTIABLE], ids=str)
+@pytest.mark.thorough
 def test_masked_second_derivatives_match_finite_differences(rng, row):
     arrays = row.inputs(rng)
     masks = draw_masks(rng, arrays, every=True)
