@@ -1,5 +1,6 @@
 """One suite serves every backend: `FASTGRAD_BACKEND` says which this run tests."""
 
+import gc
 import os
 
 import hypothesis
@@ -9,6 +10,9 @@ import pytest
 from tests.support import EMULATED, start_backend
 
 start_backend()
+
+# With every test and library loaded, a full search for cycles takes most of a second.
+gc.set_threshold(20_000)
 
 hypothesis.settings.register_profile(
     "quick",

@@ -5,6 +5,7 @@ entry at a time. With explicit lanes the order of every sum is also ours, whatev
 only splits them into the registers that it has. See `jit` for how such a kernel is run.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -25,6 +26,7 @@ Number: TypeAlias = "Value | float | np.generic"
 _Operator: TypeAlias = Callable[["Value", Number], "Value"]
 
 
+@functools.cache
 def llvm_type(dtype: np.dtype[Any], lanes: int | None = None) -> Any:
     if dtype.kind == "f":
         element = ir.DoubleType() if dtype.itemsize == 8 else ir.FloatType()
@@ -103,7 +105,9 @@ class Value:
     def to(self, dtype: Any) -> "Value":
         """Convert as `astype` does."""
         old, new = self.dtype, np.dtype(dtype)
-        if new.kind == "b" and old.kind != "b":
+        if new == old:
+            return self
+        if new.kind == "b":
             return self != 0
         if old.kind == new.kind == "f":
             name = "fpext" if new.itemsize > old.itemsize else "fptrunc"
@@ -149,8 +153,12 @@ def splat(number: Number, lanes: int = WIDTH) -> Value:
 
 def lane_numbers(numbers: Iterable[int] = range(WIDTH)) -> Value:
     """Return lanes of int32 constants."""
-    elements = [INT32(number) for number in numbers]
-    return Value(ir.VectorType(INT32, len(elements))(elements), np.int32)
+    return _lane_numbers(*numbers)
+
+
+@functools.cache
+def _lane_numbers(*numbers: int) -> Value:
+    return Value(ir.VectorType(INT32, len(numbers))(list(map(INT32, numbers))), np.int32)
 
 
 def shuffle(a: Value, b: Value, order: Iterable[int]) -> Value:

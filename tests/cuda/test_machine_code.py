@@ -45,6 +45,7 @@ WITHOUT_PACKS = re.compile(
     re.VERBOSE,
 )
 WITH_FEW_RESULTS = ("update<measure", "update<wngrad_growth", "reduce<", "compress<")
+BATCH = 40  # NVRTC's time for each kernel grows with the number that it is given.
 
 
 def call_reductions(values):
@@ -151,8 +152,10 @@ def test_every_kernel_in_the_source_is_asked_for(launches, file):
 @pytest.mark.parametrize("file", SOURCES)
 def test_kernels_stay_in_registers_and_move_16_bytes(launches, file, architecture):
     names = sorted({launch.name for launch in launches if launch.file == file})
-    source = cuda.loader.source(file, *names)
-    kernels = compile_kernels(source, names, architecture, cuda.loader.options())
+    kernels = {}
+    for start in range(0, len(names), BATCH):
+        source = cuda.loader.source(file, *(batch := names[start : start + BATCH]))
+        kernels |= compile_kernels(source, batch, architecture, cuda.loader.options())
     assert [name for name in names if kernels[name].spilled_bytes] == []
     assert [name for name in names if kernels[name].local_bytes] == []
 
