@@ -66,7 +66,7 @@ def _intrinsic(body: Callable[..., Value]) -> Any:
             _replace(context.active_code_library, _optimize_functions=lambda module: None)
             triple, _, features = context.codegen().magic_tuple()
             current.context, current.builder, current.out_of_bounds = context, builder, None
-            current.has_avx512 = "+avx512f" in features
+            current.has_avx2, current.has_avx512 = "+avx2" in features, "+avx512f" in features
             current.has_float16 = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
             addresses = (builder.extract_value(values[0], i) for i in range(len(objects)))
             return body(*(Value(address, np.int64) for address in addresses)).llvm

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ..interface import BFLOAT16
+from ..interface import BFLOAT16, Array
 from . import bfloat16, half
 from .control import either, when
 from .values import (
@@ -54,6 +54,18 @@ class Pointer:
             room.align = 64
             address = Value(current.builder.ptrtoint(room, WORD), np.int64)
             return Pointer(address, dtype, (address, address + size * dtype.itemsize))
+
+    @staticmethod
+    def to_constant(name: str, table: Array) -> "Pointer":
+        """Point to a table that is part of the kernel's code. It is emitted once for each name."""
+        module = current.builder.module
+        if name not in module.globals:
+            kind = ir.ArrayType(ir.IntType(8), table.nbytes)
+            stored = ir.GlobalVariable(module, kind, name)
+            stored.initializer, stored.align = kind(bytearray(table.tobytes())), 64
+            stored.linkage, stored.global_constant = "private", True
+        address = Value(current.builder.ptrtoint(module.globals[name], WORD), np.int64)
+        return Pointer(address, table.dtype, (address, address + table.nbytes))
 
     def __add__(self, offset: Number) -> "Pointer":
         step = as_value(offset, np.int64) * self.dtype.itemsize

@@ -1,7 +1,7 @@
 """Order statistics by quickselect.
 
 A thread copies a few columns into its own memory, with the largest possible value for each hidden
-entry. It then partitions each only as far as its ranks need: with AVX-512, a register at a time.
+entry. It then partitions each only as far as its ranks need: on x86, a register at a time.
 """
 
 import math
@@ -20,6 +20,7 @@ from .jit import launch
 from .memory import Pointer, first_lanes
 from .values import (
     WIDTH,
+    WORD,
     Value,
     as_value,
     call_llvm,
@@ -132,7 +133,8 @@ class _Selection:
     def _split(self, low: Value, high: Value) -> tuple[Value, Value]:
         """Partition a range about a pivot, and return where the entries equal to that lie."""
         entries, spare, pivot = self._entries, self._spare, self._pivot(low, high)
-        lanes = 64 // entries.dtype.itemsize if current.has_avx512 else None
+        register = 64 if current.has_avx512 else 32 if current.has_avx2 else 0
+        lanes = register // entries.dtype.itemsize or None
         less, more = Local(low), Local(0)
 
         def share_out(i: Value, count: Value | None) -> None:
@@ -159,10 +161,23 @@ class _Selection:
 def _compressed(x: Value, chosen: Value) -> tuple[Value, Value]:
     """Return a register with the chosen lanes first, and how many they are."""
     bits, flags = x.view(f"i{x.dtype.itemsize}"), ir.IntType(x.lanes)
-    name = f"x86.avx512.mask.compress.{suffix(bits)}"
-    packed = Value(call_llvm(name, bits.llvm.type, bits, bits, chosen), bits.dtype)
-    count = call_llvm(f"ctpop.i{x.lanes}", flags, current.builder.bitcast(chosen.llvm, flags))
-    return packed.view(x.dtype), Value(count, f"u{flags.width // 8}").to(np.int64)
+    pattern = Value(current.builder.zext(current.builder.bitcast(chosen.llvm, flags), WORD), "i8")
+    if current.has_avx512:
+        name = f"x86.avx512.mask.compress.{suffix(bits)}"
+        packed = call_llvm(name, bits.llvm.type, bits, bits, chosen)
+    else:
+        order = (Pointer.to_constant("orders", _orders(x.dtype.itemsize)) + pattern * 8).load(8)
+        words = current.builder.bitcast(x.llvm, order.llvm.type)
+        packed = call_llvm("x86.avx2.permd", words.type, words, order)
+    count = Value(call_llvm("ctpop.i64", WORD, pattern), np.int64)
+    return Value(current.builder.bitcast(packed, x.llvm.type), x.dtype), count
+
+
+def _orders(itemsize: int) -> Array:
+    """Return, for each set of an AVX2 register's lanes, its eight words with those lanes' first."""
+    lane_of_word = np.arange(8) * 4 // itemsize
+    is_chosen = np.arange(2 ** (32 // itemsize))[:, None] >> lane_of_word & 1
+    return np.argsort(-is_chosen, kind="stable").astype(np.int32)
 
 
 def _sorted(x: Value) -> Value:

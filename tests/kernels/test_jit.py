@@ -2,6 +2,7 @@
 
 import shutil
 
+import llvmlite.binding
 import numba
 import pytest
 
@@ -83,6 +84,23 @@ def test_a_cpu_without_float16_instructions():
         print("exact")
     """
     assert run_python(code, NUMBA_CPU_NAME="generic") == "exact"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("features", ["", "+avx2"])
+def test_order_statistics_on_cpus_with_narrower_registers(features):
+    if features and not llvmlite.binding.get_host_cpu_features().get("avx2"):
+        pytest.skip("This CPU lacks AVX2.")
+    code = """
+        import numpy as np
+        from tests.masked.test_quantiles import test_every_order_of_entries_is_exact as check
+
+        for dtype in np.float16, np.float64, np.uint64:
+            check(np.random.default_rng(0), dtype, 301)
+        print("exact")
+    """
+    cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
+    assert run_python(code, **cpu, NUMBA_BOUNDSCHECK=1) == "exact"
 
 
 @pytest.mark.thorough
