@@ -36,6 +36,12 @@ def check(contenders: Contenders, expected: Any, tolerance: float = 1e-3) -> Non
         np.testing.assert_allclose(result, expected, tolerance, tolerance, err_msg=name)
 
 
+def check_replayed(jitted: Any, *args: Any) -> None:
+    """Raise if a function under `fg.jit` runs as it is, which would time it without."""
+    if "as it is" in (text := jitted.explain(*args)):
+        raise AssertionError(text)
+
+
 def race(
     contenders: Contenders, rounds: int = ROUNDS, pause: float = PAUSE, turn: float = TURN
 ) -> dict[str, float]:

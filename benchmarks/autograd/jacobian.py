@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import fastgrad as fg
-from benchmarks.harness import check, peer, race, row
+from benchmarks.harness import check, check_replayed, peer, race, row
 
 jax, jnp, torch = map(peer, ("jax", "jax.numpy", "torch"))
 
@@ -78,6 +78,7 @@ def _race(
     steps = 1e-30j * np.eye(len(theta))
     expected = np.stack([terms(theta + step, *data).imag * 1e30 for step in steps], -1)
     check(eager | compiled, expected, 1e-9)
+    check_replayed(compiled["jit"].func, *args)
     times = race(eager, rounds=3)
     yield row(f"jacobian, {workload}", times.pop("eager"), times, None)
     times = race(compiled)

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 import fastgrad as fg
-from benchmarks.harness import check, peer, race, row
-
-JAX_LINALG = peer("jax.scipy.linalg")
+from benchmarks.harness import check, check_replayed, peer, race, row
 
 
 def _low_rank(lib: Any, a: Any) -> Any:
@@ -21,9 +19,7 @@ def _low_rank(lib: Any, a: Any) -> Any:
 
 
 def _expm(lib: Any, a: Any) -> Any:
-    if lib.__name__ == "torch":
-        return lib.linalg.matrix_exp(a)
-    return (fg.linalg if lib is np else JAX_LINALG).expm(a)
+    return fg.linalg.expm(a) if lib is np else lib.linalg.matrix_exp(a)
 
 
 WORKLOADS = {  # The function, and the ratio of rows to columns.
@@ -37,11 +33,11 @@ WORKLOADS = {  # The function, and the ratio of rows to columns.
 
 
 def _contenders(f: Callable, a: np.ndarray) -> dict[str, Callable]:
-    def loss(lib: Any, x: Any) -> Any:
+    def loss(lib: Any, x: Any, f: Callable = f) -> Any:
         return lib.sum(lib.cos(f(lib, x)))
 
     eager = fg.grad(lambda x: loss(np, x))
-    jitted = fg.jit(eager)
+    check_replayed(jitted := fg.jit(eager), a)
     contenders = {"eager": lambda: eager(a), "jitted": lambda: jitted(a)}
     if torch := peer("torch"):
 
@@ -51,7 +47,8 @@ def _contenders(f: Callable, a: np.ndarray) -> dict[str, Callable]:
 
         contenders["PyTorch"] = by_backward
     if jax := peer("jax"):
-        compiled = jax.jit(jax.grad(lambda x: loss(jax.numpy, x)))
+        theirs = (lambda _, x: peer("jax.scipy.linalg").expm(x)) if f is _expm else f
+        compiled = jax.jit(jax.grad(lambda x: loss(jax.numpy, x, theirs)))
 
         def in_float64() -> np.ndarray:
             with jax.enable_x64():

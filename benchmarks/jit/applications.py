@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import fastgrad as fg
-from benchmarks.harness import peer, race, row
+from benchmarks.harness import check_replayed, peer, race, row
 
 jax, jnp, torch = peer("jax"), peer("jax.numpy"), peer("torch")
 
@@ -135,7 +135,8 @@ def _times(make: Callable, ours: Callable, in_jax: Callable, in_pytorch: Callabl
     args = make(np.random.default_rng(0))
     eager, is_wide = fg.value_and_grad(ours), args[0].dtype == np.float64
     with jax.enable_x64(is_wide) if jax else contextlib.nullcontext():
-        contenders = {"eager": partial(eager, *args), "jit": partial(fg.jit(eager), *args)}
+        check_replayed(jitted := fg.jit(eager), *args)
+        contenders = {"eager": partial(eager, *args), "jit": partial(jitted, *args)}
         contenders |= {"JAX": _in_jax(in_jax, *args)} if jax else {}
         contenders |= {"PyTorch": _in_pytorch(in_pytorch, *args)} if torch else {}
         expected = eager(*args)

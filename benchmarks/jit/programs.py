@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import fastgrad as fg
-from benchmarks.harness import peer, race, row
+from benchmarks.harness import check_replayed, peer, race, row
 from benchmarks.jit.peers import PEERS, installed
 from benchmarks.jit.workloads import WORKLOADS, Program
 from benchmarks.nn.training import LARGE, SMALL, label
@@ -80,6 +80,7 @@ def _times(name: str) -> dict[str, float]:
         programs["fastgrad"] = ours
         for who, program in programs.items():
             _check(who, program, expected)
+        check_replayed(ours.function, *ours.args)
         programs["eager"] = eager
         return race({who: partial(p.function, *p.args) for who, p in programs.items()})
 
