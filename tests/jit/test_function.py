@@ -11,6 +11,7 @@ import scipy.linalg
 import scipy.stats
 
 import fastgrad as fg
+from fastgrad.backend.launch import products
 from fastgrad.jit.tape import Tape
 from tests.jit.support import assert_alike, assert_replayed, recorded, runs_of
 from tests.support import assert_close, assert_equal, get, raises_by_next_download, run_python
@@ -405,6 +406,17 @@ def test_explain_lists_loops_and_calls_and_why_it_recorded_again():
     assert "fused loops: 1\n  100: exp power; 1 stored" in text
     assert "sort: it has no compiled form" in text
     assert "recorded again because `power` has changed" in text
+
+
+@pytest.mark.skipif(fg.get_backend() != "cpu", reason="Only the CPU has a kernel for products.")
+@pytest.mark.parametrize(("order", "by_blas"), [(90, False), (110, True)])
+def test_products_beside_a_large_factorization_stay_with_blas(rng, order, by_blas):
+    slopes = fg.grad(lambda a: np.linalg.cholesky(a @ a.T + np.eye(order)).sum())
+    jitted = fg.jit(slopes)
+    for a in rng.normal(size=(2, order, order)):
+        assert_close(jitted(a), slopes(a), 1e-8, 1e-9)
+    assert_replayed(jitted, a)
+    assert ("matmul: " in jitted.explain(a)) == (by_blas or products.LARGE == np.inf)
 
 
 @pytest.mark.own_process

@@ -62,6 +62,8 @@ def _is_ours(data: object) -> bool:
 
 def is_pandas(data: object) -> bool:
     """Return whether `data` is a table, an index or an array of pandas's."""
+    if type(data) in PLAIN_TYPES:
+        return False
     is_labelled = _is(data, "pandas", "DataFrame", "Series", "Index")
     return is_labelled or _is(data, "pandas.api.extensions", "ExtensionArray")
 
