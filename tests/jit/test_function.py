@@ -416,7 +416,7 @@ def test_products_beside_a_large_factorization_stay_with_blas(rng, order, by_bla
     for a in rng.normal(size=(2, order, order)):
         assert_close(jitted(a), slopes(a), 1e-8, 1e-9)
     assert_replayed(jitted, a)
-    assert ("matmul: " in jitted.explain(a)) == (by_blas or products.LARGE == np.inf)
+    assert ("matmul: " in jitted.explain(a)) == (by_blas or np.inf == products.LARGE)
 
 
 @pytest.mark.own_process
