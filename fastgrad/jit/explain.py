@@ -53,4 +53,4 @@ def _call(call: Call) -> str:
         return f"a guard: it ends the replay if {call.args[-1]}"
     if EFFECTS in call.writes:
         return f"{name}: it has state of its own, which is read afresh"
-    return f"{name}: it has no compiled form for these arguments"
+    return f"{name}: {call.reason or 'it has no compiled form for these arguments'}"

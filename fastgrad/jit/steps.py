@@ -178,6 +178,7 @@ class Call(NamedTuple):
     writes: Collection[int]
     name: str = ""
     save: Callable[[], Undo] | None = None
+    reason: str = ""  # Why it was left as a call, if it has a compiled form.
 
 
 class Loop(NamedTuple):

@@ -1,7 +1,7 @@
 """Order statistics by quickselect.
 
 A thread copies a few columns into its own memory, with the largest possible value for each hidden
-entry. It then partitions each only as far as its ranks need: on x86, a register at a time.
+entry. It then partitions each only as far as its ranks need: from AVX2 on, a register at a time.
 """
 
 import math

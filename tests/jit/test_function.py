@@ -408,15 +408,24 @@ def test_explain_lists_loops_and_calls_and_why_it_recorded_again():
     assert "recorded again because `power` has changed" in text
 
 
-@pytest.mark.skipif(fg.get_backend() != "cpu", reason="Only the CPU has a kernel for products.")
-@pytest.mark.parametrize(("order", "by_blas"), [(90, False), (110, True)])
-def test_products_beside_a_large_factorization_stay_with_blas(rng, order, by_blas):
-    slopes = fg.grad(lambda a: np.linalg.cholesky(a @ a.T + np.eye(order)).sum())
-    jitted = fg.jit(slopes)
-    for a in rng.normal(size=(2, order, order)):
-        assert_close(jitted(a), slopes(a), 1e-8, 1e-9)
-    assert_replayed(jitted, a)
-    assert ("matmul: " in jitted.explain(a)) == (by_blas or np.inf == products.LARGE)
+@pytest.mark.skipif(
+    fg.get_backend() != "cpu" or np.isinf(products.LARGE), reason="Products have no kernel here."
+)
+@pytest.mark.parametrize("order", [90, 110])
+def test_only_products_of_a_large_factorization_stay_with_blas(rng, order):
+    def f(a, x, y):
+        return np.cos(np.linalg.inv(a=a @ a.T + np.eye(order))) @ a, x @ y
+
+    jitted = fg.jit(f)
+    for _ in range(2):
+        a, x, y = (rng.normal(size=shape) for shape in [(order, order), (301, 777), (777, 203)])
+        dependent, unrelated = jitted(a, x, y)
+        assert_close(dependent, f(a, x, y)[0], atol=1e-9)
+        assert_equal(unrelated, fg.tensor(x) @ y)
+    assert_replayed(jitted, a, x, y)
+    text, by_blas = jitted.explain(a, x, y), order > 100
+    assert f"matmul ({3 - by_blas} times)" in text
+    assert ("matmul: it follows from a large factorisation" in text) == by_blas
 
 
 @pytest.mark.own_process

@@ -62,7 +62,7 @@ class Loops:
         self.buffers = buffers
         self.steps: list[Step] = []
         self._uniform: dict[int, bool] = {}
-        self.is_blas_awake = False
+        self.from_lapack: set[int] = set()  # The buffers that depend on a large factorisation.
 
     def temporary(self, like: Ref, dtype: Any = None, shape: Shape | None = None) -> Ref:
         """Return new memory where `like` is, by default of its shape and dtype."""

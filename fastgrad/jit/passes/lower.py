@@ -24,14 +24,14 @@ Rule = Callable[..., Any]
 
 _BOOL, _INT, _WIDE = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 _RULES: dict[str, Rule] = {}
-_LAPACK = {"cholesky", "det", "eigh", "eigvalsh", "inv", "lstsq", "qr", "slogdet", "solve", "svd"}
+_LAPACK = {"cholesky", "cond", "det", "eig", "eigh", "eigvals", "eigvalsh", "inv", "lstsq"}
+_LAPACK |= {"matrix_rank", "pinv", "qr", "slogdet", "solve", "svd", "svdvals"}
 _THREADED = 100  # The order from which OpenBLAS shares a factorisation among its threads.
 
 
 def lower(calls: Sequence[Call], buffers: Buffers) -> list[Step]:
     """Return steps that do what `calls` do."""
     loops, wants_device = Loops(buffers), get_backend() == "cuda"
-    loops.is_blas_awake = any(map(_wakes_blas, calls))
     for call in calls:
         start = len(loops.steps)
         is_ufunc = type(call.function) is np.ufunc and call.name == call.function.__name__
@@ -41,15 +41,18 @@ def lower(calls: Sequence[Call], buffers: Buffers) -> list[Step]:
             if rule is None or not call.args or on_device != wants_device:
                 raise Unsupported
             rule(loops, call, *call.args, **call.kwargs)
-        except Unsupported:
-            loops.steps[start:] = [call]
+        except Unsupported as reason:
+            loops.steps[start:] = [call._replace(reason=str(reason))]
+        if _wakes_blas(call) or not loops.from_lapack.isdisjoint(call.reads):
+            loops.from_lapack.update(buffer for buffer in call.writes if buffer >= 0)
     return loops.steps
 
 
 def _wakes_blas(call: Call) -> bool:
     if (call.name or getattr(call.function, "__name__", "")) not in _LAPACK:
         return False
-    return any(len(a.shape) > 1 and min(a.shape[-2:]) >= _THREADED for a in refs_in(call.args))
+    arrays = refs_in((call.args, call.kwargs))
+    return any(len(a.shape) > 1 and min(a.shape[-2:]) >= _THREADED for a in arrays)
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -236,7 +239,9 @@ def _matmul(loops: Loops, call: Call, a: Any, b: Any, *more: Any, **others: Any)
     _require(math.inf > products.LARGE and out.size and lengths[1] and len(out.shape) < 4)
     _require(not loops.buffers[out.buffer].on_device)
     # BLAS's threads spin long after a factorisation, and would take half of the cores from ours.
-    _require(not loops.is_blas_awake or math.prod(lengths) < products.LARGE)
+    # Other products stay ours, so that their bits do not come to depend on BLAS's threads.
+    if math.prod(lengths) >= products.LARGE and not loops.from_lapack.isdisjoint(call.reads):
+        raise Unsupported("it follows from a large factorisation, so BLAS's threads are awake")
     _require(out.strides == dense_strides(out.shape, dtype.itemsize))
     a, b = (x if x.dtype == dtype else loops.map(same, _like(loops, x, dtype), x) for x in (a, b))
     a, b, out = (x.broadcast((math.prod(out.shape[:-2]), *x.shape[-2:])) for x in (a, b, out))
