@@ -81,15 +81,56 @@ def polygamma(order: int) -> Elementwise:
     )
 
 
-def _betaln_slope(g: Array, own: Any, other: Any) -> Array:
-    """Return `digamma(a) - digamma(a + b)`, where `a` is the `own` operand."""
-    a, b = like(g, own, np.float64), like(g, other, np.float64)
+def _way_to_pole(x: Array) -> Array:
+    return np.where(x > 0, x, abs(x - np.rint(x)))
+
+
+def _fall(order: int, a: Array, b: Array) -> Array:
+    """Return `f(a) - f(a + b)`, where `f` is the derivative of `digamma` of that order."""
+    f, slope = polygamma(order) if order else digamma, polygamma(order + 1)
     # Over a step that is short beside the way to a pole, that cancels. Gauss's rule then
-    # integrates digamma's derivative, from two points.
-    is_short = abs(b) < 1e-3 * np.where(a > 0, a, abs(a - np.rint(a)))
+    # integrates the slope, from two points.
+    is_short = abs(b) < 1e-3 * _way_to_pole(a)
     middle, offset = np.where(is_short, a + b / 2, 1), np.where(is_short, b / math.sqrt(12), 0)
-    mean = (polygamma(1)(middle - offset) + polygamma(1)(middle + offset)) / 2
-    return np.where(is_short, -b * mean, digamma(a) - digamma(a + b))
+    mean = (slope(middle - offset) + slope(middle + offset)) / 2
+    return np.where(is_short, -b * mean, f(a) - f(a + b))
+
+
+_GAUSS = (5 / 18, 0.5 - math.sqrt(0.15)), (8 / 18, 0.5), (5 / 18, 0.5 + math.sqrt(0.15))
+
+
+def _bend(a: Array, b: Array) -> Array:
+    """Return the mean slope of `digamma` from `a` to `a + b`, less its slope at the end."""
+    is_short = abs(b) < 1e-2 * _way_to_pole(a)
+    start, step = np.where(is_short, a, 1), np.where(is_short, b, 0)
+    integral = sum(weight * u * polygamma(2)(start + u * step) for weight, u in _GAUSS)
+    direct = (digamma(a + b) - digamma(a)) / b - polygamma(1)(a + b)
+    return np.where(is_short, -step * integral, direct)
+
+
+def _beta_mixed_curvature(a: Array, b: Array) -> Array:
+    # Beside 0 the textbook formula is a small difference of terms of the pole's size. This comes
+    # from beta(a, b) = (1 / a + 1 / b) * (1 + a + b) * beta(1 + a, 1 + b), and its terms only add.
+    end, p, q = polygamma(1)(1 + a + b), _bend(1 + a, b), _bend(1 + b, a)
+    terms = p / b + q / a + (a + b) * (end + p) * (end + q)
+    return bind(1 + a, beta, 1 + b) * ((1 + a + b) * terms)
+
+
+_beta_slope = Elementwise(
+    lambda x, y: special("beta", x, y) * _fall(0, x, y),
+    lambda g, x, y, out: g * (out * _fall(0, x, y) + bind(x, beta, y) * _fall(1, x, y)),
+    lambda g, x, y: g * _beta_mixed_curvature(x, y),
+    name="beta",
+)
+
+
+def _symmetric(name: str, slope: Callable[[Array, Array], Array]) -> Elementwise:
+    """Return an operation whose operands can be swapped, given its `slope` in the first."""
+
+    def by_x(g: Array, x: Any, y: Any) -> Array:
+        return g * slope(like(g, x, np.float64), like(g, y, np.float64))
+
+    return _called(name, by_x, lambda g, x, y: by_x(g, y, x))
 
 
 def _refuse_the_shape(g: Array) -> Array:
@@ -125,14 +166,8 @@ def _incomplete_gamma(name: str, sign: int) -> Elementwise:
 digamma = _called("digamma", lambda g, x: g * polygamma(1)(x), scipy_name="psi")
 lgamma = _called("lgamma", lambda g, x: g * digamma(x), scipy_name="gammaln")
 gamma = _called("gamma", lambda g, x, out: g * (out * digamma(x)))
-betaln = _called(
-    "betaln", lambda g, x, y: g * _betaln_slope(g, x, y), lambda g, x, y: g * _betaln_slope(g, y, x)
-)
-beta = _called(
-    "beta",
-    lambda g, x, y, out: g * (out * _betaln_slope(g, x, y)),
-    lambda g, x, y, out: g * (out * _betaln_slope(g, y, x)),
-)
+betaln = _symmetric("betaln", functools.partial(_fall, 0))
+beta: Elementwise = _symmetric("beta", lambda a, b: bind(a, _beta_slope, b))
 gammainc, gammaincc = _incomplete_gamma("gammainc", 1), _incomplete_gamma("gammaincc", -1)
 
 # Bessel functions.

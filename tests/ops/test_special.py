@@ -130,14 +130,12 @@ def exact_beta(a, b):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (np.float64, 1e-10)])
 @pytest.mark.parametrize(("name", "exact"), [("betaln", exact_betaln), ("beta", exact_beta)])
 def test_beta_at_lopsided_operands(name, exact, dtype, tolerance):
-    sizes = [1e-12, 1e-3, 0.9, 2.5, 2499, 2501, 1e12, 1e30]
+    sizes = [1e-12, 1e-3, 0.0099, 0.011, 0.9, 2.5, 2499, 2501, 1e12, 1e30]
     a, b = np.array([*itertools.product(sizes, sizes), (-2.5, 1e-9), (-0.25, 3)], dtype).T.copy()
     wanted = zip(*map(exact, a.tolist(), b.tolist()), strict=True)
     found = partials(getattr(scipy.special, name), a, b)
-    for index, (values, exact_values) in enumerate(zip(found, wanted, strict=True)):
-        # Beside a pole, beta's mixed derivative is a small difference of terms of the pole's size.
-        kept = np.minimum(a, b) > (0.1 if name == "beta" and index in (4, 5) else -inf)
-        assert_exact(get(values)[kept], np.array(exact_values)[kept], dtype, tolerance)
+    for values, exact_values in zip(found, wanted, strict=True):
+        assert_exact(get(values), exact_values, dtype, tolerance)
 
 
 def test_a_logarithm_times_zero():
