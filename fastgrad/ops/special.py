@@ -96,32 +96,51 @@ def _fall(order: int, a: Array, b: Array) -> Array:
     return np.where(is_short, -b * mean, f(a) - f(a + b))
 
 
-_GAUSS = (5 / 18, 0.5 - math.sqrt(0.15)), (8 / 18, 0.5), (5 / 18, 0.5 + math.sqrt(0.15))
+@functools.cache
+def _gauss_rule() -> list[tuple[float, float]]:
+    """Return six points between 0 and 1, with their weights."""
+    points, weights = np.polynomial.legendre.leggauss(6)
+    return [(float(x + 1) / 2, float(w) / 2) for x, w in zip(points, weights, strict=True)]
 
 
-def _bend(a: Array, b: Array) -> Array:
-    """Return the mean slope of `digamma` from `a` to `a + b`, less its slope at the end."""
-    is_short = abs(b) < 1e-2 * _way_to_pole(a)
+def _mean_slope(a: Array, b: Array, end: Array) -> tuple[Array, Array]:
+    """Return the mean slope of `digamma` from `a` to `a + b`, and that less its `end` slope."""
+    is_short = abs(b) < 0.2 * _way_to_pole(a)
     start, step = np.where(is_short, a, 1), np.where(is_short, b, 0)
-    integral = sum(weight * u * polygamma(2)(start + u * step) for weight, u in _GAUSS)
-    direct = (digamma(a + b) - digamma(a)) / b - polygamma(1)(a + b)
-    return np.where(is_short, -step * integral, direct)
+    excess = -step * sum(w * u * polygamma(2)(start + u * step) for u, w in _gauss_rule())
+    mean = (digamma(a + b) - digamma(a)) / b
+    return np.where(is_short, end + excess, mean), np.where(is_short, excess, mean - end)
 
 
 def _beta_mixed_curvature(a: Array, b: Array) -> Array:
     # Beside 0 the textbook formula is a small difference of terms of the pole's size. This comes
     # from beta(a, b) = (1 / a + 1 / b) * (1 + a + b) * beta(1 + a, 1 + b), and its terms only add.
-    end, p, q = polygamma(1)(1 + a + b), _bend(1 + a, b), _bend(1 + b, a)
-    terms = p / b + q / a + (a + b) * (end + p) * (end + q)
-    return bind(1 + a, beta, 1 + b) * ((1 + a + b) * terms)
+    end = polygamma(1)(1 + a + b)
+    (m, p), (n, q) = _mean_slope(1 + a, b, end), _mean_slope(1 + b, a, end)
+    return bind(1 + a, beta, 1 + b) * ((1 + a + b) * (p / b + q / a + (a + b) * m * n))
 
 
-_beta_slope = Elementwise(
+_beta_slope_off_zeros = Elementwise(
     lambda x, y: special("beta", x, y) * _fall(0, x, y),
     lambda g, x, y, out: g * (out * _fall(0, x, y) + bind(x, beta, y) * _fall(1, x, y)),
     lambda g, x, y: g * _beta_mixed_curvature(x, y),
     name="beta",
 )
+
+
+def _beta_slope(a: Array, b: Array) -> Array:
+    ways, pole = (_way_to_pole(a), _way_to_pole(b)), np.rint(a + b)
+    # Beside two poles at once, with a negative operand, both formulas' own slopes cancel.
+    lost = np.where((np.maximum(*ways) < 1e-3) & ((a < 0) | (b < 0)), math.nan, 1)
+    # Beta is 0 where `a + b` is a pole of digamma, so beside those Euler's reflection formula
+    # stands in. Each formula gets harmless operands where the other is used.
+    is_near = (pole <= 0) & (abs(a + b - pole) < 0.1 * np.minimum(*ways))
+    direct = bind(np.where(is_near, 1, a), _beta_slope_off_zeros, np.where(is_near, 1, b))
+    a, b, pole = np.where(is_near, a, 0.5), np.where(is_near, b, -0.5), np.where(is_near, pole, 0)
+    low, high, angle = np.where(a < b, a, b), np.where(a < b, b, a), math.pi * (a + b - pole)
+    size = bind(high, beta, 1 - a - b) / np.sin(math.pi * (low - pole))
+    reflected = (digamma(a) - digamma(1 - a - b)) * np.sin(angle) + math.pi * np.cos(angle)
+    return lost * np.where(is_near, size * reflected, direct)
 
 
 def _symmetric(name: str, slope: Callable[[Array, Array], Array]) -> Elementwise:
@@ -167,7 +186,7 @@ digamma = _called("digamma", lambda g, x: g * polygamma(1)(x), scipy_name="psi")
 lgamma = _called("lgamma", lambda g, x: g * digamma(x), scipy_name="gammaln")
 gamma = _called("gamma", lambda g, x, out: g * (out * digamma(x)))
 betaln = _symmetric("betaln", functools.partial(_fall, 0))
-beta: Elementwise = _symmetric("beta", lambda a, b: bind(a, _beta_slope, b))
+beta: Elementwise = _symmetric("beta", _beta_slope)
 gammainc, gammaincc = _incomplete_gamma("gammainc", 1), _incomplete_gamma("gammaincc", -1)
 
 # Bessel functions.

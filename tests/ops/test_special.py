@@ -130,12 +130,33 @@ def exact_beta(a, b):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (np.float64, 1e-10)])
 @pytest.mark.parametrize(("name", "exact"), [("betaln", exact_betaln), ("beta", exact_beta)])
 def test_beta_at_lopsided_operands(name, exact, dtype, tolerance):
-    sizes = [1e-12, 1e-3, 0.0099, 0.011, 0.9, 2.5, 2499, 2501, 1e12, 1e30]
+    sizes = [1e-12, 1e-3, 0.19, 0.21, 0.9, 2.5, 2499, 2501, 1e12, 1e30]
     a, b = np.array([*itertools.product(sizes, sizes), (-2.5, 1e-9), (-0.25, 3)], dtype).T.copy()
     wanted = zip(*map(exact, a.tolist(), b.tolist()), strict=True)
     found = partials(getattr(scipy.special, name), a, b)
     for values, exact_values in zip(found, wanted, strict=True):
         assert_exact(get(values), exact_values, dtype, tolerance)
+
+
+@pytest.mark.parametrize("offset", [0, 1e-15, -1e-9, 1e-4, 0.02, -0.03])
+def test_beta_beside_its_zeros(offset):
+    a = np.array([0.3, 0.1, 0.25, 0.5, -0.5, 7.25, -3.75, -200.5])
+    b = np.array([-2, -4, -1, 0, -1, 0, -9, -199]) - a + offset
+    # Moved off the zero itself, where the exact formulas are 0 * inf.
+    wanted = zip(
+        *(exact_beta(x, mp.mpf(y) + 1e-30) for x, y in zip(a, b, strict=True)), strict=True
+    )
+    for values, exact in list(zip(partials(scipy.special.beta, a, b), wanted, strict=True))[1:]:
+        assert_close(values, np.array(exact, float), 1e-9, 1e-12)
+
+
+def test_beta_at_two_poles_is_right_or_nan():
+    right = [(1e-9, -0.998), (1e-5, -2.002), (2e-3, -2.1e-3)]
+    lost = [(1e-9, -0.99999), (-1.00001, -2.00004), (1e-5, -1.01e-5)]
+    found = partials(scipy.special.beta, *np.array(right + lost).T.copy())
+    exact = np.array([exact_beta(*pair) for pair in right], float).T
+    for values, wanted in zip(found[1:], exact[1:], strict=True):
+        assert_close(values, [*wanted, nan, nan, nan], 1e-7)
 
 
 def test_a_logarithm_times_zero():
