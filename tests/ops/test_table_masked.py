@@ -30,13 +30,12 @@ def without(rows, *prefixes):
     return [row for row in rows if not row.name.startswith(prefixes)]
 
 
-MATRIX_PRODUCTS = without(PRODUCTS, "einsum", "dot: stacks")
 MOVERS = [*without(MOVEMENT, "assignment", "broadcast_to: shared"), *table_numpy.MOVERS]
 MOVERS += table_linalg.MOVERS
-MASKED = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *MATRIX_PRODUCTS, *MOVERS, *table_numpy.MASKED]
+MASKED = [*ELEMENTWISE, *REDUCTIONS, *LABELLED, *PRODUCTS, *MOVERS, *table_numpy.MASKED]
 MASKED += table_linalg.MASKED
 MASKED += table_series.ROWS
-DENSE_ONLY = ("diagonal", "rolling", "ewm", "fill_gaps")
+DENSE_ONLY = ("diagonal", "rolling", "ewm", "fill_gaps", "einsum", "dot: stacks")
 SPARSE = without(MASKED, *DENSE_ONLY, *table_numpy.DENSE_ONLY, *table_linalg.DENSE_ONLY)
 POISONS = (np.nan, np.inf, -np.inf, 1e308, -1e308, 0)
 
@@ -171,7 +170,7 @@ def test_entries_keep_their_value_and_validity(rng, row):
     assert_close(values, np.where(valid, row.reference(*arrays), 0))
 
 
-@pytest.mark.parametrize("row", without(MATRIX_PRODUCTS, "linear"), ids=str)
+@pytest.mark.parametrize("row", without(PRODUCTS, "linear"), ids=str)
 @pytest.mark.parametrize("every", [False, True], ids=["first", "all"])
 def test_products_skip_hidden_terms(rng, row, every):
     arrays = row.inputs(rng)

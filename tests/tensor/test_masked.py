@@ -91,7 +91,7 @@ def test_numpy_ma_masks_are_flipped_at_every_door():
         np.asarray,
         np.unique,
         fg.Tensor.tolist,
-        lambda x: np.einsum("ij,kj", x, x),
+        lambda x: np.linalg.inv(x.T @ x),
         lambda x: fg.ones(3)[x],
         lambda x: np.ma.ones(4) + x,
         lambda _: np.ma.ones(4) * fg.ones(4, requires_grad=True),
