@@ -56,9 +56,9 @@ generated: $(VENV)/has-test
 bench: $(VENV)/has-bench $(if $(shell command -v nvidia-smi),$(VENV)/has-cuda-toolchain)
 	$(BENCHMARKS) $(ONLY)
 
-# Runs them all, or ONLY some subjects, and rewrites their tables in docs/performance.md.
+# Runs them all, and rewrites the tables of docs/performance.md.
 performance: $(VENV)/has-bench
-	$(BENCHMARKS) --write $(ONLY)
+	$(BENCHMARKS) --write
 
 $(VENV)/has-%: $(VENV)/ready
 	$(BIN)/python -m pip install --quiet --group $*

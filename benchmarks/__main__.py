@@ -54,8 +54,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.only if name not in known]:
         parser.error(f"no benchmark is named {unknown[0]}; choose from {', '.join(known)}")
-    if options.write and options.only and not (set(options.only) <= set(parts) and page.is_local()):
-        parser.error("--write takes only whole subjects, on the machine that the page names")
+    if options.write and options.only:
+        parser.error("the page holds one whole run, so --write takes no names")
 
     only, sections = set(options.only or known), [page.machine()]
     print(sections[0])
@@ -63,7 +63,7 @@ def main() -> None:
         if chosen := [part for part in parts[name] if only & {name, f"{name}.{part}"}]:
             sections.append(table(name, chosen))
     if options.write:
-        page.write(sections, keeps_others=bool(options.only))
+        page.write(sections)
     if "cuda" in only and (obstacle := _cuda_obstacle()):
         print(f"The GPU's benchmarks were not run: {obstacle}")
     elif "cuda" in only:

@@ -26,16 +26,8 @@ def machine() -> str:
     return f"## The machine\n\n{textwrap.fill(text, 100)}\n"
 
 
-def is_local() -> bool:
-    """Return whether the page's figures are from this kind of machine, and these versions."""
-    return machine() in PAGE.read_text()
-
-
-def write(sections: list[str], keeps_others: bool) -> None:
-    by_hand, written = PAGE.read_text().split(MARK)
-    if keeps_others:
-        both = re.split(r"\n(?=## )", written)[1:] + sections
-        sections = list({section.partition("\n")[0]: section for section in both}.values())
+def write(sections: list[str]) -> None:
+    by_hand, _ = PAGE.read_text().split(MARK)
     PAGE.write_text("\n".join([by_hand + MARK, *sections]))
     rows = WITH_TARGET.findall("".join(sections))
     draw([row for row in rows if not row[0].startswith("the same")])
